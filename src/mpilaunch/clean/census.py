@@ -1,0 +1,89 @@
+"""One look at the process table, with details read on demand.
+
+Take it after listing the files that it is to judge: then each file's creator is in it, or dead.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+from mpilaunch import linux, marker
+from mpilaunch.clean import kinds
+from mpilaunch.facts import processes
+from mpilaunch.facts.processes import Process
+
+
+class Census:
+    def __init__(self) -> None:
+        self._environs: dict[int, dict[str, str]] = {}
+        self._loaded: dict[tuple[int, bytes], list[Process]] = {}
+
+    @cached_property
+    def processes(self) -> dict[int, Process]:
+        return processes.table()
+
+    @cached_property
+    def _identities(self) -> dict[int, tuple[int | None, list[int]]]:
+        return {pid: processes.identity(pid) for pid in self.processes}
+
+    @cached_property
+    def _children(self) -> dict[int, list[Process]]:
+        found: dict[int, list[Process]] = {}
+        for process in self.processes.values():
+            found.setdefault(process.ppid, []).append(process)
+        return found
+
+    @cached_property
+    def _aliases(self) -> dict[int, list[Process]]:
+        found: dict[int, list[Process]] = {}
+        for pid, (_, aliases) in self._identities.items():
+            for alias in set(aliases):
+                found.setdefault(alias, []).append(self.processes[pid])
+        return found
+
+    def uid(self, pid: int) -> int | None:
+        return self._identities[pid][0]
+
+    def owned_by(self, uid: int) -> list[Process]:
+        return [process for pid, process in self.processes.items() if self.uid(pid) == uid]
+
+    def known_as(self, pid: int) -> list[Process]:
+        """The processes that have this pid in our namespace or in any inside it."""
+        return self._aliases.get(pid, [])
+
+    def children(self, pid: int) -> list[Process]:
+        return self._children.get(pid, [])
+
+    def with_descendants(self, roots: Iterable[Process]) -> list[Process]:
+        found = {process.pid: process for process in roots}
+        queue = list(found)
+        for pid in queue:
+            new = {child.pid: child for child in self.children(pid) if child.pid not in found}
+            found |= new
+            queue += new
+        return list(found.values())
+
+    def environ(self, pid: int) -> dict[str, str]:
+        if pid not in self._environs:
+            self._environs[pid] = processes.environ(pid)
+        return self._environs[pid]
+
+    def marked(self, job_id: str, uid: int) -> list[Process]:
+        return [each for each in self.owned_by(uid) if job_id in marker.jobs(self.environ(each.pid))]
+
+    def working_in(self, paths: list[str], uid: int) -> list[Process]:
+        inside = tuple(path + "/" for path in paths)
+        return [p for p in self.owned_by(uid) if (linux.read_link(f"/proc/{p.pid}/cwd") + "/").startswith(inside)]
+
+    def having_loaded(self, library: bytes, uid: int) -> list[Process]:
+        if (uid, library) not in self._loaded:
+            search = re.compile(library).search
+            self._loaded[uid, library] = [p for p in self.owned_by(uid) if search(processes.maps(p.pid))]
+        return self._loaded[uid, library]
+
+    def open_mpi(self, uid: int) -> list[Process]:
+        """By name too, for static builds and for processes whose maps we may not read."""
+        named = [each for each in self.owned_by(uid) if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
+        return named + self.having_loaded(kinds.RUNTIME_LIBRARIES, uid)

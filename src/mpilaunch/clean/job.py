@@ -1,0 +1,204 @@
+"""Finishing a wrapped job: for its parent, its watcher, the next launch and `clean` alike."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from mpilaunch import record
+from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_processes, verdict
+from mpilaunch.clean.census import Census
+from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
+from mpilaunch.facts import disks, processes
+from mpilaunch.facts.host import Host
+from mpilaunch.facts.processes import Process
+from mpilaunch.record import Job, Launch, Record
+
+_SETTLE_SECONDS = 1.0  # healthy daemons and helpers end by themselves just after their owner
+_ROUNDS = 10  # ending a parent orphans its children, which are judged in the next round
+
+
+class Remains(NamedTuple):
+    """What has to end, or how long has to pass, before the job can be finished."""
+
+    users: tuple[Process, ...] = ()
+    seconds: float = 0
+
+
+def end_processes(
+    remover: Remover,
+    launch: Launch,
+    uid: int,
+    roots: Callable[[Census], list[Process]],
+    *,
+    whole: bool = False,
+) -> list[Process]:
+    """End the leftovers among the job's parentless processes, and return everything that lives on."""
+    whole |= launch.processes == "all"
+    tried: set[int] = set()
+    waited: set[int] = set()
+    for _ in range(_ROUNDS):
+        census = Census()
+        orphans = roots(census)
+        members = [each for each in census.with_descendants(orphans) if each.pid != os.getpid()]
+        suspects = [
+            survey_processes.examine(census, each, adopted=each in orphans, stderr=launch.stderr)
+            for each in members
+            if each.pid not in tried
+            and (whole or each in orphans)
+            and (uid == os.geteuid() or census.uid(each.pid) == uid)
+        ]
+        judged = [(s, verdict.process(s, wrapped=True)) for s in suspects if whole or launch.processes == "mpi"]
+        doomed = [(s, v.reason if v.remove else "part of the job") for s, v in judged if v.remove or whole]
+        doomed = [(s, reason) for s, reason in doomed if s.role != "helper"]
+        passing = [s.process for s, v in judged if v.remove and s.role == "daemon"]
+        passing += [s.process for s in suspects if s.role == "helper" and not doomed]
+        passing = [each for each in passing if each.pid not in waited and not remover.dry_run]
+        if passing:
+            waited.update(each.pid for each in passing)
+            processes.wait_gone(passing, remover.within(4 * _SETTLE_SECONDS) / 4)
+        elif doomed:
+            tried.update(s.process.pid for s, _ in doomed)
+            remover.end([(s.process, reason) for s, reason in doomed], uid, launch.grace)
+        else:
+            break
+    return [each for each in members if not (remover.dry_run and each.pid in tried)]
+
+
+def finish(
+    held: Record,
+    remover: Remover,
+    here: Host,
+    known: Iterable[kinds.Segment],
+    *,
+    survivors: list[Process] | None = None,
+    pids: Iterable[int] = (),
+    keep_failed: float = float("inf"),
+) -> Remains:
+    """Clean up after a job whose record the caller holds alone.
+
+    A parent that saw all of the job's processes passes the survivors, which spares a search for them.
+    """
+    try:
+        job = held.read()
+    except record.Unreadable as error:
+        return _keep_record(remover, held, str(error))
+    obstacle = _obstacle(job, here)
+    if obstacle:
+        return _keep_record(remover, held, obstacle)
+    remains = Remains()
+    is_fresh = held.path.endswith(record.RUNNING) or not held.path
+    if job.launches and is_fresh:
+        is_here = verdict.whereabouts(job, here) == "here"
+        if survivors is None and is_here:
+            roots = lambda census: survey_processes.marked_roots(census, job)  # noqa: E731
+            survivors = end_processes(remover, job.launches[0], job.uid, roots)
+        ended = [item.pid for item in remover.items if item.pid and item.removed]
+        own = {*pids, *ended, *(pid for pid, _ in job.commands.values())} if is_here and not survivors else set()
+        remains = Remains(tuple(survivors or ()), _shared_files(remover, job, known, own))
+    return _directories(remover, held, job, remains, keep_failed)
+
+
+def _keep_record(remover: Remover, held: Record, reason: str) -> Remains:
+    remover.items.append(Item("record", held.path, False, reason, held.uid))
+    return Remains()
+
+
+def _obstacle(job: Job, here: Host) -> str:
+    place = verdict.whereabouts(job, here)
+    if place == "host":
+        return "it is another host's"
+    if place == "namespace" and not all(Surveyor().sees_all(os.path.dirname(path)) for path in job.directories):
+        return "its job is in a PID namespace that is not visible from here"
+    live = [
+        pid
+        for pid, start in (*job.unended, *job.commands.values())
+        if pid != os.getpid() and processes.is_alive(pid, start)
+    ]
+    return "its job is running" if place == "here" and live else ""
+
+
+def _shared_files(remover: Remover, job: Job, known: Iterable[kinds.Segment], own: set[int]) -> float:
+    """Remove what appeared in shared directories during the job. Return how long the rest needs."""
+    since = min(launch.time for launch in job.launches) - 0.02  # file times lag by a tick
+
+    def is_new(found: Found) -> bool:
+        return found.stat.st_uid == job.uid and found.stat.st_mtime >= since
+
+    def is_ours(evidence: Evidence, census: Census) -> bool:
+        kind, pid = evidence.found.segment, evidence.found.pid
+        if pid in own or not (own and pid and kind and kind.readers and evidence.sees_all):
+            return pid in own
+        # Its creator came after our command, and nobody is left who could read it.
+        return min(own) < pid <= processes.last_pid() and not census.having_loaded(kind.readers, job.uid)
+
+    segments = survey_files.segments(disks.SHM, known) if _changed_since(disks.SHM, since) else []
+    if any(f.segment and f.segment.library == "MPICH" for f in segments) or not job.succeeded:
+        segments += survey_files.segments("/tmp", kinds.TMP_SEGMENTS) if _changed_since("/tmp", since) else []
+    # Open MPI 5's singletons take no notice of the session directory that they are given.
+    hostname = job.launches[0].hostname
+    names = {f"ompi.{name}.{job.uid}" for name in (hostname, hostname.partition(".")[0])}
+    bases = {launch.tmpdir for launch in job.launches if launch.tmpdir not in job.directories}
+    sessions = [found for base in bases if os.path.isabs(base) for found in survey_files.sessions(base, names)]
+    if not job.succeeded and not any(path.endswith(".session") for path in job.directories):
+        sessions = [found for base in bases if os.path.isabs(base) for found in survey_files.sessions(base)]
+    sessions = [
+        found for found in sessions if is_new(found) or (found.shape == "shared" and found.stat.st_uid == job.uid)
+    ]
+    if not any(map(is_new, sessions)):
+        sessions = []
+    kept = leftovers.files(remover, list(filter(is_new, segments)), sessions, is_ours=is_ours)
+    young = [each.age for each in kept if verdict.segment(each._replace(age=float("inf"))).remove]
+    return max((verdict.SETTLING_SECONDS - age for age in young if own), default=0)
+
+
+def _changed_since(directory: str, since: float) -> bool:
+    with suppress(OSError):
+        return os.stat(directory).st_mtime >= since
+    return False
+
+
+def _directories(remover: Remover, held: Record, job: Job, remains: Remains, keep_failed: float) -> Remains:
+    found = {}
+    for path in job.directories:
+        with suppress(OSError):
+            found[path] = os.lstat(path)
+    found = {path: status for path, status in found.items() if status.st_uid == job.uid}
+    surveyor = Surveyor(remover.deadline)
+    users = list(remains.users)
+    # The usual job leaves one empty session directory, which needs no search: Open MPI would make it again.
+    if not all(path.endswith(".session") and _is_empty(path, status) for path, status in found.items()):
+        census = surveyor.census
+        gone = {os.getpid(), *(item.pid for item in remover.items if item.removed)}
+        users += [
+            p for p in census.marked(job.id, job.uid) + census.working_in(list(found), job.uid) if p.pid not in gone
+        ]
+    wish = verdict.keeps_tmp(job)
+    if wish == "on-failure" and held.path and time.time() - os.fstat(held.fd).st_mtime >= keep_failed:
+        wish = ""
+    done, spared = not users and remains.seconds <= 0, False
+    for path, status in found.items():
+        kind = path.rpartition(".")[2]
+        if kind == "tmp" and (wish == "always" or (wish and not _is_empty(path, status))):
+            reason = "kept on request" if wish == "always" else "kept because its job failed"
+            remover.delete("job-dir", path, status, verdict.keep(reason))
+            spared = True
+            continue
+        contents = surveyor.contents(path, status) if not users else survey_files.Contents()
+        judged = verdict.job_directory(contents, users[0].label if users else "", kind)
+        done &= remover.delete("job-dir", path, status, judged, contents.bytes)
+    if done and held.path and not remover.dry_run:
+        with suppress(OSError), remove.as_owner(job.uid):
+            remove.retire(held.path, keep=spared)
+    return Remains(tuple(users), remains.seconds)
+
+
+def _is_empty(path: str, status: os.stat_result) -> bool:
+    with suppress(OSError), os.scandir(path) as entries:
+        return stat.S_ISDIR(status.st_mode) and not any(entries)
+    return False

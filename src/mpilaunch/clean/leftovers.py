@@ -1,0 +1,96 @@
+"""Surveying, judging and removing what is not inside a job's own directories."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+
+from mpilaunch import marker
+from mpilaunch.clean import survey_files, survey_processes, verdict
+from mpilaunch.clean.census import Census
+from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
+
+_BATCH = 200  # segments per turn, so that a long clean never holds up a job's end
+
+
+def daemons(remover: Remover, census: Census, uid: int, older_than: float, grace: float) -> None:
+    doomed = []
+    listed = {item.pid for item in remover.items}
+    for suspect in survey_processes.daemons(census, uid):
+        process = suspect.process
+        judged = verdict.aged(verdict.process(suspect, wrapped=False), process.age, older_than)
+        if process.pid in listed:
+            continue
+        if judged.remove:
+            doomed.append((process, judged.reason))
+        else:
+            remover.items.append(Item("process", process.name, False, judged.reason, uid, pid=process.pid))
+    remover.end(doomed, uid, grace)
+
+
+def unwrapped_ranks(remover: Remover, census: Census, uid: int) -> None:
+    """These are only listed: without a record, nothing says who their true parent was."""
+    listed = {item.pid for item in remover.items}
+    for process in census.processes.values():
+        if (
+            process.pid in listed
+            or not survey_processes.looks_adopted(census, process)
+            or census.uid(process.pid) != uid
+        ):
+            continue
+        suspect = survey_processes.examine(census, process, adopted=True)
+        if suspect.role in ("rank", "worker") and not marker.jobs(census.environ(process.pid)):
+            reason = verdict.process(suspect, wrapped=False).reason
+            remover.items.append(Item("process", process.name, False, reason, uid, pid=process.pid))
+
+
+def files(
+    remover: Remover,
+    segments: list[Found],
+    sessions: list[Found],
+    older_than: float = 0,
+    is_ours: Callable[[Evidence, Census], bool] = lambda evidence, census: False,
+) -> list[Evidence]:
+    """Return the segments that were kept."""
+    surveyor = Surveyor(remover.deadline)
+    dead_singletons = set()
+    kept: list[Evidence] = []
+    for uid, batch in _batches(segments):
+        with survey_files.alone(uid):
+            for found in batch:
+                if not remover.within(1):
+                    return kept
+                evidence = surveyor.segment(found)
+                evidence = evidence._replace(ours=is_ours(evidence, surveyor.census))
+                judged = verdict.aged(verdict.segment(evidence), evidence.age, older_than)
+                if not remover.delete("segment", found.path, found.stat, judged, evidence.contents.bytes):
+                    kept.append(evidence)
+                elif os.path.basename(found.path).startswith("sm_segment."):
+                    dead_singletons.add((uid, str(int(found.path.split(".")[-2], 16))))
+    for found in sessions:
+        # An Open MPI 5 singleton's directory holds no file, but has the number of its segment.
+        ours = found.shape == "singleton" and (found.stat.st_uid, os.path.basename(found.path)) in dead_singletons
+        _session(remover, surveyor, found, older_than, ours=ours)
+    return kept
+
+
+def _batches(segments: Iterable[Found]) -> list[tuple[int, list[Found]]]:
+    by_user: dict[int, list[Found]] = {}
+    for found in segments:
+        by_user.setdefault(found.stat.st_uid, []).append(found)
+    return [(uid, own[at : at + _BATCH]) for uid, own in by_user.items() for at in range(0, len(own), _BATCH)]
+
+
+def _session(remover: Remover, surveyor: Surveyor, found: Found, older_than: float, *, ours: bool) -> None:
+    shared = found.shape == "shared"
+    if shared:
+        surveyor = Surveyor(remover.deadline)  # a launch that began since the last look may be about to use it
+    with survey_files.alone(found.stat.st_uid):
+        evidence = surveyor.session(found)._replace(ours=ours)
+        judged = (
+            verdict.session(evidence) if shared else verdict.aged(verdict.session(evidence), evidence.age, older_than)
+        )
+        if judged.remove or not shared:
+            size = evidence.contents.bytes
+            remover.delete("session-dir", found.path, found.stat, judged, size, contents=not shared)

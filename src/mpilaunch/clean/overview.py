@@ -1,0 +1,109 @@
+"""What `mpilaunch ps` shows: the surveyed processes, grouped into jobs."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from mpilaunch import homes, record
+from mpilaunch.clean import kinds, survey_files, survey_processes, verdict
+from mpilaunch.clean.census import Census
+from mpilaunch.facts import disks, processes, rank, sockets, waits
+from mpilaunch.facts.host import Host
+from mpilaunch.facts.processes import Process
+
+
+class JobView(NamedTuple):
+    id: str | None  # None for a job that mpilaunch did not start
+    pid: int | None
+    command: list[str]
+    state: str  # live, orphaned, or lingering: its command has ended, but not what that left running
+    ranks: int
+    daemons: int
+    age: float
+    memory_bytes: int
+    segment_bytes: int
+    pids: list[int]
+    waits: list[waits.Wait]
+
+
+def jobs(here: Host, known: Iterable[kinds.Segment]) -> list[JobView]:
+    sizes = {found.path: found.stat.st_size for found in survey_files.segments(disks.SHM, known)}
+    census = Census()
+    views = list(_wrapped(census, here, sizes))
+    # A job that is wrapped twice shows once, as the outer one.
+    views = [a for a in views if not any(set(a.pids) < set(b.pids) for b in views) or not a.pids]
+    taken = {pid for view in views for pid in view.pids}
+    named = [p for p in census.owned_by(here.uid) if p.name.startswith(kinds.LAUNCHERS) or p.name in kinds.DAEMONS]
+    ranks = [p for p in census.owned_by(here.uid) if survey_processes.looks_adopted(census, p) and _is_rank(census, p)]
+    seeds = {p.pid: p for p in named + ranks + census.having_loaded(kinds.MPI_LIBRARY, here.uid) if p.pid not in taken}
+    below = {p.pid for seed in seeds.values() for p in census.with_descendants(census.children(seed.pid))}
+    for root in (seed for seed in seeds.values() if seed.pid not in below):
+        members = [each for each in census.with_descendants([root]) if each.pid not in taken]
+        state = "orphaned" if _is_orphan(census, root, survey_processes.looks_adopted(census, root)) else "live"
+        views.append(_view(census, members, state, sizes))
+    return sorted(views, key=lambda view: -view.age)
+
+
+def _wrapped(census: Census, here: Host, sizes: dict[str, int]) -> Iterator[JobView]:
+    for held in record.each(homes.state_homes(here.uid, thorough=True), here.uid):
+        with suppress(record.Unreadable):
+            job = held.read()
+            if not job.launches or verdict.whereabouts(job, here) != "here":
+                continue
+            # With --exec the launch itself is the command.
+            commands = [job.commands.get(pid, (pid, start)) for pid, start in job.unended]
+            running = [
+                census.processes[p] for p, start in commands if p in census.processes and processes.is_alive(p, start)
+            ]
+            roots = [each for each in survey_processes.marked_roots(census, job) if each.name not in kinds.HELPER_NAMES]
+            orphaned = not roots or any(_is_orphan(census, each, True) for each in roots)
+            state = "live" if running else "orphaned" if orphaned else "lingering"
+            view = _view(census, census.with_descendants(running + roots), state, sizes)
+            first = job.launches[0]
+            yield view._replace(id=job.id, command=view.command or [first.program], age=time.time() - first.time)
+
+
+def _is_rank(census: Census, process: Process) -> bool:
+    return survey_processes.examine(census, process, adopted=True).role == "rank"
+
+
+def _is_orphan(census: Census, process: Process, adopted: bool) -> bool:
+    return verdict.process(survey_processes.examine(census, process, adopted=adopted), wrapped=True).remove
+
+
+def _view(census: Census, members: list[Process], state: str, sizes: dict[str, int]) -> JobView:
+    members = [each for each in members if each.name not in (kinds.WATCHER, kinds.WITNESS)]
+    maps = {each.pid: processes.maps(each.pid) for each in members}
+    daemons = [each for each in members if each.name in kinds.DAEMONS]
+    others = [each for each in members if each not in daemons and not each.name.startswith(kinds.LAUNCHERS)]
+    places = {place.info.rank for each in others if (place := rank.locate(census.environ(each.pid))).launcher}
+    singletons = [each for each in others if not each.is_fork and re.search(kinds.MPI_LIBRARY, maps[each.pid])]
+    mapped = {os.fsdecode(path) for text in maps.values() for path in re.findall(rb" (/dev/shm/\S+)\n", text)}
+    starting = [each for each in members if b"/hwloc_gl" in maps[each.pid] or b"/libXNVCtrl" in maps[each.pid]]
+    started = any(re.search(rank.INITIALISED, maps[each.pid]) for each in others)
+    return JobView(
+        id=None,
+        pid=members[0].pid if members else None,
+        command=processes.argv(members[0].pid) if members else [],
+        state=state,
+        ranks=len(places) or len(singletons),
+        daemons=len(daemons),
+        age=members[0].age if members else 0,
+        memory_bytes=sum(map(_memory, members)),
+        segment_bytes=sum(sizes.get(path, 0) for path in mapped),
+        pids=[each.pid for each in members],
+        waits=[w for w in waits.connections(starting) if w.port in sockets.X_PORTS] if starting and not started else [],
+    )
+
+
+def _memory(process: Process) -> int:
+    with suppress(psutil.Error):
+        return psutil.Process(process.pid).memory_info().rss
+    return 0

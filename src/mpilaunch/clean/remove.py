@@ -1,0 +1,138 @@
+"""The only code that ends processes or deletes files.
+
+Rejected: shutil.rmtree, which crosses mounts and recurses; selecting by name or owner, which has cut
+live jobs at many sites; and asking the scheduler, whose failure reads as "no jobs". Each thing comes
+here with a verdict, is checked once more to be the same thing, and is deleted with its owner's rights.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import pwd
+import signal
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from mpilaunch import linux, record
+from mpilaunch.clean import walk
+from mpilaunch.clean.verdict import Verdict
+from mpilaunch.facts import processes
+from mpilaunch.facts.processes import Process
+
+_NO_GROUP = 65534
+_KILL_SECONDS = 5  # freeing much memory, or a GPU, takes a while
+
+
+class Item(NamedTuple):
+    kind: str  # process, segment, session-dir, job-dir or record
+    name: str
+    removed: bool
+    reason: str
+    uid: int
+    bytes: int = 0
+    pid: int | None = None
+
+
+def send(pid: int, start: int, *signals: int) -> None:
+    """Signal the process that started at that time, and no later one that has its pid."""
+    pidfd = linux.open_pidfd(pid)
+    try:
+        with suppress(OSError):
+            for number in signals:
+                if not processes.is_alive(pid, start):
+                    return
+                if pidfd is None:
+                    os.kill(pid, number)
+                else:
+                    signal.pidfd_send_signal(pidfd, number)
+    finally:
+        if pidfd is not None:
+            os.close(pidfd)
+
+
+@contextmanager
+def as_owner(uid: int) -> Iterator[None]:
+    gid = _NO_GROUP
+    if uid != os.geteuid():
+        with suppress(KeyError):
+            gid = pwd.getpwuid(uid).pw_gid
+    with linux.as_user(uid, gid):
+        yield
+
+
+class Remover:
+    """Carries out verdicts, and keeps the list of what it did and did not do."""
+
+    def __init__(self, *, dry_run: bool = False, seconds: float = float("inf")) -> None:
+        self.dry_run = dry_run
+        self.deadline = time.monotonic() + seconds
+        self.items: list[Item] = []
+
+    def within(self, seconds: float) -> float:
+        return max(0, min(seconds, self.deadline - time.monotonic()))
+
+    def end(self, doomed: Iterable[tuple[Process, str]], uid: int, grace: float) -> None:
+        reasons = dict(doomed)
+        left: list[Process] = []
+        if not self.dry_run:
+            for each in reasons:
+                send(each.pid, each.start, signal.SIGTERM, signal.SIGCONT)
+            left = processes.wait_gone(reasons, min(grace, self.within(float("inf")) / 2))
+            for each in left:
+                send(each.pid, each.start, signal.SIGKILL)
+            left = processes.wait_gone(left, self.within(_KILL_SECONDS))
+        for each, reason in reasons.items():
+            reason = "it could not be ended" if each in left else reason
+            self.items.append(Item("process", each.name, each not in left, reason, uid, pid=each.pid))
+
+    def delete(
+        self,
+        kind: str,
+        path: str,
+        status: os.stat_result,
+        verdict: Verdict,
+        size: int = 0,
+        *,
+        contents: bool = True,
+    ) -> bool:
+        """Return whether it is gone. Without contents, a directory goes only if it is empty."""
+        if verdict.remove and not self.dry_run:
+            try:
+                with as_owner(status.st_uid), walk.parent_of(path, status) as (parent, name):
+                    self._delete(parent, name, status, lease=kind == "segment", contents=contents)
+            except FileNotFoundError:
+                if not os.path.lexists(path):
+                    return True
+                verdict = Verdict(False, "it changed meanwhile")
+            except OSError as error:
+                verdict = Verdict(False, f"could not be removed: {(error.strerror or 'error').lower()}")
+        self.items.append(Item(kind, path, verdict.remove, verdict.reason, status.st_uid, size))
+        return verdict.remove
+
+    def _delete(self, parent: int, name: str, status: os.stat_result, *, lease: bool, contents: bool) -> None:
+        if stat.S_ISDIR(status.st_mode):
+            for fd, inner, found in walk.below(parent, name, status, self.deadline, unlock=True) if contents else ():
+                with suppress(FileNotFoundError):
+                    (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(inner, dir_fd=fd)
+            os.rmdir(name, dir_fd=parent)
+        elif lease:
+            # Unlink under the lease: a new job may have taken the same name since the survey.
+            with walk.opened(parent, name, status) as fd:
+                if linux.is_held(fd) is not False:
+                    raise OSError(errno.EBUSY, "it is in use again")
+                if os.fstat(fd).st_nlink:
+                    os.unlink(name, dir_fd=parent)
+        else:
+            os.unlink(name, dir_fd=parent)
+
+
+def retire(path: str, *, keep: bool) -> None:
+    """Remove a finished job's record, or rename it so that only `clean` looks at it again."""
+    if keep:
+        os.rename(path, os.path.splitext(path)[0] + record.KEPT)
+    else:
+        os.unlink(path)

@@ -1,0 +1,139 @@
+"""What each process is, and the evidence of whether anything still needs it."""
+
+from __future__ import annotations
+
+import os
+import re
+import select
+from typing import NamedTuple
+
+from mpilaunch import linux
+from mpilaunch.clean import kinds
+from mpilaunch.clean.census import Census
+from mpilaunch.facts import host, processes, rank, sockets
+from mpilaunch.facts.processes import Process
+from mpilaunch.record import Job
+
+_CONNECT_SECONDS = 60  # a daemon that is younger may not have reached its launcher yet
+
+
+class Suspect(NamedTuple):
+    process: Process
+    role: str  # daemon, dvm, rank, worker, helper or other
+    adopted: bool = False  # its parent is dead
+    lifeline: bool | None = None  # a daemon's pipe or link to its owner; None if that is unknown
+    has_children: bool = False
+
+
+def marked_roots(census: Census, job: Job) -> list[Process]:
+    """The job's processes whose parent is dead.
+
+    The marker alone proves nothing, since it travels with sbatch. An orphan always passes to one of
+    mpilaunch's ancestors, none of which can be the true parent of a process of this job.
+    """
+    first = min(launch.start for launch in job.launches)
+    reapers = {1, *(pid for launch in job.launches for pid in launch.ancestors)}
+    allocations = {launch.allocation for launch in job.launches}
+    latest = max(launch.start for launch in job.launches)
+
+    def is_root(process: Process) -> bool:
+        parent = census.processes.get(process.ppid)  # hidepid hides other users' processes
+        adopted = process.ppid == os.getpid() or (process.ppid in reapers and (not parent or parent.start <= latest))
+        return adopted and process.start >= first and host.allocation(census.environ(process.pid)) in allocations
+
+    us = {os.getpid(), *(ancestor.pid for ancestor in processes.ancestors())}
+    return [each for each in census.marked(job.id, job.uid) if is_root(each) and each.pid not in us]
+
+
+def examine(census: Census, process: Process, *, adopted: bool, stderr: str = "") -> Suspect:
+    argv = processes.argv(process.pid)
+    if process.name in kinds.DAEMONS:
+        return _daemon(census, process, argv, adopted)
+    line = " ".join(argv[:8])
+    role = "other"
+    if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
+        role = "helper"
+    elif _is_worker(process, line):
+        role = "worker"
+    elif _is_rank(census, process, stderr):
+        role = "rank"
+    return Suspect(process, role, adopted)
+
+
+def daemons(census: Census, uid: int) -> list[Suspect]:
+    named = [each for each in census.processes.values() if each.name in kinds.DAEMONS]
+    return [
+        examine(census, each, adopted=looks_adopted(census, each))
+        for each in named
+        if processes.identity(each.pid)[0] == uid
+    ]
+
+
+def looks_adopted(census: Census, process: Process) -> bool:
+    """For processes of unwrapped jobs, whose ancestors were not recorded."""
+    parent = census.processes.get(process.ppid)
+    return parent.name in kinds.REAPERS if parent else process.ppid == 1
+
+
+def _daemon(census: Census, process: Process, argv: list[str], adopted: bool) -> Suspect:
+    pipes = [value for option, value in zip(argv, argv[1:]) if option in kinds.DEATH_PIPE_OPTIONS]
+    if pipes:
+        return Suspect(process, "daemon", adopted, _pipe_has_writer(process.pid, pipes[0]))
+    if not any(word in kinds.LINK_ARGUMENTS for word in argv):
+        return Suspect(process, "dvm", adopted)
+    links = sockets.of(process.pid)
+    states = {link.state for link in links}
+    if sockets.ESTABLISHED in states:
+        return Suspect(process, "daemon", adopted, True)
+    if any(name in census.environ(process.pid) for name in kinds.LOCAL_PROXY_VARIABLES):
+        return Suspect(process, "daemon", adopted, not adopted)  # mpiexec itself started it
+    settled = sockets.CLOSE_WAIT in states or process.age > _CONNECT_SECONDS
+    known = settled and any(processes.descriptors(process.pid).values()) and os.path.exists("/proc/net/tcp")
+    return Suspect(process, "daemon", adopted, False if known else None, bool(census.children(process.pid)))
+
+
+def _pipe_has_writer(pid: int, number: str) -> bool | None:
+    path = f"/proc/{pid}/fd/{number}"
+    if not number.isdigit() or not linux.read_link(path).startswith("pipe:"):
+        return None
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except OSError:
+        return None
+    try:
+        poll = select.poll()
+        poll.register(fd, select.POLLHUP)  # unlike a read, this takes nothing out of the pipe
+        return not poll.poll(0)
+    finally:
+        os.close(fd)
+
+
+def _is_worker(process: Process, line: str) -> bool:
+    if process.session == process.pid:  # it made itself a daemon on purpose
+        return False
+    if process.name in kinds.WORKER_NAMES or any(words in line for words in kinds.WORKER_ARGUMENTS):
+        return True
+    if not process.is_fork or "python" not in os.path.basename(linux.read_link(f"/proc/{process.pid}/exe")):
+        return False
+    # multiprocessing gives a forked child /dev/null as a new sys.stdin, and one end of each of two pipes.
+    # A plain os.fork() gets neither.
+    found = set()
+    for fd, target in processes.descriptors(process.pid).items():
+        flags = int(linux.descriptor_field(process.pid, fd, b"flags") or b"0", 8)
+        if fd > 2 and flags & os.O_CLOEXEC:
+            found.add((target.partition(":")[0], flags & os.O_ACCMODE))
+    return found >= {("/dev/null", os.O_RDONLY), ("pipe", os.O_RDONLY), ("pipe", os.O_WRONLY)}
+
+
+def _is_rank(census: Census, process: Process, stderr: str) -> bool:
+    """A rank's children have its variables too, and may have been meant to outlive it."""
+    launcher = rank.locate(census.environ(process.pid)).launcher
+    if process.is_fork or launcher in ("", "srun") or process.name.startswith(kinds.LAUNCHERS):
+        return False
+    if launcher != "torchrun" and re.search(rank.INITIALISED, processes.maps(process.pid)):
+        return True
+    # Open MPI gives a rank a process group, and the others a session; all of them take its stderr.
+    leads = process.group == process.pid and (process.session == process.pid) == (launcher != "openmpi")
+    target = linux.read_link(f"/proc/{process.pid}/fd/2")
+    attached = target.startswith("pipe:") or (launcher == "torchrun" and target == stderr)
+    return leads and attached and not process.ignores_hangup

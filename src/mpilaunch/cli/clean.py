@@ -1,0 +1,83 @@
+"""`mpilaunch clean`."""
+
+from __future__ import annotations
+
+from mpilaunch import homes, units
+from mpilaunch.clean import everything
+from mpilaunch.clean.remove import Item
+from mpilaunch.cli import options, render
+from mpilaunch.cli.options import Option
+from mpilaunch.errors import Error
+from mpilaunch.facts import host
+from mpilaunch.plan import places
+from mpilaunch.profile import lookup
+from mpilaunch.run import prepare
+
+OPTIONS = (
+    Option("--dry-run", "", "show the verdicts and change nothing"),
+    Option("--older-than", "DURATION", "keep younger remains of unwrapped jobs (default: 10m)"),
+    Option("--all-users", "", "as root, clean up after everyone"),
+    options.JSON,
+    options.PROFILE,
+    options.HELP,
+)
+USAGE = f"""\
+usage: mpilaunch clean [OPTIONS]
+
+Remove what dead MPI jobs left on this node. Whatever cannot be proved dead is listed and kept.
+
+{options.describe(OPTIONS)}"""
+
+
+def main(words: list[str], environ: dict[str, str]) -> int:
+    given = options.parse_all("clean", words, OPTIONS)
+    if "--help" in given:
+        print(USAGE)
+        return 0
+    here = host.supervised("clean")
+    if "--all-users" in given and here.uid != 0:
+        raise Error("--all-users is for root; without it, clean looks at what is yours")
+    profile = lookup.load(given.last("--profile"), environ)
+    older_than = given.parsed("--older-than", units.parse_duration)
+    scope = everything.Scope(
+        bases=[*homes.STATE_BASES, *places.wanted(profile, environ)],
+        segments=prepare.segment_kinds(profile),
+        all_users="--all-users" in given,
+        older_than=profile["cleanup.older_than"] if older_than is None else older_than,
+        keep_failed=profile["cleanup.keep_failed"] if older_than is None else older_than,
+        grace=min(profile["cleanup.grace"], 1),
+    )
+    dry_run = "--dry-run" in given
+    items = everything.clean(here, scope, dry_run=dry_run)
+    freed = sum(item.bytes for item in items if item.removed)
+    if "--json" in given:
+        render.document(dry_run=dry_run, items=[_fields(item) for item in items], bytes_freed=freed)
+    else:
+        _print(items, freed, dry_run=dry_run, all_users=scope.all_users)
+    return 0
+
+
+def _fields(item: Item) -> dict[str, object]:
+    fields = item._asdict()
+    return {"verdict": "removed" if fields.pop("removed") else "kept", **fields}
+
+
+def _print(items: list[Item], freed: int, *, dry_run: bool, all_users: bool) -> None:
+    if not items:
+        render.lines(["Nothing to clean."])
+        return
+    removed = "would remove" if dry_run else "removed"
+    rows = [
+        [
+            removed if item.removed else "kept",
+            item.kind,
+            *[str(item.uid)] * all_users,
+            units.format_size(item.bytes) if item.bytes else "-",
+            f"{item.name} (pid {item.pid})" if item.pid else item.name,
+            item.reason,
+        ]
+        for item in sorted(items, key=lambda item: not item.removed)
+    ]
+    render.table(["VERDICT", "KIND", *["UID"] * all_users, "SIZE", "NAME", "REASON"], rows)
+    count = sum(item.removed for item in items)
+    render.lines([f"{removed.capitalize()} {count} ({units.format_size(freed)}), kept {len(items) - count}."])

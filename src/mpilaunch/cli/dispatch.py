@@ -1,0 +1,59 @@
+"""Choosing the subcommand, and the one place where errors become messages and mpilaunch exits."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+from mpilaunch import linux
+from mpilaunch.errors import BAD_INPUT, REFUSED, Error
+from mpilaunch.facts import processes
+from mpilaunch.text import say
+
+COMMANDS = ("run", "clean", "ps", "profile")
+# Never taken for programs, so that no script changes its meaning when they arrive.
+RESERVED = ("doctor", "explain", "env", "slurm")
+
+
+def main(words: list[str]) -> NoReturn:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    name = words.pop(0) if words and words[0] in COMMANDS + RESERVED else "run"
+    failure = REFUSED if name == "run" else BAD_INPUT
+    try:
+        if name in RESERVED:
+            raise Error(
+                f"the subcommand '{name}' is not in this version; to run a program, write: mpilaunch -- {name} ..."
+            )
+        # Python adds LC_CTYPE to its own environment; /proc has the one that we were given.
+        environ = processes.environ("self") or dict(os.environ)
+        status: int = importlib.import_module(f"mpilaunch.cli.{name}").main(words, environ)
+        if sys.stdout:
+            sys.stdout.flush()
+    except Error as error:
+        say(*str(error).split("\n"))
+        status = error.status or failure
+    except BrokenPipeError:
+        status = -signal.SIGPIPE
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        say(f"the system refused: {error.strerror}{where}; check free disk space, memory and `ulimit -a`")
+        status = failure
+    _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    """A negative status is a signal to die of, so that the caller sees what it would see bare."""
+    if status < 0:
+        linux.forbid_core_dump()
+        with suppress(OSError, ValueError):
+            signal.signal(-status, signal.SIG_DFL)
+        with suppress(ValueError):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+        status = 128 - status  # pid 1 cannot signal itself
+    os._exit(status)

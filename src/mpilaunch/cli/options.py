@@ -1,0 +1,80 @@
+"""Options as data, and their parser.
+
+argparse would cost every rank its import, and cannot stop at the first word that is not an option.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from mpilaunch.errors import Error
+from mpilaunch.text import suggestion
+
+T = TypeVar("T")
+
+
+class Option(NamedTuple):
+    name: str
+    value: str  # its placeholder in the help; empty for a switch
+    help: str
+    short: str = ""
+
+
+HELP = Option("--help", "", "show this help", "-h")
+JSON = Option("--json", "", "print JSON")
+PROFILE = Option("--profile", "NAME|FILE", "the profile to use (default: $MPILAUNCH_PROFILE, else default)", "-p")
+
+
+class Given(dict[str, list[str]]):
+    """Each option that was given, with its values in order."""
+
+    def last(self, name: str) -> str | None:
+        return self[name][-1] if name in self else None
+
+    def parsed(self, name: str, parse: Callable[[str], T]) -> T | None:
+        try:
+            return parse(self[name][-1]) if name in self else None
+        except ValueError as error:
+            raise Error(f"{name}: {error}") from None
+
+
+def parse(words: Sequence[str], options: Sequence[Option], *, intermixed: bool = False) -> tuple[Given, list[str]]:
+    """Return the options, and the other words."""
+    known = {spelling: option for option in options for spelling in (option.name, option.short) if spelling}
+    given, rest, operands = Given(), list(words), []
+    while rest:
+        word = rest.pop(0)
+        if word == "--":
+            break
+        if not word.startswith("-") or word == "-":
+            operands.append(word)
+            if intermixed:
+                continue
+            break
+        name, equals, value = word.partition("=")
+        option = known.get(name)
+        if not option:
+            raise Error(f"unknown option '{name}'{suggestion(name, known) or '; --help lists the options'}")
+        if equals and not option.value:
+            raise Error(f"{name} takes no value")
+        if option.value and not equals:
+            if not rest:
+                raise Error(f"{name} needs a value: {name} {option.value}")
+            value = rest.pop(0)
+        given.setdefault(option.name, []).append(value)
+    return given, operands + rest
+
+
+def parse_all(command: str, words: Sequence[str], options: Sequence[Option]) -> Given:
+    """For a subcommand that takes nothing but options."""
+    given, rest = parse(words, options)
+    if rest:
+        raise Error(f"{command} takes no '{rest[0]}'; to run a program of that name, write: mpilaunch -- {command} ...")
+    return given
+
+
+def describe(options: Sequence[Option]) -> str:
+    heads = [" ".join(filter(None, (o.short and o.short + ",", o.name, o.value))) for o in options]
+    width = max(map(len, heads))
+    return "\n".join(f"  {head:{width}}  {option.help}" for head, option in zip(heads, options))

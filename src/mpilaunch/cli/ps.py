@@ -1,0 +1,59 @@
+"""`mpilaunch ps`."""
+
+from __future__ import annotations
+
+from mpilaunch import units
+from mpilaunch.clean import overview
+from mpilaunch.cli import options, render
+from mpilaunch.facts import host
+from mpilaunch.profile import lookup
+from mpilaunch.rules.finding import finding
+from mpilaunch.run import prepare
+
+OPTIONS = (options.JSON, options.PROFILE, options.HELP)
+USAGE = f"""\
+usage: mpilaunch ps [OPTIONS]
+
+List your MPI jobs on this node, whether or not mpilaunch started them.
+
+{options.describe(OPTIONS)}"""
+_COMMAND_WIDTH = 60
+
+
+def main(words: list[str], environ: dict[str, str]) -> int:
+    given = options.parse_all("ps", words, OPTIONS)
+    if "--help" in given:
+        print(USAGE)
+        return 0
+    profile = lookup.load(given.last("--profile"), environ)
+    jobs = overview.jobs(host.supervised("ps"), prepare.segment_kinds(profile))
+    findings = [
+        finding("hwloc-gl", "warning", f"the job with pid {job.pid} is stuck in start-up", *(w.text for w in job.waits))
+        for job in jobs
+        if job.waits and job.state == "live"
+    ]
+    if "--json" in given:
+        listed = [{**job._asdict(), "wrapped": bool(job.id), "waits": [w.text for w in job.waits]} for job in jobs]
+        render.document(jobs=listed, findings=[each._asdict() for each in findings])
+    elif jobs:
+        header = ("PID", "JOB", "STATE", "RANKS", "DAEMONS", "AGE", "MEMORY", "SEGMENTS", "COMMAND")
+        render.table(header, map(_row, jobs))
+        render.lines(line for each in findings for line in each.lines())
+    else:
+        render.lines(["No MPI jobs."])
+    return 0
+
+
+def _row(job: overview.JobView) -> list[str]:
+    command = " ".join(job.command)
+    return [
+        str(job.pid or "-"),
+        job.id or "unwrapped",
+        job.state,
+        str(job.ranks),
+        str(job.daemons),
+        units.format_duration(job.age),
+        units.format_size(job.memory_bytes),
+        units.format_size(job.segment_bytes),
+        command if len(command) <= _COMMAND_WIDTH else command[: _COMMAND_WIDTH - 3] + "...",
+    ]

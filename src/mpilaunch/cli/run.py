@@ -1,0 +1,122 @@
+"""`mpilaunch [run]`."""
+
+from __future__ import annotations
+
+from mpilaunch import __version__, units
+from mpilaunch.cli import options
+from mpilaunch.cli.options import Given, Option
+from mpilaunch.errors import REFUSED, Error
+from mpilaunch.profile import lookup
+from mpilaunch.run import become, helpers, launch, report
+from mpilaunch.text import shell_line
+
+OPTIONS = (
+    options.PROFILE,
+    Option("--set", "KEY=VALUE", "override a profile key, such as tmpdir.mode=private"),
+    Option("--dry-run", "", "print the plan and change nothing"),
+    Option("--json", "", "with --dry-run, print it as JSON"),
+    Option("--expect", "singleton|N", "refuse unless the job starts this way"),
+    Option("--verify", "auto|always|never", "when to try MPI's start-up first"),
+    Option("--skip", "RULE", "ignore a rule's findings"),
+    Option("--strict", "", "refuse on warnings too"),
+    Option("--exec", "", "give the job mpilaunch's own pid"),
+    Option("--timeout", "D", "end the job after D (90s, 2h), with status 124"),
+    Option("--grace", "D", "the time between TERM and KILL for leftovers"),
+    Option("--keep-tmp", "", "keep a private TMPDIR"),
+    Option("--fail-on-leak", "", "exit 125 if a job succeeds but leaves something"),
+    Option("--quiet", "", "print errors only", "-q"),
+    Option("--verbose", "", "print each change and each removal", "-v"),
+    Option("--version", "", "show the version"),
+    options.HELP,
+)
+_RANK_COUNTS = tuple(Option(name, "N", "") for name in ("-n", "-np", "--np"))
+_NEED_A_PARENT = ("--timeout", "--fail-on-leak")
+_SHORTHANDS = {"--verify": "verify.mode", "--grace": "cleanup.grace"}
+USAGE = f"""\
+usage: mpilaunch [run] [OPTIONS] [--] COMMAND [ARG...]
+       mpilaunch clean | ps | profile      (each has its own --help)
+
+Run an MPI or distributed-training job so that it starts right and leaves nothing behind.
+
+{options.describe(OPTIONS)}
+
+  mpilaunch --profile gpu-node python train.py
+  mpilaunch --expect 4 mpirun -n 4 python train.py"""
+
+
+def main(words: list[str], environ: dict[str, str]) -> int:
+    helpers.fill_standard_descriptors()
+    given, argv = options.parse(words, OPTIONS + _RANK_COUNTS)
+    if "--help" in given or "--version" in given:
+        print(USAGE if "--help" in given else f"mpilaunch {__version__}")
+        return 0
+    _check(given, argv)
+    if environ.get("MPILAUNCH_DISABLE", "0") not in ("", "0") and "--dry-run" not in given:
+        become.become(argv, environ, become.take_signals())
+    request = launch.Request(
+        argv,
+        environ,
+        lookup.load(given.last("--profile"), environ, _overrides(given)),
+        expect=given.parsed("--expect", _expectation),
+        strict="--strict" in given,
+        exec="--exec" in given,
+        timeout=given.parsed("--timeout", units.parse_duration) or None,
+        fail_on_leak="--fail-on-leak" in given,
+        verbosity=report.VERBOSE if "--verbose" in given else report.QUIET if "--quiet" in given else report.NORMAL,
+    )
+    return _dry_run(request, as_json="--json" in given) if "--dry-run" in given else launch.run(request)
+
+
+def _check(given: Given, argv: list[str]) -> None:
+    for option in _RANK_COUNTS:
+        if option.name in given:
+            line = shell_line(["mpilaunch", "mpirun", "-n", given[option.name][-1], *(argv or ["COMMAND"])])
+            raise Error(f"{option.name} is an option of the launcher; write: {line}")
+    if not argv:
+        raise Error("no command to run; try `mpilaunch python train.py`, or --help")
+    if "--json" in given and "--dry-run" not in given:
+        raise Error("--json goes with --dry-run; in a run, stdout is the job's")
+    for name in _NEED_A_PARENT:
+        if name in given and "--exec" in given:
+            raise Error(f"{name} needs mpilaunch to stay as the job's parent; leave out --exec")
+
+
+def _overrides(given: Given) -> list[tuple[str, str, str]]:
+    found = []
+    for setting in given.get("--set", ()):
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise Error(f"--set {setting}: write KEY=VALUE, such as tmpdir.mode=private")
+        found.append((key, value, "--set"))
+    found += [(key, given[name][-1], name) for name, key in _SHORTHANDS.items() if name in given]
+    found += [(f"rules.{rule}", "off", "--skip") for rules in given.get("--skip", ()) for rule in rules.split(",")]
+    return found + [("tmpdir.keep", "always", "--keep-tmp")] * ("--keep-tmp" in given)
+
+
+def _expectation(text: str) -> int | str:
+    if text == "singleton":
+        return text
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+        raise ValueError(f"'{text}' is neither 'singleton' nor a number of ranks")
+    return int(text)
+
+
+def _dry_run(request: launch.Request, *, as_json: bool) -> int:
+    from mpilaunch.cli import render
+
+    judged = launch.judge(request)
+    facts, plan, findings = judged
+    if as_json:
+        render.document(
+            command=request.argv,
+            profile=request.profile.name,
+            position=facts.position,
+            changes=[change._asdict() for change in plan.changes.values()],
+            directories=[directory._asdict() for directory in plan.directories],
+            limits=[limit._asdict() for limit in plan.limits],
+            findings=[each._asdict() for each in findings],
+        )
+    else:
+        render.lines(report.plan_lines(facts, plan, request.profile.name))
+        render.lines(line for each in findings for line in each.lines())
+    return REFUSED if judged.refused else 0

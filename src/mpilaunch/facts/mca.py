@@ -1,0 +1,67 @@
+"""The Open MPI parameters that are already set: by a flag, a variable or a parameter file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mpilaunch.facts import files
+from mpilaunch.facts.command import Command
+
+PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
+_FLAGS = ("mca", "gmca", "omca", "prtemca")
+_SYSTEM_DIRECTORIES = {"/usr": "/etc/openmpi", "/usr/lib64/openmpi": f"/etc/openmpi-{os.uname().machine}"}
+
+
+class Parameter(NamedTuple):
+    value: str
+    source: str
+
+
+def gather(command: Command, environ: Mapping[str, str]) -> dict[str, Parameter]:
+    """By name without a prefix; later sources replace earlier ones, as in Open MPI."""
+    found = {}
+    for path in parameter_files(command, environ):
+        for line in os.fsdecode(files.head(path, 2**20)).splitlines():
+            name, equals, value = line.partition("#")[0].partition("=")
+            if equals:
+                found[name.strip()] = Parameter(value.strip().strip('"'), path)
+    for name, value in (*environ.items(), *command.head.variables):
+        if name.startswith(PREFIXES):
+            found[name[len("OMPI_MCA_") :]] = Parameter(value, name)
+    for option in command.options:
+        if option.name in _FLAGS and len(option.values) == 2:
+            found[option.values[0]] = Parameter(option.values[1], option.words[0])
+        elif option.name == "x" and command.family == "mpirun":
+            found["-x"] = Parameter("", "-x")
+        elif option.name == "tmpdir":
+            found["orte_tmpdir_base"] = Parameter("".join(option.values), option.words[0])
+    return found
+
+
+def parameter_files(command: Command, environ: Mapping[str, str]) -> list[str]:
+    """Lowest precedence first."""
+    listed = environ.get("OMPI_MCA_mca_base_param_files") or environ.get("OMPI_MCA_mca_param_files")
+    if listed:
+        paths = listed.split(",")[::-1]
+    else:
+        etc = _system_directory(command, environ)
+        paths = [f"{etc}/openmpi-mca-params.conf", f"{etc}/prte-mca-params.conf"] if etc else []
+        if environ.get("HOME"):
+            paths += [f"{environ['HOME']}/{name}/mca-params.conf" for name in (".openmpi", ".prte")]
+    return paths + [path for path in command.value("tune", "am").split(",") if path]
+
+
+def _system_directory(command: Command, environ: Mapping[str, str]) -> str:
+    """The `etc` of the install that the job most likely uses: its command's own, else that of mpirun."""
+    own, mpirun = (
+        os.path.dirname(os.path.dirname(files.which(word, environ))) for word in (command.head.argv[0], "mpirun")
+    )
+    if own == "/usr" and command.family != "mpirun":  # true of any system program
+        own = ""
+    for prefix in filter(None, (environ.get("OPAL_PREFIX"), own, mpirun, "/usr")):
+        directory = _SYSTEM_DIRECTORIES.get(prefix, f"{prefix}/etc")
+        if os.path.isfile(f"{directory}/openmpi-mca-params.conf"):
+            return directory
+    return ""

@@ -1,0 +1,143 @@
+"""Processes, read from /proc.
+
+psutil is not used here: a launch cannot afford its import, and the proofs need fields that it lacks.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from mpilaunch import linux
+
+_FORKED_WITHOUT_EXEC = 0x40
+_TICKS = os.sysconf("SC_CLK_TCK")
+
+
+class Process(NamedTuple):
+    pid: int
+    name: str
+    state: str
+    ppid: int
+    group: int
+    session: int
+    terminal: int
+    is_fork: bool
+    cpu: int
+    threads: int
+    start: int
+    ignores_hangup: bool
+    status: int
+
+    @property
+    def alive(self) -> bool:
+        # A process whose first thread has ended shows as a zombie while the others run on.
+        return self.state not in "ZX" or self.threads > 1
+
+    @property
+    def age(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.start / _TICKS
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (pid {self.pid})"
+
+
+def read(pid: int) -> Process | None:
+    head, _, tail = linux.read(f"/proc/{pid}/stat", 4096).rpartition(b")")
+    field = tail.split()
+    if len(field) < 50:
+        return None
+    return Process(
+        pid=pid,
+        name=os.fsdecode(head.partition(b"(")[2]),
+        state=field[0].decode(),
+        ppid=int(field[1]),
+        group=int(field[2]),
+        session=int(field[3]),
+        terminal=int(field[4]),
+        is_fork=bool(int(field[6]) & _FORKED_WITHOUT_EXEC),
+        cpu=int(field[11]) + int(field[12]),
+        threads=int(field[17]),
+        start=int(field[19]),
+        ignores_hangup=bool(int(field[30]) & 1),
+        status=int(field[49]),
+    )
+
+
+def is_alive(pid: int, start: int) -> bool:
+    found = read(pid)
+    return found is not None and found.start == start and found.alive
+
+
+def wait_gone(waited: Iterable[Process], patience: float) -> list[Process]:
+    """Return those that are still alive when patience has run out."""
+    deadline = time.monotonic() + patience
+    pause = 0.001
+    left = list(waited)
+    while (left := [each for each in left if is_alive(each.pid, each.start)]) and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(pause * 1.2, 0.1)
+    return left
+
+
+def table() -> dict[int, Process]:
+    found: dict[str, Process | None] = {}
+    for _ in range(5):
+        new = {name: read(int(name)) for name in os.listdir("/proc") if name.isdigit() and name not in found}
+        found |= new
+        # One that ended while we read may have forked first, as a daemon does.
+        if all(process and process.alive for process in new.values()):
+            break
+    return {process.pid: process for process in found.values() if process and process.alive}
+
+
+def ancestors() -> Iterator[Process]:
+    """This process's parent, its parent and so on, as far as /proc shows them."""
+    pid = os.getppid()
+    while pid and (process := read(pid)):
+        yield process
+        pid = process.ppid
+
+
+def argv(pid: int) -> list[str]:
+    return os.fsdecode(linux.read(f"/proc/{pid}/cmdline")).rstrip("\0").split("\0")
+
+
+def environ(pid: int | str) -> dict[str, str]:
+    """The environment that a process was started with; later changes do not show."""
+    entries = (entry.partition("=") for entry in os.fsdecode(linux.read(f"/proc/{pid}/environ")).split("\0"))
+    found: dict[str, str] = {}
+    for name, equals, value in entries:
+        if name and equals:
+            found.setdefault(name, value)
+    return found
+
+
+def maps(pid: int) -> bytes:
+    return linux.read(f"/proc/{pid}/maps")
+
+
+def descriptors(pid: int | str) -> dict[int, str]:
+    try:
+        names = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return {}
+    return {int(name): linux.read_link(f"/proc/{pid}/fd/{name}") for name in names}
+
+
+def identity(pid: int) -> tuple[int | None, list[int]]:
+    """The real uid, and the pid in each namespace from ours inwards."""
+    status = linux.read(f"/proc/{pid}/status")
+
+    def numbers(name: bytes) -> list[int]:
+        return [int(word) for word in status.partition(b"\n" + name)[2].partition(b"\n")[0].split()]
+
+    uids = numbers(b"Uid:")
+    return (uids[0] if uids else None), numbers(b"NSpid:") or [pid]
+
+
+def last_pid() -> int:
+    return int((linux.read("/proc/loadavg").split() or [b"0"])[-1])

@@ -1,0 +1,38 @@
+"""TCP sockets, from /proc. Nothing here connects to anything."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mpilaunch import linux
+from mpilaunch.facts import processes
+
+ESTABLISHED, CLOSE_WAIT, LISTEN = 1, 8, 10
+X_PORTS = range(6000, 6010)  # what hwloc's gl component tries
+
+
+class Socket(NamedTuple):
+    port: int
+    peer_port: int
+    state: int
+    inode: int
+
+
+def table(process: int | str = "self") -> list[Socket]:
+    """All sockets in that process's network namespace."""
+    rows = [
+        line.split()
+        for name in ("tcp", "tcp6")
+        for line in linux.read(f"/proc/{process}/net/{name}").split(b"\n")[1:-1]
+    ]
+    return [Socket(int(row[1][-4:], 16), int(row[2][-4:], 16), int(row[3], 16), int(row[9])) for row in rows]
+
+
+def of(pid: int) -> list[Socket]:
+    held = set(processes.descriptors(pid).values())
+    return [each for each in table(pid) if f"socket:[{each.inode}]" in held]
+
+
+def count() -> int:
+    """How many IPv4 sockets there are; far cheaper than the table."""
+    return int(linux.read("/proc/net/sockstat").partition(b"TCP: inuse ")[2].partition(b" ")[0] or 0)

@@ -1,0 +1,53 @@
+"""Whom a stuck process is waiting for: its connections to others, and where it sleeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from mpilaunch import linux
+from mpilaunch.facts import processes
+from mpilaunch.facts.processes import Process
+
+
+class Wait(NamedTuple):
+    process: Process
+    address: str
+    port: int
+    holder: str  # who listens there, if it is a process that we may look at
+
+    @property
+    def text(self) -> str:
+        return f"{self.process.name} -> {self.address}:{self.port}, held by {self.holder or 'an unknown process'}"
+
+
+def connections(group: Iterable[Process]) -> list[Wait]:
+    """The group's outgoing TCP connections to anything outside it."""
+    import psutil
+
+    members = {process.pid: process for process in group}
+    with suppress(psutil.Error, OSError):
+        table = psutil.net_connections("tcp")
+        listeners = {each.laddr[1]: each.pid for each in table if each.status == psutil.CONN_LISTEN and each.laddr}
+        return [
+            Wait(members[each.pid], each.raddr[0], each.raddr[1], _describe(listeners.get(each.raddr[1])))
+            for each in table
+            if each.pid in members and each.raddr and each.laddr
+            if each.laddr[1] not in listeners and listeners.get(each.raddr[1]) not in members
+        ]
+    return []
+
+
+def _describe(pid: int | None) -> str:
+    process = processes.read(pid) if pid else None
+    return process.label if process else ""
+
+
+def sleeping_place(process: Process) -> str:
+    """The kernel function that it sleeps in, and the file that the system call is about, if any."""
+    function = linux.read(f"/proc/{process.pid}/wchan").decode().strip("0")
+    call = linux.read(f"/proc/{process.pid}/syscall").split()
+    file = linux.read_link(f"/proc/{process.pid}/fd/{int(call[1], 16)}") if len(call) > 3 else ""
+    where = f" in {function}" if function else ""
+    return f"{process.label} is in state {process.state}{where}" + (f", on {file}" if file else "")

@@ -1,0 +1,50 @@
+"""Run by the job's own Python when a profile sets python.abort_on_exception.
+
+After an uncaught exception an mpi4py rank waits in MPI_Finalize for ranks that wait for it. This has
+it call MPI_Abort at exit instead. `sys.exit` never reaches an excepthook, so it changes nothing.
+It must load in any Python, and import nothing that the job would not.
+"""
+
+import os
+import sys
+
+
+def _install():  # type: () -> None
+    show = sys.excepthook
+
+    def hook(kind, error, traceback):  # type: (type[BaseException], BaseException, TracebackType | None) -> None
+        show(kind, error, traceback)
+        mpi = sys.modules.get("mpi4py.MPI")
+        # Libraries call the hook for exceptions that the program survives.
+        fatal = getattr(sys, "last_value", None) is error
+        if not mpi or not fatal or hasattr(sys, "ps1") or sys.flags.inspect:
+            return
+        if mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(error)
+
+    sys.excepthook = hook
+
+
+def _make_way():  # type: () -> None
+    """Leave sys.path as it would have been, and run the sitecustomize that this one hides."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if getattr(error, "name", __name__) != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+        _install()
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import TracebackType  # noqa: F401
+
+if __name__ == "sitecustomize":
+    _make_way()

@@ -1,0 +1,164 @@
+"""Kernel interfaces that the standard library lacks. Nothing here needs more than Linux 4.18."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_STATX_BTIME = 0x800
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 8
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _prctl(option: int, value: int | bytes) -> None:
+    zero = ctypes.c_ulong(0)
+    _libc.prctl(option, ctypes.c_ulong(value) if isinstance(value, int) else value, zero, zero, zero)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with(parent: int) -> None:
+    """Have this freshly forked child killed when its parent ends, even if it already has."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(128 + signal.SIGKILL)
+
+
+def forbid_core_dump() -> None:
+    """RLIMIT_CORE would not do: it is ignored where core_pattern is a pipe."""
+    _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def rename_self(name: str) -> None:
+    """Change both the name and the command line that ps and pkill see."""
+    _prctl(_PR_SET_NAME, name.encode())
+    fields = read("/proc/self/stat").rpartition(b")")[2].split()
+    start, end = map(int, fields[45:47] or (0, 0))
+    if end > start:
+        ctypes.memset(start, 0, end - start)
+        ctypes.memmove(start, name.encode(), min(len(name), end - start - 1))
+
+
+def read(path: str, limit: int = -1) -> bytes:
+    """A file's bytes, or none if it is gone or forbidden, as /proc's often are."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(limit)
+    except OSError:
+        return b""
+
+
+def read_link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def descriptor_field(process: int | str, fd: int, name: bytes) -> bytes:
+    return read(f"/proc/{process}/fdinfo/{fd}").partition(b"\n" + name + b":")[2].partition(b"\n")[0].strip()
+
+
+def mount_id(fd: int) -> bytes:
+    """Which mount a descriptor is on. st_dev would miss bind mounts."""
+    found = descriptor_field("self", fd, b"mnt_id")
+    if not found:
+        raise OSError(0, "cannot tell mounts apart without /proc")
+    return found
+
+
+def birth_time(path: str) -> float | None:
+    buffer = ctypes.create_string_buffer(256)
+    if not hasattr(_libc, "statx") or _libc.statx(-100, os.fsencode(path), 0, _STATX_BTIME, buffer):
+        return None
+    if not _number(buffer.raw[:4]) & _STATX_BTIME:
+        return None
+    return _number(buffer.raw[80:88]) + _number(buffer.raw[88:92]) / 1e9
+
+
+def _number(raw: bytes) -> int:
+    return int.from_bytes(raw, sys.byteorder)
+
+
+def is_held(fd: int) -> bool | None:
+    """Whether anyone else, in any namespace, has this file open or mapped; None if that is unknown.
+
+    If nobody has, the caller holds a write lease until it closes the descriptor.
+    """
+    try:
+        # An opener would send us SIGIO, which kills; SIGURG is ignored by default.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    return False
+
+
+def lock(fd: int, mode: int, patience: float = 0) -> bool:
+    """flock with a bound on the wait, because the holder may be stopped."""
+    deadline = time.monotonic() + patience
+    pause = 0.0005
+    while True:
+        try:
+            fcntl.flock(fd, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(pause)
+            pause = min(pause * 2, 0.05)
+        else:
+            return True
+
+
+def open_pidfd(pid: int) -> int | None:
+    """None before Linux 5.3, and where seccomp forbids it."""
+    try:
+        return os.pidfd_open(pid)
+    except (AttributeError, OSError):
+        return None
+
+
+def reaped_status(pidfd: int) -> int | None:
+    """The wait status of a process that its own parent has reaped (Linux 6.15 and later)."""
+    info = bytearray(_PIDFD_INFO_EXIT.to_bytes(8, sys.byteorder) + bytes(56))
+    with suppress(OSError):
+        fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info)
+        if _number(bytes(info[:8])) & _PIDFD_INFO_EXIT:
+            return _number(bytes(info[60:]))
+    return None
+
+
+@contextmanager
+def as_user(uid: int, gid: int) -> Iterator[None]:
+    """Let root act with no more rights than a file's owner has."""
+    if os.geteuid() == uid:
+        yield
+        return
+    own_uid, own_gid, groups = os.geteuid(), os.getegid(), os.getgroups()
+    try:
+        os.setgroups([])
+        os.setegid(gid)
+        os.seteuid(uid)
+        # Keeps /proc/self readable. The real uid is still root, so the user cannot trace us.
+        _prctl(_PR_SET_DUMPABLE, 1)
+        yield
+    finally:
+        os.seteuid(own_uid)
+        os.setegid(own_gid)
+        os.setgroups(groups)

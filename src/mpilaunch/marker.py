@@ -1,0 +1,41 @@
+"""The variables that tie processes to a job, and that let another job undo its node-local values.
+
+MPILAUNCH_JOB lists job ids, outermost first. MPILAUNCH_REPLACED is JSON, {name: [ours, theirs]},
+written in hex because it must survive sbatch, ssh and launchers' quoting.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Optional
+
+JOB = "MPILAUNCH_JOB"
+REPLACED = "MPILAUNCH_REPLACED"
+
+Replaced = dict[str, tuple[Optional[str], Optional[str]]]
+
+
+def jobs(environ: Mapping[str, str]) -> list[str]:
+    return [job for job in environ.get(JOB, "").split(":") if is_job_id(job)]
+
+
+def is_job_id(text: str) -> bool:
+    return len(text) == 12 and not text.strip("0123456789abcdef")
+
+
+def encode(replaced: Replaced) -> str:
+    return json.dumps(replaced, separators=(",", ":")).encode().hex()
+
+
+def replaced(environ: Mapping[str, str]) -> Replaced:
+    """An earlier launch's node-local values that are still as it left them."""
+    try:
+        pairs = json.loads(bytes.fromhex(environ.get(REPLACED, "7b7d"))).items()
+        return {
+            name: (ours, theirs)
+            for name, (ours, theirs) in pairs
+            if environ.get(name) == ours and (theirs is None or "\0" not in theirs + name)
+        }
+    except (AttributeError, RecursionError, TypeError, ValueError):
+        return {}

@@ -1,0 +1,107 @@
+"""Open MPI parameters: spelled for versions 4 and 5, and never against what the user has set."""
+
+from __future__ import annotations
+
+from mpilaunch.facts.mca import PREFIXES
+from mpilaunch.facts.model import Facts
+from mpilaunch.plan.draft import Plan
+from mpilaunch.profile.model import Profile
+
+_OMPI, _PRTE = PREFIXES
+# How a name begins in version 4 and in version 5, and which variable prefix version 5 reads it under.
+_RENAMED = (
+    ("btl_vader_", "btl_sm_", _OMPI),
+    ("orte_", "prte_", _PRTE),
+    ("plm_rsh_", "plm_ssh_", _PRTE),
+    ("plm_slurm_", "plm_slurm_", _PRTE),
+    ("oob_tcp_if_", "prte_if_", _PRTE),
+    ("hwloc_base_binding_policy", "hwloc_default_binding_policy", _PRTE),
+    ("rmaps_base_mapping_policy", "rmaps_default_mapping_policy", _PRTE),
+)
+# Version 5 took these over with other values.
+_TRANSLATED = {
+    "btl_vader_single_copy_mechanism": (
+        "smsc",
+        {
+            "none": "^cma,knem,xpmem",
+            "emulated": "^cma,knem,xpmem",
+            "cma": "cma",
+            "knem": "knem",
+            "xpmem": "xpmem",
+        },
+    ),
+}
+# Open MPI stops if a parameter is set beside one of its rivals; so it does for any *_include and *_exclude.
+_RIVALS = {
+    "orte_tmpdir_base": ("orte_local_tmpdir_base", "orte_remote_tmpdir_base"),
+    "orte_local_tmpdir_base": ("orte_tmpdir_base",),
+    "orte_remote_tmpdir_base": ("orte_tmpdir_base",),
+    "mca_base_env_list": ("-x",),
+}
+
+
+def _spellings(name: str) -> dict[str, str]:
+    """Variable to parameter name, version 4 first."""
+    for old, new, prefix in _RENAMED:
+        for start in (old, new):
+            if name.startswith(start):
+                rest = name[len(start) :]
+                return {_OMPI + old + rest: old + rest, prefix + new + rest: new + rest}
+    return {_OMPI + name: name}
+
+
+def _names(name: str) -> list[str]:
+    return list(_spellings(name).values())
+
+
+def _rivals(name: str) -> list[str]:
+    stem, _, last = name.rpartition("_")
+    opposite = {"include": "exclude", "exclude": "include"}.get(last)
+    rivals = (f"{stem}_{opposite}",) if opposite else _RIVALS.get(_names(name)[0], ())
+    return [spelling for rival in rivals for spelling in _names(rival)]
+
+
+def _current(plan: Plan, facts: Facts, name: str) -> str | None:
+    for variable, spelling in _spellings(name).items():
+        if spelling in facts.mca:
+            return facts.mca[spelling].value
+        if variable in plan.environ:
+            return plan.environ[variable]
+    return None
+
+
+def _has_rival(plan: Plan, facts: Facts, name: str) -> bool:
+    """A script's own mpirun line counts: Open MPI would stop there just the same."""
+    return any(
+        _current(plan, facts, rival) is not None or (f" {rival} " if rival == "-x" else rival) in facts.text
+        for rival in _rivals(name)
+    )
+
+
+def is_free(plan: Plan, facts: Facts, name: str) -> bool:
+    return _current(plan, facts, name) is None and not _has_rival(plan, facts, name)
+
+
+def put(plan: Plan, facts: Facts, name: str, value: str, reason: str, origin: str, *, local: bool = False) -> None:
+    """Set a parameter unless the user has. Two lists of exclusions are merged."""
+    theirs = _current(plan, facts, name)
+    if theirs is not None:
+        if not (theirs.startswith("^") and value.startswith("^")):
+            return
+        # A variable replaces a parameter file's line, so it has to repeat that line's exclusions.
+        theirs = plan.environ.get(_OMPI + name, theirs)
+        value = "^" + ",".join(dict.fromkeys(filter(None, f"{theirs[1:]},{value[1:]}".split(","))))
+        if value == theirs or not plan.environ.get(_OMPI + name, "^").startswith("^"):
+            return
+    elif _has_rival(plan, facts, name):
+        return
+    for variable in _spellings(name):
+        plan.set(variable, value, reason, origin, local=local)
+    successor, translations = _TRANSLATED.get(_names(name)[0], ("", {}))
+    if value in translations:
+        put(plan, facts, successor, translations[value], reason, origin, local=local)
+
+
+def from_profile(plan: Plan, facts: Facts, profile: Profile) -> None:
+    for name, value in profile.table("mca").items():
+        put(plan, facts, name, value, "the profile's parameter", profile.origin(f"mca.{name}"))

@@ -1,0 +1,1 @@
+"""Profiles: one schema, the YAML reader, and lookup with `extends` and `--set`."""

@@ -1,0 +1,29 @@
+"""A resolved profile: every key's value, and where it came from."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from mpilaunch.profile import schema
+
+
+class Setting(NamedTuple):
+    value: Any
+    origin: str
+
+
+class Profile:
+    def __init__(self, name: str, settings: dict[str, Setting]) -> None:
+        defaults = {k: Setting(key.default, "default") for k, key in schema.KEYS.items() if not key.names}
+        self.name = name
+        self.settings = defaults | settings
+
+    def __getitem__(self, key: str) -> Any:
+        return self.settings[key].value
+
+    def origin(self, key: str) -> str:
+        return f"{key}, {self.settings[key].origin}"
+
+    def table(self, key: str) -> dict[str, Any]:
+        start = key + "."
+        return {k[len(start) :]: each.value for k, each in self.settings.items() if k.startswith(start)}

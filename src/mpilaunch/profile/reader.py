@@ -1,0 +1,131 @@
+"""Reading one profile file.
+
+YAML is only composed, never constructed: values stay as typed (`NO`, `0700`, `12:30`), every key has
+its line, and no tag can run code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import yaml
+
+from mpilaunch.errors import Error
+from mpilaunch.profile import schema
+from mpilaunch.profile.model import Setting
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_MAX_DEPTH = 16
+_MAX_NODES = 50_000
+_Pairs = dict[str, tuple[yaml.Node, yaml.Node]]
+
+
+def parse(data: bytes, path: str) -> dict[str, Setting]:
+    """Raises one Error that lists every fault."""
+    try:
+        _check_size(data, path)
+        root = yaml.compose(data, _LOADER)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        tab = any(b"\t" in text[: len(text) - len(text.lstrip())] for text in data.splitlines()[line : line + 1])
+        problem = "a tab in the indentation; use spaces" if tab else f"not valid YAML: {error.problem}"
+        raise Error(f"{path}:{line + 1}: {problem}") from None
+    except yaml.YAMLError:
+        raise Error(f"{path}: not a text file; save it as UTF-8") from None
+    reader = _Reader(path)
+    if root is not None:
+        reader.visit("", root, root)
+    version = reader.settings.get("version")
+    if version and version.value != schema.VERSION:
+        raise Error(
+            f"{version.origin}: this mpilaunch reads profiles of version {schema.VERSION}, not {version.value};"
+            " upgrade mpilaunch or correct the version"
+        )
+    if reader.faults:
+        raise Error("\n".join(reader.faults))
+    return reader.settings
+
+
+def _check_size(data: bytes, path: str) -> None:
+    """Before composing, which recurses. Aliases count as what they expand to."""
+    count = 0
+    opened: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(data, _LOADER):
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            sizes[event.anchor] = _MAX_NODES  # until it is closed, an alias to it is endless
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = count - start
+        if len(opened) > _MAX_DEPTH or count > _MAX_NODES:
+            what = "nested too deeply" if len(opened) > _MAX_DEPTH else "too large once its aliases are expanded"
+            line = event.start_mark.line if event.start_mark else 0
+            raise Error(f"{path}:{line + 1}: {what} for a profile")
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+class _Reader:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.settings: dict[str, Setting] = {}
+        self.faults: list[str] = []
+
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self.path}:{node.start_mark.line + 1}"
+
+    def _fault(self, node: yaml.Node, message: str) -> None:
+        self.faults.append(f"{self._place(node)}: {message}")
+
+    def visit(self, dotted: str, key: yaml.Node, node: yaml.Node) -> None:
+        is_section = not dotted or dotted in schema.SECTIONS
+        if is_section and isinstance(node, yaml.MappingNode):
+            for name, (inner, value) in self._pairs(node).items():
+                if dotted or not name.startswith("x-"):  # x- keys are a place for anchors
+                    self.visit(f"{dotted}.{name}" if dotted else name, inner, value)
+        elif _is_null(node) and (is_section or (dotted in schema.KEYS and not node.value)):
+            pass
+        elif not dotted:
+            self._fault(node, "a profile is a mapping, with lines such as 'extends: gpu-node'")
+        else:
+            self._leaf(dotted, key, node)
+
+    def _leaf(self, dotted: str, key: yaml.Node, node: yaml.Node) -> None:
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        try:
+            if not all(isinstance(item, yaml.ScalarNode) for item in items):
+                schema.kind_of(dotted)
+                raise ValueError(f"{dotted}: takes plain values; put text with ':' or '{{' in quotes")
+            typed = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
+            if dotted in self.settings:
+                raise ValueError(f"'{dotted}' is repeated; it is also at {self.settings[dotted].origin}")
+            self.settings[dotted] = Setting(schema.convert(dotted, typed), self._place(key))
+        except ValueError as error:
+            self._fault(key, str(error))
+
+    def _pairs(self, node: yaml.MappingNode) -> _Pairs:
+        own: _Pairs = {}
+        merged: _Pairs = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                self._fault(key, "a key must be a plain word")
+            elif key.tag == "tag:yaml.org,2002:merge":
+                for source in self._merge_sources(value):
+                    merged = self._pairs(source) | merged
+            elif key.value in own:
+                first = own[key.value][0].start_mark.line + 1
+                self._fault(key, f"'{key.value}' is repeated; merge it with the one on line {first}")
+            else:
+                own[key.value] = (key, value)
+        return merged | own
+
+    def _merge_sources(self, node: yaml.Node) -> Iterator[yaml.MappingNode]:
+        for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            if isinstance(source, yaml.MappingNode):
+                yield source
+            else:
+                self._fault(source, "'<<' merges mappings only")

@@ -1,0 +1,134 @@
+"""The one definition of a profile's keys, used by the reader, `--set` and the docs' table."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from mpilaunch.facts import host, launchers
+from mpilaunch.profile import values
+from mpilaunch.profile.values import BOOLEAN, DURATION, NUMBER, PATH, SIZE, TEXT, Kind, choice
+from mpilaunch.rules import catalogue
+from mpilaunch.text import suggestion
+
+VERSION = 1
+RULE = choice(*catalogue.IDS, label="rule")
+
+
+class Key(NamedTuple):
+    kind: Kind
+    default: Any
+    help: str
+    names: Kind | None = None  # for a table such as `mca`, whose keys the user chooses
+
+
+KEYS = {
+    "version": Key(NUMBER, VERSION, "The profile format."),
+    "description": Key(TEXT, "", "One line for people."),
+    "extends": Key(TEXT, None, "The profile to start from: a name, or a path relative to this file."),
+    "tmpdir.mode": Key(
+        choice("auto", "private"),
+        "auto",
+        "Where no TMPDIR is chosen: use a candidate, or make a directory in it.",
+    ),
+    "tmpdir.candidates": Key(
+        PATH.as_list(), ["$SLURM_TMPDIR", "/tmp", "/var/tmp", "/dev/shm"], "Tried in order for TMPDIR."
+    ),
+    "tmpdir.min_free": Key(SIZE, 2**20, "With less free space a directory counts as full, even a chosen one."),
+    "tmpdir.max_length": Key(NUMBER, 73, "A TMPDIR of more bytes is reached through a short link."),
+    "tmpdir.keep": Key(
+        choice("on-failure", "always", "never"), "on-failure", "When a private TMPDIR with files in it stays."
+    ),
+    "session_dir.candidates": Key(
+        PATH.as_list(),
+        ["/tmp", "/var/tmp", "/dev/shm"],
+        "Tried in order for Open MPI's session directory. An empty list leaves the choice to Open MPI.",
+    ),
+    "session_dir.min_free": Key(SIZE, 16 * 2**20, "Free space that a session directory needs."),
+    "shm.dir": Key(PATH, None, "Put MPI's shared-memory segments under this directory."),
+    "shm.min_free": Key(SIZE, 32 * 2**20, "With less free space in /dev/shm, segments go elsewhere."),
+    "hwloc.exclude": Key(values.COMPONENT.as_list(), ["gl"], "hwloc components to switch off."),
+    "mpi.allow_root": Key(BOOLEAN, False, "Let Open MPI's mpirun run as root."),
+    "mpi.oversubscribe": Key(BOOLEAN, False, "Allow more Open MPI ranks than cores; ranks yield when idle."),
+    "python.abort_on_exception": Key(BOOLEAN, False, "An uncaught exception in an mpi4py rank aborts the job."),
+    "mca": Key(TEXT, None, "Open MPI parameters, in the spelling of version 4 or 5.", values.PARAMETER),
+    "env.set": Key(TEXT, None, "Variables that override the user's.", values.VARIABLE),
+    "env.default": Key(TEXT, None, "Variables that apply only where unset.", values.VARIABLE),
+    "env.unset": Key(values.VARIABLE.as_list(), [], "Variables to remove."),
+    **{
+        f"limits.{name}": Key(values.LIMIT, None, f"Raise the soft {name} limit, at most to the hard one.")
+        for name in host.LIMITS
+    },
+    "verify.mode": Key(choice("auto", "always", "never"), "auto", "When MPI's start-up is tried before the job."),
+    "verify.timeout": Key(DURATION, 20.0, "How long that trial may take."),
+    "commands.launchers": Key(
+        choice(*launchers.LAUNCHERS, label="launcher"),
+        None,
+        "More launchers, each with the known one whose options it takes.",
+        TEXT,
+    ),
+    "commands.prefixes": Key(
+        values.WORD.as_list(), None, "More command prefixes, each with its options that take a value.", TEXT
+    ),
+    "commands.containers": Key(values.WORD.as_list(), [], "More container runtimes."),
+    "cleanup.processes": Key(
+        choice("mpi", "all", "none"),
+        "mpi",
+        "Which of the job's processes are ended when its command has ended.",
+    ),
+    "cleanup.grace": Key(DURATION, 5.0, "The time between TERM and KILL."),
+    "cleanup.older_than": Key(DURATION, 600.0, "`clean` keeps younger remains of unwrapped jobs."),
+    "cleanup.keep_failed": Key(DURATION, 7 * 86400.0, "`clean` keeps a failed job's private TMPDIR this long."),
+    "cleanup.held_segments": Key(
+        values.FILE_PATTERN.as_list(),
+        [],
+        "More /dev/shm names (with `*` and `?`) of files that their creator always keeps open or mapped.",
+    ),
+    "cleanup.owned_segments": Key(
+        values.OWNED_PATTERN.as_list(), [], "More /dev/shm names, with `{pid}` where the owner's pid stands."
+    ),
+    "rules": Key(choice("error", "warning", "info", "off"), None, "A severity for each rule id.", RULE),
+}
+SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key} | {k for k, key in KEYS.items() if key.names}
+
+
+def convert(dotted: str, typed: str | list[str]) -> Any:
+    """The value of one key, or a ValueError that says what is wrong."""
+    kind = kind_of(dotted)
+    if "\0" in dotted + "".join(typed):
+        raise ValueError(f"{dotted}: a NUL byte cannot be passed to a program")
+    if isinstance(typed, list) and not kind.many:
+        raise ValueError(f"{dotted}: takes one value ({kind.label}), not a list")
+    try:
+        if isinstance(typed, list):
+            return [kind.parse(item) for item in typed]
+        return [kind.parse(item) for item in _split(typed)] if kind.many else kind.parse(typed)
+    except ValueError as error:
+        raise ValueError(f"{dotted}: {error}") from None
+
+
+def _split(text: str) -> list[str]:
+    inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return [item.strip() for item in inner.split(",") if item.strip()]
+
+
+def kind_of(dotted: str) -> Kind:
+    if dotted in SECTIONS:
+        example = next((key for key in KEYS if key.startswith(dotted + ".")), dotted + ".NAME")
+        raise ValueError(f"'{dotted}' holds keys such as {example}, not a value")
+    if dotted in KEYS:
+        return KEYS[dotted].kind
+    for table, key in KEYS.items():
+        if key.names and dotted.startswith(table + "."):
+            try:
+                key.names.parse(dotted[len(table) + 1 :])
+            except ValueError as error:
+                raise ValueError(f"{table}: {error}") from None
+            return key.kind
+    raise ValueError(_unknown(dotted))
+
+
+def _unknown(dotted: str) -> str:
+    # A key in the wrong section is a likelier slip than a wholly new spelling.
+    moved = [key for key in KEYS if key.rpartition(".")[2] == dotted.rpartition(".")[2]]
+    hint = suggestion(dotted, [*KEYS, *SECTIONS]) or (f"; did you mean '{moved[0]}'?" if moved else "")
+    return f"unknown key '{dotted}'{hint or '; `mpilaunch profile show` lists the keys'}"

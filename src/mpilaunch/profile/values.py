@@ -1,0 +1,84 @@
+"""The kinds of value that a profile holds. Each turns text, as typed, into a value or a ValueError."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Callable, NamedTuple
+
+from mpilaunch import units
+from mpilaunch.text import suggestion
+
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+
+
+class Kind(NamedTuple):
+    label: str
+    parse: Callable[[str], Any]
+    many: bool = False
+
+    def as_list(self) -> Kind:
+        return Kind(f"list of {self.label}s", self.parse, many=True)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _TRUE + _FALSE:
+        raise ValueError(f"'{text}' is neither true nor false")
+    return text.lower() in _TRUE
+
+
+def _number(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 16):
+        raise ValueError(f"'{text}' is not a whole number")
+    return int(text)
+
+
+def _limit(text: str) -> int | str:
+    if text.lower() in ("max", "unlimited"):
+        return "max"
+    try:
+        return units.parse_size(text)
+    except ValueError:
+        raise ValueError(f"'{text}' is not a limit; write a number, a size such as 64M, or max") from None
+
+
+def _path(text: str) -> str:
+    if not text.startswith(("/", "$", "~")):
+        raise ValueError(f"'{text}' is a relative path; begin it with /, ~ or a $VARIABLE")
+    return text
+
+
+def _matching(label: str, pattern: str, hint: str = "") -> Kind:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"'{text}' is not a valid {label}{hint}")
+        return text
+
+    return Kind(label, parse)
+
+
+def choice(*words: str, label: str = "") -> Kind:
+    def parse(text: str) -> str:
+        word = "off" if "off" in words and text.lower() in _FALSE else text
+        if word not in words:
+            wanted = f"a known {label}" if label else f"one of {', '.join(words)}"
+            raise ValueError(f"'{text}' is not {wanted}{suggestion(text, words)}")
+        return word
+
+    return Kind(label or ", ".join(words), parse)
+
+
+TEXT = Kind("text", str)
+WORD = _matching("word", r"\S+")
+BOOLEAN = Kind("true or false", _boolean)
+NUMBER = Kind("number", _number)
+SIZE = Kind("size", units.parse_size)
+DURATION = Kind("duration", units.parse_duration)
+LIMIT = Kind("number, size or max", _limit)
+PATH = Kind("path", _path)
+VARIABLE = _matching("variable name", r"[^=\s]+")
+PARAMETER = _matching("parameter name", r"[A-Za-z]\w*")
+COMPONENT = _matching("component name", r"\w+(:\w+)?")
+# Three fixed characters at least, so that no slip can match everything in /dev/shm.
+FILE_PATTERN = _matching("pattern", r"[^/*?{]{3}[^/]*", "; begin it with three fixed characters")
+OWNED_PATTERN = _matching("pattern", r"[^/*?{]{3}[^/]*\{pid\}[^/]*", "; write it like name_{pid}_*")

@@ -1,0 +1,211 @@
+"""A job's record and its lock. docs/cleaning.md describes the format.
+
+Each launch that belongs to the job (one, or one for each rank on the node) holds a shared flock and
+appends JSON lines. Whoever gets the lock exclusively is alone with a job that has ended.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from mpilaunch import homes, linux, marker
+
+VERSION = 1
+RUNNING = ".job"
+KEPT = ".kept"
+DIRECTORY_KINDS = ("session", "tmp", "shm", "link")
+_MAX_BYTES = 16 * 2**20
+
+
+class Launch(NamedTuple):
+    """One mpilaunch process's part in a job."""
+
+    hostname: str
+    boot: str
+    pid_namespace: str
+    allocation: str
+    pid: int
+    start: int  # clock ticks since boot; with the pid it names one process for good
+    ancestors: list[int]
+    time: float
+    program: str
+    position: str
+    stderr: str
+    directories: list[str]
+    tmpdir: str
+    keep: str
+    processes: str
+    grace: float
+
+
+_TYPES: dict[str, Any] = dict.fromkeys(Launch._fields, str) | {
+    "pid": int,
+    "start": int,
+    "ancestors": list,
+    "directories": list,
+    "time": (int, float),
+    "grace": (int, float),
+}
+
+
+class Job(NamedTuple):
+    id: str
+    uid: int
+    launches: list[Launch]
+    commands: dict[int, tuple[int, int]]  # pid and start, by the pid of its launch
+    unended: list[tuple[int, int]]  # the launches that have not said that they are done
+    succeeded: bool
+
+    @property
+    def directories(self) -> list[str]:
+        """Only the job's own names in the user's own homes, whatever the record claims."""
+        names = [f"{self.id}.{kind}" for kind in DIRECTORY_KINDS]
+        paths = sorted({path for launch in self.launches for path in launch.directories})
+        return [
+            path
+            for path in paths
+            if os.path.isabs(path)
+            and os.path.basename(path) in names
+            and homes.is_home(os.path.dirname(path), self.uid)
+        ]
+
+
+class Unreadable(Exception):
+    """The record proves nothing, so everything that it may name stays."""
+
+
+class Record:
+    """An open record. Without a path it lives in memory, for a node that has nowhere to keep one."""
+
+    def __init__(self, job_id: str, uid: int, path: str = "", fd: int = -1) -> None:
+        self.id, self.uid, self.path, self.fd = job_id, uid, path, fd
+        self._lines = b""
+
+    @classmethod
+    def join(cls, home: str, job_id: str) -> Record:
+        """Create the record, or share it with the job's other ranks."""
+        if not home:
+            return cls(job_id, os.geteuid())
+        path = os.path.join(home, job_id + RUNNING)
+        while True:
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+            os.fchmod(fd, 0o600)
+            if not linux.lock(fd, fcntl.LOCK_SH, patience=10):
+                os.close(fd)
+                raise FileExistsError(0, "it is locked", path)
+            record = cls(job_id, os.geteuid(), path, fd)
+            if record._is_current():
+                return record
+            record.close()  # a cleaner removed it while we waited
+
+    @classmethod
+    def open(cls, path: str, uid: int) -> Record | None:
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except OSError:
+            return None
+        found = os.fstat(fd)
+        if stat.S_ISREG(found.st_mode) and found.st_uid == uid and found.st_nlink == 1:
+            return cls(os.path.basename(path).partition(".")[0], uid, path, fd)
+        os.close(fd)
+        return None
+
+    def add(self, event: str, **fields: object) -> None:
+        line = json.dumps({"version": VERSION, "event": event, **fields}).encode() + b"\n"
+        self._lines += line
+        if self.path and os.write(self.fd, line) < len(line):
+            raise OSError(0, "the disk is full", self.path)
+
+    def note(self, event: str, **fields: object) -> None:
+        """Like add, for use once the job runs: a missing line only makes cleaning more careful."""
+        with suppress(OSError):
+            self.add(event, **fields)
+
+    def take(self) -> bool:
+        """Give up our share and try to be the only holder."""
+        if not self.path:
+            return True
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
+        return linux.lock(self.fd, fcntl.LOCK_EX) and self._is_current()
+
+    def share(self) -> None:
+        if self.path:
+            linux.lock(self.fd, fcntl.LOCK_SH, patience=10)
+
+    def _is_current(self) -> bool:
+        try:
+            return os.path.samestat(os.lstat(self.path), os.fstat(self.fd))
+        except OSError:
+            return False
+
+    def read(self) -> Job:
+        data = os.pread(self.fd, min(os.fstat(self.fd).st_size, _MAX_BYTES), 0) if self.path else self._lines
+        try:
+            return self._parse([json.loads(line) for line in data.splitlines()])
+        except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
+            raise Unreadable("its record is damaged") from None
+
+    def _parse(self, events: list[Any]) -> Job:
+        if any(event["version"] != VERSION for event in events):
+            raise Unreadable("its record is from another version of mpilaunch")
+        launches = [_launch(event) for event in events if event["event"] == "launch"]
+        if events and not launches:
+            raise ValueError
+        commands = {e["parent"]: (int(e["pid"]), int(e["start"])) for e in events if e["event"] == "command"}
+        ends = {e["pid"]: e["success"] is True for e in events if e["event"] == "end"}
+        unended = [(each.pid, each.start) for each in launches if each.pid not in ends]
+        return Job(self.id, self.uid, launches, commands, unended, all(ends.get(each.pid) for each in launches))
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+
+
+def _launch(event: dict[str, Any]) -> Launch:
+    launch = Launch(**{name: event[name] for name in Launch._fields})
+    if not all(isinstance(event[name], kind) for name, kind in _TYPES.items()):
+        raise TypeError
+    for path in (launch.tmpdir, *launch.directories):
+        if b"\0" in os.fsencode(path):
+            raise ValueError
+    if not all(isinstance(pid, int) for pid in launch.ancestors) or not 0 <= launch.time < 2**40:
+        raise ValueError
+    return launch
+
+
+def each(directories: list[str], uid: int, suffixes: tuple[str, ...] = (RUNNING,)) -> Iterator[Record]:
+    """Open every record in these homes in turn; each is closed, and so unlocked, before the next."""
+    for home in directories:
+        try:
+            names = sorted(os.listdir(home))
+        except OSError:
+            continue
+        for name in names:
+            job_id, suffix = os.path.splitext(name)
+            if suffix in suffixes and marker.is_job_id(job_id):
+                record = Record.open(os.path.join(home, name), uid)
+                if record:
+                    try:
+                        yield record
+                    finally:
+                        record.close()
+
+
+def find(job_id: str) -> Job | None:
+    """This user's job of that id on this node, if it has not been cleaned up."""
+    for home in homes.state_homes(os.geteuid()):
+        record = Record.open(os.path.join(home, job_id + RUNNING), os.geteuid())
+        if record:
+            try:
+                with suppress(Unreadable):
+                    return record.read()
+            finally:
+                record.close()
+    return None

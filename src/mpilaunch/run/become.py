@@ -1,0 +1,69 @@
+"""Turning this process into the job, with the state that mpilaunch itself was started in."""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from mpilaunch.errors import NOT_EXECUTABLE, NOT_FOUND, Error
+from mpilaunch.facts import files, host
+from mpilaunch.plan.draft import Limit
+
+
+class Signals(NamedTuple):
+    """What mpilaunch inherited, and the job must inherit too."""
+
+    mask: set[int]
+    ignores_children: bool
+
+
+def take_signals() -> Signals:
+    # While SIGCHLD is ignored the kernel reaps our children, and their statuses are lost.
+    ignored = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
+    return Signals(set(signal.pthread_sigmask(signal.SIG_BLOCK, ())), ignored)
+
+
+def locate(word: str, environ: Mapping[str, str]) -> str:
+    path = files.which(word, environ)
+    if not path:
+        hint = f"; for the file here, write ./{word}" if os.path.isfile(word) else "; check its spelling and PATH"
+        raise Error(f"{word}: {'no such file' if '/' in word else 'command not found' + hint}", NOT_FOUND)
+    if os.path.isdir(path):
+        raise Error(f"{path} is a directory; name a program in it", NOT_EXECUTABLE)
+    if os.path.exists(path) and not os.access(path, os.X_OK):
+        raise Error(f"{path} is not executable; chmod +x it, or put its interpreter before it", NOT_EXECUTABLE)
+    return path
+
+
+def become(argv: Sequence[str], environ: Mapping[str, str], signals: Signals, limits: Iterable[Limit] = ()) -> NoReturn:
+    """Raises Error if the program cannot be run."""
+    path = locate(argv[0], environ)
+    for limit in limits:
+        which = host.LIMITS[limit.name]
+        with suppress(OSError, ValueError):
+            resource.setrlimit(which, (limit.value, resource.getrlimit(which)[1]))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores these two before our code runs
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    if signals.ignores_children:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, signals.mask)
+    try:
+        try:
+            os.execve(path, list(argv), environ)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or b"\0" in files.head(path, 80):
+                raise
+            os.execve("/bin/sh", ["/bin/sh", path, *argv[1:]], environ)  # as a shell does without a #! line
+    except FileNotFoundError:
+        interpreter = "".join(files.shebang(path)[:1])
+        if interpreter.endswith("\r"):
+            raise Error(f"{path} has Windows line endings; convert it with dos2unix", NOT_FOUND) from None
+        what = f"its interpreter {interpreter}" if interpreter else "it, or its loader,"
+        raise Error(f"cannot run {path}: {what} does not exist", NOT_FOUND) from None
+    except OSError as error:
+        raise Error(f"cannot run {path}: {error.strerror}", NOT_EXECUTABLE) from None

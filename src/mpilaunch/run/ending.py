@@ -1,0 +1,77 @@
+"""What the job's parent does once the command has ended, or has run out of time."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from mpilaunch import marker
+from mpilaunch.clean import job, kinds
+from mpilaunch.clean.census import Census
+from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.facts.processes import Process
+from mpilaunch.run import helpers, watcher
+from mpilaunch.run.prepare import Prepared
+
+
+class Custody:
+    """The job's processes as its parent and subreaper knows them."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.prepared = prepared
+        self.remover = Remover()
+        self.command = 0
+        # After `exec mpilaunch` the shell's children are ours too, and their orphans come to us.
+        self._has_strangers = helpers.has_children()
+        self._is_rank = prepared.launch.position == "rank"
+        # Launchers kill a rank's whole tree, and leave it no time to clean up.
+        self._watcher = watcher.start(prepared, detach=self._is_rank)
+
+    def _roots(self, census: Census) -> list[Process]:
+        children = [each for each in census.children(os.getpid()) if each.name != kinds.WITNESS]
+        children = [each for each in children if not self._watcher or each.pid != self._watcher.pid]
+        if not self._has_strangers:
+            return children
+        job_id = self.prepared.record.id
+        return [c for c in children if c.pid == self.command or job_id in marker.jobs(census.environ(c.pid))]
+
+    def end_processes(self, *, whole: bool = False) -> list[Process]:
+        return job.end_processes(self.remover, self.prepared.launch, self.prepared.host.uid, self._roots, whole=whole)
+
+    def close(self, *, success: bool, pids: Iterable[int] = ()) -> list[Item]:
+        """Clean up, or leave the watcher to do it when the last user of the job's directories ends."""
+        prepared, held = self.prepared, self.prepared.record
+        held.note("end", pid=os.getpid(), success=success)
+        if not self._is_rank:
+            # With the watcher gone, one system call tells whether there is anything to search for.
+            watcher.dismiss(self._watcher)
+            self._watcher = None
+        survivors = []
+        if helpers.has_children():
+            self._watcher = self._watcher or watcher.start(prepared, detach=False)
+            survivors = self.end_processes()
+        remains = job.Remains()
+        if held.take():
+            known = None if self._is_rank else survivors  # other ranks' orphans are not our children
+            remains = job.finish(held, self.remover, prepared.host, prepared.segments, survivors=known, pids=pids)
+        if remains.users or remains.seconds > 0:
+            held.share()
+            self._watcher = self._watcher or watcher.start(prepared, detach=False)
+        else:
+            watcher.dismiss(self._watcher)
+        return self.remover.items
+
+
+def leaks(items: Iterable[Item]) -> list[Item]:
+    """What the job should have cleaned up itself."""
+    return [
+        item
+        for item in items
+        if item.kind == "process"
+        or (
+            item.kind == "segment"
+            and item.removed
+            and not re.fullmatch(kinds.ROUTINE_SEGMENT, os.path.basename(item.name))
+        )
+    ]

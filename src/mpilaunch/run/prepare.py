@@ -1,0 +1,97 @@
+"""Creating what a plan needs. The record comes first, so that nothing exists that it does not name."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from mpilaunch import homes, linux
+from mpilaunch.clean import job, kinds
+from mpilaunch.clean.remove import Remover
+from mpilaunch.facts import host, processes
+from mpilaunch.facts.host import Host
+from mpilaunch.facts.model import Facts
+from mpilaunch.plan.draft import Directory, Plan
+from mpilaunch.profile.model import Profile
+from mpilaunch.record import Launch, Record
+
+
+class Prepared(NamedTuple):
+    record: Record
+    launch: Launch
+    host: Host
+    segments: tuple[kinds.Segment, ...]
+    locks: list[int]
+
+
+def segment_kinds(profile: Profile) -> tuple[kinds.Segment, ...]:
+    return kinds.segments(profile["cleanup.held_segments"], profile["cleanup.owned_segments"])
+
+
+def prepare(facts: Facts, plan: Plan, profile: Profile) -> Prepared:
+    """Raises OSError with nothing of the job's own left behind."""
+    if plan.home:
+        homes.make(plan.home)
+    held = Record.join(plan.home, facts.job)
+    prepared = Prepared(held, _describe(facts, plan, profile), facts.host, segment_kinds(profile), [])
+    try:
+        held.add("launch", **prepared.launch._asdict())
+        for directory in plan.directories:
+            _create(directory, prepared.locks)
+    except OSError:
+        held.note("end", pid=os.getpid(), success=True)
+        if held.take():
+            job.finish(held, Remover(), facts.host, (), survivors=[])
+        for fd in (*prepared.locks, held.fd):
+            with suppress(OSError):
+                os.close(fd)
+        raise
+    return prepared
+
+
+def _describe(facts: Facts, plan: Plan, profile: Profile) -> Launch:
+    us = processes.read(os.getpid())
+    assert us
+    links = {each.path: each.target for each in plan.directories if each.target}
+    tmpdir = plan.environ.get("TMPDIR", "/tmp")
+    program = facts.command.programs[0].argv or facts.command.argv
+    return Launch(
+        hostname=facts.host.name,
+        boot=facts.host.boot,
+        pid_namespace=facts.host.pid_namespace,
+        allocation=host.allocation(plan.environ),
+        pid=us.pid,
+        start=us.start,
+        ancestors=[ancestor.pid for ancestor in processes.ancestors()],
+        time=time.time(),
+        program=os.path.basename(program[0]),  # its arguments may hold secrets
+        position=facts.position,
+        stderr=linux.read_link("/proc/self/fd/2"),
+        directories=[each.path for each in plan.directories if each.kind != "lasting"],
+        tmpdir=links.get(tmpdir) or (facts.disks[tmpdir].path if tmpdir in facts.disks else tmpdir),
+        keep=profile["tmpdir.keep"],
+        processes=profile["cleanup.processes"],
+        grace=profile["cleanup.grace"],
+    )
+
+
+def _create(directory: Directory, locks: list[int]) -> None:
+    if directory.kind == "lasting":
+        homes.make_private(directory.path)
+        return
+    homes.make(os.path.dirname(directory.path))
+    if directory.target:
+        try:
+            os.symlink(directory.target, directory.path)
+        except FileExistsError:
+            if os.readlink(directory.path) != directory.target:  # another rank has another TMPDIR
+                raise
+        return
+    homes.make_private(directory.path)
+    # systemd-tmpfiles spares locked directories, which matters to a job that runs for weeks.
+    locks.append(os.open(directory.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+    with suppress(OSError):  # not every shared file system has flock
+        linux.lock(locks[-1], fcntl.LOCK_SH)

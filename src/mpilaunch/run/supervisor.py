@@ -1,0 +1,107 @@
+"""mpilaunch as the job's parent.
+
+Every signal is blocked and taken one at a time in one loop, so no call is ever interrupted and no
+work happens in a handler.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from mpilaunch import linux
+from mpilaunch.facts import processes
+from mpilaunch.run import helpers
+from mpilaunch.run.witness import Witness
+
+_TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+
+
+class Supervisor:
+    def __init__(self, become_job: Callable[[], int]) -> None:
+        """Fork the job, which waits for `release`: until there is a witness, signals would double."""
+        self.status: int | None = None
+        self.reaped: list[int] = []
+        gate, self._gate = os.pipe()
+        parent = os.getpid()
+
+        def child() -> int:
+            linux.die_with(parent)
+            os.close(self._gate)
+            return become_job() if os.read(gate, 1) else 1
+
+        self.pid = helpers.fork(child)
+        os.close(gate)
+        try:
+            self.witness = Witness()
+        except OSError:
+            os.close(self._gate)
+            os.waitpid(self.pid, 0)
+            raise
+
+    def release(self) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._gate, b"!")
+        os.close(self._gate)
+
+    def wait(self, seconds: float | None) -> int | None:
+        """The job's wait status, or None if the time ran out."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while self.reap(mirror=True) is None:
+            if deadline is None:
+                self._pass_on(signal.sigwaitinfo(helpers.ALL_SIGNALS))
+                continue
+            left = deadline - time.monotonic()
+            if left <= 0:
+                break
+            received = signal.sigtimedwait(helpers.ALL_SIGNALS, min(left, 86400))
+            # Stopped past its deadline, Python returns an uninitialised siginfo instead of None.
+            if received and time.monotonic() < min(deadline, deadline - left + 86400):
+                self._pass_on(received)
+        return self.status
+
+    def reap(self, *, mirror: bool = False) -> int | None:
+        with suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = found
+                if not os.WIFSTOPPED(status):
+                    self.reaped = [*self.reaped[-4095:], pid]
+                    self.status = status if pid == self.pid and self.status is None else self.status
+                elif mirror and pid == self.pid and os.WSTOPSIG(status) in _TERMINAL_STOPS:
+                    self._stop_too(os.WSTOPSIG(status))
+        return self.status
+
+    def _stop_too(self, number: int) -> None:
+        """A shell takes the terminal back only when its own child stops."""
+        if signal.SIGCONT in signal.sigpending():
+            return
+        if signal.sigtimedwait([number], 0):
+            self.witness.saw(number, 0, patient=False)
+        os.kill(os.getpid(), number)
+        # A CONT from now on cancels the pending stop; one that came earlier shows in the job's state.
+        job = processes.read(self.pid)
+        if job and job.state == "T":
+            previous = signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+            signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+            signal.signal(number, previous)
+
+    def _pass_on(self, received: signal.struct_siginfo) -> None:
+        number, sender = received.si_signo, received.si_pid
+        if sender == os.getpid() or (number == signal.SIGCHLD and received.si_code > 0):
+            return
+        to_group = self.witness.saw(number, sender)
+        if to_group and number < signal.SIGRTMIN:
+            # `timeout` signals the pid and then the group. Bare, the job would see one signal.
+            twin = signal.sigtimedwait([number], 0)
+            if twin and not self.witness.saw(number, twin.si_pid, patient=False) and twin.si_pid != sender:
+                to_group = False
+        with suppress(OSError):
+            if sender == self.pid and not to_group:
+                if os.getppid():
+                    os.kill(os.getppid(), number)  # the job means its caller
+            elif not to_group or (os.getpgid(self.pid) != os.getpgrp() and sender != self.pid):
+                os.kill(self.pid, number)

@@ -1,0 +1,102 @@
+"""The detached process that cleans up when mpilaunch cannot: after SIGKILL, and with --exec.
+
+It also stays for as long as something that the job left running uses the job's directories.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+
+from mpilaunch import linux
+from mpilaunch.clean import job, kinds, remove
+from mpilaunch.clean.remove import Remover
+from mpilaunch.facts import processes
+from mpilaunch.facts.processes import Process
+from mpilaunch.record import Unreadable
+from mpilaunch.run import helpers
+from mpilaunch.run.prepare import Prepared
+
+_POLL_SECONDS = 0.25  # only where there is no pidfd
+
+
+def start(prepared: Prepared, *, detach: bool) -> Process | None:
+    """Without detach it is our child, which we can reap even where pid 1 reaps nothing.
+
+    With --exec it must be detached, or the job would have a child that it knows nothing about.
+    """
+    pidfd = linux.open_pidfd(os.getpid())
+    ready, tell = os.pipe()
+
+    def watch() -> None:
+        os.setsid()
+        os.write(tell, b"%d" % os.getpid())
+        helpers.withdraw(kinds.WATCHER, (prepared.record.fd, -1 if pidfd is None else pidfd, *prepared.locks))
+        _watch(prepared, pidfd)
+
+    try:
+        if detach:
+            os.waitpid(helpers.fork(lambda: helpers.fork(watch) * 0), 0)
+        else:
+            helpers.fork(watch)
+    finally:
+        for fd in filter(None, (tell, pidfd)):
+            os.close(fd)
+    # Until it has left our process group, a SIGKILL to the group would take it too.
+    answer = os.read(ready, 32)
+    os.close(ready)
+    return processes.read(int(answer)) if answer else None
+
+
+def dismiss(watcher: Process | None) -> None:
+    if watcher:
+        remove.send(watcher.pid, watcher.start, signal.SIGKILL)
+        if watcher.ppid == os.getpid():
+            with suppress(ChildProcessError):
+                os.waitpid(watcher.pid, 0)
+        processes.wait_gone([watcher], 1)
+
+
+def _wait(pid: int, start: int, pidfd: int | None) -> int | None:
+    """Wait for a process that is not our child. Return its wait status if the kernel still has it."""
+    if pidfd is not None and processes.is_alive(pid, start):
+        ended = select.poll()
+        ended.register(pidfd, select.POLLIN)
+        ended.poll()
+    pause = 0.005
+    while (found := processes.read(pid)) and found.start == start:
+        if not found.alive:
+            return found.status
+        time.sleep(pause)
+        pause = min(pause * 1.1, _POLL_SECONDS)
+    return None if pidfd is None else linux.reaped_status(pidfd)
+
+
+def _outlive(pid: int, start: int) -> None:
+    pidfd = linux.open_pidfd(pid)
+    _wait(pid, start, pidfd)
+    if pidfd is not None:
+        os.close(pidfd)
+
+
+def _watch(prepared: Prepared, pidfd: int | None) -> None:
+    held, launch = prepared.record, prepared.launch
+    status = _wait(launch.pid, launch.start, pidfd)
+    with suppress(Unreadable):
+        recorded = held.read()
+        for pid, start in [recorded.commands[launch.pid]] if launch.pid in recorded.commands else []:
+            remove.send(pid, start, signal.SIGKILL)  # a setuid program has lost its parent-death signal
+            _outlive(pid, start)
+        if (launch.pid, launch.start) in recorded.unended:
+            held.note("end", pid=launch.pid, success=status == 0)
+    while held.take():
+        remains = job.finish(held, Remover(), prepared.host, prepared.segments, pids=[launch.pid])
+        if not remains.users and remains.seconds <= 0:
+            return
+        held.share()
+        for user in remains.users:
+            _outlive(user.pid, user.start)
+        time.sleep(0.05 if remains.users else remains.seconds)

@@ -1,0 +1,40 @@
+"""Words for people: escaping, suggestions, and mpilaunch's own lines on stderr."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+
+def printable(text: str) -> str:
+    """Escape whatever could move a cursor or forge a line; names come from untrusted places."""
+    return text if text.isprintable() else "".join(map(_escape, text))
+
+
+def _escape(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":  # a byte that is not UTF-8
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return char if char.isprintable() else char.encode("unicode_escape").decode()
+
+
+def shell_line(words: Iterable[str]) -> str:
+    import shlex
+
+    return shlex.join(words)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return "; did you mean ...?" if one of the known words is close, else nothing."""
+    import difflib
+
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def say(*lines: str) -> None:
+    """Write to stderr in one piece. A closed or full stderr must never cost the job."""
+    text = "".join(f"mpilaunch: {printable(line)}\n" for line in lines)
+    with suppress(OSError):
+        os.write(2, text.encode(sys.getfilesystemencoding(), "backslashreplace"))

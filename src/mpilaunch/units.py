@@ -1,0 +1,47 @@
+"""Sizes and durations as people write them."""
+
+from __future__ import annotations
+
+import re
+
+_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_SECONDS = (
+    (0.001, ("ms",)),
+    (1, ("", "s", "sec", "secs", "second", "seconds")),
+    (60, ("m", "min", "mins", "minute", "minutes")),
+    (3600, ("h", "hr", "hour", "hours")),
+    (86400, ("d", "day", "days")),
+)
+_NUMBER = r"([0-9]{1,15}(?:\.[0-9]+)?|\.[0-9]+)"
+
+
+def parse_size(text: str) -> int:
+    """Bytes. K, M, G and T are powers of 1024 however they are spelled, as in df and Docker."""
+    found = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])i?)?b?", text.strip().lower())
+    if not found:
+        raise ValueError(f"'{text}' is not a size; write it like 64M or 1.5 GiB")
+    return int(float(found[1]) * _BYTES[found[2] or ""])
+
+
+def parse_duration(text: str) -> float:
+    """Seconds. 1:30 is refused: Slurm reads it as minutes and seconds, people as hours and minutes."""
+    found = re.fullmatch(_NUMBER + r"\s*([a-z]*)", text.strip().lower())
+    for factor, names in _SECONDS:
+        if found and found[2] in names:
+            return float(found[1]) * factor
+    raise ValueError(f"'{text}' is not a duration; write it like 90s, 10m, 2h or 7d")
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.1f}".removesuffix(".0") + f" {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def format_duration(seconds: float) -> str:
+    for factor, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= factor:
+            return f"{seconds / factor:.1f}".removesuffix(".0") + unit
+    return f"{max(seconds, 0):.1f}".removesuffix(".0") + "s"
