@@ -15,6 +15,7 @@ class Error(Exception):
     Without a status of its own it ends a run with REFUSED and other commands with BAD_INPUT.
     """
 
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, *lines: str, status: int | None = None) -> None:
+        super().__init__("\n".join(lines))
+        self.lines = lines  # apart, so that a newline in a user's text is never taken for ours
         self.status = status

@@ -73,6 +73,11 @@ class Census:
     def marked(self, job_id: str, uid: int) -> list[Process]:
         return [each for each in self.owned_by(uid) if job_id in marker.jobs(self.environ(each.pid))]
 
+    def exiting(self, uid: int) -> list[Process]:
+        """Those that are too far gone to show whose they are. Asked after `marked`, it misses none."""
+        unknown = [each for each in self.owned_by(uid) if not self.environ(each.pid)]
+        return [each for each in unknown if (now := processes.read(each.pid)) and now.alive and now.is_exiting]
+
     def working_in(self, paths: list[str], uid: int) -> list[Process]:
         inside = tuple(path + "/" for path in paths)
         return [p for p in self.owned_by(uid) if (linux.read_link(f"/proc/{p.pid}/cwd") + "/").startswith(inside)]

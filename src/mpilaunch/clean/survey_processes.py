@@ -39,10 +39,13 @@ def marked_roots(census: Census, job: Job) -> list[Process]:
     def is_root(process: Process) -> bool:
         parent = census.processes.get(process.ppid)  # hidepid hides other users' processes
         adopted = process.ppid == os.getpid() or (process.ppid in reapers and (not parent or parent.start <= latest))
-        return adopted and process.start >= first and host.allocation(census.environ(process.pid)) in allocations
+        return adopted and process.start >= first
 
     us = {os.getpid(), *(ancestor.pid for ancestor in processes.ancestors())}
-    return [each for each in census.marked(job.id, job.uid) if is_root(each) and each.pid not in us]
+    marked = [
+        each for each in census.marked(job.id, job.uid) if host.allocation(census.environ(each.pid)) in allocations
+    ]
+    return [each for each in marked + census.exiting(job.uid) if is_root(each) and each.pid not in us]
 
 
 def examine(census: Census, process: Process, *, adopted: bool, stderr: str = "") -> Suspect:
@@ -51,7 +54,11 @@ def examine(census: Census, process: Process, *, adopted: bool, stderr: str = ""
         return _daemon(census, process, argv, adopted)
     line = " ".join(argv[:8])
     role = "other"
-    if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
+    if (
+        process.is_exiting
+        or process.name in kinds.HELPER_NAMES
+        or any(words in line for words in kinds.HELPER_ARGUMENTS)
+    ):
         role = "helper"
     elif _is_worker(process, line):
         role = "worker"
@@ -72,7 +79,11 @@ def daemons(census: Census, uid: int) -> list[Suspect]:
 def looks_adopted(census: Census, process: Process) -> bool:
     """For processes of unwrapped jobs, whose ancestors were not recorded."""
     parent = census.processes.get(process.ppid)
-    return parent.name in kinds.REAPERS if parent else process.ppid == 1
+    if not parent or parent.name in kinds.REAPERS:
+        return bool(parent) or process.ppid == 1
+    # In a container, pid 1 may be the launcher itself, or the Python whose worker this is.
+    names = (parent.name, os.path.basename(linux.read_link("/proc/1/exe")))
+    return parent.pid == 1 and process.name not in names and not any(n.startswith(kinds.LAUNCHERS) for n in names)
 
 
 def _daemon(census: Census, process: Process, argv: list[str], adopted: bool) -> Suspect:

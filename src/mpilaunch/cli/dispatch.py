@@ -30,12 +30,12 @@ def main(words: list[str]) -> NoReturn:
                 f"the subcommand '{name}' is not in this version; to run a program, write: mpilaunch -- {name} ..."
             )
         # Python adds LC_CTYPE to its own environment; /proc has the one that we were given.
-        environ = processes.environ("self") or dict(os.environ)
+        environ = processes.environ(os.getpid()) if processes.visible() else dict(os.environ)
         status: int = importlib.import_module(f"mpilaunch.cli.{name}").main(words, environ)
         if sys.stdout:
             sys.stdout.flush()
     except Error as error:
-        say(*str(error).split("\n"))
+        say(*error.lines)
         status = error.status or failure
     except BrokenPipeError:
         status = -signal.SIGPIPE

@@ -29,7 +29,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     elif action == ["check"] and names and not given:
         return max(_check(name, environ) for name in names)
     else:
-        raise Error(USAGE)
+        raise Error(*USAGE.splitlines())
     return 0
 
 
@@ -48,7 +48,7 @@ def _check(path: str, environ: dict[str, str]) -> int:
     try:
         lookup.load(path if "/" in path else f"./{path}", environ)
     except Error as error:
-        say(*str(error).split("\n"))
+        say(*error.lines)
         return BAD_INPUT
     render.lines([f"{path}: fine"])
     return 0

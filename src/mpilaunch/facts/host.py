@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mpilaunch import linux
 from mpilaunch.errors import Error
+from mpilaunch.facts import processes
 
 ALLOCATION_IDS = ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "JOB_ID")
 _NODE_COUNTS = ("SLURM_JOB_NUM_NODES", "SLURM_NNODES", "PBS_NUM_NODES", "NHOSTS", "FLUX_JOB_NNODES")
@@ -50,8 +51,7 @@ def gather() -> Host:
         boot=linux.read("/proc/sys/kernel/random/boot_id").decode().strip(),
         pid_namespace=linux.read_link("/proc/self/ns/pid"),
         uid=os.geteuid(),
-        # A /proc that belongs to another PID namespace would name the wrong processes.
-        supervised=sys.platform == "linux" and linux.read_link("/proc/self") == str(os.getpid()),
+        supervised=sys.platform == "linux" and processes.visible(),
         limits={name: resource.getrlimit(which) for name, which in LIMITS.items()},
     )
 

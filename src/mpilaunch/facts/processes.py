@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from mpilaunch import linux
 
-_FORKED_WITHOUT_EXEC = 0x40
+_EXITING, _FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 0x4, 0x40, 0x200000
+_ENVIRON_BYTES = 2**23
 _TICKS = os.sysconf("SC_CLK_TCK")
 
 
@@ -24,17 +25,27 @@ class Process(NamedTuple):
     group: int
     session: int
     terminal: int
-    is_fork: bool
+    flags: int
     cpu: int
     threads: int
     start: int
     ignores_hangup: bool
     status: int
+    lacks_environ: bool  # it is empty, or not ours to read
 
     @property
     def alive(self) -> bool:
         # A process whose first thread has ended shows as a zombie while the others run on.
         return self.state not in "ZX" or self.threads > 1
+
+    @property
+    def is_fork(self) -> bool:
+        return bool(self.flags & _FORKED_WITHOUT_EXEC)
+
+    @property
+    def is_exiting(self) -> bool:
+        """It has lost its environment by now, but may hold files for seconds more."""
+        return bool(self.flags & _EXITING)
 
     @property
     def age(self) -> float:
@@ -43,6 +54,11 @@ class Process(NamedTuple):
     @property
     def label(self) -> str:
         return f"{self.name} (pid {self.pid})"
+
+
+def visible() -> bool:
+    """A /proc that belongs to another PID namespace would name the wrong processes."""
+    return linux.read_link("/proc/self") == str(os.getpid())
 
 
 def read(pid: int) -> Process | None:
@@ -58,12 +74,13 @@ def read(pid: int) -> Process | None:
         group=int(field[2]),
         session=int(field[3]),
         terminal=int(field[4]),
-        is_fork=bool(int(field[6]) & _FORKED_WITHOUT_EXEC),
+        flags=int(field[6]),
         cpu=int(field[11]) + int(field[12]),
         threads=int(field[17]),
         start=int(field[19]),
         ignores_hangup=bool(int(field[30]) & 1),
         status=int(field[49]),
+        lacks_environ=field[23] != b"0" and field[47] == field[48],  # its code is loaded last
     )
 
 
@@ -106,9 +123,20 @@ def argv(pid: int) -> list[str]:
     return os.fsdecode(linux.read(f"/proc/{pid}/cmdline")).rstrip("\0").split("\0")
 
 
-def environ(pid: int | str) -> dict[str, str]:
+def _environ_block(pid: int) -> bytes:
+    """It reads as empty during an exec, and a job's last act is often to start `nohup ... &`."""
+    for _ in range(1000):
+        block = linux.read(f"/proc/{pid}/environ", _ENVIRON_BYTES)  # in one piece: an exec would cut it short
+        process = None if block else read(pid)
+        if not process or process.flags & (_EXITING | _KERNEL_THREAD) or process.lacks_environ:
+            break
+        time.sleep(0.001)
+    return block
+
+
+def environ(pid: int) -> dict[str, str]:
     """The environment that a process was started with; later changes do not show."""
-    entries = (entry.partition("=") for entry in os.fsdecode(linux.read(f"/proc/{pid}/environ")).split("\0"))
+    entries = (entry.partition("=") for entry in os.fsdecode(_environ_block(pid)).split("\0"))
     found: dict[str, str] = {}
     for name, equals, value in entries:
         if name and equals:

@@ -42,7 +42,7 @@ def parse(data: bytes, path: str) -> dict[str, Setting]:
             " upgrade mpilaunch or correct the version"
         )
     if reader.faults:
-        raise Error("\n".join(reader.faults))
+        raise Error(*reader.faults)
     return reader.settings
 
 

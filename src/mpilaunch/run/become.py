@@ -32,11 +32,11 @@ def locate(word: str, environ: Mapping[str, str]) -> str:
     path = files.which(word, environ)
     if not path:
         hint = f"; for the file here, write ./{word}" if os.path.isfile(word) else "; check its spelling and PATH"
-        raise Error(f"{word}: {'no such file' if '/' in word else 'command not found' + hint}", NOT_FOUND)
+        raise Error(f"{word}: {'no such file' if '/' in word else 'command not found' + hint}", status=NOT_FOUND)
     if os.path.isdir(path):
-        raise Error(f"{path} is a directory; name a program in it", NOT_EXECUTABLE)
+        raise Error(f"{path} is a directory; name a program in it", status=NOT_EXECUTABLE)
     if os.path.exists(path) and not os.access(path, os.X_OK):
-        raise Error(f"{path} is not executable; chmod +x it, or put its interpreter before it", NOT_EXECUTABLE)
+        raise Error(f"{path} is not executable; chmod +x it, or put its interpreter before it", status=NOT_EXECUTABLE)
     return path
 
 
@@ -62,8 +62,8 @@ def become(argv: Sequence[str], environ: Mapping[str, str], signals: Signals, li
     except FileNotFoundError:
         interpreter = "".join(files.shebang(path)[:1])
         if interpreter.endswith("\r"):
-            raise Error(f"{path} has Windows line endings; convert it with dos2unix", NOT_FOUND) from None
+            raise Error(f"{path} has Windows line endings; convert it with dos2unix", status=NOT_FOUND) from None
         what = f"its interpreter {interpreter}" if interpreter else "it, or its loader,"
-        raise Error(f"cannot run {path}: {what} does not exist", NOT_FOUND) from None
+        raise Error(f"cannot run {path}: {what} does not exist", status=NOT_FOUND) from None
     except OSError as error:
-        raise Error(f"cannot run {path}: {error.strerror}", NOT_EXECUTABLE) from None
+        raise Error(f"cannot run {path}: {error.strerror}", status=NOT_EXECUTABLE) from None

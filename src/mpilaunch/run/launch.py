@@ -65,12 +65,11 @@ def run(request: Request) -> int:
     facts, plan, _ = judged
     if request.verbosity == report.VERBOSE and not (facts.position == "rank" and facts.place.info.local_rank):
         say(*report.plan_lines(facts, plan, request.profile.name))
-    if judged.refused or not prepared:
-        report.findings(judged.findings, facts, plan.home, request.verbosity)
-        if judged.refused:
-            return REFUSED
-        become.become(request.argv, plan.environ, signals, plan.limits)
     report.findings(judged.findings, facts, plan.home, request.verbosity)
+    if judged.refused:
+        return REFUSED
+    if not prepared:
+        become.become(request.argv, plan.environ, signals, plan.limits)
     needs_parent = request.timeout is not None or request.fail_on_leak
     # With a parent between Hydra and a rank, a rank's exit status can turn into 9.
     if request.exec or (facts.position == "rank" and facts.place.launcher == "hydra" and not needs_parent):
@@ -104,7 +103,7 @@ def _supervise(request: Request, plan: Plan, prepared: Prepared, signals: become
         try:
             become.become(request.argv, plan.environ, signals, plan.limits)
         except Error as error:
-            say(str(error))
+            say(*error.lines)
             return error.status or REFUSED
 
     inherited = processes.descriptors("self")

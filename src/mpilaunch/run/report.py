@@ -40,6 +40,8 @@ def plan_lines(facts: Facts, plan: Plan, profile_name: str) -> list[str]:
 
 def findings(found: Iterable[Finding], facts: Facts, home: str, verbosity: int) -> None:
     shown = [each for each in found if each.severity in _SHOWN[verbosity]]
+    if verbosity != VERBOSE:  # warnings about a job that will not run would only bury the error
+        shown = [each for each in shown if each.severity == "error"] or shown
     # Wrapped twice, the outer launch has the same warnings.
     sharers = facts.outer[0] if facts.outer else facts.job
     if shown and home:

@@ -92,8 +92,9 @@ def _watch(prepared: Prepared, pidfd: int | None) -> None:
             _outlive(pid, start)
         if (launch.pid, launch.start) in recorded.unended:
             held.note("end", pid=launch.pid, success=status == 0)
+    remover = Remover()
     while held.take():
-        remains = job.finish(held, Remover(), prepared.host, prepared.segments, pids=[launch.pid])
+        remains = job.finish(held, remover, prepared.host, prepared.segments, pids=[launch.pid])
         if not remains.users and remains.seconds <= 0:
             return
         held.share()

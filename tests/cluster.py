@@ -1,0 +1,130 @@
+"""Two compute nodes inside a sandbox, with a real sshd and a real Slurm.
+
+Each node has its own processes, network, host name, /tmp and /dev/shm. All of them see /mnt.
+"""
+
+import os
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+import harness
+from harness import Job, until, write
+from sandbox import USERS, replace
+
+NODES = {"n1": "10.77.0.11", "n2": "10.77.0.12"}
+SLURM = Path("/mnt/slurm")
+_FREEZER = Path("/sys/fs/cgroup/freezer")
+_DAEMONS = ("tini", "sshd", "slurmd")
+
+
+@contextmanager
+def cgroup():
+    """A freezer cgroup for Slurm's process tracking, or None where the kernel has only cgroup v2.
+
+    Cgroups outlive namespaces, so this is entered outside the sandbox.
+    """
+    path = _FREEZER / f"mpilaunch-test-{os.getpid()}" if os.access(_FREEZER, os.W_OK) else None
+    try:
+        yield path
+    finally:
+        deadline = time.monotonic() + harness.PATIENCE
+        while path and path.exists() and time.monotonic() < deadline:
+            for directory, _, _ in os.walk(path, topdown=False):
+                with suppress(OSError):
+                    os.rmdir(directory)
+
+
+def _sh(script):
+    subprocess.run(["bash", "-ec", script], check=True, env=harness.environment())
+
+
+class Cluster:
+    def __init__(self, freezer):
+        self.freezer = freezer
+        self.pids = {}
+        replace("/etc/hosts", "127.0.0.1 localhost\n10.77.0.1 head\n" + "".join(f"{a} {n}\n" for n, a in NODES.items()))
+        _sh("ip link add br0 type bridge; ip addr add 10.77.0.1/24 dev br0; ip link set br0 up")
+        for name, address in NODES.items():
+            self._boot(name, address)
+
+    def _boot(self, name, address):
+        mounts = "; ".join(f"mount -t tmpfs -o mode=1777 tmpfs {path}" for path in ("/tmp", "/var/tmp", "/dev/shm"))
+        script = f"{mounts}; hostname {name}; echo up; exec tini -- sleep infinity"
+        node = Job(["unshare", "--pid", "--net", "--uts", "--ipc", "--fork", "--mount-proc", "sh", "-ec", script])
+        node.says("up")
+        self.pids[name] = psutil.Process(node.pid).children()[0].pid
+        _sh(f"ip link add {name} type veth peer name eth0 netns {self.pids[name]}; ip link set {name} master br0 up")
+        self.on(name, f"ip link set lo up; ip addr add {address}/24 dev eth0; ip link set eth0 up").succeeds()
+
+    def on(self, name, script, user="root", stack="ompi4", env=None):
+        """Start a shell line on a node, in the working directory that all nodes share."""
+        become = [] if user == "root" else ["-S", str(USERS[user]), "-G", str(USERS[user])]
+        enter = ["nsenter", "-t", str(self.pids[name]), "-m", "-u", "-n", "-p", "-i", *become]
+        variables = {"HOME": f"/mnt/home/{user}", "USER": user, **(env or {})}
+        return Job([*enter, "bash", "-c", f"cd /mnt/work; {script}"], stack, env=variables)
+
+    def processes(self, name):
+        namespace = os.readlink(f"/proc/{self.pids[name]}/ns/pid")
+        found = []
+        for process in psutil.process_iter(["name", "cmdline"]):
+            with suppress(OSError):
+                if os.readlink(f"/proc/{process.pid}/ns/pid") == namespace and harness.alive(process.pid):
+                    found.append(process)
+        return [p for p in found if p.info["name"] not in _DAEMONS and p.info["cmdline"][1:] != ["infinity"]]
+
+    def files(self, name):
+        return harness.files(f"/proc/{self.pids[name]}/root")
+
+    def leftovers(self):
+        return [
+            f"{name}: {each}"
+            for name in NODES
+            for each in [process.info["name"] for process in self.processes(name)] + self.files(name)
+        ]
+
+    def becomes_clean(self):
+        until(lambda: not self.leftovers(), self.leftovers)
+
+    def start_sshd(self):
+        _sh("mkdir -p /mnt/ssh /run/sshd; for key in host user; do ssh-keygen -qN '' -t ed25519 -f /mnt/ssh/$key; done")
+        for user in USERS:
+            _sh(f"install -o {user} -m 600 /mnt/ssh/user /mnt/home/{user}/key")
+        replace("/etc/ssh/ssh_config", "IdentityFile ~/key\nStrictHostKeyChecking no\nLogLevel error\nBatchMode yes\n")
+        settings = "HostKey /mnt/ssh/host\nAuthorizedKeysFile /mnt/ssh/user.pub\nStrictModes no\nPidFile none\n"
+        write("/mnt/ssh/config", settings)
+        for name in NODES:
+            server = self.on(name, "exec /usr/sbin/sshd -D -e -f /mnt/ssh/config")
+            until(lambda: "listening" in server.err, server)  # noqa: B023
+        return self
+
+    def start_slurm(self, *lines, slurmd_environment=None):
+        tracking = "cgroup" if self.freezer else "linuxproc"
+        settings = f"""ClusterName=lab SlurmctldHost=head SlurmUser=root StateSaveLocation={SLURM}/state
+            SlurmdSpoolDir={SLURM}/%n SlurmdPidFile={SLURM}/%n.pid SlurmctldPidFile={SLURM}/head.pid
+            SlurmdLogFile={SLURM}/%n.log SlurmctldLogFile={SLURM}/head.log ProctrackType=proctrack/{tracking}
+            TaskPlugin=task/none SelectType=select/cons_tres SelectTypeParameters=CR_CPU MpiDefault=none
+            SlurmdParameters=config_overrides ReturnToService=2 KillWait=8 MailProg=/bin/true
+            SchedulerParameters=batch_sched_delay=0,sched_interval=1"""
+        nodes = ["NodeName=n[1-2] CPUs=4 RealMemory=4000", "PartitionName=main Nodes=ALL Default=YES State=UP"]
+        _sh(f"mkdir -p /run/munge {SLURM}/{{etc,state,n1,n2}}; mount --bind {SLURM}/etc /etc/slurm")
+        write(SLURM / "etc/slurm.conf", "\n".join([*settings.split(), *nodes, *lines, ""]))
+        write(SLURM / "etc/cgroup.conf", "CgroupPlugin=cgroup/v1\n")
+        _sh(
+            "mungekey -c -k /run/munge/key; cd /run/munge;"
+            "munged -f --key-file $PWD/key --log-file $PWD/log --seed-file $PWD/seed; slurmctld"
+        )
+        for name in NODES:
+            start = f"mount --bind {SLURM}/etc /etc/slurm; "
+            if self.freezer:  # each node sees a part of the real hierarchy as the whole of it
+                (self.freezer / name).mkdir(parents=True)
+                start += f"mount --bind {self.freezer / name} {_FREEZER}; "
+            self.on(name, start + f"slurmd -N {name}", env=slurmd_environment).succeeds()
+        until(lambda: harness.run("sinfo -h -t idle -o %D").out == "2\n", self.logs)
+        return self
+
+    def logs(self):
+        return "\n".join(path.read_text()[-2000:] for path in SLURM.glob("*.log"))

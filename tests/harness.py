@@ -1,0 +1,197 @@
+"""Driving the installed command from outside, inside a sandbox."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from sandbox import JOBS, STACKS, USERS
+
+MPIS = ("ompi4", "ompi5", "mpich")
+OPEN_MPIS = MPIS[:2]
+MODES = pytest.mark.parametrize("mode", ["", "--exec"], ids=["parent", "exec"])
+PATIENCE = 60
+
+
+def environment(stack="ompi4", user="root", **more):
+    assert (STACKS / stack / "bin/python").exists(), f"{stack} is not installed; run scripts/test"
+    base = {
+        "PATH": f"{STACKS}/bin:{STACKS}/{stack}/bin:/usr/sbin:/usr/bin:/bin",
+        "HOME": f"/mnt/home/{user}",
+        "USER": user,
+        "JOBS": str(JOBS),
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        # Spares each Open MPI 5 job a second of looking for fabrics.
+        "FI_PROVIDER": "tcp",
+    }
+    return {name: value for name, value in (base | more).items() if value is not None}
+
+
+class Job:
+    """A command line, split as a shell would but run without one. Its output goes to files, so that
+    nothing waits for a descendant that keeps a pipe open."""
+
+    def __init__(self, line, stack="ompi4", user="root", env=None, **popen):
+        self.argv = shlex.split(line.replace("$JOBS", str(JOBS))) if isinstance(line, str) else line
+        self._files = [tempfile.NamedTemporaryFile("ab", dir="/mnt") for _ in range(2)]  # noqa: SIM115
+        if user != "root":
+            popen |= {"user": USERS[user], "group": USERS[user], "extra_groups": []}
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._files[0], "stderr": self._files[1]}
+        self.process = subprocess.Popen(
+            self.argv, env=environment(stack, user, **env or {}), start_new_session=True, **streams | popen
+        )
+        self.pid = self.process.pid
+
+    @property
+    def out(self):
+        return os.fsdecode(Path(self._files[0].name).read_bytes())
+
+    @property
+    def err(self):
+        return os.fsdecode(Path(self._files[1].name).read_bytes())
+
+    @property
+    def status(self):
+        return self.process.poll()
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def wait(self, seconds=PATIENCE):
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        assert self.status is not None, f"{self!r}\n{subprocess.getoutput('ps -eo pid,ppid,stat,wchan,args')}"
+        return self
+
+    def succeeds(self):
+        assert self.wait().status == 0, self
+        return self
+
+    def quietly_succeeds(self):
+        assert self.succeeds().err == "", self
+        return self
+
+    def says(self, text, times=1):
+        until(lambda: self.out.count(text) >= times, self)
+        return self
+
+    def ranks(self, count):
+        """The pids of tests/jobs/hold.py's ranks, once all have passed MPI_Init."""
+        self.says("ready", count)
+        return [int(pid) for _, pid in sorted(re.findall(r"ready (\d+) (\d+)", self.out))]
+
+    def kill_tree(self):
+        tree = [psutil.Process(self.pid), *psutil.Process(self.pid).children(recursive=True)]
+        kill(tree)
+        self.wait()
+
+    def __repr__(self):
+        return f"{self.argv} -> {self.status}\n--- stdout\n{self.out[-3000:]}\n--- stderr\n{self.err[-3000:]}"
+
+
+def run(line, *arguments, **options):
+    return Job(line, *arguments, **options).wait()
+
+
+def shell(script, *arguments, **options):
+    return Job(["bash", "-c", script], *arguments, **options)
+
+
+def until(condition, context=""):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting: {context() if callable(context) else context}"
+        time.sleep(0.01)
+    return result
+
+
+def alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False
+
+
+def kill(processes):
+    """Stop all before killing any, so that none has time to clean up after another."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+    until(lambda: not any(alive(process.pid) for process in processes))
+
+
+def named(*names):
+    return [p for p in psutil.process_iter(["name"]) if p.info["name"] in names and alive(p.pid)]
+
+
+def files(root=""):
+    """What is in the temporary directories, apart from mpilaunch's homes and their caches."""
+    walks = (step for top in ("/tmp", "/var/tmp", "/dev/shm") for step in os.walk(root + top))
+    found = [f"{parent}/{name}".removeprefix(root) for parent, inner, names in walks for name in inner + names]
+    return sorted(path for path in found if not re.search(r"/mpilaunch-\d+(\.\w+)?(/said|/cache(/.*)?)?$", path))
+
+
+def leftovers(besides=()):
+    ours = (1, os.getpid(), *besides)
+    others = [p for p in psutil.process_iter(["name"]) if p.pid not in ours and alive(p.pid)]
+    return [f"{p.info['name']} {p.pid}" for p in others] + files()
+
+
+def becomes_clean(besides=()):
+    until(lambda: not leftovers(besides), lambda: leftovers(besides))
+
+
+def silent_listener():
+    """Like TensorBoard to an X client: it accepts connections on port 6006 and never answers."""
+    return socket.create_server(("127.0.0.1", 6006), backlog=128)
+
+
+def hanging_on_6006():
+    return {c.pid for c in psutil.net_connections("tcp") if c.raddr and c.raddr.port == 6006 and c.pid}
+
+
+def write(path, text, mode=0o755):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+def job_environment(options="", **arguments):
+    output = run(f"mpilaunch {options} -- env -0", **arguments).succeeds().out
+    return dict(entry.split("=", 1) for entry in output.split("\0") if entry)
+
+
+def plan(words, **arguments):
+    return run(f"mpilaunch --dry-run --json {words}", **arguments).json
+
+
+def changes(words, **arguments):
+    return {change["name"]: change["value"] for change in plan(words, **arguments)["changes"]}
+
+
+def worlds(job):
+    """What the processes of tests/jobs/hello.py and hello.c said: rank, size and the sum of ones."""
+    return sorted(tuple(map(int, found)) for found in re.findall(r"rank (\d+) of (\d+) sum (\d+)", job.out))
+
+
+ONE = [(0, 1, 1)]
+TWO = [(0, 2, 2), (1, 2, 2)]
+
+
+def clean(options="--older-than 0", **arguments):
+    return run(f"mpilaunch clean --json {options}", **arguments).quietly_succeeds().json["items"]

@@ -1,0 +1,112 @@
+"""A throw-away machine for each test: its own processes, mounts, network, /tmp and /dev/shm.
+
+Whatever a test starts dies with it, and nothing that it kills or deletes is the real machine's.
+"""
+
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+STACKS = Path(os.environ.get("MPILAUNCH_TEST_STACKS", "/opt/mpilaunch-tests"))
+REPOSITORY = Path(__file__).parent.parent
+JOBS = Path("/mnt/jobs")
+WORK = Path("/mnt/work")
+USERS = {"alice": 2001, "bob": 2002}
+_NAMESPACES = 0x00020000 | 0x04000000 | 0x08000000 | 0x20000000 | 0x40000000  # mount, UTS, IPC, PID, net
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(function, seconds=300):
+    """Run function inside a new machine. Return the text of its failure, if it fails."""
+    reader, writer = os.pipe()
+    sys.stdout.flush()
+    outside = _fork(writer, lambda: _enter(writer, function, seconds))
+    os.close(writer)
+    with os.fdopen(reader, errors="replace") as pipe:
+        failure = pipe.read()
+    status = os.waitpid(outside, 0)[1]
+    return failure or (f"the sandbox ended with wait status {status}" if status else None)
+
+
+def _fork(writer, work):
+    pid = os.fork()
+    if pid:
+        return pid
+    status = 1
+    try:
+        _libc.prctl(1, signal.SIGKILL)  # die with the parent
+        status = work() or 0
+    except BaseException:
+        os.write(writer, traceback.format_exc().encode(errors="replace"))
+    finally:
+        sys.stdout.flush()
+        os._exit(status)
+
+
+def _enter(writer, function, seconds):
+    if _libc.unshare(_NAMESPACES):
+        raise OSError(ctypes.get_errno(), "cannot make namespaces; run the tests as root")
+    return bool(os.waitpid(_fork(writer, lambda: _init(writer, function, seconds)), 0)[1])
+
+
+def _init(writer, function, seconds):
+    def out_of_time(*_):
+        raise TimeoutError(f"over {seconds} s:\n" + subprocess.getoutput("ps -eo pid,ppid,stat,wchan,args"))
+
+    os.setsid()
+    _furnish()
+    test = _fork(writer, function)
+    signal.signal(signal.SIGALRM, out_of_time)
+    signal.alarm(seconds)
+    while (ended := os.wait())[0] != test:
+        pass
+    return bool(ended[1])
+
+
+def mount(*arguments):
+    subprocess.run(["mount", "--no-mtab", *map(str, arguments)], check=True)
+
+
+def tmpfs(path, options=""):
+    Path(path).mkdir(parents=True, exist_ok=True)
+    mount("-t", "tmpfs", "-o", f"mode=1777,{options}", "tmpfs", path)
+
+
+def _furnish():
+    mount("--make-rprivate", "/")
+    mount("-t", "proc", "proc", "/proc")
+    os.umask(0o022)
+    os.chdir(REPOSITORY)  # it may be under a directory that is about to be hidden
+    for path in ("/mnt", "/tmp", "/var/tmp", "/dev/shm", "/run"):
+        tmpfs(path)
+    shutil.copytree("tests/jobs", JOBS)
+    shutil.copytree("examples", "/mnt/examples")
+    subprocess.run(["chmod", "-R", "a+rX", JOBS], check=True)
+    WORK.mkdir()
+    WORK.chmod(0o1777)
+    os.chdir(WORK)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    _libc.sethostname(b"head", 4)
+    replace("/etc/hosts", "127.0.0.1 localhost head\n")
+    accounts = "".join(f"{name}:x:{uid}:{uid}::/mnt/home/{name}:/bin/bash\n" for name, uid in USERS.items())
+    replace("/etc/passwd", Path("/etc/passwd").read_text() + accounts)
+    replace("/etc/group", Path("/etc/group").read_text() + "".join(f"{n}:x:{uid}:\n" for n, uid in USERS.items()))
+    for name, uid in {"root": 0, **USERS}.items():
+        Path(f"/mnt/home/{name}").mkdir(parents=True)
+        os.chown(f"/mnt/home/{name}", uid, uid)
+    # pytest may itself have been started in the background, with these ignored.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def replace(path, text):
+    """Give a system file other contents, inside this machine only."""
+    copy = Path("/mnt/etc") / os.urandom(4).hex()
+    copy.parent.mkdir(exist_ok=True)
+    copy.write_text(text)
+    mount("--bind", copy, path)
