@@ -19,6 +19,11 @@ def _escape(char: str) -> str:
     return char if char.isprintable() else char.encode("unicode_escape").decode()
 
 
+def digest(text: str) -> str:
+    """Twelve hex digits that stand for the text. Not against attackers, and so without hashlib's import."""
+    return f"{int.from_bytes(os.fsencode(text), 'big') % 0xD6E8FEB8668F:012x}"
+
+
 def shell_line(words: Iterable[str]) -> str:
     import shlex
 

@@ -73,9 +73,9 @@ WORKER_ARGUMENTS = (
     "from multiprocessing.forkserver import",
     "loky.backend.popen_loky",
 )
-WATCHER, WITNESS = "mpl-watcher", "mpl-witness"
+WATCHER, WITNESS, TRIAL = "mpl-watcher", "mpl-witness", "mpl-trial"
 # These clean up after their clients and then end; killing them would leak what they look after.
-HELPER_NAMES = ("torch_shm_manag", WATCHER, WITNESS)
+HELPER_NAMES = ("torch_shm_manag", WATCHER, WITNESS, TRIAL)
 HELPER_ARGUMENTS = ("resource_tracker import main", "semaphore_tracker import main")
 
 

@@ -93,9 +93,9 @@ def _overrides(given: Given) -> list[tuple[str, str, str]]:
     return found + [("tmpdir.keep", "always", "--keep-tmp")] * ("--keep-tmp" in given)
 
 
-def _expectation(text: str) -> int | str:
+def _expectation(text: str) -> int:
     if text == "singleton":
-        return text
+        return 1
     if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
         raise ValueError(f"'{text}' is neither 'singleton' nor a number of ranks")
     return int(text)
@@ -104,7 +104,7 @@ def _expectation(text: str) -> int | str:
 def _dry_run(request: launch.Request, *, as_json: bool) -> int:
     from mpilaunch.cli import render
 
-    judged = launch.judge(request)
+    judged = launch.judge(request, dry_run=True)
     facts, plan, findings = judged
     if as_json:
         render.document(

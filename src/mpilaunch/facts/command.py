@@ -23,6 +23,7 @@ class Program(NamedTuple):
 
     argv: tuple[str, ...] = ()
     at: int = 0  # where its prefixes begin in the whole command line
+    end: int = 0
     selectors: tuple[str, ...] = ()  # the words of prefixes that choose its environment, such as `uv run`
     variables: tuple[tuple[str, str], ...] = ()  # set by `env`
     hidden: str = ""  # why it cannot be seen through
@@ -125,7 +126,7 @@ def _options(
 
 
 def _program(argv: tuple[str, ...], at: int, end: int, table: Table) -> Program:
-    program = Program(at=at)
+    program = Program(at=at, end=end)
     while (found := _lookup(argv[at:end], table.prefixes))[0]:
         name, length = found
         prefix = table.prefixes[name]
@@ -161,7 +162,7 @@ def _launch(command: Command, at: int, table: Table) -> Command:
         options += own
         count = command._replace(options=tuple(own)).value(*launcher.ranks.split())
         counts.append(int(count) if count.isascii() and count.isdigit() and len(count) < 10 else 0)
-        programs.append(Program(argv[at:end], at) if launcher.python else _program(argv, at, end, table))
+        programs.append(Program(argv[at:end], at, end) if launcher.python else _program(argv, at, end, table))
         at = end + 1
     command = command._replace(options=tuple(options), programs=tuple(programs))
     listed = command.option("app", "configfile", "multi-prog")

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from mpilaunch import linux
 
+# Files that the job's own Python runs.
+INJECTED = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "injected")
 _SCRIPT_BYTES = 2**18
 _SCRIPT_ENDINGS = (".sh", ".bash", ".csh", ".py", ".slurm", ".sbatch")
 

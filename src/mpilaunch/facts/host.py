@@ -15,7 +15,7 @@ from mpilaunch.facts import processes
 ALLOCATION_IDS = ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "JOB_ID")
 _NODE_COUNTS = ("SLURM_JOB_NUM_NODES", "SLURM_NNODES", "PBS_NUM_NODES", "NHOSTS", "FLUX_JOB_NNODES")
 # Launchers take their hosts from these; without a count, assume that they name other nodes.
-_NODE_LISTS = (
+NODE_LISTS = (
     "PBS_NODEFILE",
     "LSB_MCPU_HOSTS",
     "PE_HOSTFILE",
@@ -72,4 +72,4 @@ def spans_nodes(environ: Mapping[str, str]) -> bool:
     count = next((environ[name] for name in _NODE_COUNTS if environ.get(name)), None)
     if count is not None and "SLURM_HET_SIZE" not in environ:
         return count != "1"
-    return any(environ.get(name) for name in _NODE_LISTS)
+    return any(environ.get(name) for name in NODE_LISTS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mpilaunch.facts.model import Facts
-from mpilaunch.plan import directories, environment, hwloc, limits, mca, ranks, tmpdir
+from mpilaunch.plan import directories, environment, hwloc, limits, mca, places, ranks, tmpdir
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 
@@ -15,7 +15,7 @@ def make(facts: Facts, profile: Profile) -> Plan:
     tmpdir.choose(plan, facts, profile)
     directories.session(plan, facts, profile)
     directories.segments(plan, facts, profile)
-    directories.state(plan, facts)
+    plan.home = places.home(facts)
     hwloc.exclude(plan, facts, profile)
     limits.lift(plan, facts, profile)
     environment.mark(plan, facts)

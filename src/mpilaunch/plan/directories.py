@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from mpilaunch import homes
 from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.model import Facts
 from mpilaunch.plan import mca, places
@@ -19,7 +18,7 @@ def session(plan: Plan, facts: Facts, profile: Profile) -> None:
     candidates = profile["session_dir.candidates"]
     if not candidates or not places.may_own(facts) or not mca.is_free(plan, facts, _SESSION):
         return
-    disk, faults = places.first_fit(plan, facts, candidates, profile["session_dir.min_free"], local=True)
+    disk, faults = places.first_fit(plan.environ, facts, candidates, profile["session_dir.min_free"], local=True)
     if not disk:
         message = "no candidate can hold a private session directory, so Open MPI will use TMPDIR"
         plan.findings.append(finding("session-dir-race", "info", message, *faults))
@@ -37,7 +36,7 @@ def segments(plan: Plan, facts: Facts, profile: Profile) -> None:
         return
     key = "shm.dir" if profile["shm.dir"] else "shm.min_free"
     candidates = [profile["shm.dir"]] if profile["shm.dir"] else profile["session_dir.candidates"]
-    disk, faults = places.first_fit(plan, facts, candidates, needed, local=True)
+    disk, faults = places.first_fit(plan.environ, facts, candidates, needed, local=True)
     evidence = [f"{SHM}: {problem}"] if problem else []
     if facts.may_travel(profile["commands.containers"]):
         disk, faults = None, ["another node or a container may lack any other directory"]
@@ -58,8 +57,3 @@ def segments(plan: Plan, facts: Facts, profile: Profile) -> None:
     if key != "shm.dir":
         message = f"Open MPI's segments go to {disk.path}, but PyTorch, NCCL and MPICH still need {SHM}"
         plan.findings.append(finding("shm-too-small", "warning", message, *evidence))
-
-
-def state(plan: Plan, facts: Facts) -> None:
-    disk, _ = places.first_fit(plan, facts, list(homes.STATE_BASES), 2**16, local=True)
-    plan.home = disk.home if disk and facts.host.supervised else ""

@@ -51,12 +51,12 @@ def fault(disk: Disk, min_free: int) -> str:
 
 
 def first_fit(
-    plan: Plan, facts: Facts, candidates: list[str], min_free: int, *, local: bool = False
+    environ: Mapping[str, str], facts: Facts, candidates: list[str], min_free: int, *, local: bool = False
 ) -> tuple[Disk | None, list[str]]:
     """The first usable candidate, and what is wrong with each one before it."""
     faults: list[str] = []
     for candidate in candidates:
-        disk = facts.disks.get(candidate) or facts.disks.get(expand(candidate, plan.environ))
+        disk = facts.disks.get(candidate) or facts.disks.get(expand(candidate, environ))
         if not disk:
             continue
         # /local/$USER is ours to make; a missing /scratch means that this node has no such disk.
@@ -72,6 +72,12 @@ def first_fit(
             return disk, faults
         faults.append(f"{disk.path}: {problem}")
     return None, faults
+
+
+def home(facts: Facts) -> str:
+    """Where records and caches go; empty if there is no such place."""
+    disk, _ = first_fit({}, facts, list(homes.STATE_BASES), 2**16, local=True)
+    return disk.home if disk and facts.host.supervised else ""
 
 
 def ensure(plan: Plan, disk: Disk, origin: str) -> None:

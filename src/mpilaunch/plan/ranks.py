@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
-
+from mpilaunch.facts import files, targets
 from mpilaunch.facts.command import Command
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.rank import Place
 from mpilaunch.plan import mca
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
+from mpilaunch.rules import pairing
 
 ROOT_CONSENT = ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM")
-SITE_DIRECTORY = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "injected")
 
 # What tells a process which rank of which job it is. Tuning variables stay.
 _IDENTITY_PREFIXES = (
@@ -65,7 +64,24 @@ def scrub(plan: Plan, place: Place, command: Command) -> None:
             plan.set(name, None, reason, rule)
 
 
+def _reach_srun(plan: Plan, facts: Facts) -> None:
+    starter = facts.starter(plan.environ)
+    used = [s.library for s in facts.subjects if s.library and (s.target.use == targets.CERTAIN or facts.expect)]
+    # Where the site's default is unknown, naming the right plugin does no harm.
+    cut_off = [each for each in used if pairing.works(each, starter or "none", plan.environ) is False]
+    wanted = {pairing.plugin(each) for each in cut_off}
+    if facts.command.family == "srun" and not facts.plugins.chosen and len(wanted) == 1 and cut_off == used:
+        for name in wanted.intersection(facts.plugins.offered):
+            reason = f"{cut_off[0].label} needs it"
+            plan.set("SLURM_MPI_TYPE", name, reason, "srun-pmi-mismatch", local=True)
+    is_alone = facts.position == "rank" and facts.place.launcher == "srun" and facts.size == 1
+    if is_alone and any(each.vendor == "Open MPI" for each in cut_off):
+        for name in _STEP:
+            plan.set(name, None, "a single task is a singleton", "singleton-in-slurm-step")
+
+
 def repair(plan: Plan, facts: Facts, profile: Profile) -> None:
+    _reach_srun(plan, facts)
     if not facts.has_ssh and facts.stays_here and facts.position != "rank":
         agents = ("plm", "plm_rsh_agent", "orte_rsh_agent")
         if all(mca.is_free(plan, facts, name) and f"{name} " not in facts.text for name in agents):
@@ -78,10 +94,10 @@ def repair(plan: Plan, facts: Facts, profile: Profile) -> None:
         _oversubscribe(plan, facts, profile.origin("mpi.oversubscribe"))
     if profile["python.abort_on_exception"] and not facts.command.container:
         paths = plan.environ["PYTHONPATH"].split(":") if plan.environ.get("PYTHONPATH") else []
-        if SITE_DIRECTORY not in paths:
+        if files.INJECTED not in paths:
             reason = "an uncaught exception in one rank must end all ranks"
             origin = profile.origin("python.abort_on_exception")
-            plan.set("PYTHONPATH", ":".join([SITE_DIRECTORY, *paths]), reason, origin, local=True)
+            plan.set("PYTHONPATH", ":".join([files.INJECTED, *paths]), reason, origin, local=True)
 
 
 def _oversubscribe(plan: Plan, facts: Facts, origin: str) -> None:

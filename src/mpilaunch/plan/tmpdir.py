@@ -38,7 +38,7 @@ def _from_candidates(plan: Plan, facts: Facts, profile: Profile, rejected: list[
     if facts.command.container or facts.command.submits:
         plan.set("TMPDIR", "/tmp", "the one directory that exists wherever this runs", "mpilaunch", local=True)
         return
-    disk, faults = places.first_fit(plan, facts, profile["tmpdir.candidates"], profile["tmpdir.min_free"])
+    disk, faults = places.first_fit(plan.environ, facts, profile["tmpdir.candidates"], profile["tmpdir.min_free"])
     if not disk:
         evidence = rejected + faults or ["tmpdir.candidates names no directory"]
         plan.findings.append(finding("tmpdir-unusable", "error", "there is no usable temporary directory", *evidence))
@@ -91,7 +91,7 @@ def _link_base(plan: Plan, facts: Facts, limit: int, *, shared: bool) -> tuple[D
     size, here = facts.place.info.size, facts.place.info.local_size
     if shared and (host.spans_nodes(facts.environ) or (size and here and here < size)):
         return None, "the directory is shared, and other nodes may be told paths in it"
-    disk, _ = places.first_fit(plan, facts, list(homes.STATE_BASES), 1, local=True)
+    disk, _ = places.first_fit(plan.environ, facts, list(homes.STATE_BASES), 1, local=True)
     if not disk or len(os.fsencode(f"{disk.home}/{facts.job}.link")) > limit:
         return None, "there is no writable directory with a name short enough"
     return disk, ""

@@ -33,11 +33,14 @@ def withdraw(name: str, keep: Iterable[int]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
     linux.rename_self(name)
     os.chdir("/")
-    kept = set(keep)
-    for fd in processes.descriptors("self").keys() - kept:
+    close_all_but(keep)
+    fill_standard_descriptors()
+
+
+def close_all_but(keep: Iterable[int]) -> None:
+    for fd in processes.descriptors("self").keys() - set(keep):
         with suppress(OSError):
             os.close(fd)
-    fill_standard_descriptors()
 
 
 def fill_standard_descriptors() -> None:

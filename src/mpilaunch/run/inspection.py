@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import suppress
 
-from mpilaunch import marker, record
-from mpilaunch.facts import command, disks, files, host, launchers, mca, rank
+from mpilaunch import marker, record, text
+from mpilaunch.cache import Cache
+from mpilaunch.facts import command, disks, files, host, launchers, library, mca, rank, slurm, targets
 from mpilaunch.facts.host import Host
-from mpilaunch.facts.model import Facts, position
+from mpilaunch.facts.model import Facts, Subject, position
 from mpilaunch.plan import environment, places
 from mpilaunch.profile.model import Profile
 
 
-def gather(argv: list[str], environ: dict[str, str], profile: Profile, *, contested: bool = False) -> Facts:
+def gather(
+    argv: list[str], environ: dict[str, str], profile: Profile, expect: int | None, *, contested: bool, dry_run: bool
+) -> Facts:
     """Contested means that the usual names were taken from under us, so fresh ones are wanted."""
     here = host.gather()
     parsed = command.parse(argv, launcher_table(profile))
@@ -26,7 +30,7 @@ def gather(argv: list[str], environ: dict[str, str], profile: Profile, *, contes
         undone = {name: pair for name, pair in undone.items() if name.endswith("_tmpdir_base") and not is_rank}
     given = environment.begin(environ, undone, place, parsed, profile).environ
     mounts = disks.mounts()
-    return Facts(
+    facts = Facts(
         job=_job_id(place.key if is_rank and not contested else "", here),
         environ=environ,
         outer=outer,
@@ -39,7 +43,38 @@ def gather(argv: list[str], environ: dict[str, str], profile: Profile, *, contes
         mca=mca.gather(parsed, given),
         has_ssh=any(files.which(agent, given) for agent in ("ssh", "rsh")),
         user=_user(given) if profile["tmpdir.mode"] == "private" else "",
+        expect=expect,
     )
+    if profile["verify.mode"] == "never" or not here.supervised:
+        return facts
+    return _with_programs(facts, given, Cache(places.home(facts), writable=not dry_run), profile)
+
+
+def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile: Profile) -> Facts:
+    """A subprocess is started only for a program that may use MPI, and its answer is cached."""
+    parsed, seconds = facts.command, profile["verify.timeout"]
+    insists = bool(facts.expect) or profile["verify.mode"] == "always"
+    # With a launcher of its own, MPI is simply tried; these cannot be.
+    is_paired = parsed.family == "srun" or (facts.position == "rank" and facts.place.launcher != "torchrun")
+    subjects = []
+    for target in targets.gather(parsed, environ):
+        given = targets.environment(parsed, target.program, environ)
+        libmpi, found = "", None
+        if target.binary and (target.use != targets.UNUSED or facts.position != "singleton" or insists):
+            libmpi = library.linked(target.binary, given, cache, seconds)
+            target = target._replace(use=targets.CERTAIN if libmpi else targets.UNUSED, evidence="")
+        if is_paired and (libmpi or (target.python and (insists or target.use != targets.UNUSED))):
+            words = [*parsed.head.selectors * bool(parsed.launcher), *library.probe_words(target, libmpi, "look")]
+            found = library.identify(
+                words, given, cache, seconds, project=words[0] not in (*target.python, sys.executable)
+            )
+        subjects.append(Subject(target, libmpi, found))
+    facts = facts._replace(subjects=tuple(subjects))
+    if parsed.family == "srun" and any(each.library for each in subjects):
+        return facts._replace(plugins=slurm.gather(parsed, {**environ, **dict(parsed.head.variables)}, cache, seconds))
+    if parsed.family == "mpirun" and not parsed.head.selectors:
+        return facts._replace(mpirun=library.launcher_kind(files.which(parsed.head.argv[0], environ)))
+    return facts
 
 
 def launcher_table(profile: Profile) -> launchers.Table:
@@ -60,11 +95,7 @@ def _outer_jobs(environ: dict[str, str], here: Host) -> list[str]:
 
 def _job_id(key: str, here: Host) -> str:
     """The ranks of one job on one node all arrive at the same id."""
-    if not key:
-        return os.urandom(6).hex()
-    import hashlib
-
-    return hashlib.sha256(os.fsencode(f"{key}\n{here.boot}\n{here.name}\n{here.pid_namespace}")).hexdigest()[:12]
+    return text.digest(f"{key} {here.boot} {here.name} {here.pid_namespace}") if key else os.urandom(6).hex()
 
 
 def _user(environ: dict[str, str]) -> str:

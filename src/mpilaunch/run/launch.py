@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mpilaunch import homes, linux, units
 from mpilaunch import plan as planning
+from mpilaunch.cache import Cache
 from mpilaunch.clean import sweep
 from mpilaunch.errors import REFUSED, TIME_LIMIT, Error
 from mpilaunch.facts import host, processes
@@ -27,7 +28,7 @@ class Request(NamedTuple):
     argv: list[str]
     environ: dict[str, str]
     profile: Profile
-    expect: int | str | None = None
+    expect: int | None = None
     strict: bool = False
     exec: bool = False
     timeout: float | None = None
@@ -45,13 +46,27 @@ class Judged(NamedTuple):
         return any(each.severity == "error" for each in self.findings)
 
 
-def judge(request: Request, *, contested: bool = False) -> Judged:
-    """Changes nothing."""
-    facts = inspection.gather(request.argv, request.environ, request.profile, contested=contested)
-    plan = planning.make(facts, request.profile)
+def judge(request: Request, *, contested: bool = False, dry_run: bool = False) -> Judged:
+    """A dry run changes nothing, and so cannot try MPI's start-up."""
+    profile = request.profile
+    facts = inspection.gather(
+        request.argv, request.environ, profile, request.expect, contested=contested, dry_run=dry_run
+    )
+    plan = planning.make(facts, profile)
     become.locate(request.argv[0], plan.environ)
-    found = plan.findings + startup.check(facts, plan.environ, request.expect)
-    return Judged(facts, plan, finding.weigh(found, request.profile.table("rules"), strict=request.strict))
+
+    def weighed(found: list[Finding]) -> Judged:
+        return Judged(facts, plan, finding.weigh(found, profile.table("rules"), strict=request.strict))
+
+    found = plan.findings + startup.check(facts, plan.environ)
+    if dry_run or weighed(found).refused or not any(each.target.python or each.libmpi for each in facts.subjects):
+        return weighed(found)
+    from mpilaunch.run import probe
+
+    def start(argv: list[str], environ: dict[str, str]) -> int:
+        return run(Request(argv, environ, probe.profile_for_trial(profile), verbosity=report.QUIET))
+
+    return weighed(found + probe.verify(facts, plan.environ, profile, Cache(plan.home), start))
 
 
 def run(request: Request) -> int:

@@ -1,0 +1,85 @@
+"""Node-local answers that cost a subprocess, each kept until a file that it depends on changes."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from mpilaunch import homes, linux, text
+
+_ENTRIES = 200
+_BRIEFLY = 60
+
+
+def _stamp(path: str) -> list[int]:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return []
+    return [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+
+
+class Cache:
+    def __init__(self, home: str, *, writable: bool = True) -> None:
+        self._home, self._writable = home, writable and bool(home)
+
+    def _path(self, key: object) -> str:
+        return f"{self._home}/cache/{text.digest(json.dumps(key))}"
+
+    def get(self, key: object) -> Any:
+        if not homes.is_home(self._home, os.geteuid()):
+            return None
+        with suppress(KeyError, TypeError, ValueError):
+            entry = json.loads(linux.read(self._path(key)))
+            fresh = entry["until"] is None or time.time() < entry["until"]
+            if fresh and entry["key"] == json.dumps(key) and all(_stamp(p) == s for p, s in entry["files"]):
+                return entry["value"]
+        return None
+
+    def put(self, key: object, value: object, files: Iterable[str] | None) -> None:
+        """Without files to depend on, it is kept just long enough to serve a job's other ranks."""
+        stamps = [[path, _stamp(path)] for path in dict.fromkeys(files or ())]
+        until = time.time() + _BRIEFLY if files is None else None
+        with suppress(OSError):
+            if self._open():
+                self._prune()
+                # A torn entry reads as a miss, so there is no temporary file that a kill could leave.
+                with open(self._path(key), "w") as file:
+                    json.dump({"key": json.dumps(key), "value": value, "files": stamps, "until": until}, file)
+
+    def ask(self, key: object, work: Callable[[], tuple[Any, Iterable[str] | None]], patience: float) -> Any:
+        """Of many ranks that ask at once, one does the work."""
+        value = self.get(key)
+        if value is not None:
+            return value
+        fd = -1
+        try:
+            with suppress(OSError):
+                if self._open():
+                    fd = os.open(self._path(key), os.O_RDONLY | os.O_CREAT, 0o600)
+                    linux.lock(fd, fcntl.LOCK_EX, patience)
+            value = self.get(key)
+            if value is None:
+                value, files = work()
+                self.put(key, value, files)
+            return value
+        finally:
+            if fd >= 0:
+                os.close(fd)
+
+    def _open(self) -> bool:
+        if self._writable:
+            homes.make(self._home)
+            homes.make_private(f"{self._home}/cache")
+        return self._writable
+
+    def _prune(self) -> None:
+        entries = list(os.scandir(f"{self._home}/cache"))
+        if len(entries) > _ENTRIES:
+            for entry in sorted(entries, key=lambda each: each.stat().st_mtime)[: _ENTRIES // 2]:
+                os.unlink(entry.path)

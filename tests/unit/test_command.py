@@ -1,0 +1,116 @@
+import random
+import shlex
+
+import pytest
+
+from mpilaunch.facts import command, imports, launchers, rank
+from mpilaunch.plan import hwloc
+
+TABLE = launchers.table({"siterun": "srun"}, {"tracer": ["--out", "-l"]}, ["sarus"])
+
+
+def parse(line):
+    return command.parse(shlex.split(line), TABLE)
+
+
+@pytest.mark.parametrize(
+    ("line", "family", "ranks", "programs"),
+    [
+        ("python train.py -n 4", "", None, ["python train.py -n 4"]),
+        ("env", "", None, ["env"]),
+        ("/opt/bin/mpirun --mca a b -x A=1 --map-by ppr:2:node -np 8 ./a -n 3", "mpirun", 8, ["./a -n 3"]),
+        ("mpiexec -genv A B -env C=D -ppn 2 -n 4 ./a", "mpirun", 4, ["./a"]),
+        ("mpirun -n 1 ./a x : -n 3 numactl -N 0 ./b", "mpirun", 4, ["./a x", "./b"]),
+        ("mpirun ./a", "mpirun", None, ["./a"]),
+        ("srun -N2 -n8 --gres=gpu:4 -c 6 -u nsys profile -o out --stats=true ./a", "srun", 8, ["./a"]),
+        ("siterun --ntasks 3 tracer --out f -v ./a", "srun", 3, ["./a"]),
+        ("conda run -n ml --no-capture-output mpirun -n 2 python a.py", "mpirun", 2, ["python a.py"]),
+        ("timeout -k 5 1h mpirun -n 2 pixi run -e gpu python a.py", "mpirun", 2, ["python a.py"]),
+        ("mpirun -n 2 mpilaunch run -p ci -v -- ./a", "mpirun", 2, ["./a"]),
+        ("torchrun --nnodes 2 --nproc_per_node=4 --standalone a.py --lr 1", "torchrun", 8, ["a.py --lr 1"]),
+        ("torchrun --nproc-per-node gpu a.py", "torchrun", None, ["a.py"]),
+        ("python3.11 -u -m torch.distributed.run --nproc-per-node 2 a.py", "torchrun", 2, ["a.py"]),
+        ("horovodrun -np 4 -H a:2,b:2 python a.py", "horovodrun", 4, ["python a.py"]),
+        ("deepspeed --num_gpus 8 a.py", "deepspeed", 8, ["a.py"]),
+        ("accelerate launch --num_processes 4 --num_machines 2 a.py", "accelerate", 4, ["a.py"]),
+        ("flux run -N2 -n4 ./a", "flux", 4, ["./a"]),
+        ("mpirun --app file", "mpirun", None, [""]),
+    ],
+)
+def test_command_lines(line, family, ranks, programs):
+    parsed = parse(line)
+    assert (parsed.family, parsed.ranks) == (family, ranks)
+    assert [" ".join(program.argv) for program in parsed.programs] == programs
+
+
+def test_where_a_command_reaches():
+    assert not parse("mpirun -H localhost:2,here ./a").names_other_nodes("here.example")
+    for line in ("mpirun -H here,b ./a", "mpirun --hostfile f ./a", "torchrun --nnodes 1:4 a.py"):
+        assert parse(line).names_other_nodes("here")
+    assert all(parse(line).container for line in ("sarus run x", "srun apptainer exec x", "srun --container-image=x a"))
+    assert parse("env A=1 sbatch job.sh").submits
+
+
+def test_the_program_is_found_behind_any_options_and_no_line_breaks_the_parser():
+    dice = random.Random(1)
+    options = ["--mca a b", "-x A", "--bind-to core", "--oversubscribe", "--map-by=node", "-genv A B", "-l"]
+    prefixes = ["env A=1", "nice -n 3", "taskset 0x3", "uv run --with x", "stdbuf -oL", "time -v"]
+    for _ in range(500):
+        before = " ".join(dice.sample(prefixes, dice.randint(0, 2)))
+        middle = " ".join(dice.sample([*options, "-n 6"], len(options) + 1) + dice.sample(prefixes, dice.randint(0, 3)))
+        parsed = parse(f"{before} mpirun {middle} ./a -n 9")
+        assert (parsed.ranks, parsed.programs[0].argv) == (6, ("./a", "-n", "9"))
+        words = f"{before} mpirun srun python -m : -- - {middle}".split()
+        soup = dice.choices(words, k=dice.randint(1, 6))
+        assert command.parse(soup, TABLE).argv == tuple(soup)
+
+
+@pytest.mark.parametrize(
+    ("source", "level"),
+    [
+        ("from mpi4py import MPI", "certain"),
+        ("try:\n import mpi4py.MPI\nexcept ImportError: pass", "certain"),
+        ("import horovod.torch as hvd\nhvd.init()", "certain"),
+        ("def main():\n from mpi4py import MPI\nif __name__ == '__main__': exit(main())", "certain"),
+        ("import torch\nfrom mpi4py import MPI\nMPI.COMM_WORLD", "certain"),
+        ("import torch\nfrom mpi4py import MPI", "possible"),
+        ("import mpi4py", "possible"),
+        ("if args.mpi:\n from mpi4py import MPI", "possible"),
+        ("def unused():\n from mpi4py import MPI", "possible"),
+        ("from mpi4py import MPI\nnewer syntax", "possible"),
+        ("'''\nfrom mpi4py import MPI\n'''", "unused"),
+    ],
+)
+def test_use_of_mpi(source, level):
+    assert imports.of_source(source.encode(), "a.py", []).level == level
+
+
+# Written from the launchers' documentation, not recorded: none of these is installed for the tests.
+@pytest.mark.parametrize(
+    ("variables", "info"),
+    [
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 SLURM_STEP_ID=0 SLURM_PROCID=1", (5, 8, 1, 4)),
+        ("FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 PMI_RANK=3", (3, 4, 1, None)),
+        ("PALS_RANKID=2 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2", (2, None, 0, 2)),
+        (
+            "JSM_NAMESPACE_RANK=1 JSM_NAMESPACE_SIZE=2 JSM_NAMESPACE_LOCAL_RANK=1 JSM_NAMESPACE_LOCAL_SIZE=2",
+            (1, 2, 1, 2),
+        ),
+        ("SLURM_STEP_ID=-5 SLURM_PROCID=0 SLURM_NTASKS=8", (0, 1, 0, 1)),
+        ("SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=8", (0, 1, 0, 1)),
+        ("RANK=first OMPI_COMM_WORLD_RANK=x", (0, 1, 0, 1)),
+    ],
+)
+def test_rank_variables(variables, info):
+    assert rank.locate(dict(word.split("=") for word in variables.split())).info == info
+
+
+def test_hwloc_lists_keep_the_users_items_and_gain_ours_once():
+    dice = random.Random(1)
+    for _ in range(300):
+        theirs = dice.sample(["x86", "-x86", "linux", "gl", "-gl", "-opencl", "stop"], dice.randint(0, 4))
+        ours = dice.sample(["gl", "opencl", "cuda"], dice.randint(1, 3))
+        merged = hwloc.merge({"HWLOC_COMPONENTS": ",".join(theirs)}, ours)
+        assert [item for item in merged.split(",") if item in theirs] == theirs
+        assert all(merged.split(",").count(f"-{name}") == 1 for name in ours if name not in theirs)
+        assert hwloc.merge({"HWLOC_COMPONENTS": merged}, ours) == merged

@@ -1,0 +1,153 @@
+import os
+import random
+
+import pytest
+
+from mpilaunch.errors import Error
+from mpilaunch.profile import lookup, schema
+
+EXAMPLE = """\
+version: 1
+description: A100 nodes
+extends: gpu-node
+tmpdir: {mode: private, candidates: [/local/$USER, /tmp], min_free: 64M, keep: on-failure}
+session_dir: {candidates: [/tmp, /dev/shm]}
+shm: {min_free: 1G}
+hwloc: {exclude: [gl, opencl]}
+mca: {btl_vader_single_copy_mechanism: none}
+env:
+  set: {A: NO, B: off, C: 0700, D: 1.10, E: 12:30, F: null, G: ""}
+  default: {NCCL_IB_HCA: mlx5}
+  unset: [DISPLAY]
+limits: {nofile: 65536, memlock: max}
+verify: {mode: auto, timeout: 20s}
+cleanup: {processes: mpi, older_than: 10m}
+rules: {shm-too-small: error, bound-to-one-core: off}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides):
+        path = tmp_path / "p.yaml"
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        return lookup.load(str(path), {}, [(key, value, "--set") for key, value in overrides])
+
+    return load
+
+
+def values(profile):
+    return {key: setting.value for key, setting in profile.settings.items()}
+
+
+def test_a_full_profile(load):
+    profile = load(EXAMPLE)
+    assert profile.table("env.set") == {
+        "A": "NO",
+        "B": "off",
+        "C": "0700",
+        "D": "1.10",
+        "E": "12:30",
+        "F": "null",
+        "G": "",
+    }
+    assert (profile["shm.min_free"], profile["cleanup.older_than"]) == (2**30, 600)
+    assert profile["python.abort_on_exception"] is True
+    assert profile.table("rules") == {"shm-too-small": "error", "bound-to-one-core": "off"}
+    assert profile.origin("shm.min_free").endswith("p.yaml:6")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        EXAMPLE.encode("utf-8-sig"),
+        EXAMPLE.replace("\n", "\r\n"),
+        EXAMPLE.encode("utf-16"),
+        EXAMPLE.replace("1G", "1 GiB").replace("10m", "10 min").replace("[DISPLAY]", "DISPLAY"),
+        "x-base: &b {min_free: 1G}\n" + EXAMPLE.replace("shm: {min_free: 1G}", "shm: {<<: *b}") + "mpi:\n",
+    ],
+    ids=["bom", "crlf", "utf-16", "spellings", "anchors"],
+)
+def test_forms_that_mean_the_same(load, saved):
+    assert values(load(saved)) == values(load(EXAMPLE))
+
+
+@pytest.mark.parametrize("text", ["", "# nothing\n", "---\n", "tmpdir:\nenv:\n  set:\n"])
+def test_an_empty_profile_has_the_defaults(load, text):
+    assert load(text)["tmpdir.mode"] == "auto"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\ntmpdir:\n  mod: auto", "p.yaml:3: unknown key 'tmpdir.mod'; did you mean 'tmpdir.mode'"),
+        ("shm: {}\nshm: {}", "p.yaml:2: 'shm' is repeated"),
+        ("tmpdir.mode: auto\ntmpdir: {mode: auto}", "p.yaml:2: 'tmpdir.mode' is repeated"),
+        ("tmpdir: private", "holds keys such as tmpdir.mode"),
+        ("tmpdir:\n\tmode: auto", "p.yaml:2: a tab"),
+        ("tmpdir: {mode: [a]}", "not a list"),
+        ("tmpdir: {candidates: [scratch]}", "relative path"),
+        ("shm: {min_free: lots}", "not a size"),
+        ("env: {set: {A: {b: c}}}", "takes plain values"),
+        ("env: {set: {'A=B': c}}", "not a valid variable name"),
+        ('env: {set: {A: "\\0"}}', "NUL"),
+        ("rules: {hwlocgl: off}", "did you mean 'hwloc-gl'"),
+        ("cleanup: {held_segments: ['*']}", "three fixed characters"),
+        ("version: 2\nnovelty: 1", "upgrade mpilaunch"),
+        ("extends: p.yaml", "circle"),
+        ("extends: gpu_node", "p.yaml:1: there is no profile 'gpu_node'; did you mean 'gpu-node'"),
+        ("- a", "a profile is a mapping"),
+        ("a: [", "not valid YAML"),
+        (b"\xff\x00\x01", "not a text file"),
+        ("a: " + "[" * 100, "nested too deeply"),
+        ("x-a: &a [*a]", "too large"),
+        ("x-0: &0 [a]\n" + "".join(f"x-{n + 1}: &{n + 1} [*{n}, *{n}]\n" for n in range(60)), "too large"),
+        ("#" * 1000001, "over 1 MB"),
+        ("description: !!python/object/apply:os.system [exit]", "not a list"),
+    ],
+    ids=lambda value: str(value)[:25],
+)
+def test_faults_name_their_cause(load, text, message):
+    with pytest.raises(Error) as caught:
+        load(text)
+    assert message in str(caught.value)
+
+
+def test_all_faults_are_reported_at_once(load):
+    with pytest.raises(Error) as caught:
+        load("a: 1\nshm: {min_free: x}\nb: 2")
+    assert len(caught.value.lines) == 3
+
+
+def test_lookup_order_and_extending_the_same_name(tmp_path, monkeypatch):
+    home, site = tmp_path / ".config/mpilaunch/profiles", tmp_path / "site"
+    for directory, name in ((home, "gpu-node.yml"), (site, "gpu-node.yaml"), (tmp_path, "gpu-node.yaml")):
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(
+            f"extends: gpu-node\nenv: {{set: {{WHO: {directory.name}, {directory.name}: y}}}}"
+        )
+    monkeypatch.chdir(tmp_path)
+    environ = {"HOME": str(tmp_path), "MPILAUNCH_PROFILE_PATH": f".::{site}", "MPILAUNCH_PROFILE": "gpu-node"}
+    profile = lookup.load(None, environ)
+    assert profile.table("env.set") == {"WHO": "site", "site": "y", "profiles": "y"}
+    assert profile["limits.nofile"] == 65536
+    assert lookup.load("ci", environ)["mpi.allow_root"] is True
+
+
+def test_a_later_word_on_a_variable_holds(load):
+    profile = load("env: {set: {A: 1, B: 1}}", ("env.unset", "A"), ("env.default.B", "2"))
+    assert (profile.table("env.set"), profile.table("env.default")) == ({}, {"B": "2"})
+
+
+def test_the_last_layer_that_names_a_key_wins(tmp_path):
+    dice = random.Random(1)
+    choices = {"tmpdir.mode": ["auto", "private"], "hwloc.exclude": ["gl", "a,b", "[]"], "mca.x": ["1", "NO"]}
+    for _ in range(50):
+        expected, parent = {}, "default"
+        for depth in range(dice.randint(1, 4)):
+            layer = {key: dice.choice(texts) for key, texts in choices.items() if dice.random() < 0.5}
+            path = tmp_path / f"{depth}.yaml"
+            path.write_text(f"extends: {parent}\n" + "".join(f"{key}: {text}\n" for key, text in layer.items()))
+            expected |= {key: schema.convert(key, text) for key, text in layer.items()}
+            parent = os.path.basename(path)
+        assert values(lookup.load(str(path), {})).items() >= expected.items()
