@@ -47,6 +47,7 @@ class Cluster:
         self.freezer = freezer
         self.pids = {}
         replace("/etc/hosts", "127.0.0.1 localhost\n10.77.0.1 head\n" + "".join(f"{a} {n}\n" for n, a in NODES.items()))
+        replace("/etc/ssh/ssh_config", "IdentityFile ~/key\nStrictHostKeyChecking no\nLogLevel error\nBatchMode yes\n")
         _sh("ip link add br0 type bridge; ip addr add 10.77.0.1/24 dev br0; ip link set br0 up")
         for name, address in NODES.items():
             self._boot(name, address)
@@ -93,7 +94,6 @@ class Cluster:
         _sh("mkdir -p /mnt/ssh /run/sshd; for key in host user; do ssh-keygen -qN '' -t ed25519 -f /mnt/ssh/$key; done")
         for user in USERS:
             _sh(f"install -o {user} -m 600 /mnt/ssh/user /mnt/home/{user}/key")
-        replace("/etc/ssh/ssh_config", "IdentityFile ~/key\nStrictHostKeyChecking no\nLogLevel error\nBatchMode yes\n")
         settings = "HostKey /mnt/ssh/host\nAuthorizedKeysFile /mnt/ssh/user.pub\nStrictModes no\nPidFile none\n"
         write("/mnt/ssh/config", settings)
         for name in NODES:

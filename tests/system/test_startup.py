@@ -230,7 +230,7 @@ def test_a_shell_between_launcher_and_mpilaunch_is_still_the_rank(stack):
 def test_spawning_still_works(stack, program):
     # Open MPI 4 reaches spawned ranks by TCP, and not over loopback; version 5 will not spawn as root.
     shell(
-        "ip link add a type veth peer b; ip addr add 10.77.0.1/24 dev a; ip link set a up; ip link set b up"
+        "ip link add v0 type veth peer v1; ip addr add 10.77.0.1/24 dev v0; ip link set v0 up; ip link set v1 up"
     ).succeeds()
     for launcher in ("", "mpirun -n 1"):
         bare = run(f"{launcher} python $JOBS/{program}", stack, user="alice").succeeds()
@@ -308,7 +308,10 @@ def test_under_slurm(freezer):
     for start in ("", "mpilaunch"):
         terminal, theirs = pty.openpty()
         job = Job(
-            f"srun -n 2 --pty bash -c '[ ! -t 0 ] || {start} {HELLO} >out 2>&1; exit'", stdin=theirs, **alice
+            f"srun -n 2 --pty bash -c '[ ! -t 0 ] || {start} {HELLO} >out 2>&1; exit'",
+            stdin=theirs,
+            stdout=theirs,
+            **alice,
         ).wait()
         assert (Path("out").read_text() == "rank 0 of 1 sum 1\n") == (job.status == 0) == bool(start)
         os.close(terminal)

@@ -16,10 +16,12 @@ from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.facts import disks, processes
 from mpilaunch.facts.host import Host
+from mpilaunch.facts.model import HOOK
 from mpilaunch.facts.processes import Process
 from mpilaunch.record import Job, Launch, Record
 
 _SETTLE_SECONDS = 1.0  # healthy daemons and helpers end by themselves just after their owner
+_CARRIER_SECONDS = 10.0  # other nodes are cleaning up, and Slurm kills them when the batch script ends
 _ROUNDS = 10  # ending a parent orphans its children, which are judged in the next round
 
 
@@ -57,11 +59,12 @@ def end_processes(
         doomed = [(s, v.reason if v.remove else "part of the job") for s, v in judged if v.remove or whole]
         doomed = [(s, reason) for s, reason in doomed if s.role != "helper"]
         passing = [s.process for s, v in judged if v.remove and s.role == "daemon"]
-        passing += [s.process for s in suspects if s.role == "helper" and not doomed]
+        passing += [s.process for s in suspects if s.role == "carrier" or (s.role == "helper" and not doomed)]
         passing = [each for each in passing if each.pid not in waited and not remover.dry_run]
         if passing:
             waited.update(each.pid for each in passing)
-            processes.wait_gone(passing, remover.within(4 * _SETTLE_SECONDS) / 4)
+            patience = _CARRIER_SECONDS if any(each.name in kinds.CARRIERS for each in passing) else _SETTLE_SECONDS
+            processes.wait_gone(passing, remover.within(4 * patience) / 4)
         elif doomed:
             tried.update(s.process.pid for s, _ in doomed)
             remover.end([(s.process, reason) for s, reason in doomed], uid, launch.grace)
@@ -79,16 +82,18 @@ def finish(
     survivors: list[Process] | None = None,
     pids: Iterable[int] = (),
     keep_failed: float = float("inf"),
+    is_over: bool = False,
 ) -> Remains:
     """Clean up after a job whose record the caller holds alone.
 
     A parent that saw all of the job's processes passes the survivors, which spares a search for them.
+    Only the epilog knows when a Slurm job is over: between its steps it has no process at all.
     """
     try:
         job = held.read()
     except record.Unreadable as error:
         return _keep_record(remover, held, str(error))
-    obstacle = _obstacle(job, here)
+    obstacle = _obstacle(job, here, is_over=is_over)
     if obstacle:
         return _keep_record(remover, held, obstacle)
     remains = Remains()
@@ -109,10 +114,12 @@ def _keep_record(remover: Remover, held: Record, reason: str) -> Remains:
     return Remains()
 
 
-def _obstacle(job: Job, here: Host) -> str:
+def _obstacle(job: Job, here: Host, *, is_over: bool) -> str:
     place = verdict.whereabouts(job, here)
     if place == "host":
         return "it is another host's"
+    if job.unended and job.launches[0].position == HOOK and place != "earlier boot" and not is_over:
+        return "its Slurm job has had no epilog"
     if place == "namespace" and not all(Surveyor().sees_all(os.path.dirname(path)) for path in job.directories):
         return "its job is in a PID namespace that is not visible from here"
     live = [

@@ -63,6 +63,7 @@ LAUNCHERS = (
     "pt_elastic",
 )  # how the name begins
 DAEMONS = ("orted", "prte", "prted", "hydra_pmi_proxy", "orte-dvm", "orte-server")
+CARRIERS = ("srun", "ssh")  # mpirun starts its daemons through these, and may end just before they do
 DEATH_PIPE_OPTIONS = ("--singleton-died-pipe", "--keepalive")
 LINK_ARGUMENTS = ("orte_hnp_uri", "prte_hnp_uri", "--control-port", "--usize")
 LOCAL_PROXY_VARIABLES = ("HYDI_CONTROL_FD", "HYDRA_BSTRAP_UPSTREAM_FD")

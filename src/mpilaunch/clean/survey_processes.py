@@ -19,7 +19,7 @@ _CONNECT_SECONDS = 60  # a daemon that is younger may not have reached its launc
 
 class Suspect(NamedTuple):
     process: Process
-    role: str  # daemon, dvm, rank, worker, helper or other
+    role: str  # daemon, dvm, rank, worker, helper, carrier or other
     adopted: bool = False  # its parent is dead
     lifeline: bool | None = None  # a daemon's pipe or link to its owner; None if that is unknown
     has_children: bool = False
@@ -60,6 +60,8 @@ def examine(census: Census, process: Process, *, adopted: bool, stderr: str = ""
         or any(words in line for words in kinds.HELPER_ARGUMENTS)
     ):
         role = "helper"
+    elif process.name in kinds.CARRIERS and any(f"{name} " in " ".join(argv) for name in kinds.DAEMONS):
+        role = "carrier"
     elif _is_worker(process, line):
         role = "worker"
     elif _is_rank(census, process, stderr):

@@ -30,11 +30,12 @@ OPTIONS = (
     options.HELP,
 )
 _RANK_COUNTS = tuple(Option(name, "N", "") for name in ("-n", "-np", "--np"))
+_FORWARDED = Option("--forwarded", "PAYLOAD", "")
 _NEED_A_PARENT = ("--timeout", "--fail-on-leak")
 _SHORTHANDS = {"--verify": "verify.mode", "--grace": "cleanup.grace"}
 USAGE = f"""\
 usage: mpilaunch [run] [OPTIONS] [--] COMMAND [ARG...]
-       mpilaunch clean | ps | profile      (each has its own --help)
+       mpilaunch clean | ps | profile | slurm      (each has its own --help)
 
 Run an MPI or distributed-training job so that it starts right and leaves nothing behind.
 
@@ -46,7 +47,11 @@ Run an MPI or distributed-training job so that it starts right and leaves nothin
 
 def main(words: list[str], environ: dict[str, str]) -> int:
     helpers.fill_standard_descriptors()
-    given, argv = options.parse(words, OPTIONS + _RANK_COUNTS)
+    given, argv = options.parse(words, (*OPTIONS, *_RANK_COUNTS, _FORWARDED))
+    if "--forwarded" in given and argv:
+        from mpilaunch.cli import forwarded
+
+        return forwarded.main(given["--forwarded"][-1], argv, environ)
     if "--help" in given or "--version" in given:
         print(USAGE if "--help" in given else f"mpilaunch {__version__}")
         return 0
@@ -64,7 +69,11 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         fail_on_leak="--fail-on-leak" in given,
         verbosity=report.VERBOSE if "--verbose" in given else report.QUIET if "--quiet" in given else report.NORMAL,
     )
-    return _dry_run(request, as_json="--json" in given) if "--dry-run" in given else launch.run(request)
+    return (
+        _dry_run(request, as_json="--json" in given)
+        if "--dry-run" in given
+        else launch.run(request, become.take_signals())
+    )
 
 
 def _check(given: Given, argv: list[str]) -> None:
@@ -108,7 +117,7 @@ def _dry_run(request: launch.Request, *, as_json: bool) -> int:
     facts, plan, findings = judged
     if as_json:
         render.document(
-            command=request.argv,
+            command=plan.argv,
             profile=request.profile.name,
             position=facts.position,
             changes=[change._asdict() for change in plan.changes.values()],

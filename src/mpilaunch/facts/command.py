@@ -16,6 +16,7 @@ class Option(NamedTuple):
     name: str
     values: tuple[str, ...]
     words: tuple[str, ...]  # as typed
+    at: int
 
 
 class Program(NamedTuple):
@@ -120,7 +121,7 @@ def _options(
         if name in ("env", "genv") and count and at + 1 < end and "=" in argv[at + 1]:
             count = 1  # Hydra takes both `-env A B` and `-env A=B`
         words = argv[at : min(at + 1 + count, end)]
-        found.append(Option(name, (value,) if equals else words[1:], words))
+        found.append(Option(name, (value,) if equals else words[1:], words, at))
         at += len(words)
     return found, at
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from mpilaunch import linux
 
@@ -42,6 +43,20 @@ def shebang(path: str) -> list[str]:
     return [os.fsdecode(word) for word in line[2:].split(b" ") if word] if line.startswith(b"#!") else []
 
 
+def not_roots(path: str) -> str:
+    """The first part of path, as written or as resolved, that someone other than root can change."""
+    for part in (os.path.abspath(path), os.path.realpath(path)):
+        while part != "/":
+            with suppress(FileNotFoundError):
+                found = os.stat(part)
+                is_open = found.st_mode & (0o022 if found.st_gid else 0o002)
+                # In a sticky directory others can add entries, but not replace root's.
+                if found.st_uid or (is_open and not (found.st_mode & stat.S_ISVTX and part != path)):
+                    return part
+            part = os.path.dirname(part)
+    return ""
+
+
 def visible_text(argv: Sequence[str], programs: Sequence[Sequence[str]], environ: Mapping[str, str]) -> str:
     """The command line and the scripts that it names: the only hints of what the job will do later."""
     parts = [" ".join(argv)]
@@ -49,5 +64,6 @@ def visible_text(argv: Sequence[str], programs: Sequence[Sequence[str]], environ
         path = which(words[0], environ)
         scripts = [path] if shebang(path) else []
         scripts += [word for word in words[1:4] if word.endswith(_SCRIPT_ENDINGS) or shebang(word)][:1]
-        parts += [os.fsdecode(head(script, _SCRIPT_BYTES)) for script in scripts]
+        lines = (line for script in scripts for line in os.fsdecode(head(script, _SCRIPT_BYTES)).split("\n"))
+        parts += [line for line in lines if not line.lstrip().startswith("#")]
     return "\n".join(parts)

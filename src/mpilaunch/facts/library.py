@@ -20,7 +20,7 @@ _LIBRARY = r"libmpi(?:ch|_abi|_cray|_gnu\w*|_intel\w*|_ibm)?(?:-[0-9a-f]+)?\.so"
 _LOOKUP_VARIABLES = ("PATH", "LD_", "PYTHON", "MPI4PY_", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_", "PIXI_", "HOME")
 _LOOKUP_FILES = ("/etc/ld.so.cache", "/etc/alternatives")
 _PROJECT_FILES = ("pyproject.toml", "uv.lock", "pixi.toml", "pixi.lock", "poetry.lock", ".python-version")
-_COMPANIONS = {"openmpi": ("orted", "prted", "ompi_info"), "hydra": ("hydra_pmi_proxy",)}
+_COMPANIONS = {"orte": "orted", "prte": "prted", "hydra": "hydra_pmi_proxy"}
 _VENDORS = (
     ("Open MPI", r"Open MPI v(\d+)"),
     ("Intel MPI", r"Intel\(R\) MPI Library (\d+)"),
@@ -148,12 +148,11 @@ def _is_plain(vendor: str, major: int, path: str, version: str, loaded: list[str
 
 
 def launcher_kind(path: str) -> str:
-    """Whose mpirun this is, from what lies beside it."""
+    """Whose mpirun this is, from its real name or the daemon beside it."""
     directory, name = os.path.split(os.path.realpath(path))
-    if name in ("orterun", "prte", "prterun") or name.endswith(".openmpi"):
-        return "openmpi"
-    beside = {kind for kind, names in _COMPANIONS.items() for each in names if os.path.exists(f"{directory}/{each}")}
-    return "hydra" if "hydra" in name else beside.pop() if len(beside) == 1 else ""
+    named = [kind for kind in _COMPANIONS if kind in name]
+    beside = [kind for kind, companion in _COMPANIONS.items() if os.path.exists(f"{directory}/{companion}")]
+    return named[0] if named else beside[0] if len(beside) == 1 else ""
 
 
 def _own_launcher(vendor: str, path: str) -> str:

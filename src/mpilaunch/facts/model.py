@@ -17,7 +17,9 @@ from mpilaunch.facts.slurm import Plugins
 from mpilaunch.facts.targets import Target
 
 # Words in a script which suggest that part of the job will run where this node's paths are missing.
-_TRAVEL_WORDS = ("srun", "--host", "-host", " -H ", "machinefile", *launchers.SUBMITTERS)
+_SPREAD_WORDS = ("srun", "ssh", "-host", " -H ", "machinefile")
+_SUBMIT_WORDS = ("sbatch", "salloc", "qsub", "bsub", "submitit")
+HOOK = "slurm"  # the position of Slurm's task prolog
 
 
 class Subject(NamedTuple):
@@ -44,11 +46,14 @@ class Facts(NamedTuple):
     expect: int | None = None  # --expect; a singleton is 1
     subjects: tuple[Subject, ...] = ()
     plugins: Plugins = Plugins()
-    mpirun: str = ""  # whose it is: "openmpi", "hydra" or unknown
+    mpirun: str = ""  # whose it is: "orte" (Open MPI 4), "prte" (5), "hydra" or unknown
+    role: str = ""  # "rank" or "daemon" if the first node started this launch, or HOOK
+    wrapper: str = ""  # mpilaunch's own command, for other nodes
+    unfound: tuple[int, ...] = ()  # where the launcher's programs begin that PATH does not lead to
 
     @property
     def position(self) -> str:
-        return position(self.command, self.place)
+        return self.role if self.role in ("daemon", HOOK) else position(self.command, self.place)
 
     @property
     def size(self) -> int | None:
@@ -66,7 +71,7 @@ class Facts(NamedTuple):
         if self.command.family == "srun":
             return self.plugins.chosen or environ.get("SLURM_MPI_TYPE") or self.plugins.default
         if self.command.launcher:
-            return self.mpirun
+            return "openmpi" if self.mpirun in ("orte", "prte") else self.mpirun
         if self.place.launcher != "srun":
             return self.place.launcher
         plugin = {("pmix",): "pmix", ("pmi",): "pmi2", (): "none"}.get(self.place.protocols, "")
@@ -87,12 +92,25 @@ class Facts(NamedTuple):
         elsewhere = self.command.container or self.command.submits or self.spans_nodes
         return not elsewhere and self.command.family not in launchers.REMOTE_FAMILIES
 
-    def may_travel(self, containers: list[str]) -> bool:
-        """More cautious than stays_here, for settings that do harm where they do not belong."""
-        if not self.stays_here or (self.position != "rank" and host.spans_nodes(self.environ)):
-            return True
-        scripts = self.text if not self.command.launcher else self.text.partition("\n")[2]
-        return any(word in scripts for word in (*_TRAVEL_WORDS, *launchers.CONTAINERS, *containers))
+    @property
+    def _scripts(self) -> str:
+        """A launcher's own words have been parsed, so only what it starts is left to guess from."""
+        return self.text.partition("\n")[2] if self.command.launcher or self.position == "daemon" else self.text
+
+    @property
+    def may_submit(self) -> bool:
+        return any(word in self._scripts for word in _SUBMIT_WORDS)
+
+    @property
+    def may_spread(self) -> bool:
+        """More cautious than spans_nodes, for settings that do harm on another node."""
+        if self.position in ("rank", "daemon"):
+            return False
+        is_hinted = any(word in self._scripts for word in _SPREAD_WORDS)
+        return self.position == HOOK or self.spans_nodes or host.spans_nodes(self.environ) or is_hinted
+
+    def mentions_container(self, more: list[str]) -> bool:
+        return self.command.container or any(word in self._scripts for word in (*launchers.CONTAINERS, *more))
 
 
 def position(command: Command, place: Place) -> str:

@@ -22,27 +22,32 @@ class Plugins(NamedTuple):
 
 def gather(command: Command, environ: Mapping[str, str], cache: Cache, seconds: float) -> Plugins:
     srun = files.which(command.head.argv[0], environ)
-    prefix = os.path.dirname(os.path.dirname(os.path.realpath(srun)))
-    paths = [environ.get("SLURM_CONF", ""), f"{prefix}/etc/slurm.conf", *_CONFIGURATIONS]
-    configuration = next(filter(os.path.isfile, paths), "")
+    path = configuration(srun, environ)
 
     def ask() -> tuple[list[str], Iterable[str] | None]:
         listing = library.output_of([srun, "--mpi=list"], environ, seconds) or ""
         names = re.findall(r"^(?:srun:)?\s+(\w+)$", listing, re.MULTILINE)
-        return names, [srun, configuration] if names else None
+        return names, [srun, path] if names else None
 
     return Plugins(
         chosen=command.value("mpi") or environ.get("SLURM_MPI_TYPE", ""),
-        default=(_default(configuration) or "none") if configuration else "",
-        offered=tuple(cache.ask(["plugins", os.path.abspath(srun), configuration], ask, seconds)),
+        default=(setting(path, "MpiDefault").rpartition("/")[2].lower() or "none") if path else "",
+        offered=tuple(cache.ask(["plugins", os.path.abspath(srun), path], ask, seconds)),
     )
 
 
-def _default(path: str, depth: int = 0) -> str:
+def configuration(srun: str, environ: Mapping[str, str]) -> str:
+    prefix = os.path.dirname(os.path.dirname(os.path.realpath(srun or "/usr/bin/srun")))
+    return next(
+        filter(os.path.isfile, [environ.get("SLURM_CONF", ""), f"{prefix}/etc/slurm.conf", *_CONFIGURATIONS]), ""
+    )
+
+
+def setting(path: str, key: str, depth: int = 0) -> str:
     found = ""
     text = os.fsdecode(files.head(path, 2**22))
-    for setting, include in re.findall(r"^\s*(?:MpiDefault\s*=\s*([\w/]+)|Include\s+(\S+))", text, re.I | re.M):
+    for value, include in re.findall(rf"^[ \t]*(?:{key}[ \t]*=[ \t]*([^\s#]+)|Include\s+(\S+))", text, re.I | re.M):
         if include and depth < 4:
-            found = _default(os.path.join(os.path.dirname(path), include), depth + 1) or found
-        found = setting.rpartition("/")[2].lower() or found
+            found = setting(os.path.join(os.path.dirname(path), include), key, depth + 1) or found
+        found = value or found
     return found

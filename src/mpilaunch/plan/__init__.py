@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from mpilaunch.facts.model import Facts
-from mpilaunch.plan import directories, environment, hwloc, limits, mca, places, ranks, tmpdir
+from mpilaunch.plan import directories, environment, hwloc, limits, mca, nodes, places, ranks, tmpdir
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 
 
 def make(facts: Facts, profile: Profile) -> Plan:
     plan = environment.begin(facts.environ, facts.undone, facts.place, facts.command, profile)
+    plan.argv = list(facts.command.argv)
     ranks.repair(plan, facts, profile)
     mca.from_profile(plan, facts, profile)
     tmpdir.choose(plan, facts, profile)
+    nodes.reach(plan, facts, profile)
     directories.session(plan, facts, profile)
     directories.segments(plan, facts, profile)
     plan.home = places.home(facts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mpilaunch.facts.disks import SHM
-from mpilaunch.facts.model import Facts
+from mpilaunch.facts.model import HOOK, Facts
 from mpilaunch.plan import mca, places
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
@@ -16,7 +16,14 @@ _BACKING_VARIABLES = ("UCX_POSIX_DIR",)
 
 def session(plan: Plan, facts: Facts, profile: Profile) -> None:
     candidates = profile["session_dir.candidates"]
-    if not candidates or not places.may_own(facts) or not mca.is_free(plan, facts, _SESSION):
+    is_mpirun = facts.mpirun in ("orte", "prte") and facts.host.supervised and not facts.command.container
+    if not candidates or not (places.may_own(facts) or (is_mpirun and facts.spans_nodes)):
+        return
+    if facts.position == HOOK and any(each.kind == "tmp" for each in plan.directories):
+        return  # Open MPI will use that, and there is no variable to travel
+    travels = facts.may_spread or facts.position == "daemon"
+    names = [_SESSION, "orte_top_session_dir"] + ["orte_local_tmpdir_base"] * travels
+    if not all(mca.is_free(plan, facts, name) for name in names):
         return
     disk, faults = places.first_fit(plan.environ, facts, candidates, profile["session_dir.min_free"], local=True)
     if not disk:
@@ -25,7 +32,16 @@ def session(plan: Plan, facts: Facts, profile: Profile) -> None:
         return
     origin = profile.origin("session_dir.candidates")
     path = places.own(plan, facts, disk, "session", "Open MPI's session directory", origin)
-    mca.put(plan, facts, _SESSION, path, "a session directory of the job's own", origin, local=True)
+    reason = "a session directory of the job's own"
+    if not travels:
+        mca.put(plan, facts, _SESSION, path, reason, origin, local=True)
+        return
+    # The usual parameter would have every daemon create this node's directory, and leave it behind.
+    # Version 5 can set it for one side alone. Version 4 cannot, but removes a top directory itself.
+    side = "remote" if facts.position == "daemon" else "local"
+    plan.set(f"PRTE_MCA_prte_{side}_tmpdir_base", path, reason, origin, local=True)
+    if disk.path == "/tmp" or facts.position == "daemon":
+        plan.set("OMPI_MCA_orte_top_session_dir", path, reason, origin, local=True)
 
 
 def segments(plan: Plan, facts: Facts, profile: Profile) -> None:
@@ -38,7 +54,9 @@ def segments(plan: Plan, facts: Facts, profile: Profile) -> None:
     candidates = [profile["shm.dir"]] if profile["shm.dir"] else profile["session_dir.candidates"]
     disk, faults = places.first_fit(plan.environ, facts, candidates, needed, local=True)
     evidence = [f"{SHM}: {problem}"] if problem else []
-    if facts.may_travel(profile["commands.containers"]):
+    if facts.command.launcher and plan.argv != list(facts.command.argv):
+        return  # each node's ranks judge their own
+    if not places.may_own(facts) or facts.may_spread or facts.mentions_container(profile["commands.containers"]):
         disk, faults = None, ["another node or a container may lack any other directory"]
     if not disk:
         message = "shared memory may run out" if problem else "shm.dir is not used"

@@ -36,6 +36,7 @@ class Plan:
     def __init__(self, environ: dict[str, str]) -> None:
         self._original = environ
         self.environ = dict(environ)
+        self.argv: list[str] = []
         self.changes: dict[str, Change] = {}
         self.directories: list[Directory] = []
         self.limits: list[Limit] = []

@@ -13,6 +13,7 @@ _RENAMED = (
     ("btl_vader_", "btl_sm_", _OMPI),
     ("orte_", "prte_", _PRTE),
     ("plm_rsh_", "plm_ssh_", _PRTE),
+    ("odls_base_", "odls_base_", _PRTE),
     ("plm_slurm_", "plm_slurm_", _PRTE),
     ("oob_tcp_if_", "prte_if_", _PRTE),
     ("hwloc_base_binding_policy", "hwloc_default_binding_policy", _PRTE),
@@ -61,7 +62,7 @@ def _rivals(name: str) -> list[str]:
     return [spelling for rival in rivals for spelling in _names(rival)]
 
 
-def _current(plan: Plan, facts: Facts, name: str) -> str | None:
+def current(plan: Plan, facts: Facts, name: str) -> str | None:
     for variable, spelling in _spellings(name).items():
         if spelling in facts.mca:
             return facts.mca[spelling].value
@@ -73,18 +74,18 @@ def _current(plan: Plan, facts: Facts, name: str) -> str | None:
 def _has_rival(plan: Plan, facts: Facts, name: str) -> bool:
     """A script's own mpirun line counts: Open MPI would stop there just the same."""
     return any(
-        _current(plan, facts, rival) is not None or (f" {rival} " if rival == "-x" else rival) in facts.text
+        current(plan, facts, rival) is not None or (f" {rival} " if rival == "-x" else rival) in facts.text
         for rival in _rivals(name)
     )
 
 
 def is_free(plan: Plan, facts: Facts, name: str) -> bool:
-    return _current(plan, facts, name) is None and not _has_rival(plan, facts, name)
+    return current(plan, facts, name) is None and not _has_rival(plan, facts, name)
 
 
 def put(plan: Plan, facts: Facts, name: str, value: str, reason: str, origin: str, *, local: bool = False) -> None:
     """Set a parameter unless the user has. Two lists of exclusions are merged."""
-    theirs = _current(plan, facts, name)
+    theirs = current(plan, facts, name)
     if theirs is not None:
         if not (theirs.startswith("^") and value.startswith("^")):
             return

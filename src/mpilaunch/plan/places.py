@@ -94,4 +94,4 @@ def own(plan: Plan, facts: Facts, disk: Disk, kind: str, reason: str, origin: st
 
 
 def may_own(facts: Facts) -> bool:
-    return facts.host.supervised and facts.stays_here
+    return facts.host.supervised and facts.stays_here and not facts.may_submit

@@ -82,7 +82,7 @@ def _reach_srun(plan: Plan, facts: Facts) -> None:
 
 def repair(plan: Plan, facts: Facts, profile: Profile) -> None:
     _reach_srun(plan, facts)
-    if not facts.has_ssh and facts.stays_here and facts.position != "rank":
+    if not facts.has_ssh and facts.stays_here and facts.position in ("singleton", "launcher"):
         agents = ("plm", "plm_rsh_agent", "orte_rsh_agent")
         if all(mca.is_free(plan, facts, name) and f"{name} " not in facts.text for name in agents):
             reason = "there is no ssh, and one node needs none"
@@ -92,6 +92,9 @@ def repair(plan: Plan, facts: Facts, profile: Profile) -> None:
             plan.default(name, "1", "the profile allows root", profile.origin("mpi.allow_root"))
     if profile["mpi.oversubscribe"]:
         _oversubscribe(plan, facts, profile.origin("mpi.oversubscribe"))
+    if profile["mpi.term_wait"]:
+        seconds = str(max(1, round(profile["mpi.term_wait"])))
+        mca.put(plan, facts, "odls_base_sigkill_timeout", seconds, "time to save", profile.origin("mpi.term_wait"))
     if profile["python.abort_on_exception"] and not facts.command.container:
         paths = plan.environ["PYTHONPATH"].split(":") if plan.environ.get("PYTHONPATH") else []
         if files.INJECTED not in paths:

@@ -7,7 +7,7 @@ import os
 from mpilaunch import homes
 from mpilaunch.facts import host
 from mpilaunch.facts.disks import Disk
-from mpilaunch.facts.model import Facts
+from mpilaunch.facts.model import HOOK, Facts
 from mpilaunch.plan import places
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
@@ -18,6 +18,8 @@ _RAY_MAX_LENGTH = 39  # Ray adds up to 68 bytes, and a socket's path holds 107
 
 def choose(plan: Plan, facts: Facts, profile: Profile) -> None:
     variable = places.chosen(plan.environ)
+    if facts.position == HOOK and plan.environ.get(variable) == "/tmp":  # Slurm's own default
+        variable = ""
     rejected = []
     if variable:
         disk = facts.disks[plan.environ[variable]]
@@ -73,7 +75,8 @@ def _shorten(plan: Plan, facts: Facts, profile: Profile, path: str, *, shared: b
         return
     base, obstacle = _link_base(plan, facts, limit, shared=shared)
     if not base:
-        if length > limit:
+        # Under a launcher that spans nodes, each node's ranks get a link of their own.
+        if length > limit and (shared or not (facts.wrapper and profile["nodes.wrap"])):
             message = f"TMPDIR has {length} bytes, over the {limit} that Unix sockets leave room for"
             plan.findings.append(finding("tmpdir-too-long", "warning", message, f"no short link: {obstacle}"))
         return

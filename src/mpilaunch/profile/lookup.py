@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from mpilaunch.errors import Error
+from mpilaunch.facts import files
 from mpilaunch.profile import schema
 from mpilaunch.profile.model import Profile, Setting
 from mpilaunch.text import suggestion
@@ -45,10 +46,16 @@ def available(environ: Mapping[str, str]) -> dict[str, list[str]]:
     return found
 
 
-def load(chosen: str | None, environ: Mapping[str, str], overrides: Iterable[tuple[str, str, str]] = ()) -> Profile:
-    """Overrides are (key, text, origin)."""
+def load(
+    chosen: str | None,
+    environ: Mapping[str, str],
+    overrides: Iterable[tuple[str, str, str]] = (),
+    *,
+    trusted: bool = False,
+) -> Profile:
+    """Overrides are (key, text, origin). Trusted accepts only files that nobody but root can change."""
     name = chosen or environ.get("MPILAUNCH_PROFILE") or "default"
-    settings = _resolve(name, "" if chosen else "MPILAUNCH_PROFILE: ", environ, [])
+    settings = _resolve(name, "" if chosen else "MPILAUNCH_PROFILE: ", environ, [], trusted)
     for key, text, origin in overrides:
         try:
             if key in ("extends", "version"):
@@ -59,13 +66,15 @@ def load(chosen: str | None, environ: Mapping[str, str], overrides: Iterable[tup
     return Profile(name, settings)
 
 
-def _resolve(name: str, asker: str, environ: Mapping[str, str], chain: list[str]) -> dict[str, Setting]:
+def _resolve(name: str, asker: str, environ: Mapping[str, str], chain: list[str], trusted: bool) -> dict[str, Setting]:
     path = _find(name, asker, environ, chain)
+    if trusted and files.not_roots(path):
+        raise Error(f"{asker}others can change {files.not_roots(path)}; a hook's profile must be root's alone")
     settings = _read(path, asker)
     parent = settings.get("extends")
     if not parent:
         return settings
-    inherited = _resolve(parent.value, f"{parent.origin}: ", environ, [*chain, path])
+    inherited = _resolve(parent.value, f"{parent.origin}: ", environ, [*chain, path], trusted)
     inherited.pop("description", None)
     return _overlay(inherited, settings)
 
@@ -78,8 +87,12 @@ def _overlay(base: dict[str, Setting], top: dict[str, Setting]) -> dict[str, Set
     return {key: setting for key, setting in base.items() if key not in outdated} | top
 
 
+def is_path(name: str) -> bool:
+    return "/" in name or name.endswith(_ENDINGS)
+
+
 def _find(name: str, asker: str, environ: Mapping[str, str], chain: list[str]) -> str:
-    if "/" in name or name.endswith(_ENDINGS):
+    if is_path(name):
         paths = [os.path.join(os.path.dirname(chain[-1]) if chain else "", os.path.expanduser(name))]
     else:
         paths = [f"{directory}/{name}{ending}" for directory in directories(environ) for ending in _ENDINGS]

@@ -31,7 +31,9 @@ KEYS = {
         "Where no TMPDIR is chosen: use a candidate, or make a directory in it.",
     ),
     "tmpdir.candidates": Key(
-        PATH.as_list(), ["$SLURM_TMPDIR", "/tmp", "/var/tmp", "/dev/shm"], "Tried in order for TMPDIR."
+        PATH.as_list(),
+        ["$SLURM_TMPDIR", "$FLUX_JOB_TMPDIR", "$__LSF_JOB_TMPDIR__", "/tmp", "/var/tmp", "/dev/shm"],
+        "Tried in order for TMPDIR.",
     ),
     "tmpdir.min_free": Key(SIZE, 2**20, "With less free space a directory counts as full, even a chosen one."),
     "tmpdir.max_length": Key(NUMBER, 73, "A TMPDIR of more bytes is reached through a short link."),
@@ -49,6 +51,8 @@ KEYS = {
     "hwloc.exclude": Key(values.COMPONENT.as_list(), ["gl"], "hwloc components to switch off."),
     "mpi.allow_root": Key(BOOLEAN, False, "Let Open MPI's mpirun run as root."),
     "mpi.oversubscribe": Key(BOOLEAN, False, "Allow more Open MPI ranks than cores; ranks yield when idle."),
+    "mpi.term_wait": Key(DURATION, None, "How long Open MPI's mpirun waits between TERM and KILL for its ranks."),
+    "nodes.wrap": Key(BOOLEAN, True, "Start mpilaunch on the job's other nodes too."),
     "python.abort_on_exception": Key(BOOLEAN, False, "An uncaught exception in an mpi4py rank aborts the job."),
     "mca": Key(TEXT, None, "Open MPI parameters, in the spelling of version 4 or 5.", values.PARAMETER),
     "env.set": Key(TEXT, None, "Variables that override the user's.", values.VARIABLE),

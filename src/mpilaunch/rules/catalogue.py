@@ -43,6 +43,10 @@ RULES = {
         "A minimal MPI program fails in the job's environment.",
         "correct what MPI's own message names; --verify never runs the job regardless",
     ),
+    "nodes-unwrapped": Rule(
+        "mpilaunch cannot put itself in front of the ranks on other nodes, so they get no policies and no clean-up.",
+        "put mpilaunch inside the launcher, as in `srun mpilaunch PROGRAM`",
+    ),
     "run-as-root": Rule(
         "Open MPI's mpirun refuses to run as root.",
         "run as an ordinary user, or add --profile container or --set mpi.allow_root=true",

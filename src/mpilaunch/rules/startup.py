@@ -83,7 +83,7 @@ def _mismatch(facts: Facts, subject: Subject, library: Library, starter: str) ->
         fix = f"run: {shell_line(words)}"
     elif wanted in facts.plugins.offered:
         argv, option = list(facts.command.argv), facts.command.option("mpi")
-        at = argv.index(option.words[0]) if option else len(argv) - len(facts.command.head.argv) + 1
+        at = option.at if option else len(argv) - len(facts.command.head.argv) + 1
         argv[at : at + len(option.words if option else ())] = [f"--mpi={wanted}"]
         fix = f"run: {shell_line(['mpilaunch', *argv])}"
     else:

@@ -10,28 +10,36 @@ from mpilaunch import marker, record, text
 from mpilaunch.cache import Cache
 from mpilaunch.facts import command, disks, files, host, launchers, library, mca, rank, slurm, targets
 from mpilaunch.facts.host import Host
-from mpilaunch.facts.model import Facts, Subject, position
+from mpilaunch.facts.model import HOOK, Facts, Subject, position
 from mpilaunch.plan import environment, places
 from mpilaunch.profile.model import Profile
 
 
 def gather(
-    argv: list[str], environ: dict[str, str], profile: Profile, expect: int | None, *, contested: bool, dry_run: bool
+    argv: list[str],
+    environ: dict[str, str],
+    profile: Profile,
+    *,
+    expect: int | None = None,
+    role: str = "",
+    job: str = "",
+    contested: bool = False,
+    dry_run: bool = False,
 ) -> Facts:
     """Contested means that the usual names were taken from under us, so fresh ones are wanted."""
     here = host.gather()
     parsed = command.parse(argv, launcher_table(profile))
-    place = rank.gather(environ) if here.supervised else rank.locate(environ)
+    # A daemon and a hook have a task's variables, but are no rank.
+    place = (
+        rank.Place() if role in ("daemon", HOOK) else rank.gather(environ) if here.supervised else rank.locate(environ)
+    )
     is_rank = position(parsed, place) == "rank"
-    outer = _outer_jobs(environ, here)
-    undone = marker.replaced(environ)
-    if outer:
-        # Part of a live job: its TMPDIR may hold staged data. Only the session directory is not shared.
-        undone = {name: pair for name, pair in undone.items() if name.endswith("_tmpdir_base") and not is_rank}
+    outer = _outer_jobs(environ, here) if role != HOOK else []
+    undone = _undone(environ, is_rank=is_rank, role=role) if outer else marker.replaced(environ)
     given = environment.begin(environ, undone, place, parsed, profile).environ
     mounts = disks.mounts()
     facts = Facts(
-        job=_job_id(place.key if is_rank and not contested else "", here),
+        job=job or _job_id(place.key if is_rank and not contested else "", here),
         environ=environ,
         outer=outer,
         undone=undone,
@@ -44,7 +52,14 @@ def gather(
         has_ssh=any(files.which(agent, given) for agent in ("ssh", "rsh")),
         user=_user(given) if profile["tmpdir.mode"] == "private" else "",
         expect=expect,
+        role=role,
     )
+    if parsed.family == "mpirun" and not parsed.head.selectors:
+        facts = facts._replace(mpirun=library.launcher_kind(files.which(parsed.head.argv[0], given)))
+    if parsed.family == "srun" or (parsed.family == "mpirun" and facts.spans_nodes):
+        words = {program.at: argv[program.at] for program in parsed.programs if program.argv}
+        unfound = tuple(at for at, word in words.items() if "/" not in word and not files.which(word, given))
+        facts = facts._replace(wrapper=_wrapper(), unfound=unfound)
     if profile["verify.mode"] == "never" or not here.supervised:
         return facts
     return _with_programs(facts, given, Cache(places.home(facts), writable=not dry_run), profile)
@@ -72,8 +87,6 @@ def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile:
     facts = facts._replace(subjects=tuple(subjects))
     if parsed.family == "srun" and any(each.library for each in subjects):
         return facts._replace(plugins=slurm.gather(parsed, {**environ, **dict(parsed.head.variables)}, cache, seconds))
-    if parsed.family == "mpirun" and not parsed.head.selectors:
-        return facts._replace(mpirun=library.launcher_kind(files.which(parsed.head.argv[0], environ)))
     return facts
 
 
@@ -83,6 +96,25 @@ def launcher_table(profile: Profile) -> launchers.Table:
         profile.table("commands.prefixes"),
         profile["commands.containers"],
     )
+
+
+def _wrapper() -> str:
+    """The installed command, by the real path that other nodes are likeliest to share."""
+    is_script = os.path.basename(sys.argv[0]) == "mpilaunch"
+    path = os.path.realpath(sys.argv[0]) if is_script else os.path.join(sys.prefix, "bin", "mpilaunch")
+    return path if os.access(path, os.X_OK) else ""
+
+
+def _undone(environ: dict[str, str], *, is_rank: bool, role: str) -> marker.Replaced:
+    """A launch inside a live job keeps that job's values, since its TMPDIR may hold staged data."""
+    undone = {}
+    for name, (ours, theirs) in marker.replaced(environ).items():
+        is_outers_own = name.endswith(("_tmpdir_base", "_session_dir", "_launch_agent", "_EXTRA_ARGS")) and not is_rank
+        # The first node could not give its launcher a private one, so its choice was only a stand-in.
+        is_stand_in = name == "TMPDIR" and role and "/mpilaunch-" not in (ours or "")
+        if is_outers_own or is_stand_in:
+            undone[name] = (ours, theirs)
+    return undone
 
 
 def _outer_jobs(environ: dict[str, str], here: Host) -> list[str]:

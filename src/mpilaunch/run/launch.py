@@ -34,6 +34,7 @@ class Request(NamedTuple):
     timeout: float | None = None
     fail_on_leak: bool = False
     verbosity: int = report.NORMAL
+    role: str = ""  # if the first node started this launch
 
 
 class Judged(NamedTuple):
@@ -50,7 +51,13 @@ def judge(request: Request, *, contested: bool = False, dry_run: bool = False) -
     """A dry run changes nothing, and so cannot try MPI's start-up."""
     profile = request.profile
     facts = inspection.gather(
-        request.argv, request.environ, profile, request.expect, contested=contested, dry_run=dry_run
+        request.argv,
+        request.environ,
+        profile,
+        expect=request.expect,
+        role=request.role,
+        contested=contested,
+        dry_run=dry_run,
     )
     plan = planning.make(facts, profile)
     become.locate(request.argv[0], plan.environ)
@@ -64,14 +71,15 @@ def judge(request: Request, *, contested: bool = False, dry_run: bool = False) -
     from mpilaunch.run import probe
 
     def start(argv: list[str], environ: dict[str, str]) -> int:
-        return run(Request(argv, environ, probe.profile_for_trial(profile), verbosity=report.QUIET))
+        return run(
+            Request(argv, environ, probe.profile_for_trial(profile), verbosity=report.QUIET), become.take_signals()
+        )
 
     return weighed(found + probe.verify(facts, plan.environ, profile, Cache(plan.home), start))
 
 
-def run(request: Request) -> int:
+def run(request: Request, signals: become.Signals) -> int:
     """Return the exit status, or minus the signal to die of. With --exec, return only on failure."""
-    signals = become.take_signals()
     here = host.gather()
     if here.supervised:
         # First, since a dead job's files may be why a directory is full.
@@ -81,15 +89,18 @@ def run(request: Request) -> int:
     if request.verbosity == report.VERBOSE and not (facts.position == "rank" and facts.place.info.local_rank):
         say(*report.plan_lines(facts, plan, request.profile.name))
     report.findings(judged.findings, facts, plan.home, request.verbosity)
+    if judged.refused and request.role:
+        raise Error("this node is unfit")
     if judged.refused:
         return REFUSED
     if not prepared:
-        become.become(request.argv, plan.environ, signals, plan.limits)
+        become.become(plan.argv, plan.environ, signals, plan.limits)
     needs_parent = request.timeout is not None or request.fail_on_leak
     # With a parent between Hydra and a rank, a rank's exit status can turn into 9.
-    if request.exec or (facts.position == "rank" and facts.place.launcher == "hydra" and not needs_parent):
-        watcher.start(prepared, detach=True)
-        become.become(request.argv, plan.environ, signals, plan.limits)
+    under_hydra = facts.position == "rank" and facts.place.launcher == "hydra" and not needs_parent
+    if request.exec or under_hydra:
+        watcher.start(prepared, detach=True, hold_stderr=under_hydra)
+        become.become(plan.argv, plan.environ, signals, plan.limits)
     return _supervise(request, plan, prepared, signals)
 
 
@@ -116,7 +127,7 @@ def _prepare(request: Request) -> tuple[Judged, Prepared | None]:
 def _supervise(request: Request, plan: Plan, prepared: Prepared, signals: become.Signals) -> int:
     def become_job() -> int:
         try:
-            become.become(request.argv, plan.environ, signals, plan.limits)
+            become.become(plan.argv, plan.environ, signals, plan.limits)
         except Error as error:
             say(*error.lines)
             return error.status or REFUSED

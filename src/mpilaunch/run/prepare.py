@@ -13,10 +13,10 @@ from mpilaunch.clean import job, kinds
 from mpilaunch.clean.remove import Remover
 from mpilaunch.facts import host, processes
 from mpilaunch.facts.host import Host
-from mpilaunch.facts.model import Facts
+from mpilaunch.facts.model import HOOK, Facts
 from mpilaunch.plan.draft import Directory, Plan
 from mpilaunch.profile.model import Profile
-from mpilaunch.record import Launch, Record
+from mpilaunch.record import Launch, Record, Unreadable
 
 
 class Prepared(NamedTuple):
@@ -38,7 +38,9 @@ def prepare(facts: Facts, plan: Plan, profile: Profile) -> Prepared:
     held = Record.join(plan.home, facts.job)
     prepared = Prepared(held, _describe(facts, plan, profile), facts.host, segment_kinds(profile), [])
     try:
-        held.add("launch", **prepared.launch._asdict())
+        # A hook runs for every task, and would make the record grow without end.
+        if facts.position != HOOK or not _is_recorded(held, prepared.launch):
+            held.add("launch", **prepared.launch._asdict())
         for directory in plan.directories:
             _create(directory, prepared.locks)
     except OSError:
@@ -50,6 +52,13 @@ def prepare(facts: Facts, plan: Plan, profile: Profile) -> Prepared:
                 os.close(fd)
         raise
     return prepared
+
+
+def _is_recorded(held: Record, launch: Launch) -> bool:
+    with suppress(Unreadable):
+        recorded = held.read()
+        return bool(recorded.unended) and set(launch.directories) <= set(recorded.directories)
+    return False
 
 
 def _describe(facts: Facts, plan: Plan, profile: Profile) -> Launch:

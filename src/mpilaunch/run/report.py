@@ -21,7 +21,7 @@ _REMEMBERED = 256
 
 def plan_lines(facts: Facts, plan: Plan, profile_name: str) -> list[str]:
     lines = [
-        f"command: {shell_line(facts.command.argv)}",
+        f"command: {shell_line(plan.argv)}",
         f"profile: {profile_name}",
         f"position: {facts.position}",
     ]

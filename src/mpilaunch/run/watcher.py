@@ -21,12 +21,15 @@ from mpilaunch.run import helpers
 from mpilaunch.run.prepare import Prepared
 
 _POLL_SECONDS = 0.25  # only where there is no pidfd
+_WATCHED = 32
 
 
-def start(prepared: Prepared, *, detach: bool) -> Process | None:
+def start(prepared: Prepared, *, detach: bool, hold_stderr: bool = False) -> Process | None:
     """Without detach it is our child, which we can reap even where pid 1 reaps nothing.
 
     With --exec it must be detached, or the job would have a child that it knows nothing about.
+    Hydra waits for a rank's stderr to close, so holding that keeps Slurm from ending the step, and
+    the watcher with it, too early.
     """
     pidfd = linux.open_pidfd(os.getpid())
     ready, tell = os.pipe()
@@ -34,7 +37,9 @@ def start(prepared: Prepared, *, detach: bool) -> Process | None:
     def watch() -> None:
         os.setsid()
         os.write(tell, b"%d" % os.getpid())
-        helpers.withdraw(kinds.WATCHER, (prepared.record.fd, -1 if pidfd is None else pidfd, *prepared.locks))
+        helpers.withdraw(
+            kinds.WATCHER, (prepared.record.fd, -1 if pidfd is None else pidfd, *prepared.locks, *[2] * hold_stderr)
+        )
         _watch(prepared, pidfd)
 
     try:
@@ -75,11 +80,17 @@ def _wait(pid: int, start: int, pidfd: int | None) -> int | None:
     return None if pidfd is None else linux.reaped_status(pidfd)
 
 
-def _outlive(pid: int, start: int) -> None:
-    pidfd = linux.open_pidfd(pid)
-    _wait(pid, start, pidfd)
-    if pidfd is not None:
-        os.close(pidfd)
+def _outlive_any(users: tuple[Process, ...]) -> None:
+    """Any of them may be a daemon, whose end turns its ranks into leftovers."""
+    roots = [each for each in users if all(each.ppid != other.pid for other in users)][:_WATCHED]
+    pidfds = [fd for each in roots if (fd := linux.open_pidfd(each.pid)) is not None]
+    while roots and all(processes.is_alive(each.pid, each.start) for each in roots):
+        ended = select.poll()
+        for fd in pidfds:
+            ended.register(fd, select.POLLIN)
+        ended.poll(None if len(pidfds) == len(roots) else 4000 * _POLL_SECONDS)
+    for fd in pidfds:
+        os.close(fd)
 
 
 def _watch(prepared: Prepared, pidfd: int | None) -> None:
@@ -89,7 +100,7 @@ def _watch(prepared: Prepared, pidfd: int | None) -> None:
         recorded = held.read()
         for pid, start in [recorded.commands[launch.pid]] if launch.pid in recorded.commands else []:
             remove.send(pid, start, signal.SIGKILL)  # a setuid program has lost its parent-death signal
-            _outlive(pid, start)
+            _wait(pid, start, None)
         if (launch.pid, launch.start) in recorded.unended:
             held.note("end", pid=launch.pid, success=status == 0)
     remover = Remover()
@@ -98,6 +109,6 @@ def _watch(prepared: Prepared, pidfd: int | None) -> None:
         if not remains.users and remains.seconds <= 0:
             return
         held.share()
-        for user in remains.users:
-            _outlive(user.pid, user.start)
+        os.dup2(0, 2)
+        _outlive_any(remains.users)
         time.sleep(0.05 if remains.users else remains.seconds)

@@ -1,0 +1,119 @@
+"""`mpilaunch slurm`. A hook's failure would drain a node or end a task, so a hook always returns 0."""
+
+from __future__ import annotations
+
+import os
+import signal
+import syslog
+import time
+from contextlib import suppress
+
+from mpilaunch import units
+from mpilaunch.clean.remove import Remover
+from mpilaunch.cli import options, render
+from mpilaunch.cli.options import Given, Option
+from mpilaunch.errors import Error
+from mpilaunch.profile import lookup
+from mpilaunch.profile.model import Profile
+from mpilaunch.slurm import hooks, install
+from mpilaunch.text import printable
+
+HOOK_OPTIONS = (
+    options.PROFILE._replace(help="a root-owned profile (default: default)"),
+    Option("--log", "FILE", "where the root hooks log (default: syslog)"),
+    Option("--log-only", "", "log what would be done, and do nothing"),
+)
+OPTIONS = (
+    Option("--dir", "DIR", "where to write prolog, task-prolog and epilog"),
+    *HOOK_OPTIONS,
+    *(Option(f"--chain-{hook}", "FILE", f"the site's own {hook}, whose status counts") for hook in install.SETTINGS),
+    options.HELP,
+)
+USAGE = f"""\
+usage: mpilaunch slurm install --dir DIR [OPTIONS]
+       mpilaunch slurm prolog | task-prolog | epilog     (run by those scripts)
+
+Protect every job on a cluster, whether or not it calls mpilaunch.
+
+{options.describe(OPTIONS)}"""
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that nothing on the way swallows it."""
+
+
+def main(words: list[str], environ: dict[str, str]) -> int:
+    if "--help" in words or "-h" in words:
+        print(USAGE)
+    elif words[:1] == ["install"]:
+        _install(options.parse_all("slurm install", words[1:], OPTIONS), environ)
+    elif words and words[0] in install.SETTINGS:
+        _hook(words[0], words[1:], environ)
+    else:
+        raise Error(*USAGE.splitlines()[:2])
+    return 0
+
+
+def _install(given: Given, environ: dict[str, str]) -> None:
+    directory, profile, log = (given.last(name) for name in ("--dir", "--profile", "--log"))
+    if not directory:
+        raise Error("say where the hooks go: mpilaunch slurm install --dir /etc/slurm/mpilaunch")
+    passed = ["--log-only"] * ("--log-only" in given) + (["--log", os.path.abspath(log)] if log else [])
+    if profile:
+        passed += ["--profile", os.path.abspath(profile) if lookup.is_path(profile) else profile]
+        lookup.load(passed[-1], {}, trusted=os.geteuid() == 0)
+    chains = {hook: list(map(os.path.abspath, given.get(f"--chain-{hook}", ()))) for hook in install.SETTINGS}
+    render.lines(install.install(os.path.abspath(directory), passed, chains, environ))
+
+
+def _hook(name: str, words: list[str], environ: dict[str, str]) -> None:
+    def expire(*_: object) -> None:
+        raise _OutOfTime("out of time")
+
+    given = Given()
+    log: list[str] = []
+    signal.signal(signal.SIGALRM, expire)
+    signal.alarm(install.SECONDS[name])
+    try:
+        given = options.parse_all(f"slurm {name}", words, HOOK_OPTIONS)
+        _work(name, given, environ, log)
+    except BaseException as error:
+        log.append(f"failed: {error if isinstance(error, (Error, OSError, _OutOfTime)) else repr(error)}")
+    signal.alarm(0)
+    with suppress(Exception):
+        prefix = f"{name} of job {environ.get('SLURM_JOB_ID', '?')}: "
+        _log([printable(prefix + line) for line in log], given.last("--log") if name != "task-prolog" else None)
+
+
+def _work(name: str, given: Given, environ: dict[str, str], log: list[str]) -> None:
+    log_only = "--log-only" in given
+    try:
+        # The job's own variables must not choose the profile.
+        profile = lookup.load(given.last("--profile"), {}, trusted=os.geteuid() == 0)
+    except Error as error:
+        if name == "task-prolog":
+            raise
+        log += error.lines  # jobs that began before the profile broke must still be cleaned up
+        profile = Profile("default", {})
+    if name == "task-prolog":
+        commands, lines = hooks.task_prolog(environ, profile, log_only=log_only)
+        log += lines
+        os.write(1, os.fsencode("".join(command + "\n" for command in commands)))
+        return
+    remover = Remover(dry_run=log_only, seconds=install.SECONDS[name] / 2)
+    for item in (hooks.prolog if name == "prolog" else hooks.epilog)(environ, profile, remover):
+        if item.removed or item.kind == "job-dir":
+            verb = "kept" if not item.removed else "would remove" if log_only else "removed"
+            log.append(f"{verb} {item.name} ({units.format_size(item.bytes)}): {item.reason}")
+
+
+def _log(lines: list[str], path: str | None) -> None:
+    if path and lines:
+        with suppress(OSError):
+            fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o640)
+            stamp = time.strftime("%Y-%m-%dT%H:%M:%S")
+            os.write(fd, "".join(f"{stamp} {os.uname().nodename} {line}\n" for line in lines).encode())
+            return
+    syslog.openlog("mpilaunch", 0, syslog.LOG_DAEMON)
+    for line in lines:
+        syslog.syslog(line)

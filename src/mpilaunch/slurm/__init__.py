@@ -1,0 +1,1 @@
+"""Slurm hooks, which protect jobs that never call mpilaunch, and their installation."""
