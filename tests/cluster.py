@@ -48,6 +48,7 @@ class Cluster:
         self.pids = {}
         replace("/etc/hosts", "127.0.0.1 localhost\n10.77.0.1 head\n" + "".join(f"{a} {n}\n" for n, a in NODES.items()))
         replace("/etc/ssh/ssh_config", "IdentityFile ~/key\nStrictHostKeyChecking no\nLogLevel error\nBatchMode yes\n")
+        _sh(f"mkdir -p {SLURM}/etc; mount --bind {SLURM}/etc /etc/slurm")
         _sh("ip link add br0 type bridge; ip addr add 10.77.0.1/24 dev br0; ip link set br0 up")
         for name, address in NODES.items():
             self._boot(name, address)
@@ -62,11 +63,21 @@ class Cluster:
         self.on(name, f"ip link set lo up; ip addr add {address}/24 dev eth0; ip link set eth0 up").succeeds()
 
     def on(self, name, script, user="root", stack="ompi4", env=None):
-        """Start a shell line on a node, in the working directory that all nodes share."""
+        """Start a shell line on a node (None is the head), in the working directory that all nodes share."""
+        if not name:
+            return harness.shell(script, stack, user, env)
         become = [] if user == "root" else ["-S", str(USERS[user]), "-G", str(USERS[user])]
         enter = ["nsenter", "-t", str(self.pids[name]), "-m", "-u", "-n", "-p", "-i", *become]
         variables = {"HOME": f"/mnt/home/{user}", "USER": user, **(env or {})}
         return Job([*enter, "bash", "-c", f"cd /mnt/work; {script}"], stack, env=variables)
+
+    def listen(self, name):
+        """Another user's TensorBoard, as far as hwloc can tell."""
+        code = "import socket, signal; s = socket.create_server(('127.0.0.1', 6006)); print(1, flush=True)"
+        self.on(name, f'exec python -c "{code}; signal.pause()"', "bob").says("1")
+
+    def hangs(self, name, program):
+        until(lambda: program in self.on(name, "ss -Htp dport = :6006").wait().out, self.leftovers)
 
     def processes(self, name):
         namespace = os.readlink(f"/proc/{self.pids[name]}/ns/pid")
@@ -107,10 +118,10 @@ class Cluster:
             SlurmdSpoolDir={SLURM}/%n SlurmdPidFile={SLURM}/%n.pid SlurmctldPidFile={SLURM}/head.pid
             SlurmdLogFile={SLURM}/%n.log SlurmctldLogFile={SLURM}/head.log ProctrackType=proctrack/{tracking}
             TaskPlugin=task/none SelectType=select/cons_tres SelectTypeParameters=CR_CPU MpiDefault=none
-            SlurmdParameters=config_overrides ReturnToService=2 KillWait=8 MailProg=/bin/true
+            SlurmdParameters=config_overrides ReturnToService=2 KillWait=15 MailProg=/bin/true
             SchedulerParameters=batch_sched_delay=0,sched_interval=1"""
         nodes = ["NodeName=n[1-2] CPUs=4 RealMemory=4000", "PartitionName=main Nodes=ALL Default=YES State=UP"]
-        _sh(f"mkdir -p /run/munge {SLURM}/{{etc,state,n1,n2}}; mount --bind {SLURM}/etc /etc/slurm")
+        _sh(f"mkdir -p /run/munge {SLURM}/{{state,n1,n2}}")
         write(SLURM / "etc/slurm.conf", "\n".join([*settings.split(), *nodes, *lines, ""]))
         write(SLURM / "etc/cgroup.conf", "CgroupPlugin=cgroup/v1\n")
         _sh(
@@ -118,10 +129,10 @@ class Cluster:
             "munged -f --key-file $PWD/key --log-file $PWD/log --seed-file $PWD/seed; slurmctld"
         )
         for name in NODES:
-            start = f"mount --bind {SLURM}/etc /etc/slurm; "
+            start = ""
             if self.freezer:  # each node sees a part of the real hierarchy as the whole of it
                 (self.freezer / name).mkdir(parents=True)
-                start += f"mount --bind {self.freezer / name} {_FREEZER}; "
+                start = f"mount --bind {self.freezer / name} {_FREEZER}; "
             self.on(name, start + f"slurmd -N {name}", env=slurmd_environment).succeeds()
         until(lambda: harness.run("sinfo -h -t idle -o %D").out == "2\n", self.logs)
         return self

@@ -2,25 +2,17 @@
 
 import json
 import os
-from pathlib import Path
+import signal
 
 import pytest
 
+from batch import PLUGINS, SLURMD, ended, forget, output, program, reports, submit
 from cluster import Cluster
 from harness import MPIS, kill, run, until, write
-from sandbox import STACKS
 
 pytestmark = pytest.mark.slow
-ALICE = {"user": "alice"}
-SLURMD = {"HWLOC_COMPONENTS": "-gl"}
 TEXT = "a 'b' \"c\" $(touch pwned) `d` ! \\ ;\ne"
 PROFILE = f"env: {{set: {{FROM_PROFILE: {json.dumps(TEXT)}}}}}\nlimits: {{nofile: 4321}}\n"
-LISTENER = "exec python -c \"import socket, time; s = socket.create_server(('127.0.0.1', 6006)); print(1, flush=True); time.sleep(999)\""
-PLUGINS = {"ompi4": "pmix", "ompi5": "pmix", "mpich": "pmi2"}
-
-
-def program(stack, order="go"):
-    return f"{STACKS}/{stack}/bin/python /mnt/jobs/report.py /mnt/work/{order}"
 
 
 def forms(stack):
@@ -35,26 +27,6 @@ def forms(stack):
     }
 
 
-def reports(order="go", count=4, context=""):
-    until(lambda: len(list(Path().glob(f"{order}.*.json"))) == count, context)
-    return [json.loads(path.read_text()) for path in sorted(Path().glob(f"{order}.*.json"))]
-
-
-def submit(script, stack="ompi4", options="-N 2 --ntasks-per-node 2", **arguments):
-    path = write(f"job-{os.urandom(3).hex()}.sh", f"#!/bin/bash\n{script}\n")
-    return run(f"sbatch --parsable -o %j.out {options} {path}", stack, **ALICE, **arguments).succeeds().out.strip()
-
-
-def output(number):
-    path = Path(f"{number}.out")
-    return path.read_text() if path.exists() else ""
-
-
-def ended(number):
-    until(lambda: not run(f"squeue -h -j {number}").out, lambda: output(number))
-    return run(f"scontrol -o show job {number}").out.partition("JobState=")[2].split()[0]
-
-
 def besides_listener(cluster):
     left = cluster.leftovers()
     left.remove("n2: python")
@@ -67,12 +39,11 @@ def test_every_node_is_protected_and_cleaned(freezer, stack, form):
     cluster = Cluster(freezer).start_sshd()
     if form != "ssh":
         cluster.start_slurm(slurmd_environment=SLURMD)
-    cluster.on("n2", LISTENER, "bob").says("1")
+    cluster.listen("n2")
     write("p.yaml", PROFILE)
     line = f"ulimit -Sn 1000; exec {forms(stack)[form]} {program(stack)}"
     for ending in ("exit", "raise", "cancel", "kill"):
-        for path in Path().glob("go*"):
-            path.unlink()
+        forget()
         job = cluster.on("n1", line, "alice", stack) if form == "ssh" else None
         number = None if job else submit(line, stack)
         found = reports(context=job or (lambda: output(number)))  # noqa: B023
@@ -88,6 +59,8 @@ def test_every_node_is_protected_and_cleaned(freezer, stack, form):
             write("go", ending)
         elif ending == "kill":
             kill(first)
+            if job:
+                job.process.send_signal(signal.SIGCONT)  # nsenter stops when its child does
         elif job:
             next(
                 each for each in first if "--forwarded" not in " ".join(each.cmdline()) and each.name() == "mpilaunch"
@@ -98,14 +71,10 @@ def test_every_node_is_protected_and_cleaned(freezer, stack, form):
         assert succeeded == (ending == "exit") or ending == "cancel", job or output(number)
         assert "mpilaunch:" not in (job.err if job else output(number)) or ending != "exit"
         until(lambda: not [each for each in besides_listener(cluster) if "/" not in each], cluster.leftovers)
-        # Where everything was killed at once, by us or by Slurm, the next launch there does the work.
-        for name in SWEPT.get((ending, form, stack), SWEPT.get((ending, form), ())):
+        # Where everything was killed at once, the next launch there does the work. On scancel, Open MPI
+        # sends its srun TERM, which srun answers by killing all on the other node.
+        swept = {"kill": ["n1"], "cancel": ["n2"] * (form == "allocation")}.get(ending, [])
+        for name in swept:
             cluster.on(name, "mpilaunch true", "alice").quietly_succeeds()
-        if besides_listener(cluster):
-            print("LEFT", ending, form, stack, [x for x in besides_listener(cluster) if x.count("/") < 4])
-            [cluster.on(n, "mpilaunch true", "alice").wait() for n in ("n1", "n2")]
         assert besides_listener(cluster) == [], ending
     assert not os.path.exists("pwned")
-
-
-SWEPT = {}

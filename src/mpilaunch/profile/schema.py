@@ -51,7 +51,9 @@ KEYS = {
     "hwloc.exclude": Key(values.COMPONENT.as_list(), ["gl"], "hwloc components to switch off."),
     "mpi.allow_root": Key(BOOLEAN, False, "Let Open MPI's mpirun run as root."),
     "mpi.oversubscribe": Key(BOOLEAN, False, "Allow more Open MPI ranks than cores; ranks yield when idle."),
-    "mpi.term_wait": Key(DURATION, None, "How long Open MPI's mpirun waits between TERM and KILL for its ranks."),
+    "mpi.term_wait": Key(
+        DURATION, None, "How long Open MPI's mpirun waits before TERM to its ranks, and again before KILL."
+    ),
     "nodes.wrap": Key(BOOLEAN, True, "Start mpilaunch on the job's other nodes too."),
     "python.abort_on_exception": Key(BOOLEAN, False, "An uncaught exception in an mpi4py rank aborts the job."),
     "mca": Key(TEXT, None, "Open MPI parameters, in the spelling of version 4 or 5.", values.PARAMETER),

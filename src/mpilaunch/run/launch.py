@@ -99,7 +99,7 @@ def run(request: Request, signals: become.Signals) -> int:
     # With a parent between Hydra and a rank, a rank's exit status can turn into 9.
     under_hydra = facts.position == "rank" and facts.place.launcher == "hydra" and not needs_parent
     if request.exec or under_hydra:
-        watcher.start(prepared, detach=True, hold_stderr=under_hydra)
+        watcher.start(prepared, detach=True, under_hydra=under_hydra)
         become.become(plan.argv, plan.environ, signals, plan.limits)
     return _supervise(request, plan, prepared, signals)
 

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 
 from mpilaunch import linux
-from mpilaunch.clean import job, kinds, remove
+from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Remover
 from mpilaunch.facts import processes
 from mpilaunch.facts.processes import Process
@@ -22,9 +22,10 @@ from mpilaunch.run.prepare import Prepared
 
 _POLL_SECONDS = 0.25  # only where there is no pidfd
 _WATCHED = 32
+_PROXY_SECONDS = 10
 
 
-def start(prepared: Prepared, *, detach: bool, hold_stderr: bool = False) -> Process | None:
+def start(prepared: Prepared, *, detach: bool, under_hydra: bool = False) -> Process | None:
     """Without detach it is our child, which we can reap even where pid 1 reaps nothing.
 
     With --exec it must be detached, or the job would have a child that it knows nothing about.
@@ -33,14 +34,16 @@ def start(prepared: Prepared, *, detach: bool, hold_stderr: bool = False) -> Pro
     """
     pidfd = linux.open_pidfd(os.getpid())
     ready, tell = os.pipe()
+    proxies = [each for each in processes.ancestors() if each.name in kinds.DAEMONS] if under_hydra else []
 
     def watch() -> None:
         os.setsid()
         os.write(tell, b"%d" % os.getpid())
         helpers.withdraw(
-            kinds.WATCHER, (prepared.record.fd, -1 if pidfd is None else pidfd, *prepared.locks, *[2] * hold_stderr)
+            kinds.WATCHER, (prepared.record.fd, -1 if pidfd is None else pidfd, *prepared.locks, *[2] * under_hydra)
         )
-        _watch(prepared, pidfd)
+        if _watch(prepared, pidfd) and proxies:
+            _after_proxy(proxies[0])
 
     try:
         if detach:
@@ -93,7 +96,17 @@ def _outlive_any(users: tuple[Process, ...]) -> None:
         os.close(fd)
 
 
-def _watch(prepared: Prepared, pidfd: int | None) -> None:
+def _after_proxy(proxy: Process) -> None:
+    """Hydra's proxy makes a file before its first rank, holds it past its last, and leaves it if cancelled."""
+    os.dup2(0, 2)
+    since = time.time() - proxy.age - 0.02  # file times lag by a tick
+    processes.wait_gone([proxy], _PROXY_SECONDS)
+    found = survey_files.segments("/tmp", kinds.TMP_SEGMENTS)
+    leftovers.files(Remover(), [f for f in found if f.stat.st_uid == os.geteuid() and f.stat.st_mtime >= since], [])
+
+
+def _watch(prepared: Prepared, pidfd: int | None) -> bool:
+    """Return whether it fell to this watcher to finish the job."""
     held, launch = prepared.record, prepared.launch
     status = _wait(launch.pid, launch.start, pidfd)
     with suppress(Unreadable):
@@ -107,8 +120,9 @@ def _watch(prepared: Prepared, pidfd: int | None) -> None:
     while held.take():
         remains = job.finish(held, remover, prepared.host, prepared.segments, pids=[launch.pid])
         if not remains.users and remains.seconds <= 0:
-            return
+            return True
         held.share()
         os.dup2(0, 2)
         _outlive_any(remains.users)
         time.sleep(0.05 if remains.users else remains.seconds)
+    return False

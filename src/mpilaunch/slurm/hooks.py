@@ -71,14 +71,14 @@ def epilog(environ: Mapping[str, str], profile: Profile, remover: Remover) -> li
     own = (_job_id(number), _job_id(leader, shared=True))
     known = prepare.segment_kinds(profile)
     # Launches inside the job first: Slurm may have killed them together with their watchers.
-    for is_hooks in (False, True):
-        for held in record.each(homes.state_homes(uid, thorough=True), uid):
-            if (
-                held.id in own if is_hooks else held.id not in own and _belongs(held, (number, leader))
-            ) and held.take():
-                job.finish(held, remover, here, known, is_over=is_hooks)
-                if is_hooks and not remover.dry_run and os.path.lexists(held.path):
-                    _hand_over(held)
+    for held in record.each(homes.state_homes(uid, thorough=True), uid):
+        if held.id not in own and _belongs(held, (number, leader)) and held.take():
+            job.finish(held, remover, here, known)
+    for held in record.each(homes.state_homes(uid, thorough=True), uid):
+        if held.id in own and held.take():
+            job.finish(held, remover, here, known, is_over=True)
+            if not remover.dry_run and os.path.lexists(held.path):
+                _hand_over(held)
     segments = survey_files.segments(disks.SHM, known) + survey_files.segments("/tmp", kinds.TMP_SEGMENTS)
     leftovers.files(remover, [found for found in segments if found.stat.st_uid == uid], [])
     return remover.items
