@@ -4,3 +4,7 @@ extends: cpu-node
 python:
   # A rank that dies of an exception would leave the others spinning on their GPUs.
   abort_on_exception: true
+threads:
+  share: true
+shm:
+  wanted: 512M

@@ -24,15 +24,10 @@ def tables():
         (f"`{name}{'.NAME' if key.names else ''}`", key.kind.label, _default(key), key.help)
         for name, key in schema.KEYS.items()
     ]
-    rules = [(f"`{name}`", rule.what, rule.fix) for name, rule in catalogue.RULES.items()]
-    reserved = ", ".join(f"`{name}`" for name in catalogue.RESERVED)
+    rules = [(f"`{name}`", rule.what, rule.why, rule.fix) for name, rule in catalogue.RULES.items()]
     return {
         "profiles.md": table(("Key", "Value", "Default", "Meaning"), keys),
-        "rules.md": [
-            *table(("Rule", "What happens", "Fix"), rules),
-            "",
-            f"Profiles and `--skip` accept these ids too, but nothing checks for them: {reserved}.",
-        ],
+        "rules.md": table(("Rule", "What happens", "Why", "Fix"), rules),
     }
 
 

@@ -6,8 +6,8 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from mpilaunch import homes, linux, text
@@ -57,17 +57,22 @@ class Cache:
         value = self.get(key)
         if value is not None:
             return value
+        with self.turn(key, patience):
+            value = self.get(key)
+            if value is None:
+                value, files = work()
+                self.put(key, value, files)
+            return value
+
+    @contextmanager
+    def turn(self, key: object, patience: float) -> Iterator[None]:
         fd = -1
         try:
             with suppress(OSError):
                 if self._open():
                     fd = os.open(self._path(key), os.O_RDONLY | os.O_CREAT, 0o600)
                     linux.lock(fd, fcntl.LOCK_EX, patience)
-            value = self.get(key)
-            if value is None:
-                value, files = work()
-                self.put(key, value, files)
-            return value
+            yield
         finally:
             if fd >= 0:
                 os.close(fd)

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 _PR_SET_PDEATHSIG = 1
@@ -51,6 +51,19 @@ def rename_self(name: str) -> None:
     if end > start:
         ctypes.memset(start, 0, end - start)
         ctypes.memmove(start, name.encode(), min(len(name), end - start - 1))
+
+
+def next_signal(seconds: float) -> tuple[int, int, int] | None:
+    """Take any pending signal: its number, code and sender.
+
+    signal.sigtimedwait returns uninitialised memory if the process is stopped past the deadline.
+    """
+    everything, info = (ctypes.c_char * 128)(), (ctypes.c_int * 32)()
+    _libc.sigfillset(everything)
+    limit = (ctypes.c_long * 2)(int(seconds), int(seconds % 1 * 1e9))
+    if _libc.sigtimedwait(everything, info, limit) < 0:
+        return None
+    return info[0], info[2], info[4 if ctypes.sizeof(ctypes.c_void_p) == 8 else 3]
 
 
 def read(path: str, limit: int = -1) -> bytes:
@@ -162,3 +175,30 @@ def as_user(uid: int, gid: int) -> Iterator[None]:
         os.seteuid(own_uid)
         os.setegid(own_gid)
         os.setgroups(groups)
+
+
+def in_child(work: Callable[[], str], seconds: int) -> str | None:
+    """The answer of something that may hang or be killed; None if it was."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            forbid_core_dump()
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+            signal.alarm(seconds)
+            os.write(writer, os.fsencode("=" + work()))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        answer = os.fsdecode(pipe.read())
+    with suppress(ChildProcessError):
+        os.waitpid(child, 0)
+    return answer[1:] if answer else None
+
+
+def reads_own_memory() -> bool:
+    """Whether process_vm_readv is allowed at all. A seccomp filter may kill the caller."""
+    byte = ctypes.create_string_buffer(1)
+    vector, one = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1), ctypes.c_ulong(1)
+    return bool(_libc.process_vm_readv(os.getpid(), vector, one, vector, one, ctypes.c_ulong(0)) == 1)

@@ -24,6 +24,10 @@ def digest(text: str) -> str:
     return f"{int.from_bytes(os.fsencode(text), 'big') % 0xD6E8FEB8668F:012x}"
 
 
+def is_secret(variable: str) -> bool:
+    return any(word in variable.upper() for word in ("KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL"))
+
+
 def shell_line(words: Iterable[str]) -> str:
     import shlex
 

@@ -1,13 +1,44 @@
+import os
+from pathlib import Path
+
 import pytest
 
 import cluster
 import sandbox
+from harness import until
 
 
 @pytest.fixture
 def freezer():
     with cluster.cgroup() as path:
         yield path
+
+
+def _limited(controller, old, new):
+    """A cgroup below our own, with these settings for version 1 or 2. Cgroups outlive a sandbox."""
+    own = {line.split(":")[1]: line.split(":")[2] for line in Path("/proc/self/cgroup").read_text().splitlines()}
+    mount = next((names for names in own if controller in names.split(",")), "")
+    path = Path("/sys/fs/cgroup", mount, own[mount].lstrip("/") if mount else "", f"mpilaunch-test-{os.getpid()}")
+    path.mkdir()
+    try:
+        for name, value in (old if mount else new).items():
+            if (path / name).exists():  # there may be no swap
+                (path / name).write_text(value)
+        yield path
+    finally:
+        until(lambda: not (path / "cgroup.procs").read_text())
+        path.rmdir()
+
+
+@pytest.fixture
+def memory_cgroup():
+    old = {"memory.limit_in_bytes": "256M", "memory.swappiness": "0"}
+    yield from _limited("memory", old, {"memory.max": "256M", "memory.swap.max": "0"})
+
+
+@pytest.fixture
+def cpu_cgroup():
+    yield from _limited("cpu", {"cpu.cfs_quota_us": "100000"}, {"cpu.max": "100000 100000"})
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -6,7 +6,7 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Surveyor
 from mpilaunch.facts import disks
 from mpilaunch.facts.host import Host
+from mpilaunch.plan import places
+from mpilaunch.profile.model import Profile
 
 
 class Scope(NamedTuple):
@@ -26,6 +28,17 @@ class Scope(NamedTuple):
     older_than: float
     keep_failed: float
     grace: float
+
+
+def scope(profile: Profile, environ: Mapping[str, str]) -> Scope:
+    return Scope(
+        bases=[*homes.STATE_BASES, *places.wanted(profile, environ)],
+        segments=kinds.segments(profile),
+        all_users=False,
+        older_than=profile["cleanup.older_than"],
+        keep_failed=profile["cleanup.keep_failed"],
+        grace=min(profile["cleanup.grace"], 1),
+    )
 
 
 def clean(here: Host, scope: Scope, *, dry_run: bool) -> list[Item]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
+
+from mpilaunch.profile.model import Profile
 
 HELD, OWNED, NEVER = "held", "owned", "never"
 
@@ -80,12 +81,12 @@ HELPER_NAMES = ("torch_shm_manag", WATCHER, WITNESS, TRIAL)
 HELPER_ARGUMENTS = ("resource_tracker import main", "semaphore_tracker import main")
 
 
-def segments(held: Iterable[str], owned: Iterable[str]) -> tuple[Segment, ...]:
+def segments(profile: Profile) -> tuple[Segment, ...]:
     """The built-in kinds come first, so that no profile can make a NEVER kind removable."""
     return (
         *SEGMENTS,
-        *(Segment("profile", _from_shell(pattern)) for pattern in held),
-        *(Segment("profile", _from_shell(pattern), OWNED) for pattern in owned),
+        *(Segment("profile", _from_shell(pattern)) for pattern in profile["cleanup.held_segments"]),
+        *(Segment("profile", _from_shell(pattern), OWNED) for pattern in profile["cleanup.owned_segments"]),
     )
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from mpilaunch import homes, units
+from mpilaunch import units
 from mpilaunch.clean import everything
 from mpilaunch.clean.remove import Item
 from mpilaunch.cli import options, render
 from mpilaunch.cli.options import Option
 from mpilaunch.errors import Error
 from mpilaunch.facts import host
-from mpilaunch.plan import places
 from mpilaunch.profile import lookup
-from mpilaunch.run import prepare
+from mpilaunch.run import summary
 
 OPTIONS = (
     Option("--dry-run", "", "show the verdicts and change nothing"),
@@ -39,27 +38,17 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         raise Error("--all-users is for root; without it, clean looks at what is yours")
     profile = lookup.load(given.last("--profile"), environ)
     older_than = given.parsed("--older-than", units.parse_duration)
-    scope = everything.Scope(
-        bases=[*homes.STATE_BASES, *places.wanted(profile, environ)],
-        segments=prepare.segment_kinds(profile),
-        all_users="--all-users" in given,
-        older_than=profile["cleanup.older_than"] if older_than is None else older_than,
-        keep_failed=profile["cleanup.keep_failed"] if older_than is None else older_than,
-        grace=min(profile["cleanup.grace"], 1),
-    )
+    scope = everything.scope(profile, environ)._replace(all_users="--all-users" in given)
+    if older_than is not None:
+        scope = scope._replace(older_than=older_than, keep_failed=older_than)
     dry_run = "--dry-run" in given
     items = everything.clean(here, scope, dry_run=dry_run)
     freed = sum(item.bytes for item in items if item.removed)
     if "--json" in given:
-        render.document(dry_run=dry_run, items=[_fields(item) for item in items], bytes_freed=freed)
+        render.document(dry_run=dry_run, items=list(map(summary.of_item, items)), bytes_freed=freed)
     else:
         _print(items, freed, dry_run=dry_run, all_users=scope.all_users)
     return 0
-
-
-def _fields(item: Item) -> dict[str, object]:
-    fields = item._asdict()
-    return {"verdict": "removed" if fields.pop("removed") else "kept", **fields}
 
 
 def _print(items: list[Item], freed: int, *, dry_run: bool, all_users: bool) -> None:

@@ -14,9 +14,9 @@ from mpilaunch.errors import BAD_INPUT, REFUSED, Error
 from mpilaunch.facts import processes
 from mpilaunch.text import say
 
-COMMANDS = ("run", "clean", "ps", "profile", "slurm")
+COMMANDS = ("run", "doctor", "clean", "ps", "explain", "profile", "slurm")
 # Never taken for programs, so that no script changes its meaning when they arrive.
-RESERVED = ("doctor", "explain", "env")
+RESERVED = ("env",)
 
 
 def main(words: list[str]) -> NoReturn:

@@ -9,6 +9,7 @@ from mpilaunch import marker
 from mpilaunch.errors import Error
 from mpilaunch.profile import travel
 from mpilaunch.run import become, launch
+from mpilaunch.run.request import Request
 from mpilaunch.text import say
 
 _PARAMETER_FLAGS = ("-mca", "--mca", "--prtemca")
@@ -19,7 +20,7 @@ def main(payload: str, argv: list[str], environ: dict[str, str]) -> int:
     try:
         role, profile = travel.decode(payload)
         words = _without_foreign_paths(argv) if role == travel.DAEMON else argv
-        return launch.run(launch.Request(words, environ, profile, role=role), signals)
+        return launch.run(Request(words, environ, profile, role=role), signals)
     except Error as error:
         if error.status:  # the command cannot be run, by us or by anyone
             raise

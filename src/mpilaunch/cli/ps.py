@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from mpilaunch import units
-from mpilaunch.clean import overview
+from mpilaunch.clean import kinds, overview
 from mpilaunch.cli import options, render
 from mpilaunch.facts import host
 from mpilaunch.profile import lookup
 from mpilaunch.rules.finding import finding
-from mpilaunch.run import prepare
 
 OPTIONS = (options.JSON, options.PROFILE, options.HELP)
 USAGE = f"""\
@@ -26,7 +25,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         print(USAGE)
         return 0
     profile = lookup.load(given.last("--profile"), environ)
-    jobs = overview.jobs(host.supervised("ps"), prepare.segment_kinds(profile))
+    jobs = overview.jobs(host.supervised("ps"), kinds.segments(profile))
     findings = [
         finding("hwloc-gl", "warning", f"the job with pid {job.pid} is stuck in start-up", *(w.text for w in job.waits))
         for job in jobs

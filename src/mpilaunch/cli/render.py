@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from mpilaunch.rules.finding import Finding
 from mpilaunch.text import printable
+
+_COLOURS = {"error": "1;31", "warning": "33", "info": "36"}
 
 
 def lines(text: Iterable[str]) -> None:
@@ -23,3 +27,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def document(**fields: object) -> None:
     print(json.dumps({"version": 1, "findings": [], **fields}, indent=2))
+
+
+def findings(found: Iterable[Finding], environ: Mapping[str, str]) -> None:
+    coloured = os.isatty(1) and not environ.get("NO_COLOR") and environ.get("TERM") != "dumb"
+    for each in found:
+        first, *rest = each.lines()
+        if coloured:
+            sys.stdout.buffer.write(f"\x1b[{_COLOURS[each.severity]}m{each.severity}\x1b[0m".encode())
+        lines([first.removeprefix(each.severity * coloured), *rest])
+
+
+def progress(text: str) -> None:
+    """One line on a terminal, which the next replaces."""
+    if os.isatty(2) and os.environ.get("TERM") != "dumb":
+        os.write(2, f"\r{printable(text)[:78]:78}\r".encode(errors="replace"))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+
 from mpilaunch import __version__, units
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.profile import lookup
 from mpilaunch.run import become, helpers, launch, report
+from mpilaunch.run.request import NORMAL, QUIET, VERBOSE, Request
 from mpilaunch.text import shell_line
 
 OPTIONS = (
@@ -21,9 +24,11 @@ OPTIONS = (
     Option("--strict", "", "refuse on warnings too"),
     Option("--exec", "", "give the job mpilaunch's own pid"),
     Option("--timeout", "D", "end the job after D (90s, 2h), with status 124"),
+    Option("--stall-timeout", "D", "the same, after D without CPU use or I/O"),
     Option("--grace", "D", "the time between TERM and KILL for leftovers"),
     Option("--keep-tmp", "", "keep a private TMPDIR"),
     Option("--fail-on-leak", "", "exit 125 if a job succeeds but leaves something"),
+    Option("--report", "FILE", "write the plan, findings, status and clean-up as JSON"),
     Option("--quiet", "", "print errors only", "-q"),
     Option("--verbose", "", "print each change and each removal", "-v"),
     Option("--version", "", "show the version"),
@@ -31,11 +36,11 @@ OPTIONS = (
 )
 _RANK_COUNTS = tuple(Option(name, "N", "") for name in ("-n", "-np", "--np"))
 _FORWARDED = Option("--forwarded", "PAYLOAD", "")
-_NEED_A_PARENT = ("--timeout", "--fail-on-leak")
+_NEED_A_PARENT = ("--timeout", "--stall-timeout", "--fail-on-leak", "--report")
 _SHORTHANDS = {"--verify": "verify.mode", "--grace": "cleanup.grace"}
 USAGE = f"""\
 usage: mpilaunch [run] [OPTIONS] [--] COMMAND [ARG...]
-       mpilaunch clean | ps | profile | slurm      (each has its own --help)
+       mpilaunch doctor | explain | clean | ps | env | profile | slurm    (each has its own --help)
 
 Run an MPI or distributed-training job so that it starts right and leaves nothing behind.
 
@@ -58,7 +63,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     _check(given, argv)
     if environ.get("MPILAUNCH_DISABLE", "0") not in ("", "0") and "--dry-run" not in given:
         become.become(argv, environ, become.take_signals())
-    request = launch.Request(
+    request = Request(
         argv,
         environ,
         lookup.load(given.last("--profile"), environ, _overrides(given)),
@@ -66,8 +71,10 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         strict="--strict" in given,
         exec="--exec" in given,
         timeout=given.parsed("--timeout", units.parse_duration) or None,
+        stall_timeout=given.parsed("--stall-timeout", units.parse_duration) or None,
+        report=given.parsed("--report", _report_path) or "",
         fail_on_leak="--fail-on-leak" in given,
-        verbosity=report.VERBOSE if "--verbose" in given else report.QUIET if "--quiet" in given else report.NORMAL,
+        verbosity=VERBOSE if "--verbose" in given else QUIET if "--quiet" in given else NORMAL,
     )
     return (
         _dry_run(request, as_json="--json" in given)
@@ -102,6 +109,14 @@ def _overrides(given: Given) -> list[tuple[str, str, str]]:
     return found + [("tmpdir.keep", "always", "--keep-tmp")] * ("--keep-tmp" in given)
 
 
+def _report_path(text: str) -> str:
+    """Checked before the job, so that a week's run does not end without its report."""
+    path = os.path.abspath(text)
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else f"{os.path.dirname(path)}/.", os.W_OK):
+        raise ValueError(f"cannot write {path}; name a file in a directory that exists and is writable")
+    return path
+
+
 def _expectation(text: str) -> int:
     if text == "singleton":
         return 1
@@ -110,21 +125,14 @@ def _expectation(text: str) -> int:
     return int(text)
 
 
-def _dry_run(request: launch.Request, *, as_json: bool) -> int:
+def _dry_run(request: Request, *, as_json: bool) -> int:
     from mpilaunch.cli import render
+    from mpilaunch.run import summary
 
     judged = launch.judge(request, dry_run=True)
     facts, plan, findings = judged
     if as_json:
-        render.document(
-            command=plan.argv,
-            profile=request.profile.name,
-            position=facts.position,
-            changes=[change._asdict() for change in plan.changes.values()],
-            directories=[directory._asdict() for directory in plan.directories],
-            limits=[limit._asdict() for limit in plan.limits],
-            findings=[each._asdict() for each in findings],
-        )
+        render.document(**summary.of_plan(facts, plan, request.profile.name, findings))
     else:
         render.lines(report.plan_lines(facts, plan, request.profile.name))
         render.lines(line for each in findings for line in each.lines())

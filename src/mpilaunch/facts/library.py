@@ -34,6 +34,7 @@ class Library(NamedTuple):
     path: str
     plain: bool  # built with nothing beyond its usual way of reaching a launcher
     launcher: str  # the mpirun that came with it, if one was found
+    hwloc: str = ""  # the libhwloc that it loads
 
     @property
     def label(self) -> str:
@@ -131,7 +132,9 @@ def from_report(report: Mapping[str, Any]) -> Library | None:
     version, loaded = report["version"], report["loaded"]
     path = next((each for each in loaded if re.match(_LIBRARY, os.path.basename(each))), "")
     vendor, major = next(((v, int(hit[1])) for v, sign in _VENDORS if (hit := re.match(sign, version))), ("", 0))
-    return Library(vendor, major, path, _is_plain(vendor, major, path, version, loaded), _own_launcher(vendor, path))
+    hwloc = next((each for each in loaded if os.path.basename(each).startswith("libhwloc")), "")
+    plain = _is_plain(vendor, major, path, version, loaded)
+    return Library(vendor, major, path, plain, _own_launcher(vendor, path), hwloc)
 
 
 def _is_plain(vendor: str, major: int, path: str, version: str, loaded: list[str]) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpilaunch import marker
-from mpilaunch.facts import host, launchers
+from mpilaunch.facts import host, launchers, targets
 from mpilaunch.facts.command import Command
 from mpilaunch.facts.disks import Disk
 from mpilaunch.facts.host import Host
@@ -14,7 +14,10 @@ from mpilaunch.facts.library import Library
 from mpilaunch.facts.mca import Parameter
 from mpilaunch.facts.rank import Place
 from mpilaunch.facts.slurm import Plugins
-from mpilaunch.facts.targets import Target
+from mpilaunch.facts.targets import CERTAIN, Target
+
+if TYPE_CHECKING:
+    from mpilaunch.facts.node import Node
 
 # Words in a script which suggest that part of the job will run where this node's paths are missing.
 _SPREAD_WORDS = ("srun", "ssh", "-host", " -H ", "machinefile")
@@ -50,6 +53,9 @@ class Facts(NamedTuple):
     role: str = ""  # "rank" or "daemon" if the first node started this launch, or HOOK
     wrapper: str = ""  # mpilaunch's own command, for other nodes
     unfound: tuple[int, ...] = ()  # where the launcher's programs begin that PATH does not lead to
+    has_limit: bool = False  # --timeout or --stall-timeout
+    node: Node | None = None  # only for a job that may be parallel
+    gpu: str = ""  # the one that this rank has claimed
 
     @property
     def position(self) -> str:
@@ -65,6 +71,32 @@ class Facts(NamedTuple):
         if self.command.family == "srun" and tasks.isascii() and tasks.isdigit() and not narrowed:
             return self.command.ranks or int(tasks)
         return self.command.ranks
+
+    @property
+    def local_size(self) -> int | None:
+        """The number of ranks on this node, if it is known."""
+        if not self.command.launcher:
+            return self.place.info.local_size
+        if self.command.launcher.python:
+            count = self.command.value(*self.command.launcher.ranks.split())
+            return int(count) if count.isascii() and count.isdigit() and len(count) < 10 else None
+        return self.command.ranks if self.stays_here else None
+
+    @property
+    def is_visible(self) -> bool:
+        return bool(self.subjects) and all(each.target.visible for each in self.subjects)
+
+    @property
+    def uses_mpi(self) -> bool:
+        return any(each.target.use == CERTAIN for each in self.subjects)
+
+    def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """What the first program gets, with the command line's own additions."""
+        return targets.environment(self.command, self.command.programs[0], environ)
+
+    def wraps_ranks(self, *, on_one_node: bool) -> bool:
+        """Whether mpilaunch has to start again behind the launcher."""
+        return self.command.family == "srun" or (self.command.family == "mpirun" and (self.spans_nodes or on_one_node))
 
     def starter(self, environ: Mapping[str, str]) -> str:
         """What MPI_Init will have to talk to: a launcher, or one of srun's plugins."""

@@ -10,6 +10,8 @@ from mpilaunch import linux
 from mpilaunch.facts import processes
 from mpilaunch.facts.processes import Process
 
+_ON_FILES = ("read", "write", "pipe", "sock", "sk_wait", "unix_", "inet_", "locks_", "flock", "wait_woken")
+
 
 class Wait(NamedTuple):
     process: Process
@@ -39,6 +41,16 @@ def connections(group: Iterable[Process]) -> list[Wait]:
     return []
 
 
+def listener(port: int) -> str:
+    """Who listens on a port, if it is a process that we may look at."""
+    import psutil
+
+    with suppress(psutil.Error, OSError):
+        listening = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+        return next((_describe(each.pid) for each in listening if each.laddr and each.laddr[1] == port), "")
+    return ""
+
+
 def _describe(pid: int | None) -> str:
     process = processes.read(pid) if pid else None
     return process.label if process else ""
@@ -48,6 +60,7 @@ def sleeping_place(process: Process) -> str:
     """The kernel function that it sleeps in, and the file that the system call is about, if any."""
     function = linux.read(f"/proc/{process.pid}/wchan").decode().strip("0")
     call = linux.read(f"/proc/{process.pid}/syscall").split()
-    file = linux.read_link(f"/proc/{process.pid}/fd/{int(call[1], 16)}") if len(call) > 3 else ""
+    is_on_file = any(word in function for word in _ON_FILES)  # elsewhere the first argument is no descriptor
+    file = linux.read_link(f"/proc/{process.pid}/fd/{int(call[1], 16)}") if len(call) > 3 and is_on_file else ""
     where = f" in {function}" if function else ""
     return f"{process.label} is in state {process.state}{where}" + (f", on {file}" if file else "")

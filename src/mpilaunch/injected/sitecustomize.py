@@ -1,15 +1,27 @@
-"""Run by the job's own Python when a profile sets python.abort_on_exception.
+"""Run by the job's own Python, for python.abort_on_exception and python.stacks.
 
-After an uncaught exception an mpi4py rank waits in MPI_Finalize for ranks that wait for it. This has
-it call MPI_Abort at exit instead. `sys.exit` never reaches an excepthook, so it changes nothing.
-It must load in any Python, and import nothing that the job would not.
+It must load in any Python, and import nothing that the job would notice.
 """
 
 import os
 import sys
 
 
-def _install():  # type: () -> None
+def _offer_stacks(number):  # type: (int) -> None
+    """faulthandler works even while a rank waits inside MPI."""
+    import faulthandler
+    import fcntl
+
+    low = os.memfd_create("mpilaunch-stack")
+    try:
+        faulthandler.register(number, fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 200))  # clear of the job's own numbers
+    finally:
+        os.close(low)
+
+
+def _abort_on_exception():  # type: () -> None
+    """After an uncaught exception an mpi4py rank waits in MPI_Finalize for ranks that wait for it. This
+    has it call MPI_Abort at exit instead. `sys.exit` never reaches an excepthook, so it changes nothing."""
     show = sys.excepthook
 
     def hook(kind, error, traceback):  # type: (type[BaseException], BaseException, TracebackType | None) -> None
@@ -39,7 +51,12 @@ def _make_way():  # type: () -> None
             raise
     finally:
         sys.modules.setdefault(__name__, this)
-        _install()
+        if os.environ.get("MPILAUNCH_ABORT"):
+            _abort_on_exception()
+        try:  # noqa: SIM105 (contextlib would be one more import)
+            _offer_stacks(int(os.environ["MPILAUNCH_STACKS"]))
+        except Exception:
+            pass
 
 
 TYPE_CHECKING = False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mpilaunch.facts.model import Facts
-from mpilaunch.plan import directories, environment, hwloc, limits, mca, nodes, places, ranks, tmpdir
+from mpilaunch.plan import directories, environment, hwloc, limits, mca, nodes, places, python, ranks, tmpdir
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 
@@ -13,6 +13,11 @@ def make(facts: Facts, profile: Profile) -> Plan:
     plan.argv = list(facts.command.argv)
     ranks.repair(plan, facts, profile)
     mca.from_profile(plan, facts, profile)
+    python.inject(plan, facts, profile)
+    if facts.node:
+        from mpilaunch.plan import remedies
+
+        remedies.apply(plan, facts, facts.node, profile)
     tmpdir.choose(plan, facts, profile)
     nodes.reach(plan, facts, profile)
     directories.session(plan, facts, profile)

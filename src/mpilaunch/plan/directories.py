@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mpilaunch import units
 from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.model import HOOK, Facts
 from mpilaunch.plan import mca, places
@@ -11,6 +12,7 @@ from mpilaunch.rules.finding import finding
 
 _SESSION = "orte_tmpdir_base"
 _BACKING_PARAMETERS = tuple(f"{user}_backing_directory" for user in ("btl_vader", "osc_sm", "osc_rdma", "osc_ucx"))
+_SHM_USERS = ("DataLoader", "nccl", "lightning", "deepspeed")
 _BACKING_VARIABLES = ("UCX_POSIX_DIR",)
 
 
@@ -48,6 +50,9 @@ def segments(plan: Plan, facts: Facts, profile: Profile) -> None:
     shm, needed = facts.disks[SHM], profile["shm.min_free"]
     problem = "it does not exist" if shm.missing else places.fault(shm, needed)
     elsewhere = facts.command.container or facts.command.submits or not facts.host.supervised
+    if not (elsewhere or problem) and shm.free < profile["shm.wanted"] and any(w in facts.text for w in _SHM_USERS):
+        message = f"{SHM} has only {units.format_size(shm.free)} free, which loader workers and NCCL may exhaust"
+        plan.findings.append(finding("shm-too-small", "warning", message))
     if elsewhere or not (problem or profile["shm.dir"]):
         return
     key = "shm.dir" if profile["shm.dir"] else "shm.min_free"

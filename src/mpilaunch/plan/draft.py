@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from mpilaunch.facts.host import Host
 from mpilaunch.rules.finding import Finding
 
 
@@ -57,3 +58,6 @@ class Plan:
     def default(self, name: str, value: str, reason: str, origin: str, *, local: bool = False) -> None:
         if name not in self.environ:
             self.set(name, value, reason, origin, local=local)
+
+    def soft_limits(self, here: Host) -> dict[str, int]:
+        return {name: soft for name, (soft, _) in here.limits.items()} | {each.name: each.value for each in self.limits}

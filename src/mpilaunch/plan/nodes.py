@@ -18,6 +18,7 @@ from mpilaunch.plan.draft import Plan
 from mpilaunch.profile import travel
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules.finding import finding
+from mpilaunch.text import is_secret
 
 _PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-+,:@")
 # bash, because dash would drop exported functions such as `module`.
@@ -27,20 +28,18 @@ _OWN_LOOKUP = ("bcast", "multi-prog", "s", "preload-binary", "path", "gpath", "a
 _AGENTS = {"orte": ("OMPI_MCA_orte_launch_agent", "orted"), "prte": ("PRTE_MCA_prte_launch_agent", "prted")}
 _HYDRA_ARGUMENTS = "HYDRA_LAUNCHER_EXTRA_ARGS"
 _HYDRA_LAUNCHERS = ("HYDRA_LAUNCHER", "HYDRA_LAUNCHER_EXEC", "HYDRA_BOOTSTRAP", "HYDRA_BOOTSTRAP_EXEC", "HYDRA_RMK")
-_SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL")
 _Edits = dict[int, tuple[int, list[str]]]  # at which word, how many words go, and what comes instead
 
 
 def reach(plan: Plan, facts: Facts, profile: Profile) -> None:
-    family = facts.command.family
-    if not (family == "srun" or (family == "mpirun" and facts.spans_nodes)) or not profile["nodes.wrap"]:
+    if not (facts.wraps_ranks(on_one_node=profile["gpus.one_per_rank"]) and profile["nodes.wrap"]):
         return
     if not facts.wrapper or not _PLAIN.issuperset(facts.wrapper + files.INJECTED):
         _not_reached(plan, "mpilaunch is not installed as a command under a path of plain characters")
         return
     edits: _Edits = {}
-    has_agent = facts.mpirun in _AGENTS and _agent(plan, facts, profile, edits)
-    if facts.mpirun == "hydra":
+    has_agent = facts.mpirun in _AGENTS and facts.spans_nodes and _agent(plan, facts, profile, edits)
+    if facts.mpirun == "hydra" and facts.spans_nodes:
         _proxy(plan, facts, profile)
     if not has_agent or _needs_ranks(plan, facts, profile):
         _ranks(plan, facts, profile, edits)
@@ -58,6 +57,8 @@ def _needs_ranks(plan: Plan, facts: Facts, profile: Profile) -> bool:
         profile["tmpdir.mode"] == "private"
         or profile["cleanup.processes"] == "all"
         or profile["shm.dir"]
+        or profile["threads.share"]
+        or profile["gpus.one_per_rank"]
         or places.fault(facts.disks[SHM], profile["shm.min_free"])
         or len(os.fsencode(plan.environ.get("TMPDIR", ""))) > profile["tmpdir.max_length"]
     )
@@ -69,7 +70,7 @@ def _payload(role: str, plan: Plan, facts: Facts, profile: Profile) -> str:
         if section == "env" and "." in rest:
             name = rest.partition(".")[2]
             # Anyone on the node can read a command line. And the user's own value won here, so it must there.
-            return not any(word in name.upper() for word in _SECRET_WORDS) and plan.environ.get(name) == value
+            return not is_secret(name) and plan.environ.get(name) == value
         # mpirun forwards its parameters itself.
         return section not in ("description", "extends", "version") + (("mca", "mpi") if role == travel.DAEMON else ())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts import files, targets
+from mpilaunch.facts import targets
 from mpilaunch.facts.command import Command
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.rank import Place
@@ -10,6 +10,7 @@ from mpilaunch.plan import mca
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules import pairing
+from mpilaunch.rules.finding import finding
 
 ROOT_CONSENT = ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM")
 
@@ -42,6 +43,7 @@ _IDENTITY = (
     *("OMPI_MCA_orte_" + name for name in ("precondition_transports", "bound_at_launch", "tmpdir_base")),
     *("OMPI_MCA_orte_top_session_dir", "OMPI_MCA_orte_jobfam_session_dir"),
 )
+_MEMORY = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NODE")
 _STEP = ("SLURM_STEP_ID", "SLURM_STEPID")
 
 
@@ -80,8 +82,23 @@ def _reach_srun(plan: Plan, facts: Facts) -> None:
             plan.set(name, None, "a single task is a singleton", "singleton-in-slurm-step")
 
 
+def _unnest_slurm(plan: Plan, facts: Facts) -> None:
+    if facts.command.family != "srun" and not (
+        facts.command.submits and facts.command.head.argv[0].endswith(("sbatch", "salloc"))
+    ):
+        return
+    if "SLURM_STEP_ID" in facts.environ and "SLURM_CPU_BIND_LIST" in facts.environ:  # a user sets no list
+        for name in [name for name in plan.environ if name.startswith("SLURM_CPU_BIND")]:
+            plan.set(name, None, "it is the binding of the step around this one", "slurm-nested")
+    rivals = [name for name in _MEMORY if name in plan.environ]
+    if len(rivals) > 1 and not facts.command.option("mem", "mem-per-cpu", "mem-per-gpu"):
+        message, fix = "Slurm refuses rival memory variables", f"unset all but one of {' '.join(rivals)}"
+        plan.findings.append(finding("slurm-nested", "warning", message, fix=fix))
+
+
 def repair(plan: Plan, facts: Facts, profile: Profile) -> None:
     _reach_srun(plan, facts)
+    _unnest_slurm(plan, facts)
     if not facts.has_ssh and facts.stays_here and facts.position in ("singleton", "launcher"):
         agents = ("plm", "plm_rsh_agent", "orte_rsh_agent")
         if all(mca.is_free(plan, facts, name) and f"{name} " not in facts.text for name in agents):
@@ -95,12 +112,6 @@ def repair(plan: Plan, facts: Facts, profile: Profile) -> None:
     if profile["mpi.term_wait"]:
         seconds = str(max(1, round(profile["mpi.term_wait"])))
         mca.put(plan, facts, "odls_base_sigkill_timeout", seconds, "time to save", profile.origin("mpi.term_wait"))
-    if profile["python.abort_on_exception"] and not facts.command.container:
-        paths = plan.environ["PYTHONPATH"].split(":") if plan.environ.get("PYTHONPATH") else []
-        if files.INJECTED not in paths:
-            reason = "an uncaught exception in one rank must end all ranks"
-            origin = profile.origin("python.abort_on_exception")
-            plan.set("PYTHONPATH", ":".join([files.INJECTED, *paths]), reason, origin, local=True)
 
 
 def _oversubscribe(plan: Plan, facts: Facts, origin: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mpilaunch.profile import schema
@@ -27,3 +28,6 @@ class Profile:
     def table(self, key: str) -> dict[str, Any]:
         start = key + "."
         return {k[len(start) :]: each.value for k, each in self.settings.items() if k.startswith(start)}
+
+    def changed(self, values: Mapping[str, object], origin: str) -> Profile:
+        return Profile(self.name, self.settings | {key: Setting(value, origin) for key, value in values.items()})

@@ -11,7 +11,7 @@ from mpilaunch.rules import catalogue
 from mpilaunch.text import suggestion
 
 VERSION = 1
-RULE = choice(*catalogue.IDS, label="rule")
+RULE = choice(*catalogue.RULES, label="rule")
 
 
 class Key(NamedTuple):
@@ -47,6 +47,7 @@ KEYS = {
     ),
     "session_dir.min_free": Key(SIZE, 16 * 2**20, "Free space that a session directory needs."),
     "shm.dir": Key(PATH, None, "Put MPI's shared-memory segments under this directory."),
+    "shm.wanted": Key(SIZE, 0, "Warn a job that uses PyTorch or NCCL if /dev/shm has less free space."),
     "shm.min_free": Key(SIZE, 32 * 2**20, "With less free space in /dev/shm, segments go elsewhere."),
     "hwloc.exclude": Key(values.COMPONENT.as_list(), ["gl"], "hwloc components to switch off."),
     "mpi.allow_root": Key(BOOLEAN, False, "Let Open MPI's mpirun run as root."),
@@ -56,6 +57,9 @@ KEYS = {
     ),
     "nodes.wrap": Key(BOOLEAN, True, "Start mpilaunch on the job's other nodes too."),
     "python.abort_on_exception": Key(BOOLEAN, False, "An uncaught exception in an mpi4py rank aborts the job."),
+    "python.stacks": Key(BOOLEAN, True, "Show each Python process's stack when a time limit ends the job."),
+    "threads.share": Key(BOOLEAN, False, "Set OMP_NUM_THREADS where ranks would oversubscribe; unbind threaded ranks."),
+    "gpus.one_per_rank": Key(BOOLEAN, False, "Show each rank one NVIDIA GPU, the nearest free one, as its device 0."),
     "mca": Key(TEXT, None, "Open MPI parameters, in the spelling of version 4 or 5.", values.PARAMETER),
     "env.set": Key(TEXT, None, "Variables that override the user's.", values.VARIABLE),
     "env.default": Key(TEXT, None, "Variables that apply only where unset.", values.VARIABLE),

@@ -39,13 +39,16 @@ def judge(facts: Facts, subject: Subject, trial: Trial, environ: Mapping[str, st
     """None is a pass."""
     if trial.status == 0 and trial.sizes == (trial.asked,) * trial.asked:
         return None
+    from mpilaunch.rules import logs
+
     level = startup.severity(facts, subject)
     if trial.library and trial.asked > 1 and facts.command.family == "mpirun":
         if 1 in trial.sizes:
             return startup.launcher_mismatch(facts, subject, trial.library, "in a trial, each rank was rank 0 of 1")
         if trial.status is not None and pairing.works(trial.library, facts.starter(environ), environ) is False:
             return startup.launcher_mismatch(facts, subject, trial.library, "in a trial, MPI_Init failed")
-    if any("attempt to run as root" in line for line in trial.remarks):
+    known = logs.likeliest(trial.remarks) if trial.status else None
+    if known and known.rule == "run-as-root":
         return finding("run-as-root", level, "Open MPI's mpirun refuses to run as root")
     # Only the launcher is past the program's influence.
     tunes = any(word in facts.text.partition("\n")[2] + " ".join(subject.target.program.argv) for word in _SELF_TUNING)
@@ -53,6 +56,10 @@ def judge(facts: Facts, subject: Subject, trial: Trial, environ: Mapping[str, st
         level = "warning"
     if trial.x_waits:
         return finding("hwloc-gl", level, "MPI's start-up hangs on a listener that is no X server", *trial.x_waits)
+    if trial.status != 0 and facts.node and not facts.node.has_address:
+        return finding("no-network-interface", level, "MPI cannot start while no network interface is up")
+    if known and (trial.faithful or facts.expect):
+        return known._replace(severity=level, message="a trial of MPI's start-up failed", evidence=trial.remarks[:8])
     if trial.status is None:
         message = f"a trial of MPI's start-up did not finish in {units.format_duration(trial.seconds)}"
         if trial.stuck or not facts.expect:

@@ -36,6 +36,10 @@ class Custody:
         job_id = self.prepared.record.id
         return [c for c in children if c.pid == self.command or job_id in marker.jobs(census.environ(c.pid))]
 
+    def members(self) -> list[Process]:
+        census = Census()
+        return [each for each in census.with_descendants(self._roots(census)) if each.name not in kinds.HELPER_NAMES]
+
     def end_processes(self, *, whole: bool = False) -> list[Process]:
         return job.end_processes(self.remover, self.prepared.launch, self.prepared.host.uid, self._roots, whole=whole)
 

@@ -56,13 +56,39 @@ def gather(
     )
     if parsed.family == "mpirun" and not parsed.head.selectors:
         facts = facts._replace(mpirun=library.launcher_kind(files.which(parsed.head.argv[0], given)))
-    if parsed.family == "srun" or (parsed.family == "mpirun" and facts.spans_nodes):
+    if facts.wraps_ranks(on_one_node=profile["gpus.one_per_rank"]):
         words = {program.at: argv[program.at] for program in parsed.programs if program.argv}
         unfound = tuple(at for at, word in words.items() if "/" not in word and not files.which(word, given))
         facts = facts._replace(wrapper=_wrapper(), unfound=unfound)
-    if profile["verify.mode"] == "never" or not here.supervised:
+    if not here.supervised or role in ("daemon", HOOK):
         return facts
-    return _with_programs(facts, given, Cache(places.home(facts), writable=not dry_run), profile)
+    cache = Cache(places.home(facts), writable=not dry_run)
+    if profile["verify.mode"] != "never":
+        facts = _with_programs(facts, given, cache, profile)
+    is_python = any(each.target.python for each in facts.subjects)
+    return (
+        _with_node(facts, given, cache, profile)
+        if facts.position != "singleton" or facts.uses_mpi or is_python
+        else facts
+    )
+
+
+def _with_node(facts: Facts, environ: dict[str, str], cache: Cache, profile: Profile) -> Facts:
+    from mpilaunch.facts import node
+    from mpilaunch.plan import gpus
+
+    # torchrun's workers choose their device by LOCAL_RANK, and so must see all.
+    claims = profile["gpus.one_per_rank"] and facts.position == "rank" and facts.place.launcher != "torchrun"
+    found = node.gather(facts, facts.variables(environ), gpus=claims)
+    if not (claims and found.gpus):
+        return facts._replace(node=found)
+    # A rank knows only its own cores, so the ranks take turns.
+    key = ["gpus", facts.job]
+    with cache.turn(key, patience=10):
+        taken = cache.get(key) or []
+        gpu = gpus.choose(found.gpus, found.cpus.own, facts.place.info.local_rank or 0, taken)
+        cache.put(key, [*taken, gpu], None)
+    return facts._replace(node=found, gpu=gpu)
 
 
 def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile: Profile) -> Facts:

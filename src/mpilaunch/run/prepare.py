@@ -27,16 +27,12 @@ class Prepared(NamedTuple):
     locks: list[int]
 
 
-def segment_kinds(profile: Profile) -> tuple[kinds.Segment, ...]:
-    return kinds.segments(profile["cleanup.held_segments"], profile["cleanup.owned_segments"])
-
-
 def prepare(facts: Facts, plan: Plan, profile: Profile) -> Prepared:
     """Raises OSError with nothing of the job's own left behind."""
     if plan.home:
         homes.make(plan.home)
     held = Record.join(plan.home, facts.job)
-    prepared = Prepared(held, _describe(facts, plan, profile), facts.host, segment_kinds(profile), [])
+    prepared = Prepared(held, _describe(facts, plan, profile), facts.host, kinds.segments(profile), [])
     try:
         # A hook runs for every task, and would make the record grow without end.
         if facts.position != HOOK or not _is_recorded(held, prepared.launch):

@@ -19,7 +19,7 @@ from mpilaunch.clean.census import Census
 from mpilaunch.facts import files, host, library, mca, processes, sockets, targets, waits
 from mpilaunch.facts.model import Facts, Subject
 from mpilaunch.facts.processes import Process
-from mpilaunch.profile.model import Profile, Setting
+from mpilaunch.profile.model import Profile
 from mpilaunch.rules import catalogue, trial
 from mpilaunch.rules.finding import Finding
 from mpilaunch.rules.trial import Trial
@@ -40,15 +40,11 @@ def verify(facts: Facts, environ: Mapping[str, str], profile: Profile, cache: Ca
     always = profile["verify.mode"] == "always"
     found = []
     for subject in filter(lambda each: _is_tried(facts, each, always=always), facts.subjects):
-        argv, asked = _command(facts, subject, always=always)
+        argv, _ = _command(facts, subject, always=always)
         key = _key(facts, subject, argv, environ)
         if not always and cache.get(key):
             continue
-        given = facts.environ | {name: environ[name] for name in ("SLURM_MPI_TYPE",) if name in environ}
-        if not always and facts.command.launcher:
-            given = {k: v for k, v in given.items() if not k.startswith(_SCHEDULERS) and k not in host.NODE_LISTS}
-        result, output = _run(argv, given, start, profile["verify.timeout"])
-        result = result._replace(asked=asked or max(len(result.sizes), 1), faithful=always or not facts.spans_nodes)
+        result, output = attempt(facts, subject, environ, profile, start, always=always)
         fault = trial.judge(facts, subject, result, environ)
         found += [fault] if fault else []
         if not fault:
@@ -58,11 +54,22 @@ def verify(facts: Facts, environ: Mapping[str, str], profile: Profile, cache: Ca
     return found
 
 
+def attempt(
+    facts: Facts, subject: Subject, environ: Mapping[str, str], profile: Profile, start: Start, *, always: bool
+) -> tuple[Trial, str]:
+    argv, asked = _command(facts, subject, always=always)
+    given = facts.environ | {name: environ[name] for name in ("SLURM_MPI_TYPE",) if name in environ}
+    if not always and facts.command.launcher:
+        given = {k: v for k, v in given.items() if not k.startswith(_SCHEDULERS) and k not in host.NODE_LISTS}
+    result, output = _run(argv, given, start, profile["verify.timeout"])
+    return result._replace(asked=asked or max(len(result.sizes), 1), faithful=always or not facts.spans_nodes), output
+
+
 def profile_for_trial(profile: Profile) -> Profile:
     """Two ranks must fit on any node, nothing of a trial is worth keeping, and the job's launch does the judging."""
     changed = {"verify.mode": "never", "mpi.oversubscribe": True, "cleanup.processes": "all", "cleanup.grace": 0}
-    changed |= {"tmpdir.keep": "never", **{f"rules.{rule}": "off" for rule in catalogue.IDS}}
-    return Profile(profile.name, profile.settings | {key: Setting(value, "trial") for key, value in changed.items()})
+    changed |= {"tmpdir.keep": "never", "gpus.one_per_rank": False}
+    return profile.changed(changed | {f"rules.{rule}": "off" for rule in catalogue.RULES}, "trial")
 
 
 def _is_tried(facts: Facts, subject: Subject, *, always: bool) -> bool:

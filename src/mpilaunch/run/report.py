@@ -12,9 +12,9 @@ from mpilaunch.clean.remove import Item
 from mpilaunch.facts.model import Facts
 from mpilaunch.plan.draft import Plan
 from mpilaunch.rules.finding import Finding
+from mpilaunch.run.request import NORMAL, QUIET, VERBOSE
 from mpilaunch.text import say, shell_line
 
-QUIET, NORMAL, VERBOSE = 0, 1, 2
 _SHOWN = {QUIET: ("error",), NORMAL: ("error", "warning"), VERBOSE: ("error", "warning", "info")}
 _REMEMBERED = 256
 
@@ -38,9 +38,9 @@ def plan_lines(facts: Facts, plan: Plan, profile_name: str) -> list[str]:
     return lines
 
 
-def findings(found: Iterable[Finding], facts: Facts, home: str, verbosity: int) -> None:
+def findings(found: Iterable[Finding], facts: Facts, home: str, verbosity: int, *, afterwards: bool = False) -> None:
     shown = [each for each in found if each.severity in _SHOWN[verbosity]]
-    if verbosity != VERBOSE:  # warnings about a job that will not run would only bury the error
+    if verbosity != VERBOSE and not afterwards:  # warnings about a job that will not run would only bury the error
         shown = [each for each in shown if each.severity == "error"] or shown
     # Wrapped twice, the outer launch has the same warnings.
     sharers = facts.outer[0] if facts.outer else facts.job
@@ -59,11 +59,12 @@ def _once(shown: list[Finding], job_id: str, home: str) -> None:
     try:
         linux.lock(fd, fcntl.LOCK_EX, patience=5)
         said = os.read(fd, 2**16).split()
-        fresh = {f"{job_id}:{each.rule}:{each.severity}".encode(): each for each in shown}
+        fresh = {f"{job_id}:{each.rule}:{each.severity}:{afterwards}".encode(): each for each in shown}
         fresh = {key: each for key, each in fresh.items() if key not in said}
         text = b"\n".join([*said, *fresh][-_REMEMBERED:])
-        os.pwrite(fd, text, 0)
-        os.ftruncate(fd, len(text))
+        with suppress(OSError):  # the finding may be that this very disk is full
+            os.pwrite(fd, text, 0)
+            os.ftruncate(fd, len(text))
         say(*(line for each in fresh.values() for line in each.lines()))
     finally:
         os.close(fd)

@@ -47,20 +47,12 @@ class Supervisor:
             os.write(self._gate, b"!")
         os.close(self._gate)
 
-    def wait(self, seconds: float | None) -> int | None:
-        """The job's wait status, or None if the time ran out."""
-        deadline = None if seconds is None else time.monotonic() + seconds
-        while self.reap(mirror=True) is None:
-            if deadline is None:
-                self._pass_on(signal.sigwaitinfo(helpers.ALL_SIGNALS))
-                continue
-            left = deadline - time.monotonic()
-            if left <= 0:
-                break
-            received = signal.sigtimedwait(helpers.ALL_SIGNALS, min(left, 86400))
-            # Stopped past its deadline, Python returns an uninitialised siginfo instead of None.
-            if received and time.monotonic() < min(deadline, deadline - left + 86400):
-                self._pass_on(received)
+    def wait(self, seconds: float) -> int | None:
+        """The job's wait status, or None if it is still running after that time."""
+        deadline = time.monotonic() + seconds
+        while self.reap(mirror=True) is None and (left := deadline - time.monotonic()) > 0:
+            if received := linux.next_signal(left):
+                self._pass_on(*received)
         return self.status
 
     def reap(self, *, mirror: bool = False) -> int | None:
@@ -89,9 +81,8 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_BLOCK, [number])
             signal.signal(number, previous)
 
-    def _pass_on(self, received: signal.struct_siginfo) -> None:
-        number, sender = received.si_signo, received.si_pid
-        if sender == os.getpid() or (number == signal.SIGCHLD and received.si_code > 0):
+    def _pass_on(self, number: int, code: int, sender: int) -> None:
+        if sender == os.getpid() or (number == signal.SIGCHLD and code > 0):
             return
         to_group = self.witness.saw(number, sender)
         if to_group and number < signal.SIGRTMIN:

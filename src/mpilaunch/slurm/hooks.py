@@ -18,7 +18,7 @@ from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.errors import Error
 from mpilaunch.facts import disks, host
 from mpilaunch.facts.model import HOOK
-from mpilaunch.profile.model import Profile, Setting
+from mpilaunch.profile.model import Profile
 from mpilaunch.run import inspection, prepare, report
 
 _FORCED = {"tmpdir.mode": "private", "tmpdir.keep": "never", "verify.mode": "never", "cleanup.processes": "none"}
@@ -38,7 +38,7 @@ def task_prolog(environ: dict[str, str], profile: Profile, *, log_only: bool) ->
     component = re.search(rb"/job_(\d+)/step_", linux.read("/proc/self/cgroup"))
     is_part = "SLURM_HET_SIZE" in environ
     job_id = _job_id(component[1].decode()) if is_part and component else _job_id(number, shared=is_part)
-    profile = Profile(profile.name, profile.settings | {key: Setting(v, "Slurm hook") for key, v in _FORCED.items()})
+    profile = profile.changed(_FORCED, "Slurm hook")
     facts = inspection.gather(["task"], environ, profile, role=HOOK, job=job_id)
     plan = planning.make(facts, profile)
     log = [line for each in plan.findings if each.severity != "info" for line in each.lines()]
@@ -60,7 +60,7 @@ def prolog(environ: Mapping[str, str], profile: Profile, remover: Remover) -> li
     uid, here = int(_number(environ, "SLURM_JOB_UID")), host.gather()
     for held in record.each(homes.state_homes(uid, thorough=True), uid):
         if held.take():
-            job.finish(held, remover, here, prepare.segment_kinds(profile))
+            job.finish(held, remover, here, kinds.segments(profile))
     return remover.items
 
 
@@ -69,7 +69,7 @@ def epilog(environ: Mapping[str, str], profile: Profile, remover: Remover) -> li
     number = _number(environ, "SLURM_JOB_ID")
     leader = environ.get("SLURM_HET_JOB_ID", number)
     own = (_job_id(number), _job_id(leader, shared=True))
-    known = prepare.segment_kinds(profile)
+    known = kinds.segments(profile)
     # Launches inside the job first: Slurm may have killed them together with their watchers.
     for held in record.each(homes.state_homes(uid, thorough=True), uid):
         if held.id not in own and _belongs(held, (number, leader)) and held.take():

@@ -1,0 +1,50 @@
+"""Interfaces, the host's name and free ports. No other host is contacted, except by the resolver."""
+
+from __future__ import annotations
+
+import os
+
+from mpilaunch import linux
+
+_BRIDGES = ("docker", "virbr", "podman", "cni", "lxcbr", "lxdbr")  # these have the same address on every host
+_RESOLVER_SECONDS = 3
+
+
+def has_address() -> bool:
+    """Whether an interface is up with an IPv4 address. A loopback that is down has no route."""
+    path = "/proc/net/fib_trie"
+    return b"LOCAL" in linux.read(path, 2**16) or not os.access(path, os.R_OK)
+
+
+def private_bridges() -> tuple[str, ...]:
+    routes = os.fsdecode(linux.read("/proc/net/route")).splitlines()[1:]
+    return tuple(sorted({route.split()[0] for route in routes if route.startswith(_BRIDGES)}))
+
+
+def addresses(hostname: str) -> tuple[str, ...] | None:
+    """Empty if the name does not resolve; None if the resolver did not answer in time."""
+    import socket
+
+    def ask() -> str:
+        try:
+            return " ".join(dict.fromkeys(str(each[4][0]) for each in socket.getaddrinfo(hostname, None)))
+        except (OSError, UnicodeError):
+            return ""
+
+    answer = linux.in_child(ask, _RESOLVER_SECONDS)
+    return None if answer is None else tuple(answer.split())
+
+
+def free_port(port: int = 0) -> int | None:
+    """That port, or with 0 any, if a server could listen on it as PyTorch's does."""
+    import errno
+    import socket
+
+    for family in (socket.AF_INET6, socket.AF_INET):
+        try:
+            with socket.create_server(("", port), family=family, dualstack_ipv6=family == socket.AF_INET6) as server:
+                return int(server.getsockname()[1])
+        except (OSError, OverflowError, ValueError) as error:
+            if getattr(error, "errno", 0) == errno.EADDRINUSE:
+                return None
+    return port

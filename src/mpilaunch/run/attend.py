@@ -1,0 +1,113 @@
+"""Staying with the job as its parent, from its start until it has been cleaned up."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from mpilaunch import linux, units
+from mpilaunch.clean.remove import Item
+from mpilaunch.errors import REFUSED, TIME_LIMIT, Error
+from mpilaunch.facts import processes
+from mpilaunch.facts.disks import SHM
+from mpilaunch.facts.model import Facts
+from mpilaunch.plan.draft import Plan
+from mpilaunch.rules.finding import Finding, finding, weigh
+from mpilaunch.run import become, ending, helpers, report
+from mpilaunch.run.prepare import Prepared
+from mpilaunch.run.request import Request
+from mpilaunch.run.supervisor import Supervisor
+from mpilaunch.run.vitals import Stall, Vitals
+from mpilaunch.text import say
+
+
+class Outcome(NamedTuple):
+    status: int  # negative for a signal to die of
+    findings: Sequence[Finding] = ()
+    items: Sequence[Item] = ()
+    seconds: float = 0  # from the command's start to its end
+
+
+def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signals: become.Signals) -> Outcome:
+    # A shared file system could hang the loop that passes signals on.
+    tmpdirs = [disk.path for disk in facts.disks.values() if not disk.shared and _holds(disk.path, prepared)]
+    vitals, began = Vitals([SHM, *tmpdirs[:1]]), time.monotonic()
+    job, custody = _start(plan, prepared, signals)
+    limit = _wait(job, custody, vitals, request)
+    seconds = time.monotonic() - began
+    job.witness.dismiss()
+    status = TIME_LIMIT if job.status is None else os.waitstatus_to_exitcode(job.status)
+    found: list[Finding] = []
+    if status:
+        from mpilaunch.run import postmortem
+
+        found = postmortem.causes(vitals, status, is_rank=facts.position == "rank")
+        found += [limit._replace(evidence=tuple(postmortem.whereabouts(custody.members())))] if limit else []
+        found = weigh(found, request.profile.table("rules"))
+        report.findings(found, facts, plan.home, request.verbosity, afterwards=True)
+    if limit:
+        custody.end_processes(whole=True)
+        custody.remover.items.clear()
+        job.reap()
+    items = custody.close(success=status == 0, pids=job.reaped)
+    job.reap()
+    report.cleaned(items, request.verbosity)
+    leaks = ending.leaks(items) if request.fail_on_leak and not limit else []
+    if leaks:
+        say(f"--fail-on-leak: the job left {', '.join(item.name for item in leaks)}")
+    return Outcome(status or (REFUSED if leaks else 0), found, items, seconds)
+
+
+def _holds(path: str, prepared: Prepared) -> bool:
+    return prepared.launch.tmpdir == path or prepared.launch.tmpdir.startswith(f"{path}/mpilaunch-")
+
+
+def _start(plan: Plan, prepared: Prepared, signals: become.Signals) -> tuple[Supervisor, ending.Custody]:
+    def become_job() -> int:
+        try:
+            become.become(plan.argv, plan.environ, signals, plan.limits)
+        except Error as error:
+            say(*error.lines)
+            return error.status or REFUSED
+
+    inherited = processes.descriptors("self")
+    custody = ending.Custody(prepared)
+    linux.adopt_orphans()
+    try:
+        job = Supervisor(become_job)
+    except OSError:
+        custody.close(success=True)
+        raise
+    custody.command = job.pid
+    started = processes.read(job.pid)
+    prepared.record.note("command", parent=os.getpid(), pid=job.pid, start=started.start if started else 0)
+    job.release()
+    if prepared.launch.position != "rank":
+        _let_go(inherited)
+    return job, custody
+
+
+def _wait(job: Supervisor, custody: ending.Custody, vitals: Vitals, request: Request) -> Finding | None:
+    """Return the limit that was reached, if the job is still running."""
+    deadline = time.monotonic() + (request.timeout or float("inf"))
+    stall = Stall(request.stall_timeout) if request.stall_timeout else None
+    while job.wait(min(vitals.look(), deadline - time.monotonic(), stall.pause if stall else 60)) is None:
+        if time.monotonic() >= deadline:
+            message = f"the time limit of {units.format_duration(request.timeout or 0)} is over; ending the job"
+            return finding("time-limit", "error", message)
+        if stall and stall.is_due and stall.is_over(custody.members()):
+            message = f"the job has done nothing for {units.format_duration(stall.seconds)}; ending it"
+            return finding("stalled", "error", message)
+    return None
+
+
+def _let_go(inherited: dict[int, str]) -> None:
+    """When the job closes a pipe, its other end must see that. Closing a file could drop a lock."""
+    for fd, target in inherited.items():
+        if fd != 2 and target.startswith(("pipe:", "socket:")):
+            with suppress(OSError):
+                os.close(fd)
+    helpers.fill_standard_descriptors()

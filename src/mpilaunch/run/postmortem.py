@@ -1,0 +1,111 @@
+"""Why a job failed, where there is evidence; and where its processes were when a limit ended it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+from mpilaunch import linux, units
+from mpilaunch.clean import kinds, remove, survey_files
+from mpilaunch.facts import cgroups, processes, rank, waits
+from mpilaunch.facts.disks import SHM
+from mpilaunch.facts.processes import Process
+from mpilaunch.plan.python import STACK_SIGNAL
+from mpilaunch.rules.finding import Finding, finding
+from mpilaunch.run.vitals import Vitals
+
+_ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE)
+_FATAL = {
+    signal.SIGSEGV: "it touched memory that is not its own",
+    signal.SIGBUS: "it touched a mapped file that is cut short, or has no room",
+    signal.SIGILL: "it was built for another CPU, or is damaged",
+    signal.SIGFPE: "it divided by zero",
+    signal.SIGABRT: "it gave up, and may have said why",
+    signal.SIGKILL: "someone, or the kernel, killed it",
+    signal.SIGXCPU: "it passed `ulimit -t`",
+    signal.SIGXFSZ: "it passed `ulimit -f`",
+    signal.SIGSYS: "a seccomp filter forbade a system call",
+}
+_STACK_SECONDS = 3
+_FRAMES = 12
+
+
+def causes(vitals: Vitals, code: int, *, is_rank: bool) -> list[Finding]:
+    """Call it before cleaning, which takes evidence away."""
+    if -code in _ASKED_TO_END or code - 128 in _ASKED_TO_END:
+        return []
+    vitals.look()
+    found = []
+    for space in vitals.spaces:
+        evidence = _unbacked(vitals.began) if space.path == SHM else []
+        evidence += [f"only {units.format_size(space.least)} were free at one time"] * space.ran_full
+        if evidence:
+            rule = "shm-too-small" if space.path == SHM else "tmpdir-unusable"
+            message = f"{space.path} ({units.format_size(space.size)}) ran full while the job ran"
+            found.append(finding(rule, "warning", message, *evidence))
+    kills, limit = cgroups.oom_kills() - vitals.oom_kills, cgroups.memory_limit()
+    if kills > 0:
+        evidence = [f"its limit is {units.format_size(limit)}"] if limit else []
+        message = f"the kernel killed {kills} process{'es' * (kills > 1)} in the job's cgroup for want of memory"
+        found.append(finding("oom-kill", "warning", message, *evidence))
+    if -code in _FATAL and not found and not is_rank:  # a launcher names its ranks' signals itself
+        number = signal.Signals(-code)
+        found.append(finding("fatal-signal", "warning", f"the job died of {number.name}: {_FATAL[number]}"))
+    return found
+
+
+def _unbacked(since: float) -> list[str]:
+    """PyTorch sizes a segment and then reserves its pages; if that fails, the file stays without any."""
+    return [
+        f"{each.path} found no room for its {units.format_size(each.stat.st_size)}"
+        for each in survey_files.segments(SHM, [kind for kind in kinds.SEGMENTS if kind.library == "PyTorch"])
+        if each.stat.st_uid == os.geteuid()
+        and each.stat.st_mtime >= since
+        and each.stat.st_size > each.stat.st_blocks == 0
+    ][:1]
+
+
+def whereabouts(members: list[Process]) -> list[str]:
+    """Processes with the same stack are listed together, so that a hundred ranks fit on a screen."""
+    lines = [each.text for each in waits.connections(members)]
+    places = {each: waits.sleeping_place(each) for each in members}  # before a signal wakes them
+    groups: dict[tuple[str, ...], list[Process]] = {}
+    for process, stack in _stacks(members).items():
+        groups.setdefault(stack, []).append(process)
+    lines += [places[each] for each in groups.pop((), [])]
+    for stack, group in groups.items():
+        lines += [_ranked(each) + places[each] for each in group[:4]]
+        lines += [f"and {len(group) - 4} more"] * (len(group) > 4) + [f"  {frame}" for frame in stack]
+    return lines
+
+
+def _ranked(process: Process) -> str:
+    place = rank.locate(processes.environ(process.pid))
+    return f"rank {place.info.rank}: " if place.launcher else ""
+
+
+def _stacks(members: list[Process]) -> dict[Process, tuple[str, ...]]:
+    """injected/sitecustomize.py has each Python dump its threads into a file in memory. Forks share that
+    file, so they are asked one at a time."""
+    found: dict[Process, tuple[str, ...]] = dict.fromkeys(members, ())
+    deadline = time.monotonic() + 5 * _STACK_SECONDS
+    for process in members:
+        fds = [fd for fd, target in processes.descriptors(process.pid).items() if "memfd:mpilaunch-stack" in target]
+        caught = linux.read(f"/proc/{process.pid}/status").partition(b"SigCgt:")[2].split()[:1]
+        if not (fds and caught and int(caught[0], 16) >> STACK_SIGNAL - 1 & 1) or time.monotonic() > deadline:
+            continue
+        path = f"/proc/{process.pid}/fd/{fds[0]}"
+        start = len(linux.read(path))
+        remove.send(process.pid, process.start, STACK_SIGNAL)
+        patience, dump = time.monotonic() + _STACK_SECONDS, b""
+        while time.monotonic() < patience:
+            time.sleep(0.02)
+            before, dump = dump, linux.read(path)[start:]
+            if dump == before and dump.endswith(b"\n"):
+                break
+        # The main thread comes last.
+        frames = os.fsdecode(dump).rpartition("(most recent call first):\n")[2].splitlines()
+        frames = [frame.strip() for frame in frames]
+        found[process] = tuple(frames if len(frames) <= _FRAMES else [*frames[: _FRAMES - 2], "...", frames[-1]])
+    return found

@@ -1,0 +1,63 @@
+"""The JSON of a plan, and the file that --report writes."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mpilaunch.clean.remove import Item
+from mpilaunch.facts.model import Facts
+from mpilaunch.plan.draft import Plan
+from mpilaunch.rules.finding import Finding
+from mpilaunch.text import is_secret, say
+
+_HIDDEN = "(hidden)"
+
+
+def of_plan(facts: Facts, plan: Plan, profile_name: str, findings: Iterable[Finding]) -> dict[str, Any]:
+    return {
+        "command": plan.argv,
+        "profile": profile_name,
+        "position": facts.position,
+        "changes": [change._asdict() for change in plan.changes.values()],
+        "directories": [directory._asdict() for directory in plan.directories],
+        "limits": [limit._asdict() for limit in plan.limits],
+        "findings": [each._asdict() for each in findings],
+    }
+
+
+def of_item(item: Item) -> dict[str, object]:
+    fields = item._asdict()
+    return {"verdict": "removed" if fields.pop("removed") else "kept", **fields}
+
+
+def write(path: str, fields: dict[str, Any], environ: Mapping[str, str]) -> None:
+    """A report gets passed around. It has no value that the user or a profile's `env` gave a variable."""
+    for change in fields["changes"]:
+        del change["previous"]
+        if change["value"] is not None and (
+            change["origin"].startswith("env.") or change["name"] == "MPILAUNCH_REPLACED"
+        ):
+            change["value"] = _HIDDEN
+    secrets = sorted((v for name, v in environ.items() if is_secret(name) and len(v) > 3), key=len, reverse=True)
+    try:
+        with open(path, "w") as file:
+            json.dump({"version": 1, **_without(secrets, fields)}, file, indent=2)
+            file.write("\n")
+    except OSError as error:
+        say(f"--report: cannot write {path}: {error.strerror}")
+
+
+def _without(secrets: list[str], value: Any) -> Any:
+    """The shell may have put one on the command line."""
+    if isinstance(value, dict):
+        return {key: _without(secrets, each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_without(secrets, each) for each in value]
+    if not isinstance(value, str):
+        return value
+    for secret in secrets:
+        value = value.replace(secret, _HIDDEN)
+    return re.sub(r"(?<=://)[^/@\s]+(?=@)", _HIDDEN, value)

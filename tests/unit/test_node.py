@@ -1,0 +1,97 @@
+"""Checks as pure functions of a node's facts. All of these machines are invented."""
+
+import random
+import resource
+
+import pytest
+
+from mpilaunch.facts import command, cpus, devices, launchers
+from mpilaunch.facts.cpus import Cpus
+from mpilaunch.facts.devices import Gpu
+from mpilaunch.facts.disks import SHM, Disk
+from mpilaunch.facts.host import Host
+from mpilaunch.facts.model import Facts
+from mpilaunch.facts.node import Node, Port
+from mpilaunch.facts.rank import Place
+from mpilaunch.plan import gpus, threads
+from mpilaunch.rules import node
+
+LIMITS = {"nofile": 65536, "memlock": resource.RLIM_INFINITY}
+DGX = Node(
+    cpus=Cpus(frozenset(range(256)), 256, None, 128),
+    hardware=(devices.RDMA, "NVIDIA GPU"),
+    gpus=tuple(Gpu(f"GPU-{n}", frozenset(range(n // 4 * 128, n // 4 * 128 + 128))) for n in range(8)),
+    bridges=("docker0",),
+    addresses=("10.0.0.1",),
+    launcher_prefix="/opt/ompi",
+    opal_prefix="/opt/ompi",
+)
+LAPTOP = Node(cpus=Cpus(frozenset(range(8)), 8, None, 4), bridges=("docker0",), addresses=("127.0.1.1",))
+BATCH = {"SLURM_JOB_ID": "1", "SLURM_NNODES": "1", "SLURM_NTASKS": "1"}
+
+
+def alarms(line, machine, environ=None, **limits):
+    here = Host("a", "", "", 1000, True, {name: (soft, soft) for name, soft in (LIMITS | limits).items()})
+    parsed = command.parse(line.split(), launchers.table({}, {}, ()))
+    facts = Facts("0" * 12, environ or {}, [], {}, parsed, line, Place(), here, {SHM: Disk(SHM)}, {}, True, "")
+    facts = facts._replace(mpirun="prte" if parsed.family == "mpirun" else "")
+    return [each.rule for each in node.check(facts, machine, environ or {}, LIMITS | limits) if each.severity != "info"]
+
+
+@pytest.mark.parametrize(
+    ("line", "machine", "more", "expected"),
+    [
+        ("mpirun -n 8 app", DGX, {}, []),
+        ("mpirun -n 16 -H a:8,b:8 app", DGX, {}, []),
+        ("torchrun --nproc-per-node 8 t.py", DGX, {}, []),
+        ("mpirun -n 4 app", LAPTOP, {"nofile": 1024, "memlock": 2**16}, []),
+        ("mpirun -n 8 --use-hwthread-cpus app", LAPTOP, {}, []),
+        ("mpirun -n 8 app", LAPTOP, {}, ["not-enough-slots"]),
+        ("mpirun -n 2 -H a,b app", LAPTOP, {}, ["wrong-interface"]),
+        ("torchrun --nnodes 2 t.py", LAPTOP, {}, ["hostname-unresolvable"]),
+        ("mpirun -n 2 -H a,b app", DGX, {"memlock": 2**23}, ["memlock-low"]),
+        ("mpirun -n 8 app", DGX, {"nofile": 40}, ["nofile-low"]),
+        ("torchrun --nproc-per-node 9 t.py", DGX, {}, ["gpu-visibility"]),
+        ("python lightning_train.py", DGX, {"environ": BATCH}, ["slurm-task-count"]),
+        ("python lightning_train.py", DGX, {"environ": BATCH | {"SLURM_JOB_NAME": "bash"}}, []),
+        ("mpirun -n 2 app", DGX._replace(opal_prefix="/opt/hpcx"), {}, ["mixed-install"]),
+        ("torchrun t.py", DGX._replace(port=Port(29500, True, "x", 1)), {}, ["master-port-in-use"]),
+    ],
+)
+def test_checks(line, machine, more, expected):
+    assert alarms(line, machine, **more) == expected
+
+
+def test_thread_shares():
+    node_of_64 = Cpus(frozenset(range(64)), 64)
+    assert threads.share(node_of_64, 8, is_rank=False) == threads.share(node_of_64, 8, is_rank=True) == 8
+    assert threads.share(node_of_64._replace(quota=16.5), 8, is_rank=False) == 2
+    assert threads.share(node_of_64._replace(own=frozenset(range(32))), 8, is_rank=True) == 8, "bound to a socket"
+    assert threads.share(node_of_64._replace(own=frozenset(range(8))), 8, is_rank=True) == 8, "bound to its own cores"
+    assert threads.share(node_of_64, 100, is_rank=False) == 1
+
+
+def test_ranks_get_distinct_and_near_gpus_in_any_order():
+    dice = random.Random(1)
+    for _ in range(50):
+        taken = []
+        for rank in dice.sample(range(8), 8):
+            own = frozenset([rank % 2 * 128 + rank])
+            taken.append(gpus.choose(DGX.gpus, own, rank, taken))
+            assert int(taken[-1][4:]) // 4 == rank % 2
+        assert len(set(taken)) == 8
+
+
+def test_visible_gpus():
+    def names(listed):
+        return [gpu.name for gpu in devices.visible(list(DGX.gpus), listed)]
+
+    assert (len(names(None)), names(""), names("-1")) == (8, [], [])
+    assert names("2,GPU-5,9,0") == ["2", "GPU-5"]
+
+
+def test_cpu_lists_round_trip():
+    dice = random.Random(1)
+    for _ in range(200):
+        chosen = frozenset(dice.sample(range(40), dice.randrange(40)))
+        assert cpus.parse_list(cpus.format_list(chosen)) == chosen
