@@ -112,15 +112,18 @@ class Cluster:
             until(lambda: "listening" in server.err, server)  # noqa: B023
         return self
 
-    def start_slurm(self, *lines, slurmd_environment=None):
+    def start_slurm(self, *lines, slurmd_environment=None, affinity=False):
         tracking = "cgroup" if self.freezer else "linuxproc"
         settings = f"""ClusterName=lab SlurmctldHost=head SlurmUser=root StateSaveLocation={SLURM}/state
             SlurmdSpoolDir={SLURM}/%n SlurmdPidFile={SLURM}/%n.pid SlurmctldPidFile={SLURM}/head.pid
             SlurmdLogFile={SLURM}/%n.log SlurmctldLogFile={SLURM}/head.log ProctrackType=proctrack/{tracking}
-            TaskPlugin=task/none SelectType=select/cons_tres SelectTypeParameters=CR_CPU MpiDefault=none
+            TaskPlugin=task/{"affinity" if affinity else "none"} SelectType=select/cons_tres SelectTypeParameters=CR_CPU MpiDefault=none
             SlurmdParameters=config_overrides ReturnToService=2 KillWait=15 MailProg=/bin/true
             SchedulerParameters=batch_sched_delay=0,sched_interval=1"""
-        nodes = ["NodeName=n[1-2] CPUs=4 RealMemory=4000", "PartitionName=main Nodes=ALL Default=YES State=UP"]
+        nodes = [
+            f"NodeName=n[1-2] CPUs={2 if affinity else 4} RealMemory=4000",
+            "PartitionName=main Nodes=ALL Default=YES State=UP",
+        ]
         _sh(f"mkdir -p /run/munge {SLURM}/{{state,n1,n2}}")
         write(SLURM / "etc/slurm.conf", "\n".join([*settings.split(), *nodes, *lines, ""]))
         write(SLURM / "etc/cgroup.conf", "CgroupPlugin=cgroup/v1\n")

@@ -47,7 +47,10 @@ CASES = [
     Case("run-as-root", NAMED, f"mpirun -n 2 {HELLO}", "unset OMPI_ALLOW_RUN_AS_ROOT"),
     Case("not-enough-slots", NAMED, "mpirun -n 2000 true", stack="ompi5"),
     Case(
-        "no-ssh-agent", REPAIRED, HELLO, f"mkdir b; ln -s /usr/bin/orted b; PATH=$PWD/b:{STACKS}/bin:{STACKS}/ompi4/bin"
+        "no-ssh-agent",
+        REPAIRED,
+        HELLO,
+        f"mkdir -p b; ln -sf /usr/bin/orted b; PATH=$PWD/b:{STACKS}/bin:{STACKS}/ompi4/bin",
     ),
     Case(
         "remote-daemon-missing",
@@ -102,6 +105,7 @@ CASES = [
 
 def explained(job):
     write("log", job.out + job.err)
+    print(job)
     return [each["rule"] for each in run("mpilaunch explain --json log").json["findings"]]
 
 
@@ -124,8 +128,8 @@ def test_session_dir_race():
     """The race is forced: one launch is stopped between making the shared directory and its own."""
 
     def race(wrapper):
-        stop = "strace -o /dev/null -e trace=mkdir -e inject=mkdir:when=$N:signal=STOP"
-        job = shell(f"{wrapper} {stop} mpirun -n 1 true", env={"N": "1"})
+        stop = "strace -o /dev/null -e trace=mkdir -e inject=mkdir:when=2:signal=STOP"
+        job = shell(f"{wrapper} {stop} mpirun -n 1 true")
         stopped = until(lambda: [p for p in named("mpirun") if "stop" in p.status()] or job.status is not None)
         shell(f"{wrapper} mpirun -n 1 true").succeeds()
         for process in stopped if job.status is None else ():
@@ -198,11 +202,11 @@ def test_oom_kill(memory_cgroup):
 
 
 def test_slurm_nested(freezer):
-    Cluster(freezer).start_slurm("TaskPlugin=task/affinity", slurmd_environment=SLURMD)
+    Cluster(freezer).start_slurm(affinity=True, slurmd_environment=SLURMD)
     # What a step on CPUs that this node lacks would have exported.
     outer = "SLURM_STEP_ID=0 SLURM_CPU_BIND=quiet,mask_cpu:0x100000000 SLURM_CPU_BIND_LIST=0x100000000"
-    assert explained(shell(f"{outer} srun -c 4 true").wait())[0] == "slurm-nested"
-    shell(f"{outer} mpilaunch srun -c 4 true").quietly_succeeds()
+    assert explained(shell(f"{outer} srun -c 2 true").wait())[0] == "slurm-nested"
+    shell(f"{outer} mpilaunch srun -c 2 true").quietly_succeeds()
     rivals = "SLURM_MEM_PER_CPU=10 SLURM_MEM_PER_NODE=10"
     assert explained(shell(f"{rivals} srun true").wait()) == ["slurm-nested"]
     assert "rival memory variables [slurm-nested]" in shell(f"{rivals} mpilaunch srun true").wait().err
@@ -218,6 +222,7 @@ def test_wrong_interface(freezer):
     job = cluster.on("n1", "mpilaunch " + line.format(""), "alice")
     until(lambda: "unexpected" in job.err or "another" in job.err, job)
     write("log", "\n".join(each for each in job.err.splitlines() if not each.startswith("mpilaunch:")))
+    print(job)
     assert run("mpilaunch explain --json log").json["findings"][0]["rule"] == "wrong-interface"
     fix = job.err.partition("fix: add: ")[2].splitlines()[0]
     job.kill_tree()

@@ -35,7 +35,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     if len(names) == 1 and names[0] in RULES and not os.path.lexists(names[0]):
         _describe(names[0], as_json="--json" in given)
         return 0
-    scanner = logs.Scanner()
+    scanner = logs.Scanner(own=True)
     for name in names:
         try:
             with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:

@@ -48,20 +48,20 @@ def _signs() -> Iterator[_Sign]:
     for name, rule in RULES.items():
         yield from (_sign(name, phrase, 20) for phrase in rule.signs)
         yield from (_sign(name, phrase, 0) for phrase in rule.hints)
-        yield _Sign(
-            name,
-            10,
-            frozenset(f"mpilaunch-{name}".encode().split(b"-")),
-            9 + len(name) - name.count("-"),
-            re.compile(rf"\[{name}\]".encode()),
-        )
+
+
+def _own_signs() -> Iterator[_Sign]:
+    """mpilaunch's own findings end in their rule's id."""
+    for name in RULES:
+        sign = _sign(name, f"mpilaunch: ...[{name}]", 10)
+        yield sign._replace(letters=sum(map(len, sign.words)))
 
 
 class Scanner:
     """Keeps each rule's best match; among equals the first, since later errors tend to follow from it."""
 
-    def __init__(self) -> None:
-        self._signs = list(_signs())
+    def __init__(self, *, own: bool = False) -> None:
+        self._signs = [*_signs(), *(_own_signs() if own else ())]
         self._words = frozenset(word for sign in self._signs for word in sign.words)
         self._best: dict[str, tuple[int, tuple[int, int], str]] = {}
         self._logs = 0

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mpilaunch import units
+from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.library import Library
 from mpilaunch.facts.model import Facts, Subject
 from mpilaunch.rules import pairing, startup
@@ -13,6 +14,7 @@ from mpilaunch.rules.finding import Finding, finding
 
 # A program that names one of these may put right, before MPI_Init, what the trial ran into.
 _SELF_TUNING = ("OMPI_MCA_", "PMIX_MCA_", "HWLOC_", "UCX_", "FI_PROVIDER", "I_MPI_", "MPIR_CVAR_", "mpi4py.rc")
+_ENOUGH_SHM = 2**28
 
 
 class Trial(NamedTuple):
@@ -58,6 +60,10 @@ def judge(facts: Facts, subject: Subject, trial: Trial, environ: Mapping[str, st
         return finding("hwloc-gl", level, "MPI's start-up hangs on a listener that is no X server", *trial.x_waits)
     if trial.status != 0 and facts.node and not facts.node.has_address:
         return finding("no-network-interface", level, "MPI cannot start while no network interface is up")
+    shm = facts.disks[SHM]
+    if any("Bus error" in line for line in trial.remarks) and shm.free < _ENOUGH_SHM:
+        message = f"a trial of MPI's start-up dies of a bus error; {SHM} has {units.format_size(shm.free)} free"
+        return finding("shm-too-small", level, message)
     if known and (trial.faithful or facts.expect):
         return known._replace(severity=level, message="a trial of MPI's start-up failed", evidence=trial.remarks[:8])
     if trial.status is None:

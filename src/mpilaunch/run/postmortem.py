@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
+from contextlib import suppress
 
 from mpilaunch import linux, units
 from mpilaunch.clean import kinds, remove, survey_files
@@ -12,6 +13,7 @@ from mpilaunch.facts import cgroups, processes, rank, waits
 from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.processes import Process
 from mpilaunch.plan.python import STACK_SIGNAL
+from mpilaunch.rules import logs
 from mpilaunch.rules.finding import Finding, finding
 from mpilaunch.run.vitals import Vitals
 
@@ -29,6 +31,7 @@ _FATAL = {
 }
 _STACK_SECONDS = 3
 _FRAMES = 12
+_OUTPUT_BYTES = 2**18
 
 
 def causes(vitals: Vitals, code: int, *, is_rank: bool) -> list[Finding]:
@@ -49,10 +52,25 @@ def causes(vitals: Vitals, code: int, *, is_rank: bool) -> list[Finding]:
         evidence = [f"its limit is {units.format_size(limit)}"] if limit else []
         message = f"the kernel killed {kills} process{'es' * (kills > 1)} in the job's cgroup for want of memory"
         found.append(finding("oom-kill", "warning", message, *evidence))
+    found += [each for each in _from_output(vitals.outputs) if all(each.rule != other.rule for other in found)][:1]
     if -code in _FATAL and not found and not is_rank:  # a launcher names its ranks' signals itself
         number = signal.Signals(-code)
         found.append(finding("fatal-signal", "warning", f"the job died of {number.name}: {_FATAL[number]}"))
     return found
+
+
+def _from_output(outputs: dict[str, int]) -> list[Finding]:
+    """Only where the output goes to a file, as a batch job's does; mpilaunch never stands in its way."""
+    scanner = logs.Scanner()
+    for path, start in outputs.items():
+        with suppress(OSError), open(path, "rb") as file:
+            file.seek(max(start, os.fstat(file.fileno()).st_size - _OUTPUT_BYTES))
+            scanner.read("output", [file.read(_OUTPUT_BYTES)])
+    return [
+        each._replace(evidence=("the job said: " + each.evidence[0].split(": ", 1)[1],))
+        for each in scanner.findings()
+        if each.severity == "warning"
+    ]
 
 
 def _unbacked(since: float) -> list[str]:

@@ -46,7 +46,7 @@ def findings(found: Iterable[Finding], facts: Facts, home: str, verbosity: int, 
     sharers = facts.outer[0] if facts.outer else facts.job
     if shown and home:
         with suppress(OSError):
-            _once(shown, sharers, home)
+            _once(shown, sharers + "." * afterwards, home)
             return
     if facts.position != "rank" or not facts.place.info.local_rank:
         say(*(line for each in shown for line in each.lines()))
@@ -59,7 +59,7 @@ def _once(shown: list[Finding], job_id: str, home: str) -> None:
     try:
         linux.lock(fd, fcntl.LOCK_EX, patience=5)
         said = os.read(fd, 2**16).split()
-        fresh = {f"{job_id}:{each.rule}:{each.severity}:{afterwards}".encode(): each for each in shown}
+        fresh = {f"{job_id}:{each.rule}:{each.severity}".encode(): each for each in shown}
         fresh = {key: each for key, each in fresh.items() if key not in said}
         text = b"\n".join([*said, *fresh][-_REMEMBERED:])
         with suppress(OSError):  # the finding may be that this very disk is full

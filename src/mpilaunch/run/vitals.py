@@ -46,6 +46,8 @@ class Vitals:
         self.began, self._since = time.time(), time.monotonic()
         self.spaces = [Space(path) for path in dict.fromkeys(paths)]
         self.oom_kills = cgroups.oom_kills()
+        streams = ("/proc/self/fd/2", "/proc/self/fd/1")
+        self.outputs = {path: os.path.getsize(path) for path in streams if os.path.isfile(path)}
 
     def look(self) -> float:
         """Return how long the next look can wait."""
