@@ -105,7 +105,6 @@ CASES = [
 
 def explained(job):
     write("log", job.out + job.err)
-    print(job)
     return [each["rule"] for each in run("mpilaunch explain --json log").json["findings"]]
 
 
@@ -222,7 +221,6 @@ def test_wrong_interface(freezer):
     job = cluster.on("n1", "mpilaunch " + line.format(""), "alice")
     until(lambda: "unexpected" in job.err or "another" in job.err, job)
     write("log", "\n".join(each for each in job.err.splitlines() if not each.startswith("mpilaunch:")))
-    print(job)
     assert run("mpilaunch explain --json log").json["findings"][0]["rule"] == "wrong-interface"
     fix = job.err.partition("fix: add: ")[2].splitlines()[0]
     job.kill_tree()
