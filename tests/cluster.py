@@ -117,7 +117,8 @@ class Cluster:
         settings = f"""ClusterName=lab SlurmctldHost=head SlurmUser=root StateSaveLocation={SLURM}/state
             SlurmdSpoolDir={SLURM}/%n SlurmdPidFile={SLURM}/%n.pid SlurmctldPidFile={SLURM}/head.pid
             SlurmdLogFile={SLURM}/%n.log SlurmctldLogFile={SLURM}/head.log ProctrackType=proctrack/{tracking}
-            TaskPlugin=task/{"affinity" if affinity else "none"} SelectType=select/cons_tres SelectTypeParameters=CR_CPU MpiDefault=none
+            TaskPlugin=task/{"affinity" if affinity else "none"} MpiDefault=none
+            SelectType=select/cons_tres SelectTypeParameters=CR_CPU
             SlurmdParameters=config_overrides ReturnToService=2 KillWait=15 MailProg=/bin/true
             SchedulerParameters=batch_sched_delay=0,sched_interval=1"""
         nodes = [
