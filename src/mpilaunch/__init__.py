@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from mpilaunch.errors import Error
+
 # Not imported from typing: the command must tidy sys.path before it imports anything.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from os import PathLike
+
     from mpilaunch.facts.rank import RankInfo
 
 __version__ = "0.1.0"
-__all__ = ["rank_info"]
+__all__ = ["Error", "rank_info", "sanitize"]
 
 
 def rank_info() -> RankInfo:
@@ -21,3 +25,14 @@ def rank_info() -> RankInfo:
     from mpilaunch.facts import rank
 
     return rank.locate(os.environ).info
+
+
+def sanitize(profile: str | PathLike[str] | None = None) -> dict[str, str | None]:
+    """Do for this process what `mpilaunch --exec` does. Call it before MPI is imported.
+
+    Return the variables that were changed; None means removed. Raise Error for a bad profile or a
+    launch that cannot work. After MPI_Init it changes nothing, and gives a RuntimeWarning.
+    """
+    from mpilaunch.run import inplace
+
+    return inplace.sanitize(profile)

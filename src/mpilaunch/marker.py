@@ -20,6 +20,10 @@ def jobs(environ: Mapping[str, str]) -> list[str]:
     return [job for job in environ.get(JOB, "").split(":") if is_job_id(job)]
 
 
+def is_disabled(environ: Mapping[str, str]) -> bool:
+    return environ.get("MPILAUNCH_DISABLE", "0") not in ("", "0")
+
+
 def is_job_id(text: str) -> bool:
     return len(text) == 12 and not text.strip("0123456789abcdef")
 

@@ -14,21 +14,15 @@ from mpilaunch.errors import BAD_INPUT, REFUSED, Error
 from mpilaunch.facts import processes
 from mpilaunch.text import say
 
-COMMANDS = ("run", "doctor", "clean", "ps", "explain", "profile", "slurm")
-# Never taken for programs, so that no script changes its meaning when they arrive.
-RESERVED = ("env",)
+COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm")
 
 
 def main(words: list[str]) -> NoReturn:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    name = words.pop(0) if words and words[0] in COMMANDS + RESERVED else "run"
+    name = words.pop(0) if words and words[0] in COMMANDS else "run"
     failure = REFUSED if name == "run" else BAD_INPUT
     try:
-        if name in RESERVED:
-            raise Error(
-                f"the subcommand '{name}' is not in this version; to run a program, write: mpilaunch -- {name} ..."
-            )
         # Python adds LC_CTYPE to its own environment; /proc has the one that we were given.
         environ = processes.environ(os.getpid()) if processes.visible() else dict(os.environ)
         status: int = importlib.import_module(f"mpilaunch.cli.{name}").main(words, environ)

@@ -23,7 +23,7 @@ class Option(NamedTuple):
 
 HELP = Option("--help", "", "show this help", "-h")
 JSON = Option("--json", "", "print JSON")
-PROFILE = Option("--profile", "NAME|FILE", "the profile to use (default: $MPILAUNCH_PROFILE, else default)", "-p")
+PROFILE = Option("--profile", "NAME|FILE", "the profile (else $MPILAUNCH_PROFILE, else one that matches)", "-p")
 
 
 class Given(dict[str, list[str]]):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
+import os
+from contextlib import suppress
 
 from mpilaunch.cli import options, render
 from mpilaunch.errors import BAD_INPUT, Error
-from mpilaunch.profile import lookup
+from mpilaunch.profile import editors, lookup, schema, sources
 from mpilaunch.text import say
 
 OPTIONS = (options.JSON, options.HELP)
 USAGE = """\
 usage: mpilaunch profile list                   the profiles, and which files they shadow
        mpilaunch profile show [NAME] [--json]   every key, with the file and line that set it
-       mpilaunch profile check FILE...          every fault in these files"""
+       mpilaunch profile check FILE...          every fault in these files
+       mpilaunch profile schema                 a JSON Schema for editors"""
+ACTIONS = ("list", "show", "check", "schema")
 
 
 def main(words: list[str], environ: dict[str, str]) -> int:
@@ -22,30 +26,49 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     if "--help" in given:
         print(USAGE)
     elif action == ["list"] and not names and not given:
-        found = sorted(lookup.available(environ).items())
-        render.table(("NAME", "FILE", "SHADOWS"), ([name, paths[0], ", ".join(paths[1:])] for name, paths in found))
+        _list(environ)
     elif action == ["show"] and len(names) <= 1:
         _show(names[0] if names else None, environ, as_json="--json" in given)
     elif action == ["check"] and names and not given:
         return max(_check(name, environ) for name in names)
+    elif action == ["schema"] and not names:
+        print(json.dumps(editors.json_schema(), indent=2))
     else:
         raise Error(*USAGE.splitlines())
     return 0
 
 
+def _list(environ: dict[str, str]) -> None:
+    chosen = ""
+    with suppress(Error):  # the list is how one finds the file at fault
+        chosen = lookup.load(None, environ).name
+    lines = []
+    for name, (path, *shadowed) in sorted(sources.available(environ).items()):
+        try:
+            description = lookup.load(name, environ)["description"]
+        except Error as error:
+            description = f"FAULTY: {error.lines[0]}"
+        lines += [f"{'*' if name == chosen else ' '} {name}{description and ': '}{description}", f"    {path}"]
+        lines += [f"    shadows {each}" for each in shadowed]
+    site = [f"{sources.SITE} applies on top of the built-ins."] * os.path.lexists(sources.SITE)
+    render.lines([*lines, "", *["* is used here unless another is named."] * bool(chosen), *site])
+
+
 def _show(name: str | None, environ: dict[str, str], *, as_json: bool) -> None:
     profile = lookup.load(name, environ)
     if as_json:
-        render.document(name=profile.name, settings={key: each._asdict() for key, each in profile.settings.items()})
-    else:
-        rows = (
-            [key, json.dumps(each.value, ensure_ascii=False), each.origin] for key, each in profile.settings.items()
-        )
-        render.table(("KEY", "VALUE", "FROM"), rows)
+        settings = {key: each._asdict() for key, each in profile.settings.items()}
+        render.document(name=profile.name, settings=settings, findings=[each._asdict() for each in profile.findings])
+        return
+    say(*(line for each in profile.findings for line in each.lines()))
+    rows = [(f"{key}: {schema.show(key, each.value)}".rstrip(), each.origin) for key, each in profile.settings.items()]
+    render.lines([f"# {profile.name}", *(f"{setting:48}  # {origin}" for setting, origin in rows)])
 
 
 def _check(path: str, environ: dict[str, str]) -> int:
     try:
+        if os.path.basename(path) == os.path.basename(sources.SITE):
+            lookup.site(path, sources.Reading())
         lookup.load(path if "/" in path else f"./{path}", environ)
     except Error as error:
         say(*error.lines)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch import __version__, units
+from mpilaunch import __version__, homes, marker, units
+from mpilaunch.cache import Cache
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.profile import lookup
+from mpilaunch.profile.sources import Reading
 from mpilaunch.run import become, helpers, launch, report
 from mpilaunch.run.request import NORMAL, QUIET, VERBOSE, Request
 from mpilaunch.text import shell_line
@@ -61,12 +63,13 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         print(USAGE if "--help" in given else f"mpilaunch {__version__}")
         return 0
     _check(given, argv)
-    if environ.get("MPILAUNCH_DISABLE", "0") not in ("", "0") and "--dry-run" not in given:
+    if marker.is_disabled(environ) and "--dry-run" not in given:
         become.become(argv, environ, become.take_signals())
+    cache = Cache("".join(homes.state_homes(os.geteuid())[:1]), writable="--dry-run" not in given)
     request = Request(
         argv,
         environ,
-        lookup.load(given.last("--profile"), environ, _overrides(given)),
+        lookup.load(given.last("--profile"), environ, _overrides(given), Reading(cache=cache)),
         expect=given.parsed("--expect", _expectation),
         strict="--strict" in given,
         exec="--exec" in given,

@@ -13,13 +13,14 @@ from mpilaunch.clean.remove import Remover
 from mpilaunch.cli import options, render
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import Error
-from mpilaunch.profile import lookup
+from mpilaunch.facts import host
+from mpilaunch.profile import lookup, sources
 from mpilaunch.profile.model import Profile
 from mpilaunch.slurm import hooks, install
 from mpilaunch.text import printable
 
 HOOK_OPTIONS = (
-    options.PROFILE._replace(help="a root-owned profile (default: default)"),
+    options.PROFILE._replace(help="a root-owned profile (else one that matches)"),
     Option("--log", "FILE", "where the root hooks log (default: syslog)"),
     Option("--log-only", "", "log what would be done, and do nothing"),
 )
@@ -60,8 +61,8 @@ def _install(given: Given, environ: dict[str, str]) -> None:
         raise Error("say where the hooks go: mpilaunch slurm install --dir /etc/slurm/mpilaunch")
     passed = ["--log-only"] * ("--log-only" in given) + (["--log", os.path.abspath(log)] if log else [])
     if profile:
-        passed += ["--profile", os.path.abspath(profile) if lookup.is_path(profile) else profile]
-        lookup.load(passed[-1], {}, trusted=os.geteuid() == 0)
+        passed += ["--profile", os.path.abspath(profile) if sources.is_path(profile) else profile]
+        _profile(passed[-1], {})
     chains = {hook: list(map(os.path.abspath, given.get(f"--chain-{hook}", ()))) for hook in install.SETTINGS}
     render.lines(install.install(os.path.abspath(directory), passed, chains, environ))
 
@@ -85,11 +86,17 @@ def _hook(name: str, words: list[str], environ: dict[str, str]) -> None:
         _log([printable(prefix + line) for line in log], given.last("--log") if name != "task-prolog" else None)
 
 
+def _profile(name: str | None, environ: dict[str, str]) -> Profile:
+    """Of the job's variables, only Slurm's word on the partition has a say."""
+    heeded = {host.PARTITION: environ.get(host.PARTITION, "")}
+    return lookup.load(name, heeded, reading=sources.Reading(trusted=os.geteuid() == 0))
+
+
 def _work(name: str, given: Given, environ: dict[str, str], log: list[str]) -> None:
     log_only = "--log-only" in given
     try:
-        # The job's own variables must not choose the profile.
-        profile = lookup.load(given.last("--profile"), {}, trusted=os.geteuid() == 0)
+        profile = _profile(given.last("--profile"), environ)
+        log += [line for each in profile.findings for line in each.lines()]
     except Error as error:
         if name == "task-prolog":
             raise

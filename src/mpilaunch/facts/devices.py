@@ -25,6 +25,7 @@ _SIGNS: dict[str, dict[str, str | tuple[str, ...]]] = {
     "another GPU or accelerator": {"/dev/dri": "render", "/dev/accel": "", "/dev": ("neuron", "accel", "hl")},
 }
 FABRICS = tuple(_SIGNS)[:6]
+GPUS = ("NVIDIA GPU", "AMD GPU")
 UNKNOWN = "unknown hardware"
 
 

@@ -13,6 +13,15 @@ from mpilaunch.errors import Error
 from mpilaunch.facts import processes
 
 ALLOCATION_IDS = ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "JOB_ID")
+PARTITION = "SLURM_JOB_PARTITION"
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv", "/.singularity.d", "/run/systemd/container", "/ch/environment")
+_CONTAINER_VARIABLES = (
+    "container",
+    "APPTAINER_CONTAINER",
+    "SINGULARITY_CONTAINER",
+    "KUBERNETES_SERVICE_HOST",
+    "SHIFTER_RUNTIME",
+)
 _NODE_COUNTS = ("SLURM_JOB_NUM_NODES", "SLURM_NNODES", "PBS_NUM_NODES", "NHOSTS", "FLUX_JOB_NNODES")
 # Launchers take their hosts from these; without a count, assume that they name other nodes.
 NODE_LISTS = (
@@ -61,6 +70,10 @@ def supervised(command: str) -> Host:
     if not here.supervised:
         raise Error(f"{command} needs Linux, with this PID namespace's own /proc mounted")
     return here
+
+
+def in_container(environ: Mapping[str, str]) -> bool:
+    return any(map(os.path.exists, _CONTAINER_FILES)) or any(map(environ.get, _CONTAINER_VARIABLES))
 
 
 def allocation(environ: Mapping[str, str]) -> str:

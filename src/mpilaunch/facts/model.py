@@ -83,6 +83,10 @@ class Facts(NamedTuple):
         return self.command.ranks if self.stays_here else None
 
     @property
+    def is_hydra_rank(self) -> bool:
+        return self.position == "rank" and self.place.launcher == "hydra"
+
+    @property
     def is_visible(self) -> bool:
         return bool(self.subjects) and all(each.target.visible for each in self.subjects)
 

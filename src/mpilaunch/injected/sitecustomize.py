@@ -19,7 +19,7 @@ def _offer_stacks(number):  # type: (int) -> None
         os.close(low)
 
 
-def _abort_on_exception():  # type: () -> None
+def abort_on_exception():  # type: () -> None
     """After an uncaught exception an mpi4py rank waits in MPI_Finalize for ranks that wait for it. This
     has it call MPI_Abort at exit instead. `sys.exit` never reaches an excepthook, so it changes nothing."""
     show = sys.excepthook
@@ -52,7 +52,7 @@ def _make_way():  # type: () -> None
     finally:
         sys.modules.setdefault(__name__, this)
         if os.environ.get("MPILAUNCH_ABORT"):
-            _abort_on_exception()
+            abort_on_exception()
         try:  # noqa: SIM105 (contextlib would be one more import)
             _offer_stacks(int(os.environ["MPILAUNCH_STACKS"]))
         except Exception:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mpilaunch.facts.model import Facts
+from mpilaunch.facts.rank import Place
 from mpilaunch.plan import directories, environment, hwloc, limits, mca, nodes, places, python, ranks, tmpdir
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
@@ -12,6 +13,7 @@ def make(facts: Facts, profile: Profile) -> Plan:
     plan = environment.begin(facts.environ, facts.undone, facts.place, facts.command, profile)
     plan.argv = list(facts.command.argv)
     ranks.repair(plan, facts, profile)
+    ranks.opt_in(plan, facts, profile)
     mca.from_profile(plan, facts, profile)
     python.inject(plan, facts, profile)
     if facts.node:
@@ -27,3 +29,19 @@ def make(facts: Facts, profile: Profile) -> Plan:
     limits.lift(plan, facts, profile)
     environment.mark(plan, facts)
     return plan
+
+
+def portable(facts: Facts, profile: Profile) -> dict[str, str | None]:
+    """The variables that depend on no node and no job. None removes one."""
+
+    def planned(given: Facts) -> Plan:
+        plan = environment.begin(given.environ, {}, Place(), given.command, profile)
+        for policy in (ranks.opt_in, mca.from_profile, hwloc.exclude):
+            policy(plan, given, profile)
+        return plan
+
+    actual, blank = planned(facts), planned(facts._replace(environ={}, mca={}))
+    # What is in effect already is named too, since the output may be saved for another shell.
+    agreed = {name: value for name, value in blank.environ.items() if actual.environ.get(name) == value}
+    removed = {name: None for name in profile["env.unset"] if name not in actual.environ}
+    return {**removed, **agreed, **{name: change.value for name, change in actual.changes.items()}}

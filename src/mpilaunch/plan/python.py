@@ -7,12 +7,13 @@ from mpilaunch.facts.model import Facts
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 
+ABORT = "MPILAUNCH_ABORT"
 STACK_SIGNAL = 61  # a real-time signal, far from those that libraries take
 
 
 def inject(plan: Plan, facts: Facts, profile: Profile) -> None:
     wishes = {
-        "abort_on_exception": ("MPILAUNCH_ABORT", "1", "an uncaught exception in one rank must end all ranks"),
+        "abort_on_exception": (ABORT, "1", "an uncaught exception in one rank must end all ranks"),
         "stacks": ("MPILAUNCH_STACKS", str(STACK_SIGNAL), "shows where each process is when a limit ends the job"),
     }
     for key, (variable, value, reason) in wishes.items():

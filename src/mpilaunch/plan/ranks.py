@@ -104,6 +104,9 @@ def repair(plan: Plan, facts: Facts, profile: Profile) -> None:
         if all(mca.is_free(plan, facts, name) and f"{name} " not in facts.text for name in agents):
             reason = "there is no ssh, and one node needs none"
             plan.set("OMPI_MCA_plm", "^rsh", reason, "no-ssh-agent", local=True)
+
+
+def opt_in(plan: Plan, facts: Facts, profile: Profile) -> None:
     if profile["mpi.allow_root"] and facts.host.uid == 0:
         for name in ROOT_CONSENT:
             plan.default(name, "1", "the profile allows root", profile.origin("mpi.allow_root"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mpilaunch.profile import schema
+from mpilaunch.rules.finding import finding
 
 
 class Setting(NamedTuple):
@@ -14,10 +15,13 @@ class Setting(NamedTuple):
 
 
 class Profile:
-    def __init__(self, name: str, settings: dict[str, Setting]) -> None:
+    def __init__(self, name: str, settings: dict[str, Setting], faults: tuple[str, ...] = ()) -> None:
+        """The faults are those of files that were passed over in choosing this one."""
         defaults = {k: Setting(key.default, "default") for k, key in schema.KEYS.items() if not key.names}
         self.name = name
         self.settings = defaults | settings
+        message = f"a faulty profile was passed over, and '{name}' is used"
+        self.findings = [finding("profile-skipped", "warning", message, *faults)] if faults else []
 
     def __getitem__(self, key: str) -> Any:
         return self.settings[key].value
@@ -30,4 +34,6 @@ class Profile:
         return {k[len(start) :]: each.value for k, each in self.settings.items() if k.startswith(start)}
 
     def changed(self, values: Mapping[str, object], origin: str) -> Profile:
-        return Profile(self.name, self.settings | {key: Setting(value, origin) for key, value in values.items()})
+        other = Profile(self.name, self.settings | {key: Setting(value, origin) for key, value in values.items()})
+        other.findings = self.findings
+        return other

@@ -1,4 +1,4 @@
-"""The one definition of a profile's keys, used by the reader, `--set` and the docs' table."""
+"""The one definition of a profile's keys, used by the reader, `--set`, the JSON Schema and the docs' table."""
 
 from __future__ import annotations
 
@@ -25,6 +25,12 @@ KEYS = {
     "version": Key(NUMBER, VERSION, "The profile format."),
     "description": Key(TEXT, "", "One line for people."),
     "extends": Key(TEXT, None, "The profile to start from: a name, or a path relative to this file."),
+    "match.hostname": Key(
+        values.WORD.as_list(), None, "Be chosen on hosts with such a name; `*`, `?` and `[a-z]` work."
+    ),
+    "match.partition": Key(values.WORD.as_list(), None, "Be chosen in such a Slurm partition."),
+    "match.gpu": Key(BOOLEAN, None, "Be chosen where there is, or is not, an NVIDIA or AMD GPU."),
+    "match.container": Key(BOOLEAN, None, "Be chosen inside, or outside, a container."),
     "tmpdir.mode": Key(
         choice("auto", "private"),
         "auto",
@@ -55,6 +61,7 @@ KEYS = {
     "mpi.term_wait": Key(
         DURATION, None, "How long Open MPI's mpirun waits before TERM to its ranks, and again before KILL."
     ),
+    "mpi.skip_absent": Key(BOOLEAN, True, "Keep MPI from probing for fabrics that a local job provably lacks."),
     "nodes.wrap": Key(BOOLEAN, True, "Start mpilaunch on the job's other nodes too."),
     "python.abort_on_exception": Key(BOOLEAN, False, "An uncaught exception in an mpi4py rank aborts the job."),
     "python.stacks": Key(BOOLEAN, True, "Show each Python process's stack when a time limit ends the job."),
@@ -114,6 +121,12 @@ def convert(dotted: str, typed: str | list[str]) -> Any:
         return [kind.parse(item) for item in _split(typed)] if kind.many else kind.parse(typed)
     except ValueError as error:
         raise ValueError(f"{dotted}: {error}") from None
+
+
+def show(dotted: str, value: Any) -> str:
+    """A value as a person would type it."""
+    kind = kind_of(dotted)
+    return "" if value is None else ", ".join(map(kind.show, value if kind.many else [value]))
 
 
 def _split(text: str) -> list[str]:

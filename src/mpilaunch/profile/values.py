@@ -16,9 +16,11 @@ class Kind(NamedTuple):
     label: str
     parse: Callable[[str], Any]
     many: bool = False
+    show: Callable[[Any], str] = str
+    json: dict[str, Any] | None = None  # what JSON Schema can say of one value
 
     def as_list(self) -> Kind:
-        return Kind(f"list of {self.label}s", self.parse, many=True)
+        return self._replace(label=f"list of {self.label}s", many=True)
 
 
 def _boolean(text: str) -> bool:
@@ -54,7 +56,7 @@ def _matching(label: str, pattern: str, hint: str = "") -> Kind:
             raise ValueError(f"'{text}' is not a valid {label}{hint}")
         return text
 
-    return Kind(label, parse)
+    return Kind(label, parse, json={"pattern": f"^(?:{pattern})$"})
 
 
 def choice(*words: str, label: str = "") -> Kind:
@@ -65,17 +67,24 @@ def choice(*words: str, label: str = "") -> Kind:
             raise ValueError(f"'{text}' is not {wanted}{suggestion(text, words)}")
         return word
 
-    return Kind(label or ", ".join(words), parse)
+    return Kind(label or ", ".join(words), parse, json={"enum": list(words)})
 
 
 TEXT = Kind("text", str)
 WORD = _matching("word", r"\S+")
-BOOLEAN = Kind("true or false", _boolean)
-NUMBER = Kind("number", _number)
-SIZE = Kind("size", units.parse_size)
-DURATION = Kind("duration", units.parse_duration)
+BOOLEAN = Kind(
+    "true or false",
+    _boolean,
+    show=lambda value: str(value).lower(),
+    json={"enum": [True, False, 1, 0, *_TRUE, *_FALSE]},
+)
+NUMBER = Kind("number", _number, json={"pattern": "^[0-9]+$"})
+SIZE = Kind("size", units.parse_size, show=units.format_size, json={"pattern": r"^[0-9.]+\s*([KkMmGgTt][Ii]?)?[Bb]?$"})
+DURATION = Kind(
+    "duration", units.parse_duration, show=units.format_duration, json={"pattern": r"^[0-9.]+\s*[A-Za-z]*$"}
+)
 LIMIT = Kind("number, size or max", _limit)
-PATH = Kind("path", _path)
+PATH = Kind("path", _path, json={"pattern": "^[/$~]"})
 VARIABLE = _matching("variable name", r"[^=\s]+")
 PARAMETER = _matching("parameter name", r"[A-Za-z]\w*")
 COMPONENT = _matching("component name", r"\w+(:\w+)?")

@@ -85,6 +85,11 @@ RULES = {
         "mpilaunch cannot put itself in front of them.",
         "put mpilaunch inside the launcher, as in `srun mpilaunch PROGRAM`",
     ),
+    "profile-skipped": Rule(
+        "A profile that might match this machine is not used.",
+        "Its file has a fault.",
+        "correct that file, or choose a profile with --profile",
+    ),
     "run-as-root": Rule(
         "Open MPI's mpirun refuses to start.",
         "It guards against running as root.",

@@ -40,13 +40,17 @@ def locate(word: str, environ: Mapping[str, str]) -> str:
     return path
 
 
-def become(argv: Sequence[str], environ: Mapping[str, str], signals: Signals, limits: Iterable[Limit] = ()) -> NoReturn:
-    """Raises Error if the program cannot be run."""
-    path = locate(argv[0], environ)
+def raise_limits(limits: Iterable[Limit]) -> None:
     for limit in limits:
         which = host.LIMITS[limit.name]
         with suppress(OSError, ValueError):
             resource.setrlimit(which, (limit.value, resource.getrlimit(which)[1]))
+
+
+def become(argv: Sequence[str], environ: Mapping[str, str], signals: Signals, limits: Iterable[Limit] = ()) -> NoReturn:
+    """Raises Error if the program cannot be run."""
+    path = locate(argv[0], environ)
+    raise_limits(limits)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores these two before our code runs
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     if signals.ignores_children:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 from collections.abc import Callable, Iterable
@@ -31,6 +32,7 @@ def withdraw(name: str, keep: Iterable[int]) -> None:
     With mpilaunch's name, `pkill mpilaunch` would hit the helpers too.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
+    gc.disable()  # after sanitize(), a finalizer of the program's could delete its files
     linux.rename_self(name)
     os.chdir("/")
     close_all_but(keep)

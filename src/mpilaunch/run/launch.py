@@ -54,7 +54,7 @@ def judge(request: Request, *, contested: bool = False, dry_run: bool = False) -
     def weighed(found: list[Finding]) -> Judged:
         return Judged(facts, plan, finding.weigh(found, profile.table("rules"), strict=request.strict))
 
-    found = plan.findings + startup.check(facts, plan.environ)
+    found = profile.findings + plan.findings + startup.check(facts, plan.environ)
     if facts.node:
         from mpilaunch.rules import node
 
@@ -73,9 +73,9 @@ def trial_starter(profile: Profile) -> Callable[[list[str], dict[str, str]], int
     return lambda argv, environ: run(Request(argv, environ, changed, verbosity=QUIET), become.take_signals())
 
 
-def run(request: Request, signals: become.Signals) -> int:
-    """Return the exit status, or minus the signal to die of. With --exec, return only on failure."""
-    here, began = host.gather(), time.monotonic()
+def begin(request: Request) -> tuple[Judged, Prepared | None]:
+    """All that comes before the job. Where there is something to clean up after, signals are left blocked."""
+    here = host.gather()
     if here.supervised:
         # First, since a dead job's files may be why a directory is full.
         report.cleaned(sweep.run(here, kinds.segments(request.profile)), request.verbosity, earlier=True)
@@ -86,6 +86,14 @@ def run(request: Request, signals: become.Signals) -> int:
     report.findings(judged.findings, facts, plan.home, request.verbosity)
     if judged.refused and request.role:
         raise Error("this node is unfit")
+    return judged, prepared
+
+
+def run(request: Request, signals: become.Signals) -> int:
+    """Return the exit status, or minus the signal to die of. With --exec, return only on failure."""
+    began = time.monotonic()
+    judged, prepared = begin(request)
+    facts, plan, _ = judged
     ready = time.monotonic()
     outcome = attend.Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, signals)
     if request.report and not (facts.position == "rank" and facts.place.info.rank):
@@ -94,8 +102,7 @@ def run(request: Request, signals: become.Signals) -> int:
         timings = {"launch": ready - began, "job": outcome.seconds, "total": time.monotonic() - began}
         fields = summary.of_plan(facts, plan, request.profile.name, [*outcome.findings, *judged.findings])
         fields |= {"command": request.argv, "refused": judged.refused, "timings": timings}
-        fields |= {"status": outcome.status if outcome.status >= 0 else 128 - outcome.status}
-        fields |= {"signal": max(0, -outcome.status) or None, "cleanup": list(map(summary.of_item, outcome.items))}
+        fields |= summary.of_outcome(outcome.status, outcome.items)
         summary.write(request.report, fields, {**request.environ, **plan.environ})
     return outcome.status
 
@@ -103,7 +110,7 @@ def run(request: Request, signals: become.Signals) -> int:
 def _start(request: Request, judged: Judged, prepared: Prepared | None, signals: become.Signals) -> attend.Outcome:
     facts, plan, _ = judged
     # With a parent between Hydra and a rank, a rank's exit status can turn into 9.
-    under_hydra = facts.position == "rank" and facts.place.launcher == "hydra" and not request.needs_parent
+    under_hydra = facts.is_hydra_rank and not request.needs_parent
     if prepared and not (request.exec or under_hydra):
         return attend.attend(request, facts, plan, prepared, signals)
     if prepared:

@@ -33,6 +33,15 @@ def of_item(item: Item) -> dict[str, object]:
     return {"verdict": "removed" if fields.pop("removed") else "kept", **fields}
 
 
+def of_outcome(status: int, items: Iterable[Item]) -> dict[str, Any]:
+    number = max(0, -status)
+    return {
+        "status": 128 + number if number else status,
+        "signal": number or None,
+        "cleanup": list(map(of_item, items)),
+    }
+
+
 def write(path: str, fields: dict[str, Any], environ: Mapping[str, str]) -> None:
     """A report gets passed around. It has no value that the user or a profile's `env` gave a variable."""
     for change in fields["changes"]:

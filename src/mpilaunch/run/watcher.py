@@ -47,7 +47,8 @@ def start(prepared: Prepared, *, detach: bool, under_hydra: bool = False) -> Pro
 
     try:
         if detach:
-            os.waitpid(helpers.fork(lambda: helpers.fork(watch) * 0), 0)
+            with suppress(ChildProcessError):  # a program that calls sanitize() may ignore SIGCHLD
+                os.waitpid(helpers.fork(lambda: helpers.fork(watch) * 0), 0)
         else:
             helpers.fork(watch)
     finally:

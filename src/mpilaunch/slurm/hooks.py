@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from mpilaunch import homes, linux, record, text
+from mpilaunch import homes, linux, marker, record, text
 from mpilaunch import plan as planning
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Item, Remover
@@ -31,7 +31,7 @@ def _job_id(number: str, *, shared: bool = False) -> str:
 
 def task_prolog(environ: dict[str, str], profile: Profile, *, log_only: bool) -> tuple[list[str], list[str]]:
     """The commands for Slurm, and lines for the log."""
-    if environ.get("MPILAUNCH_DISABLE", "0") not in ("", "0"):
+    if marker.is_disabled(environ):
         return [], []
     number = _number(environ, "SLURM_JOB_ID")
     # A heterogeneous job's tasks all see the leader's id, but each component has its own epilog.

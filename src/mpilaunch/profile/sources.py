@@ -1,0 +1,73 @@
+"""Where profiles are kept, and reading one."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mpilaunch.cache import Cache
+from mpilaunch.errors import Error
+from mpilaunch.facts import files
+from mpilaunch.profile.model import Setting
+
+ENDINGS = (".yaml", ".yml")
+SITE = "/etc/mpilaunch/site.yaml"
+MAX_BYTES = 10**6
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_SHIPPED = f"{_PACKAGE}/configs"
+BUILT_INS = _SHIPPED if os.path.isdir(_SHIPPED) else os.path.normpath(f"{_PACKAGE}/../../configs")  # a checkout
+
+
+def directories(environ: Mapping[str, str]) -> list[str]:
+    """Relative entries are dropped: a profile must never come from the working directory by accident."""
+    config = environ.get("XDG_CONFIG_HOME") or os.path.join(environ.get("HOME", ""), ".config")
+    listed = [
+        *environ.get("MPILAUNCH_PROFILE_PATH", "").split(":"),
+        f"{config}/mpilaunch/profiles",
+        f"{sys.prefix}/etc/mpilaunch/profiles",
+        "/etc/mpilaunch/profiles",
+        BUILT_INS,
+    ]
+    return [directory for directory in dict.fromkeys(listed) if os.path.isabs(directory)]
+
+
+def available(environ: Mapping[str, str]) -> dict[str, list[str]]:
+    """Each name with its files, in the order of lookup; a name's first file shadows its others."""
+    found: dict[str, list[str]] = {}
+    for directory in directories(environ):
+        for entry in sorted(os.listdir(directory)) if os.access(f"{directory}/.", os.R_OK) else ():
+            name, ending = os.path.splitext(entry)
+            if ending in ENDINGS and not name.startswith("."):  # editors keep their locks under dotted names
+                found.setdefault(name, []).append(os.path.join(directory, entry))
+    return found
+
+
+def is_path(name: str) -> bool:
+    return "/" in name or name.endswith(ENDINGS)
+
+
+class Reading(NamedTuple):
+    trusted: bool = False  # accept only files that nobody but root can change
+    cache: Cache = Cache("")  # importing PyYAML takes longer than starting Python
+
+    def read(self, path: str, asker: str = "") -> dict[str, Setting]:
+        if self.trusted and files.not_roots(path):
+            raise Error(f"{asker}others can change {files.not_roots(path)}; a hook's profile must be root's alone")
+        try:
+            with open(path, "rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise Error(f"{asker}cannot read the profile {path}: {error.strerror}; check its path and mode") from None
+        if len(data) > MAX_BYTES:
+            raise Error(f"{path} is over 1 MB, so it is not a profile; check the path")
+        key = ["profile", __file__, path, data.hex()]
+        known = self.cache.get(key)
+        if known is not None:
+            return {name: Setting(*setting) for name, setting in known.items()}
+        from mpilaunch.profile import reader, schema, values
+
+        settings = reader.parse(data, path)
+        self.cache.put(key, settings, [module.__file__ or "" for module in (reader, schema, values)])
+        return settings
