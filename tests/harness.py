@@ -59,7 +59,8 @@ class Job:
 
     @property
     def err(self):
-        return os.fsdecode(Path(self._files[1].name).read_bytes())
+        # Open MPI races with its own ssh child, bare too, and mentions it when it loses.
+        return re.sub(r".*plm:.sh: Warning: setpgid.*\n", "", os.fsdecode(Path(self._files[1].name).read_bytes()))
 
     @property
     def status(self):

@@ -23,6 +23,6 @@ if mode == "wait":
 kept = []
 for batch in torch.utils.data.DataLoader(Data(), num_workers=2):
     kept.append(batch)
-    if mode == "wait":
+    if mode == "wait" and len(kept) == 2:  # one from each worker
         print("ready", flush=True)
         time.sleep(3600)

@@ -7,7 +7,7 @@ import pytest
 
 from batch import PLUGINS, SLURMD, completes, ended, forget, output, prints, program, reports, submit
 from cluster import Cluster
-from harness import MPIS, TWO, job_environment, run, shell, until, worlds, write
+from harness import MPIS, OPEN_MPIS, TWO, job_environment, run, shell, until, worlds, write
 from sandbox import STACKS, tmpfs
 
 pytestmark = pytest.mark.slow
@@ -119,3 +119,16 @@ def test_other_schedulers_directories_are_used_and_left(variables):
     staged = write("/mnt/local/7/staged", "data")
     assert job_environment(env=variables)["TMPDIR"] == "/mnt/local/7"
     assert staged.read_text() == "data"
+
+
+@pytest.mark.parametrize("stack", OPEN_MPIS)
+def test_the_wait_after_term_covers_every_node_and_ends(freezer, stack):
+    Cluster(freezer).start_slurm(slurmd_environment=SLURMD)
+    line = "exec mpilaunch --set mpi.term_wait={} mpirun --bind-to none -n {} python $JOBS/save.py TERM {}"
+    number = submit(line.format("12s", 4, 3), stack)
+    prints(number, "ready", 4)
+    run(f"scancel {number}").succeeds()
+    assert (ended(number), output(number).count("saved")) == ("CANCELLED", 4), output(number)
+    endless = shell(line.format("1s", 1, 3600), stack).says("ready")
+    endless.process.terminate()
+    assert endless.wait().status != 0

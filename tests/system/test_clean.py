@@ -23,7 +23,6 @@ from harness import (
     leftovers,
     named,
     run,
-    shell,
     silent_listener,
     until,
     worlds,
@@ -92,14 +91,6 @@ def test_everything_dead_goes_and_every_live_job_finishes():
     until(lambda: not named("orted"))
     clean()
     assert leftovers() == []
-
-
-def test_removing_a_live_segment_would_show():
-    job = Job(f"mpirun -n 2 {HOLD}")
-    job.ranks(2)
-    shell("rm /dev/shm/vader_segment.*").succeeds()
-    write("go", "exit")
-    assert "unlink(2)" in job.succeeds().err
 
 
 @pytest.mark.parametrize("stack", MPIS)

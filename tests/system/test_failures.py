@@ -66,7 +66,7 @@ CASES = [
         options="--set env.default.PMIX_MCA_gds=hash",
     ),
     Case("pmix-psec", NAMED, f"mpirun -n 2 env PMIX_SECURITY_MODE=munge {HELLO}"),
-    Case("shm-too-small", NAMED, "mpirun -n 2 python $JOBS/bulk.py", "mount -o remount,size=64k /dev/shm", "mpich"),
+    Case("shm-too-small", NAMED, f"{HELLO}; exit", "mount -o remount,size=64k /dev/shm", "mpich"),
     Case(
         "tmpdir-too-long",
         REPAIRED,
@@ -103,6 +103,11 @@ CASES = [
 ]
 
 
+def ungarbled(start, *arguments):
+    """Debian's Open MPI 4 now and then loses a rank's message on its way to mpirun, and says so."""
+    return until(lambda: "show_help.c" not in (job := start(*arguments).wait()).err and job)
+
+
 def explained(job):
     write("log", job.out + job.err)
     return [each["rule"] for each in run("mpilaunch explain --json log").json["findings"]]
@@ -112,7 +117,7 @@ def explained(job):
 def test_failure(case):
     write("x.py", X_SERVER)
     bare, wrapped = (
-        shell(f"{case.setup}\n$AROUND {wrapper} {case.command}", case.stack, case.user).wait()
+        ungarbled(shell, f"{case.setup}\n$AROUND {wrapper} {case.command}", case.stack, case.user)
         for wrapper in ("", f"mpilaunch {case.options}")
     )
     assert case.rule in explained(bare)[: 2 if case.rule == "singleton-in-slurm-step" else 1], bare
@@ -127,7 +132,7 @@ def test_session_dir_race():
     """The race is forced: one launch is stopped between making the shared directory and its own."""
 
     def race(wrapper):
-        stop = "strace -o /dev/null -e trace=mkdir -e inject=mkdir:when=2:signal=STOP"
+        stop = "strace -o /dev/null -e trace=mkdir -e inject=mkdir:when=3:signal=STOP"
         job = shell(f"{wrapper} {stop} mpirun -n 1 true")
         stopped = until(lambda: [p for p in named("mpirun") if "stop" in p.status()] or job.status is not None)
         shell(f"{wrapper} mpirun -n 1 true").succeeds()
@@ -140,11 +145,15 @@ def test_session_dir_race():
 
 
 def test_vader_unlink_warning():
-    for cleaner, expected in (("rm /dev/shm/*", ["vader-unlink-warning"]), ("mpilaunch clean --older-than 0", [])):
+    def cleaned_by(cleaner):
+        write("go", "")
         job = shell("mpirun -n 2 python $JOBS/hold.py go").says("ready", 2)
         shell(f"{cleaner}; echo exit >go").succeeds()
-        assert explained(job.succeeds()) == expected
-        os.unlink("go")
+        return job
+
+    bare = ungarbled(cleaned_by, "rm /dev/shm/*").succeeds()
+    assert ("unlink(2)" in bare.err, explained(bare)) == (True, ["vader-unlink-warning"])
+    cleaned_by("mpilaunch clean --older-than 0").quietly_succeeds()
 
 
 def test_remove_ipc():

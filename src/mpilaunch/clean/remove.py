@@ -54,6 +54,15 @@ def send(pid: int, start: int, *signals: int) -> None:
             os.close(pidfd)
 
 
+def send_to_group(leader: Process, number: int) -> None:
+    """As a launcher signals its rank: the group that it leads, or else just the process."""
+    if leader.group != leader.pid:
+        send(leader.pid, leader.start, number)
+    elif processes.is_alive(leader.pid, leader.start):
+        with suppress(OSError):
+            os.killpg(leader.pid, number)
+
+
 @contextmanager
 def as_owner(uid: int) -> Iterator[None]:
     gid = _NO_GROUP

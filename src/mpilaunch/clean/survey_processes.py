@@ -54,11 +54,7 @@ def examine(census: Census, process: Process, *, adopted: bool, stderr: str = ""
         return _daemon(census, process, argv, adopted)
     line = " ".join(argv[:8])
     role = "other"
-    if (
-        process.is_exiting
-        or process.name in kinds.HELPER_NAMES
-        or any(words in line for words in kinds.HELPER_ARGUMENTS)
-    ):
+    if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
         role = "helper"
     elif process.name in kinds.CARRIERS and any(f"{name} " in " ".join(argv) for name in kinds.DAEMONS):
         role = "carrier"
@@ -66,7 +62,9 @@ def examine(census: Census, process: Process, *, adopted: bool, stderr: str = ""
         role = "worker"
     elif _is_rank(census, process, stderr):
         role = "rank"
-    return Suspect(process, role, adopted)
+    # Read last: one that began to exit meanwhile has shown nothing of what it is, and only needs a moment.
+    now = processes.read(process.pid)
+    return Suspect(process, role if now and not now.is_exiting else "helper", adopted)
 
 
 def daemons(census: Census, uid: int) -> list[Suspect]:

@@ -72,7 +72,8 @@ def _payload(role: str, plan: Plan, facts: Facts, profile: Profile) -> str:
             # Anyone on the node can read a command line. And the user's own value won here, so it must there.
             return not is_secret(name) and plan.environ.get(name) == value
         # mpirun forwards its parameters itself.
-        return section not in ("description", "extends", "version") + (("mca", "mpi") if role == travel.DAEMON else ())
+        forwarded = ("mca.", "mpi.allow_root", "mpi.oversubscribe") if role == travel.DAEMON else ()
+        return not key.startswith(("description", "extends", "version", "match.", *forwarded))
 
     settings = {
         k: each.value for k, each in profile.settings.items() if each.origin != "default" and travels(k, each.value)

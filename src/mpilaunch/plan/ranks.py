@@ -112,9 +112,6 @@ def opt_in(plan: Plan, facts: Facts, profile: Profile) -> None:
             plan.default(name, "1", "the profile allows root", profile.origin("mpi.allow_root"))
     if profile["mpi.oversubscribe"]:
         _oversubscribe(plan, facts, profile.origin("mpi.oversubscribe"))
-    if profile["mpi.term_wait"]:
-        seconds = str(max(1, round(profile["mpi.term_wait"])))
-        mca.put(plan, facts, "odls_base_sigkill_timeout", seconds, "time to save", profile.origin("mpi.term_wait"))
 
 
 def _oversubscribe(plan: Plan, facts: Facts, origin: str) -> None:

@@ -11,7 +11,7 @@ _SCALAR = {"type": ["string", "number", "boolean", "null"]}
 
 
 def json_schema() -> dict[str, Any]:
-    root = _section() | {"patternProperties": {"^x-": {}}}
+    root: dict[str, Any] = _section() | {"patternProperties": {"^x-": {}}}
     for dotted, key in schema.KEYS.items():
         *sections, name = dotted.split(".")
         described = _value(key.kind)

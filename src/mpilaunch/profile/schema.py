@@ -58,9 +58,7 @@ KEYS = {
     "hwloc.exclude": Key(values.COMPONENT.as_list(), ["gl"], "hwloc components to switch off."),
     "mpi.allow_root": Key(BOOLEAN, False, "Let Open MPI's mpirun run as root."),
     "mpi.oversubscribe": Key(BOOLEAN, False, "Allow more Open MPI ranks than cores; ranks yield when idle."),
-    "mpi.term_wait": Key(
-        DURATION, None, "How long Open MPI's mpirun waits before TERM to its ranks, and again before KILL."
-    ),
+    "mpi.term_wait": Key(DURATION, None, "After TERM, the time that Open MPI's ranks have before mpirun hears of it."),
     "mpi.skip_absent": Key(BOOLEAN, True, "Keep MPI from probing for fabrics that a local job provably lacks."),
     "nodes.wrap": Key(BOOLEAN, True, "Start mpilaunch on the job's other nodes too."),
     "python.abort_on_exception": Key(BOOLEAN, False, "An uncaught exception in an mpi4py rank aborts the job."),

@@ -169,7 +169,10 @@ RULES = {
         "Of many launches at once, one now and then fails to make its session directory.",
         "They share a parent directory, which the first to end removes.",
         "set session_dir.candidates to a writable local directory",
-        ("call to mkdir was unable to create...Error: No such file or directory",),
+        (
+            "call to mkdir was unable to create...Error: No such file or directory",
+            "call to mkdir was unable to create...Error: File exists",
+        ),
     ),
     "tmpdir-on-nfs": Rule(
         "Workers complain of busy .nfs files as they end; results are not affected.",
@@ -204,7 +207,7 @@ RULES = {
         "A bridge such as docker0 has the same address on every node.",
         "exclude it: --mca btl_tcp_if_exclude lo,docker0, or set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME",
         ("received unexpected process identifier",),
-        ("failed to TCP connect to a peer MPI process", "accepted a TCP connection from what appears to be another"),
+        ("failed to TCP connect to a peer MPI process", "accepted a TCP connection from what appears to be"),
     ),
     "no-network-interface": Rule(
         "Open MPI fails or hangs, even on one node.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from mpilaunch.rules.finding import Finding, finding
 
 # A program that names one of these may put right, before MPI_Init, what the trial ran into.
 _SELF_TUNING = ("OMPI_MCA_", "PMIX_MCA_", "HWLOC_", "UCX_", "FI_PROVIDER", "I_MPI_", "MPIR_CVAR_", "mpi4py.rc")
-_ENOUGH_SHM = 2**28
+_NO_SHM, _ENOUGH_SHM = 2**20, 2**28
 
 
 class Trial(NamedTuple):
@@ -61,8 +62,10 @@ def judge(facts: Facts, subject: Subject, trial: Trial, environ: Mapping[str, st
     if trial.status != 0 and facts.node and not facts.node.has_address:
         return finding("no-network-interface", level, "MPI cannot start while no network interface is up")
     shm = facts.disks[SHM]
-    if any("Bus error" in line for line in trial.remarks) and shm.free < _ENOUGH_SHM:
-        message = f"a trial of MPI's start-up dies of a bus error; {SHM} has {units.format_size(shm.free)} free"
+    # Hydra may report the TERM that it sent to the other rank instead.
+    is_bus_error = trial.status == 128 + signal.SIGBUS or any("Bus error" in line for line in trial.remarks)
+    if trial.status and trial.library and not shm.missing and shm.free < (_ENOUGH_SHM if is_bus_error else _NO_SHM):
+        message = f"a trial of MPI's start-up dies while {SHM} has only {units.format_size(shm.free)} free"
         return finding("shm-too-small", level, message)
     if known and (trial.faithful or facts.expect):
         return known._replace(severity=level, message="a trial of MPI's start-up failed", evidence=trial.remarks[:8])

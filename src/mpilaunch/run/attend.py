@@ -35,7 +35,7 @@ def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signa
     # A shared file system could hang the loop that passes signals on.
     tmpdirs = [disk.path for disk in facts.disks.values() if not disk.shared and _holds(disk.path, prepared)]
     vitals, began = Vitals([SHM, *tmpdirs[:1]]), time.monotonic()
-    job, custody = _start(plan, prepared, signals)
+    job, custody = _start(plan, prepared, signals, request.profile["mpi.term_wait"] or 0)
     limit = _wait(job, custody, vitals, request)
     seconds = time.monotonic() - began
     job.witness.dismiss()
@@ -65,7 +65,9 @@ def _holds(path: str, prepared: Prepared) -> bool:
     return prepared.launch.tmpdir == path or prepared.launch.tmpdir.startswith(f"{path}/mpilaunch-")
 
 
-def _start(plan: Plan, prepared: Prepared, signals: become.Signals) -> tuple[Supervisor, ending.Custody]:
+def _start(
+    plan: Plan, prepared: Prepared, signals: become.Signals, term_wait: float
+) -> tuple[Supervisor, ending.Custody]:
     def become_job() -> int:
         try:
             become.become(plan.argv, plan.environ, signals, plan.limits)
@@ -77,7 +79,7 @@ def _start(plan: Plan, prepared: Prepared, signals: become.Signals) -> tuple[Sup
     custody = ending.Custody(prepared)
     linux.adopt_orphans()
     try:
-        job = Supervisor(become_job)
+        job = Supervisor(become_job, term_wait)
     except OSError:
         custody.close(success=True)
         raise

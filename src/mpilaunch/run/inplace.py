@@ -34,9 +34,7 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
         warnings.warn(_TOO_LATE, RuntimeWarning, stacklevel=3)
         return {}
     script = [path for path in sys.argv[:1] if os.path.isfile(path)]
-    request = Request(
-        [sys.executable, *script], environ, lookup.load(profile and os.fspath(profile), environ), exec=True
-    )
+    request = Request([sys.executable, *script], environ, lookup.load(os.fspath(profile or ""), environ), exec=True)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         with warnings.catch_warnings():

@@ -142,7 +142,8 @@ def _run(argv: list[str], environ: dict[str, str], start: Start, seconds: float)
             os.dup2(output, fd)
         helpers.close_all_but((0, 1, 2))
         linux.rename_self(kinds.TRIAL)
-        return start(argv, environ) & 0xFF
+        status = start(argv, environ)
+        return status if status >= 0 else 128 - status
 
     fcntl.fcntl(output, fcntl.F_SETFL, os.O_APPEND)
     pid = helpers.fork(supervise)

@@ -6,6 +6,7 @@ work happens in a handler.
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import time
@@ -14,17 +15,18 @@ from contextlib import suppress
 
 from mpilaunch import linux
 from mpilaunch.facts import processes
-from mpilaunch.run import helpers
+from mpilaunch.run import helpers, reprieve
 from mpilaunch.run.witness import Witness
 
 _TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
 class Supervisor:
-    def __init__(self, become_job: Callable[[], int]) -> None:
+    def __init__(self, become_job: Callable[[], int], term_wait: float) -> None:
         """Fork the job, which waits for `release`: until there is a witness, signals would double."""
         self.status: int | None = None
         self.reaped: list[int] = []
+        self._term_wait, self._term_due = term_wait, math.inf
         gate, self._gate = os.pipe()
         parent = os.getpid()
 
@@ -51,7 +53,10 @@ class Supervisor:
         """The job's wait status, or None if it is still running after that time."""
         deadline = time.monotonic() + seconds
         while self.reap(mirror=True) is None and (left := deadline - time.monotonic()) > 0:
-            if received := linux.next_signal(left):
+            if time.monotonic() >= self._term_due:
+                self._term_due, self._term_wait = math.inf, 0
+                os.kill(self.pid, signal.SIGTERM)
+            if received := linux.next_signal(max(0, min(left, self._term_due - time.monotonic()))):
                 self._pass_on(*received)
         return self.status
 
@@ -95,4 +100,10 @@ class Supervisor:
                 if os.getppid():
                     os.kill(os.getppid(), number)  # the job means its caller
             elif not to_group or (os.getpgid(self.pid) != os.getpgrp() and sender != self.pid):
-                os.kill(self.pid, number)
+                self._send(number)
+
+    def _send(self, number: int) -> None:
+        if number == signal.SIGTERM and self._term_wait and reprieve.warn_ranks(self.pid):
+            self._term_due = min(self._term_due, time.monotonic() + self._term_wait)
+        else:
+            os.kill(self.pid, number)

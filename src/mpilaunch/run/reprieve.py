@@ -1,0 +1,27 @@
+"""`mpi.term_wait`: Open MPI kills its ranks within seconds of a TERM, and version 5 has no setting for that.
+
+So the ranks get the TERM from us, and their mpirun or daemon only when the wait is over.
+"""
+
+from __future__ import annotations
+
+import signal
+
+from mpilaunch.clean import kinds, remove
+from mpilaunch.clean.census import Census
+from mpilaunch.facts import rank
+
+
+def warn_ranks(command: int) -> bool:
+    """Return whether the command is Open MPI's, and had ranks to send TERM to."""
+    census = Census()
+    queue = [census.processes[command]] if command in census.processes else []
+    ranks = []
+    for each in queue:
+        if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS):  # prted runs below a second prted
+            queue += census.children(each.pid)
+        elif each.pid != command and rank.locate(census.environ(each.pid)).launcher == "openmpi":
+            ranks.append(each)
+    for each in ranks:
+        remove.send_to_group(each, signal.SIGTERM)
+    return bool(ranks)
