@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Optional
 
 JOB = "MPILAUNCH_JOB"
 REPLACED = "MPILAUNCH_REPLACED"
 
-Replaced = dict[str, tuple[Optional[str], Optional[str]]]
+Replaced = dict[str, "tuple[str | None, str | None]"]
 
 
 def jobs(environ: Mapping[str, str]) -> list[str]:

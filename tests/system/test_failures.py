@@ -141,7 +141,7 @@ def test_session_dir_race():
         return job.wait()
 
     assert explained(race(""))[0] == "session-dir-race"
-    race("mpilaunch").quietly_succeeds()
+    assert "mkdir" not in race("mpilaunch").succeeds().err
 
 
 def test_vader_unlink_warning():

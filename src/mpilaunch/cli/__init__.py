@@ -1,5 +1,6 @@
 """The command's entry point. It imports nothing until sys.path is safe."""
 
+import gc
 import os
 import sys
 
@@ -16,6 +17,7 @@ def main() -> "NoReturn":
     theirs.discard(os.path.dirname(os.__file__))
     sys.path.sort(key=theirs.__contains__)
 
+    gc.disable()  # imports leave no garbage, and searching for it takes a twentieth of a launch
     from mpilaunch.cli import dispatch
 
     dispatch.main(sys.argv[1:])

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
+import gc
 import os
 import signal
 import sys
 from contextlib import suppress
-from typing import NoReturn
 
 from mpilaunch import linux
 from mpilaunch.errors import BAD_INPUT, REFUSED, Error
 from mpilaunch.facts import processes
+from mpilaunch.lean import NoReturn
 from mpilaunch.text import say
 
 COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm")
@@ -25,7 +25,10 @@ def main(words: list[str]) -> NoReturn:
     try:
         # Python adds LC_CTYPE to its own environment; /proc has the one that we were given.
         environ = processes.environ(os.getpid()) if processes.visible() else dict(os.environ)
-        status: int = importlib.import_module(f"mpilaunch.cli.{name}").main(words, environ)
+        command = __import__(f"mpilaunch.cli.{name}", fromlist=["main"])  # importlib would bring warnings along
+        gc.freeze()
+        gc.enable()
+        status: int = command.main(words, environ)
         if sys.stdout:
             sys.stdout.flush()
     except Error as error:

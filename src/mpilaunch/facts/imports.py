@@ -6,10 +6,10 @@ import ast
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from mpilaunch.facts import files
 from mpilaunch.facts.targets import CERTAIN, POSSIBLE, UNUSED
+from mpilaunch.lean import NamedTuple
 
 _INITIALISERS = ("mpi4py.MPI", "mpi4py.futures", "mpi4py.util", "horovod")
 _MAY_USE = ("mpi4py", "petsc4py", "dolfinx", "firedrake", "schwimmbad", "mpi4jax")

@@ -6,7 +6,8 @@ Options are written without their dashes. Those that are not listed are taken to
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+
+from mpilaunch.lean import NamedTuple
 
 
 class Launcher(NamedTuple):

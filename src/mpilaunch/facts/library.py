@@ -7,12 +7,12 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
 
 from mpilaunch import linux
 from mpilaunch.cache import Cache
-from mpilaunch.facts import files
+from mpilaunch.facts import files, mca
 from mpilaunch.facts.targets import Target
+from mpilaunch.lean import Any, NamedTuple
 
 PROBE = os.path.join(files.INJECTED, "probe.py")
 _TAG = "mpilaunch-probe "
@@ -35,6 +35,7 @@ class Library(NamedTuple):
     plain: bool  # built with nothing beyond its usual way of reaching a launcher
     launcher: str  # the mpirun that came with it, if one was found
     hwloc: str = ""  # the libhwloc that it loads
+    parameters: str = ""  # Open MPI's own parameter file, if it was found
 
     @property
     def label(self) -> str:
@@ -134,7 +135,9 @@ def from_report(report: Mapping[str, Any]) -> Library | None:
     vendor, major = next(((v, int(hit[1])) for v, sign in _VENDORS if (hit := re.match(sign, version))), ("", 0))
     hwloc = next((each for each in loaded if os.path.basename(each).startswith("libhwloc")), "")
     plain = _is_plain(vendor, major, path, version, loaded)
-    return Library(vendor, major, path, plain, _own_launcher(vendor, path), hwloc)
+    launcher = _own_launcher(vendor, path)
+    etc = mca.install_directory(os.path.dirname(os.path.dirname(launcher))) if launcher else ""
+    return Library(vendor, major, path, plain, launcher, hwloc, etc and f"{etc}/{mca.FILE}")
 
 
 def _is_plain(vendor: str, major: int, path: str, version: str, loaded: list[str]) -> bool:

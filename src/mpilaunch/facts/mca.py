@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 from mpilaunch.facts import files
 from mpilaunch.facts.command import Command
+from mpilaunch.lean import NamedTuple
 
 PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
+FILE = "openmpi-mca-params.conf"
 _FLAGS = ("mca", "gmca", "omca", "prtemca")
 _SYSTEM_DIRECTORIES = {"/usr": "/etc/openmpi", "/usr/lib64/openmpi": f"/etc/openmpi-{os.uname().machine}"}
 
@@ -19,10 +20,10 @@ class Parameter(NamedTuple):
     source: str
 
 
-def gather(command: Command, environ: Mapping[str, str]) -> dict[str, Parameter]:
+def gather(command: Command, environ: Mapping[str, str], own: Sequence[str] = ()) -> dict[str, Parameter]:
     """By name without a prefix; later sources replace earlier ones, as in Open MPI."""
     found = {}
-    for path in parameter_files(command, environ):
+    for path in parameter_files(command, environ, own):
         for line in os.fsdecode(files.head(path, 2**20)).splitlines():
             name, equals, value = line.partition("#")[0].partition("=")
             if equals:
@@ -40,14 +41,14 @@ def gather(command: Command, environ: Mapping[str, str]) -> dict[str, Parameter]
     return found
 
 
-def parameter_files(command: Command, environ: Mapping[str, str]) -> list[str]:
-    """Lowest precedence first."""
+def parameter_files(command: Command, environ: Mapping[str, str], own: Sequence[str] = ()) -> list[str]:
+    """Lowest precedence first. The own ones are those of the job's libraries, where these are known."""
     listed = environ.get("OMPI_MCA_mca_base_param_files") or environ.get("OMPI_MCA_mca_param_files")
     if listed:
         paths = listed.split(",")[::-1]
     else:
         etc = _system_directory(command, environ)
-        paths = [f"{etc}/openmpi-mca-params.conf", f"{etc}/prte-mca-params.conf"] if etc else []
+        paths = ([f"{etc}/{FILE}", f"{etc}/prte-mca-params.conf"] if etc else []) + list(own)
         if environ.get("HOME"):
             paths += [f"{environ['HOME']}/{name}/mca-params.conf" for name in (".openmpi", ".prte")]
     return paths + [path for path in command.value("tune", "am").split(",") if path]
@@ -60,8 +61,11 @@ def _system_directory(command: Command, environ: Mapping[str, str]) -> str:
     )
     if own == "/usr" and command.family != "mpirun":  # true of any system program
         own = ""
-    for prefix in filter(None, (environ.get("OPAL_PREFIX"), own, mpirun, "/usr")):
-        directory = _SYSTEM_DIRECTORIES.get(prefix, f"{prefix}/etc")
-        if os.path.isfile(f"{directory}/openmpi-mca-params.conf"):
-            return directory
-    return ""
+    return next(
+        filter(None, map(install_directory, filter(None, (environ.get("OPAL_PREFIX"), own, mpirun, "/usr")))), ""
+    )
+
+
+def install_directory(prefix: str) -> str:
+    directory = _SYSTEM_DIRECTORIES.get(prefix, f"{prefix}/etc")
+    return directory if os.path.isfile(f"{directory}/{FILE}") else ""

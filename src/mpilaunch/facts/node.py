@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from mpilaunch import linux
-from mpilaunch.facts import cpus, devices, files, network, processes, waits
+from mpilaunch.facts import cpus, devices, files, network, processes, slurm, waits
 from mpilaunch.facts.cpus import Cpus
 from mpilaunch.facts.devices import Gpu
 from mpilaunch.facts.model import Facts
+from mpilaunch.lean import NamedTuple
 
 TORCH_PORT = 29500
+_OTHER_SUBMITTERS = ("qsub", "bsub", "flux", "condor_submit", "oarsub", "llsubmit", "pjsub")
 _GPU_WORDS = ("nccl", "set_device", "lightning")  # of programs that take a GPU for each process
 
 
@@ -38,6 +39,7 @@ class Node(NamedTuple):
     under_nohup: bool = False  # and still on a terminal
     launcher_prefix: str = ""  # where Open MPI's mpirun is installed
     opal_prefix: str = ""
+    scheduler: bool = False  # a job could be submitted from here
 
 
 def gather(facts: Facts, environ: Mapping[str, str], *, gpus: bool, thorough: bool = False) -> Node:
@@ -60,7 +62,12 @@ def gather(facts: Facts, environ: Mapping[str, str], *, gpus: bool, thorough: bo
         under_nohup=bool(us and us.ignores_hangup and us.terminal),
         launcher_prefix=os.path.dirname(os.path.dirname(mpirun)),
         opal_prefix=os.path.realpath(environ["OPAL_PREFIX"]) if environ.get("OPAL_PREFIX") else "",
+        scheduler=facts.uses_mpi and _has_scheduler(environ),
     )
+
+
+def _has_scheduler(environ: Mapping[str, str]) -> bool:
+    return slurm.is_set_up(environ) or any(files.which(name, environ) for name in _OTHER_SUBMITTERS)
 
 
 def _cma_denied(uid: int) -> str:

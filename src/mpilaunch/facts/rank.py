@@ -6,9 +6,9 @@ import os
 import re
 import stat
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from mpilaunch.facts import processes
+from mpilaunch.lean import NamedTuple
 
 
 class RankInfo(NamedTuple):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 from mpilaunch.cache import Cache
 from mpilaunch.facts import files, library
 from mpilaunch.facts.command import Command
+from mpilaunch.lean import NamedTuple
 
 _CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+_CREDENTIALS = ("/run/munge/munge.socket.2", "/run/slurm/sack.socket")
 
 
 class Plugins(NamedTuple):
@@ -40,6 +41,17 @@ def configuration(srun: str, environ: Mapping[str, str]) -> str:
     prefix = os.path.dirname(os.path.dirname(os.path.realpath(srun or "/usr/bin/srun")))
     return next(
         filter(os.path.isfile, [environ.get("SLURM_CONF", ""), f"{prefix}/etc/slurm.conf", *_CONFIGURATIONS]), ""
+    )
+
+
+def is_set_up(environ: Mapping[str, str]) -> bool:
+    """The distribution's sbatch needs a configuration, or a credential to fetch one. Another may have its own."""
+    sbatch = files.which("sbatch", environ)
+    return bool(
+        (sbatch and os.path.realpath(sbatch) != "/usr/bin/sbatch")
+        or configuration(sbatch, environ)
+        or any(map(environ.get, ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")))
+        or any(map(os.path.exists, _CREDENTIALS))
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.rank import Place
-from mpilaunch.plan import directories, environment, hwloc, limits, mca, nodes, places, python, ranks, tmpdir
+from mpilaunch.plan import directories, environment, hwloc, limits, mca, places, python, ranks, tmpdir
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 
@@ -21,7 +21,10 @@ def make(facts: Facts, profile: Profile) -> Plan:
 
         remedies.apply(plan, facts, facts.node, profile)
     tmpdir.choose(plan, facts, profile)
-    nodes.reach(plan, facts, profile)
+    if facts.wraps_ranks(on_one_node=profile["gpus.one_per_rank"]) and profile["nodes.wrap"]:
+        from mpilaunch.plan import nodes
+
+        nodes.reach(plan, facts, profile)
     directories.session(plan, facts, profile)
     directories.segments(plan, facts, profile)
     plan.home = places.home(facts)

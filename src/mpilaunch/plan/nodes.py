@@ -32,8 +32,6 @@ _Edits = dict[int, tuple[int, list[str]]]  # at which word, how many words go, a
 
 
 def reach(plan: Plan, facts: Facts, profile: Profile) -> None:
-    if not (facts.wraps_ranks(on_one_node=profile["gpus.one_per_rank"]) and profile["nodes.wrap"]):
-        return
     if not facts.wrapper or not _PLAIN.issuperset(facts.wrapper + files.INJECTED):
         _not_reached(plan, "mpilaunch is not installed as a command under a path of plain characters")
         return

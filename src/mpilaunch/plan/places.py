@@ -23,7 +23,9 @@ def chosen(environ: Mapping[str, str]) -> str:
 def expand(candidate: str, environ: Mapping[str, str]) -> str:
     """Empty if the candidate names a variable that is not set."""
     path = "$HOME" + candidate[1:] if candidate.partition("/")[0] == "~" else candidate
-    if "$" in path:
+    if path.startswith("$") and path[1:].isidentifier():  # the usual case needs no pattern compiled
+        path = environ.get(path[1:], "")
+    elif "$" in path:
         parts = re.split(r"\$\{(\w+)\}|\$(\w+)", path)
         values = [environ.get(braced or bare, "") for braced, bare in zip(parts[1::3], parts[2::3])]
         path = "".join(a + b for a, b in zip(parts[::3], [*values, ""])) if all(values) else ""

@@ -5,13 +5,14 @@ from __future__ import annotations
 from mpilaunch.facts import devices
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.node import TORCH_PORT, Node
-from mpilaunch.plan import mca, threads
+from mpilaunch.plan import fabrics, mca, threads
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 
 
 def apply(plan: Plan, facts: Facts, node: Node, profile: Profile) -> None:
     threads.decide(plan, facts, node.cpus, profile)
+    fabrics.skip(plan, facts, node, profile)
     if facts.gpu:
         origin = profile.origin("gpus.one_per_rank")
         plan.set(devices.VISIBLE, facts.gpu, "the nearest free GPU", origin, local=True)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from mpilaunch.lean import Any
 from mpilaunch.profile import schema
 from mpilaunch.profile.values import Kind
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import binascii
 import json
 import zlib
-from typing import Any
 
 from mpilaunch.errors import Error
+from mpilaunch.lean import Any
 from mpilaunch.profile.model import Profile, Setting
 
 RANK, DAEMON = "rank", "daemon"
@@ -16,13 +15,13 @@ RANK, DAEMON = "rank", "daemon"
 def encode(role: str, name: str, settings: dict[str, Any]) -> str:
     """Letters, digits and dots only: it passes through shells, and launchers that split and quote."""
     packed = zlib.compress(json.dumps([name, settings], separators=(",", ":")).encode())
-    return f"{role}.1.{binascii.hexlify(packed).decode()}"
+    return f"{role}.1.{packed.hex()}"
 
 
 def decode(word: str) -> tuple[str, Profile]:
     try:
         role, version, packed = word.split(".")
-        name, settings = json.loads(zlib.decompress(binascii.unhexlify(packed)))
+        name, settings = json.loads(zlib.decompress(bytes.fromhex(packed)))
         if role not in (RANK, DAEMON) or version != "1":
             raise ValueError
         return role, Profile(name, {key: Setting(value, "the first node") for key, value in settings.items()})

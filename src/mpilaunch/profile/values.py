@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Callable, NamedTuple
+from collections.abc import Callable
 
 from mpilaunch import units
+from mpilaunch.lean import Any, NamedTuple
 from mpilaunch.text import suggestion
 
 _TRUE = ("true", "yes", "on", "1")

@@ -14,6 +14,8 @@ from mpilaunch.facts.model import HOOK, Facts, Subject, position
 from mpilaunch.plan import environment, places
 from mpilaunch.profile.model import Profile
 
+_ONE_LAUNCH_ONLY = ("_tmpdir_base", "_session_dir", "_launch_agent", "_EXTRA_ARGS", "_MCA_mtl", "_MCA_btl")
+
 
 def gather(
     argv: list[str],
@@ -97,6 +99,7 @@ def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile:
     insists = bool(facts.expect) or profile["verify.mode"] == "always"
     # With a launcher of its own, MPI is simply tried; these cannot be.
     is_paired = parsed.family == "srun" or (facts.position == "rank" and facts.place.launcher != "torchrun")
+    may_skip = profile["mpi.skip_absent"] and facts.stays_here and parsed.family in ("", "mpirun")
     subjects = []
     for target in targets.gather(parsed, environ):
         given = targets.environment(parsed, target.program, environ)
@@ -104,13 +107,15 @@ def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile:
         if target.binary and (target.use != targets.UNUSED or facts.position != "singleton" or insists):
             libmpi = library.linked(target.binary, given, cache, seconds)
             target = target._replace(use=targets.CERTAIN if libmpi else targets.UNUSED, evidence="")
-        if is_paired and (libmpi or (target.python and (insists or target.use != targets.UNUSED))):
+        is_wanted = is_paired or (may_skip and target.use == targets.CERTAIN)
+        if is_wanted and (libmpi or (target.python and (insists or target.use != targets.UNUSED))):
             words = [*parsed.head.selectors * bool(parsed.launcher), *library.probe_words(target, libmpi, "look")]
             found = library.identify(
                 words, given, cache, seconds, project=words[0] not in (*target.python, sys.executable)
             )
         subjects.append(Subject(target, libmpi, found))
-    facts = facts._replace(subjects=tuple(subjects))
+    own = [each.library.parameters for each in subjects if each.library and each.library.parameters]
+    facts = facts._replace(subjects=tuple(subjects), mca=mca.gather(parsed, environ, own) if own else facts.mca)
     if parsed.family == "srun" and any(each.library for each in subjects):
         return facts._replace(plugins=slurm.gather(parsed, {**environ, **dict(parsed.head.variables)}, cache, seconds))
     return facts
@@ -135,7 +140,7 @@ def _undone(environ: dict[str, str], *, is_rank: bool, role: str) -> marker.Repl
     """A launch inside a live job keeps that job's values, since its TMPDIR may hold staged data."""
     undone = {}
     for name, (ours, theirs) in marker.replaced(environ).items():
-        is_outers_own = name.endswith(("_tmpdir_base", "_session_dir", "_launch_agent", "_EXTRA_ARGS")) and not is_rank
+        is_outers_own = name.endswith(_ONE_LAUNCH_ONLY) and not is_rank
         # The first node could not give its launcher a private one, so its choice was only a stand-in.
         is_stand_in = name == "TMPDIR" and role and "/mpilaunch-" not in (ours or "")
         if is_outers_own or is_stand_in:

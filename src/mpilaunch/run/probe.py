@@ -19,6 +19,7 @@ from mpilaunch.clean.census import Census
 from mpilaunch.facts import files, host, library, mca, processes, sockets, targets, waits
 from mpilaunch.facts.model import Facts, Subject
 from mpilaunch.facts.processes import Process
+from mpilaunch.plan import fabrics
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules import catalogue, trial
 from mpilaunch.rules.finding import Finding
@@ -33,6 +34,7 @@ _KEPT = """mca gmca omca prtemca pmixmca gpmixmca x env genv genvlist envlist ge
 _SRUN_DROPPED = "o output e error i input pty l label J job-name"
 _SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "FLUX_", "COBALT_", "LOADL_")
 _TUNING = ("OMPI_", "OPAL_", "PRTE_", "PMIX_", "HWLOC_", "UCX_", "FI_", "PSM", "I_MPI_", "MPI", "MV2_", "HYDRA_")
+_PROGRAM_SPECIFIC = ("SLURM_MPI_TYPE", *fabrics.VARIABLES)  # the trial's own plan would not arrive at these
 _X_PATIENCE = 3  # a real X server answers well within this many seconds
 
 
@@ -58,7 +60,7 @@ def attempt(
     facts: Facts, subject: Subject, environ: Mapping[str, str], profile: Profile, start: Start, *, always: bool
 ) -> tuple[Trial, str]:
     argv, asked = _command(facts, subject, always=always)
-    given = facts.environ | {name: environ[name] for name in ("SLURM_MPI_TYPE",) if name in environ}
+    given = facts.environ | {name: environ[name] for name in _PROGRAM_SPECIFIC if name in environ}
     if not always and facts.command.launcher:
         given = {k: v for k, v in given.items() if not k.startswith(_SCHEDULERS) and k not in host.NODE_LISTS}
     result, output = _run(argv, given, start, profile["verify.timeout"])

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+from mpilaunch.lean import NamedTuple
 from mpilaunch.profile.model import Profile
 
 QUIET, NORMAL, VERBOSE = 0, 1, 2

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from mpilaunch.clean.remove import Item
 from mpilaunch.facts.model import Facts
+from mpilaunch.lean import Any
 from mpilaunch.plan.draft import Plan
 from mpilaunch.rules.finding import Finding
 from mpilaunch.text import is_secret, say
