@@ -196,3 +196,11 @@ TWO = [(0, 2, 2), (1, 2, 2)]
 
 def clean(options="--older-than 0", **arguments):
     return run(f"mpilaunch clean --json {options}", **arguments).quietly_succeeds().json["items"]
+
+
+def transport(wrapper, stack, **arguments):
+    """The PML and the BTL that Open MPI says it uses between two ranks."""
+    verbose = "--mca pml_base_verbose 10 --mca btl_base_verbose 100"
+    job = run(f"{wrapper} mpirun {verbose} -n 2 python $JOBS/bulk.py", stack, **arguments).succeeds()
+    pml, btl = (set(re.findall(pattern, job.err)) for pattern in (r"component (\w+) selected\n", r"Using (\w+) btl"))
+    return "/".join(sorted(pml) + sorted(btl - {"self"}))

@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 
+from mpilaunch.cache import Cache
 from mpilaunch.facts import command, imports, launchers, rank
 from mpilaunch.plan import hwloc
 
@@ -82,7 +83,7 @@ def test_the_program_is_found_behind_any_options_and_no_line_breaks_the_parser()
     ],
 )
 def test_use_of_mpi(source, level):
-    assert imports.of_source(source.encode(), "a.py", []).level == level
+    assert imports.use("a.py", source.encode(), [], Cache("")).level == level
 
 
 # Written from the launchers' documentation, not recorded: none of these is installed for the tests.

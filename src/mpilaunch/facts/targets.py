@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from mpilaunch.cache import Cache
 from mpilaunch.facts import files
 from mpilaunch.facts.command import Command, Program, is_python
 from mpilaunch.lean import NamedTuple
@@ -26,8 +27,8 @@ class Target(NamedTuple):
         return bool(self.python or self.binary)
 
 
-def gather(command: Command, environ: Mapping[str, str]) -> list[Target]:
-    return [_target(command, program, environment(command, program, environ)) for program in command.programs]
+def gather(command: Command, environ: Mapping[str, str], cache: Cache) -> list[Target]:
+    return [_target(command, program, environment(command, program, environ), cache) for program in command.programs]
 
 
 def environment(command: Command, program: Program, environ: Mapping[str, str]) -> dict[str, str]:
@@ -41,20 +42,20 @@ def environment(command: Command, program: Program, environ: Mapping[str, str]) 
     return {**environ, **dict(added), **dict(program.variables)}
 
 
-def _target(command: Command, program: Program, environ: Mapping[str, str]) -> Target:
+def _target(command: Command, program: Program, environ: Mapping[str, str], cache: Cache) -> Target:
     argv = program.argv
     if program.hidden or not argv:
         return Target(program, evidence=program.hidden or "the launcher is given no program")
     if command.container or command.submits:
         return Target(program, evidence=f"{argv[0]} runs the program somewhere else")
     if command.launcher and command.launcher.python and not command.option("no-python"):
-        return _python(program, ("python",), ("-m",) * bool(command.option("m", "module")) + argv, environ)
+        return _python(program, ("python",), ("-m",) * bool(command.option("m", "module")) + argv, environ, cache)
     if is_python(argv[0]):
-        return _python(program, argv[:1], argv[1:], environ)
+        return _python(program, argv[:1], argv[1:], environ, cache)
     if program.selectors or (command.launcher and command.head.selectors):
         # Only a script is the same file for us as inside that environment; uv gives some their own.
         if argv[0].endswith(".py") and b"# /// script" not in files.head(argv[0], 4096):
-            return _python(program, ("python",), argv, environ)
+            return _python(program, ("python",), argv, environ, cache)
         return Target(program, evidence=f"{argv[0]} is looked up in another environment")
     path = files.which(argv[0], environ) or (files.which(f"./{argv[0]}", environ) if command.launcher else "")
     start = files.head(path, _LINK_TABLE_BYTES)
@@ -65,11 +66,13 @@ def _target(command: Command, program: Program, environ: Mapping[str, str]) -> T
     while line and (os.path.basename(line[0]) == "env" or line[0] == "-S"):
         line.pop(0)
     if line and is_python(line[0]):
-        return _python(program, (line[0],), (*line[1:], path), environ)
+        return _python(program, (line[0],), (*line[1:], path), environ, cache)
     return Target(program, evidence=f"{argv[0]} is {'a script' if start else 'not a program that can be read'}")
 
 
-def _python(program: Program, python: tuple[str, ...], words: tuple[str, ...], environ: Mapping[str, str]) -> Target:
+def _python(
+    program: Program, python: tuple[str, ...], words: tuple[str, ...], environ: Mapping[str, str], cache: Cache
+) -> Target:
     rest, kind = list(words), ""
     while rest and rest[0].startswith("-") and rest[0] != "-" and not kind:
         letters = "" if rest[0].startswith("--") else rest[0][1:]
@@ -90,8 +93,8 @@ def _python(program: Program, python: tuple[str, ...], words: tuple[str, ...], e
 
     roots = [os.path.dirname(os.path.realpath(rest[0])) if not kind else "."]
     roots += [path for path in environ.get("PYTHONPATH", "").split(":") if path]
-    if kind == "m":
-        use = imports.of_source(os.fsencode(f"import {rest[0]}.__main__"), f"-m {rest[0]}", roots)
-    else:
-        use = imports.of_source(os.fsencode(rest[0]), "-c", roots) if kind else imports.of_file(rest[0], roots)
+    label, source = {"m": (f"-m {rest[0]}", f"import {rest[0]}.__main__"), "c": ("-c", rest[0])}.get(
+        kind, (rest[0], "")
+    )
+    use = imports.use(label, os.fsencode(source) if kind else None, roots, cache)
     return Target(program, python, use=use.level, evidence=use.evidence)

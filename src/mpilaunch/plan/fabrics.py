@@ -18,7 +18,7 @@ _SLOW = {4: {"mtl": "^psm,psm2,ofi", "btl": "^ofi"}, 5: {"mtl": "^ofi", "btl": "
 VARIABLES = ("OMPI_MCA_mtl", "OMPI_MCA_btl")
 _FRAMEWORKS = ("pml", "mtl", "btl", "osc")
 # libfabric and PSM also work without a fabric, for those who ask.
-_TUNED_PARAMETERS = ("mtl_", "btl_ofi_", "pml_cm_", "opal_common_ofi_")
+_TUNED_PARAMETERS = ("mtl_ofi_", "mtl_psm", "btl_ofi_", "pml_cm_", "opal_common_ofi_")
 _TUNED_VARIABLES = ("FI_", "PSM")
 _TUNED_WORDS = ("OMPI_MCA_", "FI_PROVIDER", "PSM2_", "PSM3_")
 

@@ -101,7 +101,7 @@ def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile:
     is_paired = parsed.family == "srun" or (facts.position == "rank" and facts.place.launcher != "torchrun")
     may_skip = profile["mpi.skip_absent"] and facts.stays_here and parsed.family in ("", "mpirun")
     subjects = []
-    for target in targets.gather(parsed, environ):
+    for target in targets.gather(parsed, environ, cache):
         given = targets.environment(parsed, target.program, environ)
         libmpi, found = "", None
         if target.binary and (target.use != targets.UNUSED or facts.position != "singleton" or insists):
