@@ -11,6 +11,7 @@ SIGNS = {
     "omni-path": ["/dev/hfi1_0"],
     "slingshot": ["/sys/class/cxi/cxi0/dev"],
     "nvidia": ["/dev/nvidiactl"],
+    "xpmem": ["/dev/xpmem"],
     "amd": ["/dev/kfd"],
 }
 

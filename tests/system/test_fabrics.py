@@ -13,7 +13,11 @@ HELLO = "python $JOBS/hello.py"
 
 
 def excluded(words=HELLO, stack="ompi5", **variables):
-    return {k: v for k, v in changes(words, stack=stack, env=UNTUNED | variables).items() if k[-4:] in ("_mtl", "_btl")}
+    return {
+        k: v
+        for k, v in changes(words, stack=stack, env=UNTUNED | variables).items()
+        if k.endswith(("_mtl", "_btl", "_EVENTS"))
+    }
 
 
 @pytest.mark.slow
@@ -38,7 +42,7 @@ def test_nothing_is_excluded_where_there_may_be_hardware(kind):
     machines.bare_metal()
     assert excluded() == {"OMPI_MCA_mtl": "^ofi", "OMPI_MCA_btl": "^ofi"}
     machines.add(kind) if kind in machines.SIGNS else tmpfs("/sys")
-    assert excluded() == excluded(stack="ompi4") == {}
+    assert excluded() == excluded(stack="ompi4") == excluded(stack="mpich") == {}
 
 
 @pytest.mark.parametrize("sign", ["/etc/slurm/slurm.conf", "/run/munge/munge.socket.2", "bin/sbatch", "bin/qsub"])
@@ -61,7 +65,8 @@ def test_nothing_is_excluded_where_it_could_travel_or_the_user_has_chosen():
         assert excluded(words) == {}, words
     for name in ("SLURM_JOB_ID", "PBS_JOBID", "FI_PROVIDER", "OMPI_MCA_btl", "OMPI_MCA_mtl_ofi_provider_include"):
         assert excluded(**{name: "1"}) == {}, name
-    assert excluded(stack="mpich") == {}
+    assert excluded(stack="mpich") == {"UCX_MEM_EVENTS": "no"}
+    assert excluded(stack="mpich", UCX_TLS="tcp") == {}
     inner = f"mpilaunch --dry-run mpirun -H a,b {HELLO}"
     write("outer.py", "from mpi4py import MPI\nimport os\nos.system(os.environ['INNER'])")
     nested = run("mpilaunch python outer.py", "ompi5", env=UNTUNED | {"INNER": inner}).succeeds()

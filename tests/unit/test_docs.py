@@ -1,6 +1,7 @@
 import re
 
 import generated
+import shipped
 from mpilaunch.cli import clean, run
 from mpilaunch.record import Launch
 from sandbox import REPOSITORY
@@ -12,6 +13,8 @@ def test_generated_tables_are_current():
     for name, lines in generated.tables().items():
         page = (DOCS / name).read_text()
         assert page == generated.inserted(page, lines), "run scripts/write-docs"
+    for name, text in shipped.files().items():
+        assert (REPOSITORY / name).read_text() == text, "run scripts/write-docs"
 
 
 def test_options_and_record_fields_are_documented():

@@ -1,15 +1,21 @@
 import os
 import random
+import re
 
+import jsonschema
 import pytest
+import yaml
 
+from mpilaunch.cache import Cache
 from mpilaunch.errors import Error
-from mpilaunch.profile import lookup, schema
+from mpilaunch.profile import editors, lookup, schema, sources
+from sandbox import REPOSITORY
 
 EXAMPLE = """\
 version: 1
 description: A100 nodes
 extends: gpu-node
+match: {hostname: "gpu*", partition: a100}
 tmpdir: {mode: private, candidates: [/local/$USER, /tmp], min_free: 64M, keep: on-failure}
 session_dir: {candidates: [/tmp, /dev/shm]}
 shm: {min_free: 1G}
@@ -54,22 +60,61 @@ def test_a_full_profile(load):
     assert (profile["shm.min_free"], profile["cleanup.older_than"]) == (2**30, 600)
     assert profile["python.abort_on_exception"] is True
     assert profile.table("rules") == {"shm-too-small": "error", "bound-to-one-core": "off"}
-    assert profile.origin("shm.min_free").endswith("p.yaml:6")
+    assert profile.origin("shm.min_free").endswith("p.yaml:7")
 
 
-@pytest.mark.parametrize(
-    "saved",
-    [
-        EXAMPLE.encode("utf-8-sig"),
-        EXAMPLE.replace("\n", "\r\n"),
-        EXAMPLE.encode("utf-16"),
-        EXAMPLE.replace("1G", "1 GiB").replace("10m", "10 min").replace("[DISPLAY]", "DISPLAY"),
-        "x-base: &b {min_free: 1G}\n" + EXAMPLE.replace("shm: {min_free: 1G}", "shm: {<<: *b}") + "mpi:\n",
-    ],
-    ids=["bom", "crlf", "utf-16", "spellings", "anchors"],
-)
-def test_forms_that_mean_the_same(load, saved):
-    assert values(load(saved)) == values(load(EXAMPLE))
+def _anchored(text):
+    """Every section comes from an anchor, through a merge key."""
+    parsed = yaml.load(text, yaml.BaseLoader)
+    sections = {name: inner for name, inner in parsed.items() if isinstance(inner, dict)}
+    anchors = [f"x-{name}: &{name} {yaml.dump(inner, default_flow_style=True)}" for name, inner in sections.items()]
+    plain = yaml.dump({name: value for name, value in parsed.items() if name not in sections})
+    return "".join([*anchors, plain, *(f"{name}: {{<<: *{name}}}\n" for name in sections)])
+
+
+def _respelled(text):
+    for old, new in ((r"(\d)([MG])\b", r"\1 \2iB"), ("10m", "10 min"), (": true", ": On"), (r"\[(DISPLAY)]", r"\1")):
+        text = re.sub(old, new, text)
+    return text
+
+
+FORMS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "comments": lambda text: "# one\n---\n" + text.replace("\n", "  # two\n\n"),
+    "empty-sections": lambda text: text + "commands:\ngpus: {}\nnodes: ~\n",
+    "spellings": _respelled,
+    "anchors": _anchored,
+}
+SHIPPED = sorted((REPOSITORY / "configs").rglob("*.yaml"))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_that_mean_the_same(load, form):
+    for text in (EXAMPLE, *(path.read_text() for path in SHIPPED)):
+        assert values(load(FORMS[form](text))) == values(load(text)), text
+
+
+def test_the_json_schema_agrees_with_the_reader(load):
+    validator = jsonschema.Draft7Validator(editors.json_schema())
+    validator.check_schema(validator.schema)
+    for text in (EXAMPLE, "", "tmpdir.mode: auto", *(path.read_text() for path in SHIPPED)):
+        for form in (str, *(FORMS[name] for name in ("empty-sections", "spellings", "anchors") if "\n" in text)):
+            validator.validate(yaml.safe_load(form(text)))
+    faulty = ("tmpdri:", "tmpdir: {mode: x}", "shm: {min_free: lots}", "rules: {no: off}", "env: {set: {A: [b]}}")
+    for text in (*faulty, "tmpdir: {candidates: [scratch]}", "mpi: {allow_root: maybe}", "tmpdir: private"):
+        assert not validator.is_valid(yaml.load(text, yaml.BaseLoader)), text
+        with pytest.raises(Error):
+            load(text)
+
+
+def test_a_cached_profile_is_the_same_and_an_edit_is_noticed(tmp_path):
+    reading, path = sources.Reading(cache=Cache(str(tmp_path / f"mpilaunch-{os.geteuid()}"))), tmp_path / "p.yaml"
+    for text in (EXAMPLE, EXAMPLE, EXAMPLE.replace("64M", "32M")):
+        path.write_text(text)
+        assert lookup.load(str(path), {}, reading=reading).settings == lookup.load(str(path), {}).settings
+    assert list(tmp_path.glob("*/cache/*"))
 
 
 @pytest.mark.parametrize("text", ["", "# nothing\n", "---\n", "tmpdir:\nenv:\n  set:\n"])

@@ -20,6 +20,10 @@ class Option(NamedTuple):
     help: str
     short: str = ""
 
+    @property
+    def head(self) -> str:
+        return " ".join(filter(None, (self.short and self.short + ",", self.name, self.value)))
+
 
 HELP = Option("--help", "", "show this help", "-h")
 JSON = Option("--json", "", "print JSON")
@@ -75,6 +79,5 @@ def parse_all(command: str, words: Sequence[str], options: Sequence[Option]) -> 
 
 
 def describe(options: Sequence[Option]) -> str:
-    heads = [" ".join(filter(None, (o.short and o.short + ",", o.name, o.value))) for o in options]
-    width = max(map(len, heads))
-    return "\n".join(f"  {head:{width}}  {option.help}" for head, option in zip(heads, options))
+    width = max(len(option.head) for option in options)
+    return "\n".join(f"  {option.head:{width}}  {option.help}" for option in options)

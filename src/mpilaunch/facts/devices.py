@@ -23,6 +23,7 @@ _SIGNS: dict[str, dict[str, str | tuple[str, ...]]] = {
     "NVIDIA GPU": {"/dev": ("nvidia", "dxg"), "/sys/module": "nvidia"},
     "AMD GPU": {"/dev": "kfd", "/sys/module": "amdgpu"},
     "another GPU or accelerator": {"/dev/dri": "render", "/dev/accel": "", "/dev": ("neuron", "accel", "hl")},
+    "KNEM or XPMEM": {"/dev": ("knem", "xpmem")},
 }
 FABRICS = tuple(_SIGNS)[:6]
 GPUS = ("NVIDIA GPU", "AMD GPU")

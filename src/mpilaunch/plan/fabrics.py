@@ -1,7 +1,6 @@
-"""Sparing Open MPI its search for fabrics that are not there, which takes most of MPI_Init.
+"""Sparing MPI its preparations for fabrics that are not there, which take most of its start.
 
 A cluster job that falls back to TCP is far worse than a slow start, so any doubt leaves all as it is.
-MPICH and Intel MPI start no faster without that search.
 """
 
 from __future__ import annotations
@@ -15,25 +14,28 @@ from mpilaunch.profile.model import Profile
 
 # By Open MPI's version. Other components give up at once without their hardware.
 _SLOW = {4: {"mtl": "^psm,psm2,ofi", "btl": "^ofi"}, 5: {"mtl": "^ofi", "btl": "^ofi"}}
-VARIABLES = ("OMPI_MCA_mtl", "OMPI_MCA_btl")
+_HOOKS = "UCX_MEM_EVENTS"  # MPICH's UCX patches libc to watch memory that is registered with a device
+VARIABLES = ("OMPI_MCA_mtl", "OMPI_MCA_btl", _HOOKS)
 _FRAMEWORKS = ("pml", "mtl", "btl", "osc")
-# libfabric and PSM also work without a fabric, for those who ask.
+# libfabric, PSM and UCX also work without a fabric, for those who ask.
 _TUNED_PARAMETERS = ("mtl_ofi_", "mtl_psm", "btl_ofi_", "pml_cm_", "opal_common_ofi_")
-_TUNED_VARIABLES = ("FI_", "PSM")
-_TUNED_WORDS = ("OMPI_MCA_", "FI_PROVIDER", "PSM2_", "PSM3_")
+_TUNED_VARIABLES = ("FI_", "PSM", "UCX_")
+_TUNED_WORDS = ("OMPI_MCA_", "FI_PROVIDER", "PSM2_", "PSM3_", "UCX_")
 
 
 def skip(plan: Plan, facts: Facts, node: Node, profile: Profile) -> None:
-    versions = {
-        each.library.major if each.library and each.library.vendor == "Open MPI" else 0 for each in facts.subjects
-    }
-    if not (profile["mpi.skip_absent"] and facts.uses_mpi and len(versions) == 1 and versions <= _SLOW.keys()):
+    libraries = {each.library for each in facts.subjects}
+    library = libraries.pop() if len(libraries) == 1 else None
+    if not (library and profile["mpi.skip_absent"] and facts.uses_mpi):
         return
     if node.hardware or not _is_confined(plan, facts, node) or _has_chosen(plan, facts):
         return
-    for framework, excluded in _SLOW[versions.pop()].items():
-        reason, origin = "this node has no fabric to look for", profile.origin("mpi.skip_absent")
-        mca.put(plan, facts, framework, excluded, reason, origin, local=True)
+    reason, origin = "this node has no fabric to prepare for", profile.origin("mpi.skip_absent")
+    if library.vendor == "MPICH":
+        plan.set(_HOOKS, "no", reason, origin, local=True)
+    elif library.vendor == "Open MPI" and library.parameters:  # else its exclusions could not be merged
+        for framework, excluded in _SLOW.get(library.major, {}).items():
+            mca.put(plan, facts, framework, excluded, reason, origin, local=True)
 
 
 def _is_confined(plan: Plan, facts: Facts, node: Node) -> bool:
@@ -43,7 +45,7 @@ def _is_confined(plan: Plan, facts: Facts, node: Node) -> bool:
 
 
 def _has_chosen(plan: Plan, facts: Facts) -> bool:
-    """Exclusions are no choice, but they can be merged only if the library's parameter file was found."""
+    """Exclusions are no choice."""
     variables = facts.variables(plan.environ)
     names = [*facts.mca, *(name.removeprefix("OMPI_MCA_") for name in variables if name.startswith("OMPI_MCA_"))]
     return (
@@ -51,5 +53,4 @@ def _has_chosen(plan: Plan, facts: Facts) -> bool:
         or any(name.startswith(_TUNED_PARAMETERS) or "hostfile" in name for name in names)
         or any(name.startswith(_TUNED_VARIABLES) for name in variables)
         or any(word in facts.text for word in _TUNED_WORDS)
-        or not all(each.library and each.library.parameters for each in facts.subjects)
     )

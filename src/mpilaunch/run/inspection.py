@@ -14,7 +14,15 @@ from mpilaunch.facts.model import HOOK, Facts, Subject, position
 from mpilaunch.plan import environment, places
 from mpilaunch.profile.model import Profile
 
-_ONE_LAUNCH_ONLY = ("_tmpdir_base", "_session_dir", "_launch_agent", "_EXTRA_ARGS", "_MCA_mtl", "_MCA_btl")
+_ONE_LAUNCH_ONLY = (
+    "_tmpdir_base",
+    "_session_dir",
+    "_launch_agent",
+    "_EXTRA_ARGS",
+    "_MCA_mtl",
+    "_MCA_btl",
+    "_MEM_EVENTS",
+)
 
 
 def gather(
