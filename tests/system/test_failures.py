@@ -45,6 +45,7 @@ CASES = [
     Case("nested-mpi-env", REPAIRED, f"mpirun -n 2 {HELLO}", "export OMPI_UNIVERSE_SIZE=1"),
     Case("mixed-install", NAMED, HELLO, f"export OPAL_PREFIX={STACKS}/ompi5"),
     Case("run-as-root", NAMED, f"mpirun -n 2 {HELLO}", "unset OMPI_ALLOW_RUN_AS_ROOT"),
+    Case("no-home", REPAIRED, HELLO, "unset HOME", "ompi5"),
     Case("not-enough-slots", NAMED, "mpirun -n 2000 true", stack="ompi5"),
     Case(
         "no-ssh-agent",

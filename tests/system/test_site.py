@@ -15,10 +15,9 @@ MINE = "/mnt/home/root/.config/mpilaunch/profiles"
 
 
 def install_example():
-    for name in ("upper", "scratch"):
-        os.mkdir(f"/mnt/{name}")
+    shutil.copytree(EXAMPLE, "/mnt/upper/mpilaunch")
+    os.mkdir("/mnt/scratch")
     mount("-t", "overlay", "-o", "lowerdir=/etc,upperdir=/mnt/upper,workdir=/mnt/scratch", "overlay", "/etc")
-    shutil.copytree(EXAMPLE, "/etc/mpilaunch", dirs_exist_ok=True)
 
 
 def chosen(**variables):
@@ -77,9 +76,10 @@ def test_candidates_may_use_a_tilde_and_variables():
 @pytest.mark.parametrize("system", ["modules", "lmod/lmod"])
 def test_the_modulefile_loads_and_unloads(system):
     install_example()
+    mount("-t", "overlay", "-o", f"lowerdir={STACKS}/modules/usr:/usr", "overlay", "/usr")
     modulefile = Path("/etc/mpilaunch/modulefiles/mpilaunch")
     modulefile.write_text(modulefile.read_text().replace("set root /opt/mpilaunch", "set root /mnt/work"))
-    shell(f"mkdir command; ln -s {STACKS}/bin/mpilaunch command/; mpilaunch env -p default >env.sh").quietly_succeeds()
+    shell(f"mkdir command; ln -s {STACKS}/bin/mpilaunch command/").quietly_succeeds()
     show = 'echo "[$(command -v mpilaunch) $HWLOC_COMPONENTS $NCCL_DEBUG]"'
     script = f""". /usr/share/{system}/init/bash; module use {modulefile.parent}
         module load mpilaunch; {show}; mpilaunch echo runs; module unload mpilaunch; hash -r; {show}"""

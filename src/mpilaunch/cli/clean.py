@@ -14,7 +14,7 @@ from mpilaunch.run import summary
 
 OPTIONS = (
     Option("--dry-run", "", "show the verdicts and change nothing"),
-    Option("--older-than", "DURATION", "keep younger remains of unwrapped jobs (default: 10m)"),
+    Option("--older-than", "DURATION", "keep younger remains of unwrapped jobs (10m)"),
     Option("--all-users", "", "as root, clean up after everyone"),
     options.JSON,
     options.PROFILE,
@@ -23,7 +23,8 @@ OPTIONS = (
 USAGE = f"""\
 usage: mpilaunch clean [OPTIONS]
 
-Remove what dead MPI jobs left on this node. Whatever cannot be proved dead is listed and kept.
+Remove what dead MPI jobs left on this node. Whatever cannot be proved dead
+is listed and kept.
 
 {options.describe(OPTIONS)}"""
 

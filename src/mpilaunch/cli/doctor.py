@@ -16,8 +16,8 @@ OPTIONS = (options.JSON, options.PROFILE, options.HELP)
 USAGE = f"""\
 usage: mpilaunch doctor [OPTIONS] [-- COMMAND...]
 
-Check this node and its MPI, with real trial runs. A command is looked at, but never run.
-The exit status is 1 if there is an error.
+Check this node and its MPI, with real trial runs. A command is looked at,
+but never run. The exit status is 1 if there is an error.
 
 {options.describe(OPTIONS)}"""
 

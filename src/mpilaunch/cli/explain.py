@@ -19,7 +19,7 @@ OPTIONS = (options.JSON, options.HELP)
 USAGE = f"""\
 usage: mpilaunch explain [--json] LOG... | - | RULE
 
-Name the likely causes in a job's output, which may be gzipped; or describe a rule.
+Name the likely causes in a job's output, even gzipped; or describe a rule.
 
 {options.describe(OPTIONS)}"""
 _OTHER_FORMATS = {b"\xfd7zXZ": "xzcat", b"BZh": "bzcat", b"\x28\xb5\x2f\xfd": "zstdcat"}

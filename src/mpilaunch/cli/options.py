@@ -27,7 +27,7 @@ class Option(NamedTuple):
 
 HELP = Option("--help", "", "show this help", "-h")
 JSON = Option("--json", "", "print JSON")
-PROFILE = Option("--profile", "NAME|FILE", "the profile (else $MPILAUNCH_PROFILE, else one that matches)", "-p")
+PROFILE = Option("--profile", "NAME|FILE", "the profile; see `mpilaunch profile list`", "-p")
 
 
 class Given(dict[str, list[str]]):

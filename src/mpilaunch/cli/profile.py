@@ -13,10 +13,10 @@ from mpilaunch.text import say
 
 OPTIONS = (options.JSON, options.HELP)
 USAGE = """\
-usage: mpilaunch profile list                   the profiles, and which files they shadow
-       mpilaunch profile show [NAME] [--json]   every key, with the file and line that set it
-       mpilaunch profile check FILE...          every fault in these files
-       mpilaunch profile schema                 a JSON Schema for editors"""
+usage: mpilaunch profile list                  the profiles, and what they hide
+       mpilaunch profile show [NAME] [--json]  every key, with its file and line
+       mpilaunch profile check FILE...         every fault in these files
+       mpilaunch profile schema                a JSON Schema for editors"""
 ACTIONS = ("list", "show", "check", "schema")
 
 

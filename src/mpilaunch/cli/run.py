@@ -17,7 +17,7 @@ from mpilaunch.text import shell_line
 
 OPTIONS = (
     options.PROFILE,
-    Option("--set", "KEY=VALUE", "override a profile key, such as tmpdir.mode=private"),
+    Option("--set", "KEY=VALUE", "override a profile key: tmpdir.mode=private"),
     Option("--dry-run", "", "print the plan and change nothing"),
     Option("--json", "", "with --dry-run, print it as JSON"),
     Option("--expect", "singleton|N", "refuse unless the job starts this way"),
@@ -30,7 +30,7 @@ OPTIONS = (
     Option("--grace", "D", "the time between TERM and KILL for leftovers"),
     Option("--keep-tmp", "", "keep a private TMPDIR"),
     Option("--fail-on-leak", "", "exit 125 if a job succeeds but leaves something"),
-    Option("--report", "FILE", "write the plan, findings, status and clean-up as JSON"),
+    Option("--report", "FILE", "write plan, findings, status and clean-up as JSON"),
     Option("--quiet", "", "print errors only", "-q"),
     Option("--verbose", "", "print each change and each removal", "-v"),
     Option("--version", "", "show the version"),
@@ -42,9 +42,9 @@ _NEED_A_PARENT = ("--timeout", "--stall-timeout", "--fail-on-leak", "--report")
 _SHORTHANDS = {"--verify": "verify.mode", "--grace": "cleanup.grace"}
 USAGE = f"""\
 usage: mpilaunch [run] [OPTIONS] [--] COMMAND [ARG...]
-       mpilaunch doctor | explain | clean | ps | env | profile | slurm    (each has its own --help)
+       mpilaunch doctor | explain | clean | ps | env | profile | slurm [--help]
 
-Run an MPI or distributed-training job so that it starts right and leaves nothing behind.
+Start an MPI or distributed-training job right, and leave nothing behind.
 
 {options.describe(OPTIONS)}
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import pwd
 import resource
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 
 from mpilaunch import linux
 from mpilaunch.errors import Error
@@ -70,6 +72,12 @@ def supervised(command: str) -> Host:
     if not here.supervised:
         raise Error(f"{command} needs Linux, with this PID namespace's own /proc mounted")
     return here
+
+
+def home(environ: Mapping[str, str]) -> str:
+    with suppress(KeyError):
+        return environ.get("HOME") or pwd.getpwuid(os.getuid()).pw_dir
+    return "/"  # as container runtimes have it for such a uid
 
 
 def in_container(environ: Mapping[str, str]) -> bool:

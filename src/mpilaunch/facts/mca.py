@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from mpilaunch.facts import files
+from mpilaunch.facts import files, host
 from mpilaunch.facts.command import Command
 from mpilaunch.lean import NamedTuple
 
@@ -49,8 +49,7 @@ def parameter_files(command: Command, environ: Mapping[str, str], own: Sequence[
     else:
         etc = _system_directory(command, environ)
         paths = ([f"{etc}/{FILE}", f"{etc}/prte-mca-params.conf"] if etc else []) + list(own)
-        if environ.get("HOME"):
-            paths += [f"{environ['HOME']}/{name}/mca-params.conf" for name in (".openmpi", ".prte")]
+        paths += [f"{host.home(environ)}/{name}/mca-params.conf" for name in (".openmpi", ".prte")]
     return paths + [path for path in command.value("tune", "am").split(",") if path]
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from mpilaunch import linux
-from mpilaunch.facts import cpus, devices, files, network, processes, slurm, waits
+from mpilaunch.facts import cpus, devices, files, host, network, processes, slurm, waits
 from mpilaunch.facts.cpus import Cpus
 from mpilaunch.facts.devices import Gpu
 from mpilaunch.facts.model import Facts
@@ -39,6 +39,7 @@ class Node(NamedTuple):
     under_nohup: bool = False  # and still on a terminal
     launcher_prefix: str = ""  # where Open MPI's mpirun is installed
     opal_prefix: str = ""
+    home: str = ""
     scheduler: bool = False  # a job could be submitted from here
 
 
@@ -62,6 +63,7 @@ def gather(facts: Facts, environ: Mapping[str, str], *, gpus: bool, thorough: bo
         under_nohup=bool(us and us.ignores_hangup and us.terminal),
         launcher_prefix=os.path.dirname(os.path.dirname(mpirun)),
         opal_prefix=os.path.realpath(environ["OPAL_PREFIX"]) if environ.get("OPAL_PREFIX") else "",
+        home=host.home(environ),
         scheduler=facts.uses_mpi and _has_scheduler(environ),
     )
 

@@ -16,6 +16,8 @@ def apply(plan: Plan, facts: Facts, node: Node, profile: Profile) -> None:
     if facts.gpu:
         origin = profile.origin("gpus.one_per_rank")
         plan.set(devices.VISIBLE, facts.gpu, "the nearest free GPU", origin, local=True)
+    if any(each.library and each.library.vendor == "Open MPI" for each in facts.subjects):
+        plan.default("HOME", node.home, "Open MPI cannot start without it", "no-home", local=True)
     if not facts.stays_here or facts.may_submit:
         return
     if node.cma_denied and not facts.may_spread:

@@ -108,6 +108,12 @@ RULES = {
         "install an ssh client, or set OMPI_MCA_plm=^rsh",
         ('"plm_rsh_agent" was set to a path', '"plm_ssh_agent" was set to a path'),
     ),
+    "no-home": Rule(
+        "Open MPI fails or crashes at its start, as a service or in a container.",
+        "HOME is not set; version 4 minds only if the uid has no passwd entry either.",
+        "set HOME, even to /",
+        ("Unable to get the user home directory",),
+    ),
     "remote-daemon-missing": Rule(
         "mpirun cannot start its daemon on another node.",
         "The PATH of a shell that ssh starts there lacks this MPI.",

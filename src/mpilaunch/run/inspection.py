@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pwd
 import sys
 from contextlib import suppress
 
@@ -107,7 +108,7 @@ def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile:
     insists = bool(facts.expect) or profile["verify.mode"] == "always"
     # With a launcher of its own, MPI is simply tried; these cannot be.
     is_paired = parsed.family == "srun" or (facts.position == "rank" and facts.place.launcher != "torchrun")
-    may_skip = profile["mpi.skip_absent"] and facts.stays_here and parsed.family in ("", "mpirun")
+    is_local = facts.stays_here and parsed.family in ("", "mpirun")
     subjects = []
     for target in targets.gather(parsed, environ, cache):
         given = targets.environment(parsed, target.program, environ)
@@ -115,7 +116,7 @@ def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile:
         if target.binary and (target.use != targets.UNUSED or facts.position != "singleton" or insists):
             libmpi = library.linked(target.binary, given, cache, seconds)
             target = target._replace(use=targets.CERTAIN if libmpi else targets.UNUSED, evidence="")
-        is_wanted = is_paired or (may_skip and target.use == targets.CERTAIN)
+        is_wanted = is_paired or (is_local and target.use == targets.CERTAIN)
         if is_wanted and (libmpi or (target.python and (insists or target.use != targets.UNUSED))):
             words = [*parsed.head.selectors * bool(parsed.launcher), *library.probe_words(target, libmpi, "look")]
             found = library.identify(
@@ -171,8 +172,6 @@ def _job_id(key: str, here: Host) -> str:
 
 def _user(environ: dict[str, str]) -> str:
     """As getpass.getuser() in the job will see it."""
-    import pwd
-
     named = [environ[name] for name in ("LOGNAME", "USER", "LNAME", "USERNAME") if environ.get(name)]
     with suppress(KeyError):
         named = named or [pwd.getpwuid(os.getuid()).pw_name]

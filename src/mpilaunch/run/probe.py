@@ -34,7 +34,7 @@ _KEPT = """mca gmca omca prtemca pmixmca gpmixmca x env genv genvlist envlist ge
 _SRUN_DROPPED = "o output e error i input pty l label J job-name"
 _SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "FLUX_", "COBALT_", "LOADL_")
 _TUNING = ("OMPI_", "OPAL_", "PRTE_", "PMIX_", "HWLOC_", "UCX_", "FI_", "PSM", "I_MPI_", "MPI", "MV2_", "HYDRA_")
-_PROGRAM_SPECIFIC = ("SLURM_MPI_TYPE", *fabrics.VARIABLES)  # the trial's own plan would not arrive at these
+_PROGRAM_SPECIFIC = ("SLURM_MPI_TYPE", "HOME", *fabrics.VARIABLES)  # the trial's own plan would not arrive at these
 _X_PATIENCE = 3  # a real X server answers well within this many seconds
 
 
