@@ -32,8 +32,6 @@ def environment(stack="ompi4", user="root", **more):
         "JOBS": str(JOBS),
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        # Spares each Open MPI 5 job a second of looking for fabrics.
-        "FI_PROVIDER": "tcp",
     }
     return {name: value for name, value in (base | more).items() if value is not None}
 
@@ -198,9 +196,9 @@ def clean(options="--older-than 0", **arguments):
     return run(f"mpilaunch clean --json {options}", **arguments).quietly_succeeds().json["items"]
 
 
-def transport(wrapper, stack, **arguments):
+def transport(wrapper, stack):
     """The PML and the BTL that Open MPI says it uses between two ranks."""
     verbose = "--mca pml_base_verbose 10 --mca btl_base_verbose 100"
-    job = run(f"{wrapper} mpirun {verbose} -n 2 python $JOBS/bulk.py", stack, **arguments).succeeds()
+    job = run(f"{wrapper} mpirun {verbose} -n 2 python $JOBS/bulk.py", stack).succeeds()
     pml, btl = (set(re.findall(pattern, job.err)) for pattern in (r"component (\w+) selected\n", r"Using (\w+) btl"))
     return "/".join(sorted(pml) + sorted(btl - {"self"}))

@@ -57,6 +57,8 @@ def test_commands_that_cannot_run(mode):
         ("--expect singleton mpirun -n 2 true", 125, "[unexpected-size]"),
         ("--exec --timeout 5 true", 125, "leave out --exec"),
         ("--exec --fail-on-leak true", 125, "leave out --exec"),
+        ("docter", 127, "did you mean 'doctor'"),
+        ("env --format fish", 2, "not one of sh"),
         ("env A=1 true", 2, "mpilaunch -- env"),
         ("clean all", 2, "mpilaunch -- clean"),
         ("clean --older-than soon", 2, "not a duration"),

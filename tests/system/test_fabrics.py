@@ -8,15 +8,12 @@ import machines
 from harness import OPEN_MPIS, TWO, changes, run, transport, worlds, write
 from sandbox import STACKS, tmpfs
 
-UNTUNED = {"FI_PROVIDER": None}
 HELLO = "python $JOBS/hello.py"
 
 
 def excluded(words=HELLO, stack="ompi5", **variables):
     return {
-        k: v
-        for k, v in changes(words, stack=stack, env=UNTUNED | variables).items()
-        if k.endswith(("_mtl", "_btl", "_EVENTS"))
+        k: v for k, v in changes(words, stack=stack, env=variables).items() if k.endswith(("_mtl", "_btl", "_EVENTS"))
     }
 
 
@@ -24,9 +21,7 @@ def excluded(words=HELLO, stack="ompi5", **variables):
 @pytest.mark.parametrize("stack", OPEN_MPIS)
 def test_absent_fabrics_are_not_opened_and_the_transport_is_the_same(stack):
     def opened(wrapper):
-        job = run(
-            f"{wrapper} mpirun --mca mca_base_verbose stdout,level:100 {verbose} -n 2 {HELLO}", stack, env=UNTUNED
-        )
+        job = run(f"{wrapper} mpirun --mca mca_base_verbose stdout,level:100 {verbose} -n 2 {HELLO}", stack)
         assert worlds(job.succeeds()) == TWO
         return set(re.findall(r"found loaded component (ofi|psm2?|openib)\b", job.out + job.err))
 
@@ -34,7 +29,7 @@ def test_absent_fabrics_are_not_opened_and_the_transport_is_the_same(stack):
     verbose = "--mca btl_base_verbose 100 --mca mtl_base_verbose 100"
     assert opened("") == opened("mpilaunch --set mpi.skip_absent=no") != set()
     assert opened("mpilaunch") == set()
-    assert transport("mpilaunch", stack, env=UNTUNED) == transport("", stack, env=UNTUNED) in ("ob1/vader", "ob1/sm")
+    assert transport("mpilaunch", stack) == transport("", stack) in ("ob1/vader", "ob1/sm")
 
 
 @pytest.mark.parametrize("kind", [*machines.SIGNS, "no sysfs"])
@@ -69,7 +64,7 @@ def test_nothing_is_excluded_where_it_could_travel_or_the_user_has_chosen():
     assert excluded(stack="mpich", UCX_TLS="tcp") == {}
     inner = f"mpilaunch --dry-run mpirun -H a,b {HELLO}"
     write("outer.py", "from mpi4py import MPI\nimport os\nos.system(os.environ['INNER'])")
-    nested = run("mpilaunch python outer.py", "ompi5", env=UNTUNED | {"INNER": inner}).succeeds()
+    nested = run("mpilaunch python outer.py", "ompi5", env={"INNER": inner}).succeeds()
     assert "unset OMPI_MCA_mtl" in nested.out
 
 

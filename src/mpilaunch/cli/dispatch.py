@@ -9,10 +9,10 @@ import sys
 from contextlib import suppress
 
 from mpilaunch import linux
-from mpilaunch.errors import BAD_INPUT, REFUSED, Error
+from mpilaunch.errors import BAD_INPUT, NOT_FOUND, REFUSED, Error
 from mpilaunch.facts import processes
 from mpilaunch.lean import NoReturn
-from mpilaunch.text import say
+from mpilaunch.text import say, suggestion
 
 COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm")
 
@@ -32,7 +32,8 @@ def main(words: list[str]) -> NoReturn:
         if sys.stdout:
             sys.stdout.flush()
     except Error as error:
-        say(*error.lines)
+        hint = suggestion(words[0], (*COMMANDS, "--help")) if words and error.status == NOT_FOUND else ""
+        say(*error.lines, *[f"'{words[0]}' is no subcommand either{hint}"] if hint else ())
         status = error.status or failure
     except BrokenPipeError:
         status = -signal.SIGPIPE

@@ -9,7 +9,7 @@ from mpilaunch.errors import Error
 from mpilaunch.facts import files
 from mpilaunch.profile import schema, sources
 from mpilaunch.profile.model import Profile, Setting
-from mpilaunch.profile.sources import Reading
+from mpilaunch.profile.sources import Reading, is_built_in
 from mpilaunch.text import suggestion
 
 Settings = dict[str, Setting]
@@ -40,7 +40,7 @@ def load(
 def _matching(environ: Mapping[str, str], reading: Reading, faults: list[str]) -> str:
     """A faulty file is passed over: nobody chose it, and it may be meant for another machine."""
     for name, (path, *_) in sources.available(environ).items():
-        if _is_built_in(path) or b"match" not in files.head(path, sources.MAX_BYTES).replace(b"\0", b""):
+        if is_built_in(path) or b"match" not in files.head(path, sources.MAX_BYTES).replace(b"\0", b""):
             continue
         from mpilaunch.profile import match
 
@@ -52,17 +52,13 @@ def _matching(environ: Mapping[str, str], reading: Reading, faults: list[str]) -
     return ""
 
 
-def _is_built_in(path: str) -> bool:
-    return os.path.dirname(path) == sources.BUILT_INS
-
-
 def _resolve(name: str, asker: str, environ: Mapping[str, str], chain: list[str], reading: Reading) -> Settings:
     path = _find(name, asker, environ, chain)
     settings = reading.read(path, asker)
     if parent := settings.get("extends"):
         inherited = _resolve(parent.value, f"{parent.origin}: ", environ, [*chain, path], reading)
         settings = _overlay({k: each for k, each in inherited.items() if not k.startswith(_NOT_INHERITED)}, settings)
-    if _is_built_in(path) and not any(map(_is_built_in, chain)) and os.path.lexists(sources.SITE):
+    if is_built_in(path) and not any(map(is_built_in, chain)) and os.path.lexists(sources.SITE):
         return _overlay(settings, site(sources.SITE, reading))
     return settings
 
@@ -86,7 +82,7 @@ def _overlay(base: Settings, top: Settings) -> Settings:
 def _find(name: str, asker: str, environ: Mapping[str, str], chain: list[str]) -> str:
     if sources.is_path(name):
         paths = [os.path.join(os.path.dirname(chain[-1]) if chain else "", os.path.expanduser(name))]
-    elif chain and _is_built_in(chain[-1]):
+    elif chain and is_built_in(chain[-1]):
         # A site's `default` that extends gpu-node must not come back under gpu-node's own parents.
         paths = [f"{sources.BUILT_INS}/{name}.yaml"]
     else:

@@ -44,6 +44,10 @@ def available(environ: Mapping[str, str]) -> dict[str, list[str]]:
     return found
 
 
+def is_built_in(path: str) -> bool:
+    return os.path.dirname(path) == BUILT_INS
+
+
 def is_path(name: str) -> bool:
     return "/" in name or name.endswith(ENDINGS)
 
@@ -68,6 +72,6 @@ class Reading(NamedTuple):
             return {name: Setting(*setting) for name, setting in known.items()}
         from mpilaunch.profile import reader, schema, values
 
-        settings = reader.parse(data, path)
+        settings = reader.parse(data, f"<built-in>/{os.path.basename(path)}" if is_built_in(path) else path)
         self.cache.put(key, settings, [module.__file__ or "" for module in (reader, schema, values)])
         return settings

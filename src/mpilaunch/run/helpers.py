@@ -19,6 +19,7 @@ def fork(work: Callable[[], int | None]) -> int:
     pid = os.fork()
     if pid:
         return pid
+    gc.freeze()  # under sanitize(), a finalizer of the program's could delete its files
     status = 1
     try:
         status = work() or 0
@@ -32,7 +33,6 @@ def withdraw(name: str, keep: Iterable[int]) -> None:
     With mpilaunch's name, `pkill mpilaunch` would hit the helpers too.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
-    gc.disable()  # after sanitize(), a finalizer of the program's could delete its files
     linux.rename_self(name)
     os.chdir("/")
     close_all_but(keep)

@@ -33,7 +33,9 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
     if _has_started_mpi():
         warnings.warn(_TOO_LATE, RuntimeWarning, stacklevel=3)
         return {}
-    script = [path for path in sys.argv[:1] if os.path.isfile(path)]
+    # With its script named, MPI's start-up is tried first. That needs children's statuses.
+    can_wait = signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL
+    script = [path for path in sys.argv[:1] if can_wait and os.path.isfile(path)]
     request = Request([sys.executable, *script], environ, lookup.load(os.fspath(profile or ""), environ), exec=True)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
