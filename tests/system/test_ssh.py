@@ -8,7 +8,7 @@ import pytest
 from batch import forget, program, reports
 from cluster import Cluster
 from harness import MPIS, OPEN_MPIS, write
-from sandbox import STACKS
+from sandbox import STACKS, replace
 
 pytestmark = pytest.mark.slow
 MPIRUN = "mpirun --bind-to none -n 4 -host n1:2,n2:2"
@@ -76,3 +76,17 @@ def test_each_node_judges_its_own_disks(freezer, stack):
     if stack != "mpich":
         assert [each["segments"][0].startswith("/dev/shm/") for each in found] == [True, True, False, False]
     cluster.becomes_clean()
+
+
+@pytest.mark.parametrize("stack", OPEN_MPIS)
+def test_hosts_in_the_installs_default_hostfile_count_as_other_nodes(freezer, stack):
+    hostfile = {"ompi4": "/etc/openmpi/openmpi-default-hostfile", "ompi5": f"{STACKS}/ompi5/etc/prte-default-hostfile"}
+    replace(hostfile[stack], "# the lab\nn2 slots=4\n")
+    cluster = Cluster(freezer).start_sshd()
+    cluster.listen("n2")
+    write("agent", '#!/bin/sh\necho >>/mnt/work/contacts\nexec ssh "$@"\n')
+    line = f"mpirun --mca plm_rsh_agent /mnt/work/agent --bind-to none -n 4 {program(stack)}"
+    assert "OMPI_MCA_mtl" not in cluster.on("n1", f"mpilaunch --dry-run {line}", "alice", stack).succeeds().out
+    job, found = finish(cluster, f"mpilaunch {PROFILE} {line}", stack)
+    assert [(each["host"], each["env"]["FROM_PROFILE"]) for each in found] == [("n2", "yes")] * 4
+    assert (job.err, Path("contacts").read_text()) == ("", "\n"), "the trial must stay on this node"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from mpilaunch.facts import launchers
 from mpilaunch.facts.launchers import Launcher, Table
@@ -58,11 +58,14 @@ class Command(NamedTuple):
             value = "".join(option.values)
             if option.name in launchers.NODE_COUNT_OPTIONS and value != "1":
                 return True
-            if option.name in self.launcher.hosts.split():
-                hosts = {host.partition(":")[0] for host in value.split(",")}
-                if not hosts <= {*_LOCAL_NAMES, hostname, hostname.partition(".")[0]}:
-                    return True
+            hosts = value.split(",") if option.name in self.launcher.hosts.split() else []
+            if not is_this_node(hosts, hostname):
+                return True
         return False
+
+
+def is_this_node(hosts: Iterable[str], hostname: str) -> bool:
+    return {host.partition(":")[0] for host in hosts} <= {*_LOCAL_NAMES, hostname, hostname.partition(".")[0]}
 
 
 def parse(words: Sequence[str], table: Table) -> Command:

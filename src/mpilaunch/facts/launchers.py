@@ -103,7 +103,7 @@ LAUNCHERS = {
 REMOTE_FAMILIES = ("srun", "flux", "jsrun", "prun")
 NODE_COUNT_OPTIONS = ("nnodes", "num-nodes", "num-machines")
 SUBMITTERS = ("sbatch", "salloc", "qsub", "bsub", "ssh")
-SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
+
 
 _CONDA = Prefix("n name p prefix cwd r root-prefix", selects=True)
 PREFIXES = {

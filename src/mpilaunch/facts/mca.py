@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from mpilaunch.facts import files, host
-from mpilaunch.facts.command import Command
+from mpilaunch.facts.command import Command, is_this_node
 from mpilaunch.lean import NamedTuple
 
 PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
@@ -22,7 +22,7 @@ class Parameter(NamedTuple):
 
 def gather(command: Command, environ: Mapping[str, str], own: Sequence[str] = ()) -> dict[str, Parameter]:
     """By name without a prefix; later sources replace earlier ones, as in Open MPI."""
-    found = {}
+    found = _default_hosts(_system_directory(command, environ)) if command.family == "mpirun" else {}
     for path in parameter_files(command, environ, own):
         for line in os.fsdecode(files.head(path, 2**20)).splitlines():
             name, equals, value = line.partition("#")[0].partition("=")
@@ -39,6 +39,15 @@ def gather(command: Command, environ: Mapping[str, str], own: Sequence[str] = ()
         elif option.name == "tmpdir":
             found["orte_tmpdir_base"] = Parameter("".join(option.values), option.words[0])
     return found
+
+
+def _default_hosts(etc: str) -> dict[str, Parameter]:
+    """The install's own hostfile acts as if a parameter named it, once it lists another node."""
+    for path in (f"{etc}/openmpi-default-hostfile", f"{etc}/prte-default-hostfile") if etc else ():
+        lines = (line.partition("#")[0].split() for line in os.fsdecode(files.head(path, 2**20)).splitlines())
+        if not is_this_node((words[0] for words in lines if words), os.uname().nodename):
+            return {"orte_default_hostfile": Parameter(path, path)}
+    return {}
 
 
 def parameter_files(command: Command, environ: Mapping[str, str], own: Sequence[str] = ()) -> list[str]:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # Words in a script which suggest that part of the job will run where this node's paths are missing.
 _SPREAD_WORDS = ("srun", "ssh", "-host", " -H ", "machinefile")
 _SUBMIT_WORDS = ("sbatch", "salloc", "qsub", "bsub", "submitit")
+_DEFAULT_HOSTS = [f"{side}_default_{name}" for side in ("orte", "prte") for name in ("hostfile", "dash_host")]
+
 HOOK = "slurm"  # the position of Slurm's task prolog
 
 
@@ -120,7 +122,14 @@ class Facts(NamedTuple):
             return not host.allocation(self.environ) or host.spans_nodes(self.environ)
         if self.command.names_other_nodes(self.host.name):
             return True
-        return self.command.family == "mpirun" and host.spans_nodes(self.environ)
+        return self.command.family == "mpirun" and (host.spans_nodes(self.environ) or self.has_default_hosts)
+
+    @property
+    def has_default_hosts(self) -> bool:
+        """Whether Open MPI's parameters name hosts for an mpirun that is given none."""
+        values = [self.mca[name].value for name in _DEFAULT_HOSTS if name in self.mca]
+        is_overruled = self.mpirun == "hydra" or host.allocation(self.environ) or "none" in values
+        return any(values) and not is_overruled
 
     @property
     def stays_here(self) -> bool:

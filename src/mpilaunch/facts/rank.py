@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import stat
 from collections.abc import Mapping
 
 from mpilaunch.facts import processes
@@ -129,11 +127,3 @@ def _initialised_ancestor(environ: Mapping[str, str], family: list[processes.Pro
         if re.search(INITIALISED, processes.maps(ancestor.pid)):
             return ancestor
     return None
-
-
-def pmi_descriptor(environ: Mapping[str, str]) -> int | None:
-    fd = _number(environ.get("PMI_FD"))
-    try:
-        return fd if fd is not None and stat.S_ISSOCK(os.fstat(fd).st_mode) else None
-    except (OSError, OverflowError):
-        return None

@@ -48,7 +48,7 @@ def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signa
         found += [limit._replace(evidence=tuple(postmortem.whereabouts(custody.members())))] if limit else []
         found = weigh(found, request.profile.table("rules"))
         report.findings(found, facts, plan.home, request.verbosity, afterwards=True)
-    if limit:
+    if limit or (status < 0 and facts.position == "daemon" and _is_slurms_task()):
         custody.end_processes(whole=True)
         custody.remover.items.clear()
         job.reap()
@@ -59,6 +59,12 @@ def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signa
     if leaks:
         say(f"--fail-on-leak: the job left {', '.join(item.name for item in leaks)}")
     return Outcome(status or (REFUSED if leaks else 0), found, items, seconds)
+
+
+def _is_slurms_task() -> bool:
+    """A signal ends only the outer of PRRTE's two daemons. Slurm kills the rest, and our watcher, as we exit."""
+    parent = processes.read(os.getppid())
+    return bool(parent and parent.name == "slurmstepd")
 
 
 def _holds(path: str, prepared: Prepared) -> bool:

@@ -31,6 +31,7 @@ Start = Callable[[list[str], dict[str, str]], int]  # runs a command under super
 # mpirun's options that bear on whether start-up works. Placement and output files are left out.
 _KEPT = """mca gmca omca prtemca pmixmca gpmixmca x env genv genvlist envlist genvnone envnone allow-run-as-root
     prefix tune am path wdir wd tmpdir launcher launcher-exec bootstrap iface pmi-port"""
+_NO_DEFAULT_HOSTS = {"orte": "--mca orte_default_hostfile none", "prte": "--prtemca prte_default_hostfile none"}
 _SRUN_DROPPED = "o output e error i input pty l label J job-name"
 _SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "FLUX_", "COBALT_", "LOADL_")
 _TUNING = ("OMPI_", "OPAL_", "PRTE_", "PMIX_", "HWLOC_", "UCX_", "FI_", "PSM", "I_MPI_", "MPI", "MV2_", "HYDRA_")
@@ -105,6 +106,8 @@ def _command(facts: Facts, subject: Subject, *, always: bool) -> tuple[list[str]
         return [*launcher, *(word for each in options for word in each.words), *words], facts.size or 0
     kept = _KEPT.split() + (command.launcher.hosts.split() if always else [])
     options = [each for each in command.options if each.name in kept and (always or not _names_hosts(each.values))]
+    if facts.has_default_hosts and not always:
+        launcher += _NO_DEFAULT_HOSTS.get(facts.mpirun, "").split()
     size = 1 if facts.size == 1 else 2
     return [*launcher, *(word for each in options for word in each.words), "-n", str(size), *words], size
 
