@@ -28,6 +28,11 @@ class Cache:
     def __init__(self, home: str, *, writable: bool = True) -> None:
         self._home, self._writable = home, writable and bool(home)
 
+    @classmethod
+    def existing(cls, *, writable: bool = True) -> Cache:
+        """For use before a launch has judged the disks. Until one has made a home, it keeps nothing."""
+        return cls("".join(homes.state_homes(os.geteuid())[:1]), writable=writable)
+
     def _path(self, key: object) -> str:
         return f"{self._home}/cache/{text.digest(json.dumps(key))}"
 

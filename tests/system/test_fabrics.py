@@ -71,7 +71,8 @@ def test_nothing_is_excluded_where_it_could_travel_or_the_user_has_chosen():
 def test_exclusions_are_merged_with_the_librarys_own_file_and_the_users():
     machines.bare_metal()
     assert excluded(stack="ompi4") == {"OMPI_MCA_mtl": "^ofi,psm,psm2"}, "Debian's file excludes the ofi BTL already"
-    write("/mnt/home/root/.openmpi/mca-params.conf", "btl = ^tcp\n")
-    assert excluded(OMPI_MCA_mtl="^x") == {"OMPI_MCA_mtl": "^x,ofi", "OMPI_MCA_btl": "^tcp,ofi"}
-    write("/mnt/home/root/.openmpi/mca-params.conf", "pml = cm\n")
-    assert excluded() == {}
+    write("/mnt/home/root/.openmpi/mca-params.conf", "btl = ^uct\n")
+    assert excluded(OMPI_MCA_mtl="^x") == {"OMPI_MCA_mtl": "^x,ofi", "OMPI_MCA_btl": "^uct,ofi"}
+    for choice in ("pml = cm", "btl = ^tcp", "pml = ^ucx,ob1"):
+        write("/mnt/home/root/.openmpi/mca-params.conf", choice)
+        assert excluded() == {}

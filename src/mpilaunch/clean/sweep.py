@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from mpilaunch import homes, record
+from mpilaunch import homes, linux, record
+from mpilaunch.cache import Cache
 from mpilaunch.clean import job, kinds, leftovers
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
@@ -22,9 +23,19 @@ def run(here: Host, known: Iterable[kinds.Segment]) -> list[Item]:
             break
         if held.take():
             job.finish(held, remover, here, known)
-    # A daemon ends with its owner unless it hangs, and where it hangs is on hwloc's connection to X.
-    if 0 < sockets.count() <= _FEW_SOCKETS and any(
-        each.peer_port in sockets.X_PORTS and each.state == sockets.ESTABLISHED for each in sockets.table()
-    ):
+    if _has_x_connection(Cache.existing()):
         leftovers.daemons(remover, Census(), here.uid, older_than=0, grace=0.1)
     return remover.items
+
+
+def _has_x_connection(cache: Cache) -> bool:
+    """A daemon ends with its owner unless it hangs, and where it hangs is on hwloc's connection to X.
+
+    Listing even one socket takes the kernel milliseconds, so a no holds briefly while their number stays.
+    """
+    count, key = sockets.count(), ["sockets", linux.read_link("/proc/self/ns/net")]
+    if not 0 < count <= _FEW_SOCKETS or cache.get(key) == count:
+        return False
+    found = any(each.peer_port in sockets.X_PORTS and each.state == sockets.ESTABLISHED for each in sockets.table())
+    cache.put(key, None if found else count, None)
+    return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch import __version__, homes, marker, units
+from mpilaunch import __version__, marker, units
 from mpilaunch.cache import Cache
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
@@ -65,7 +65,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     _check(given, argv)
     if marker.is_disabled(environ) and "--dry-run" not in given:
         become.become(argv, environ, become.take_signals())
-    cache = Cache("".join(homes.state_homes(os.geteuid())[:1]), writable="--dry-run" not in given)
+    cache = Cache.existing(writable="--dry-run" not in given)
     request = Request(
         argv,
         environ,

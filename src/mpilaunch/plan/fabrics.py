@@ -16,6 +16,7 @@ from mpilaunch.profile.model import Profile
 _SLOW = {4: {"mtl": "^psm,psm2,ofi", "btl": "^ofi"}, 5: {"mtl": "^ofi", "btl": "^ofi"}}
 _HOOKS = "UCX_MEM_EVENTS"  # MPICH's UCX patches libc to watch memory that is registered with a device
 VARIABLES = ("OMPI_MCA_mtl", "OMPI_MCA_btl", _HOOKS)
+_USUAL = {"ob1", "self", "sm", "vader", "tcp"}
 _FRAMEWORKS = ("pml", "mtl", "btl", "osc")
 # libfabric, PSM and UCX also work without a fabric, for those who ask.
 _TUNED_PARAMETERS = ("mtl_ofi_", "mtl_psm", "btl_ofi_", "pml_cm_", "opal_common_ofi_")
@@ -45,11 +46,12 @@ def _is_confined(plan: Plan, facts: Facts, node: Node) -> bool:
 
 
 def _has_chosen(plan: Plan, facts: Facts) -> bool:
-    """Exclusions are no choice."""
+    """Exclusions are no choice, unless they leave the job to rely on what would be skipped."""
     variables = facts.variables(plan.environ)
     names = [*facts.mca, *(name.removeprefix("OMPI_MCA_") for name in variables if name.startswith("OMPI_MCA_"))]
+    lists = [mca.current(plan, facts, name) or "^" for name in _FRAMEWORKS]
     return (
-        any(not (mca.current(plan, facts, name) or "^").startswith("^") for name in _FRAMEWORKS)
+        any(not each.startswith("^") or _USUAL.intersection(each[1:].split(",")) for each in lists)
         or any(name.startswith(_TUNED_PARAMETERS) or "hostfile" in name for name in names)
         or any(name.startswith(_TUNED_VARIABLES) for name in variables)
         or any(word in facts.text for word in _TUNED_WORDS)
