@@ -1,4 +1,7 @@
-"""Kernel interfaces that the standard library lacks. Nothing here needs more than Linux 4.18."""
+"""Kernel interfaces that the standard library lacks. Nothing here needs more than Linux 4.18.
+
+conda's Pythons are built against an old libc, and so also lack memfd_create and the pidfd calls.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ _PR_SET_DUMPABLE = 4
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _STATX_BTIME = 0x800
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # the same on x86, Arm, POWER, RISC-V and s390
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 8
 
@@ -141,10 +145,27 @@ def lock(fd: int, mode: int, patience: float = 0) -> bool:
 
 def open_pidfd(pid: int) -> int | None:
     """None before Linux 5.3, and where seccomp forbids it."""
-    try:
-        return os.pidfd_open(pid)
-    except (AttributeError, OSError):
-        return None
+    fd = _syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return fd if fd >= 0 else None
+
+
+def signal_pidfd(pidfd: int, number: int) -> None:
+    _syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def _syscall(*numbers: int) -> int:
+    return int(_libc.syscall(*map(ctypes.c_long, numbers)))
+
+
+def memory_file() -> int:
+    """It needs no directory, and the directories may be what is broken."""
+    fd = _libc.memfd_create(b"mpilaunch", 1) if hasattr(_libc, "memfd_create") else -1  # 1 is close-on-exec
+    if fd >= 0:
+        return int(fd)
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def reaped_status(pidfd: int) -> int | None:

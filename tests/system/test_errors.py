@@ -100,3 +100,8 @@ def test_without_proc_the_policies_apply_and_the_job_is_execed():
     mount("-t", "tmpfs", "none", "/proc")
     job = run("mpilaunch sh -c 'echo $$ $TMPDIR $HWLOC_COMPONENTS'").quietly_succeeds()
     assert job.out == f"{job.pid} /tmp -gl\n" and os.listdir("/tmp") == []
+
+
+def test_a_bug_is_a_message_and_not_the_jobs_status():
+    write("bug/sitecustomize.py", "import os\nos.statvfs = None")
+    fails("mpilaunch true", 125, "a bug in mpilaunch", env={"PYTHONPATH": "/mnt/work/bug"})

@@ -130,3 +130,11 @@ def test_two_torchruns_at_once_give_the_bare_result_without_a_word():
     assert wrapped.succeeds().out == bare.succeeds().out
     assert "mpilaunch:" not in wrapped.err
     until(lambda: not named("pt_elastic"))
+
+
+@pytest.mark.slow
+def test_trials_and_stacks_work_in_a_python_as_conda_builds_it():
+    """The lack of these functions is imitated, in mpilaunch's interpreter and the job's."""
+    write("old/sitecustomize.py", "import os\nfor name in 'memfd_create', 'pidfd_open': vars(os).pop(name, None)")
+    job = run("mpilaunch --verify always --timeout 4 python $JOBS/hold.py go", env={"PYTHONPATH": "/mnt/work/old"})
+    assert (job.status, 'hold.py", line' in job.err) == (124, True), job

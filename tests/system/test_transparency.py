@@ -163,7 +163,7 @@ def test_only_planned_variables_are_added():
 
 
 def test_the_jobs_modules_do_not_shadow_ours():
-    for name in ("yaml", "psutil", "json", "signal", "typing", "ctypes"):
+    for name in ("yaml", "psutil", "json", "signal", "resource", "ctypes"):
         write(f"lib/{name}.py", "raise SystemExit('shadowed')")
     write("own.yaml", "extends: gpu-node")
     for start in ("mpilaunch", "$STACKS/product/bin/python -m mpilaunch"):

@@ -48,7 +48,7 @@ def send(pid: int, start: int, *signals: int) -> None:
                 if pidfd is None:
                     os.kill(pid, number)
                 else:
-                    signal.pidfd_send_signal(pidfd, number)
+                    linux.signal_pidfd(pidfd, number)
     finally:
         if pidfd is not None:
             os.close(pidfd)

@@ -8,7 +8,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from mpilaunch import linux
+from mpilaunch import __version__, linux
 from mpilaunch.errors import BAD_INPUT, NOT_FOUND, REFUSED, Error
 from mpilaunch.facts import processes
 from mpilaunch.lean import NoReturn
@@ -41,7 +41,17 @@ def main(words: list[str]) -> NoReturn:
         where = f" ({error.filename})" if error.filename else ""
         say(f"the system refused: {error.strerror}{where}; check free disk space, memory and `ulimit -a`")
         status = failure
+    except Exception as error:
+        say(_describe_bug(error), "please report it; MPILAUNCH_DISABLE=1 runs a command without mpilaunch")
+        status = failure
     _exit(status)
+
+
+def _describe_bug(error: Exception) -> str:
+    import traceback
+
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"a bug in mpilaunch {__version__}: {error!r} at {frame.filename}:{frame.lineno}"
 
 
 def _exit(status: int) -> NoReturn:

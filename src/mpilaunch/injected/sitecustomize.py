@@ -12,7 +12,12 @@ def _offer_stacks(number):  # type: (int) -> None
     import faulthandler
     import fcntl
 
-    low = os.memfd_create("mpilaunch-stack")
+    if hasattr(os, "memfd_create"):
+        low = os.memfd_create("mpilaunch-stack")
+    else:  # conda's Pythons
+        import ctypes
+
+        low = ctypes.CDLL(None).memfd_create(b"mpilaunch-stack", 1)
     try:
         faulthandler.register(number, fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 200))  # clear of the job's own numbers
     finally:

@@ -137,7 +137,7 @@ def _key(facts: Facts, subject: Subject, argv: list[str], environ: Mapping[str, 
 
 
 def _run(argv: list[str], environ: dict[str, str], start: Start, seconds: float) -> tuple[Trial, str]:
-    output, parent = os.memfd_create("trial"), os.getpid()
+    output, parent = linux.memory_file(), os.getpid()
 
     def supervise() -> int:
         linux.die_with(parent)
