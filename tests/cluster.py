@@ -86,7 +86,7 @@ class Cluster:
             with suppress(OSError):
                 if os.readlink(f"/proc/{process.pid}/ns/pid") == namespace and harness.alive(process.pid):
                     found.append(process)
-        return [p for p in found if p.info["name"] not in _DAEMONS and p.info["cmdline"][1:] != ["infinity"]]
+        return [p for p in found if p.info["name"] not in _DAEMONS and p.info["cmdline"] != ["sleep", "infinity"]]
 
     def files(self, name):
         return harness.files(f"/proc/{self.pids[name]}/root")

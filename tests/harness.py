@@ -133,7 +133,8 @@ def kill(processes):
 
 
 def named(*names):
-    return [p for p in psutil.process_iter(["name"]) if p.info["name"] in names and alive(p.pid)]
+    others = (p for p in psutil.process_iter(["name"]) if p.pid not in (1, os.getpid()))
+    return [p for p in others if p.info["name"] in names and alive(p.pid)]
 
 
 def files(root=""):

@@ -71,9 +71,9 @@ def test_every_node_is_protected_and_cleaned(freezer, stack, form):
         assert succeeded == (ending == "exit") or ending == "cancel", job or output(number)
         assert "mpilaunch:" not in (job.err if job else output(number)) or ending != "exit"
         until(lambda: not [each for each in besides_listener(cluster) if "/" not in each], cluster.leftovers)
-        # Where everything was killed at once, the next launch there does the work. On scancel, Open MPI
-        # sends its srun TERM, which srun answers by killing all on the other node.
-        swept = {"kill": ["n1"], "cancel": ["n2"] * (form == "allocation")}.get(ending, [])
+        # Where everything was killed at once, the next launch there does the work. srun has Slurm kill all
+        # on the other node when Open MPI sends it TERM, and sometimes when it is killed itself.
+        swept = {"kill": ["n1", *["n2"] * (form != "ssh")], "cancel": ["n2"] * (form == "allocation")}.get(ending, [])
         for name in swept:
             cluster.on(name, "mpilaunch true", "alice").quietly_succeeds()
         assert besides_listener(cluster) == [], ending
