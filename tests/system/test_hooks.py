@@ -205,5 +205,8 @@ def test_install_refuses_what_would_harm_a_site():
 def test_the_examples_are_what_install_writes():
     run("mpilaunch slurm install --dir /mnt/hooks --log /var/log/mpilaunch.log").succeeds()
     for name, example in EXAMPLES.items():
-        assert re.sub(f"{STACKS}/product/bin/python3?", "/opt/mpilaunch/bin/python3", Path("/mnt/hooks", name).read_text()) == example
+        assert (
+            re.sub(f"{STACKS}/product/bin/python3?", "/opt/mpilaunch/bin/python3", Path("/mnt/hooks", name).read_text())
+            == example
+        )
     assert len(EXAMPLES) == 3

@@ -43,6 +43,7 @@ def test_the_first_profile_that_matches_is_chosen():
     job = run("mpilaunch true").succeeds()
     assert "'gpu-node' is used [profile-skipped]" in job.err and "broken.yaml:1: unknown key" in job.err
     assert run("mpilaunch --strict true").status == 125
+    os.mkfifo(f"{MINE}/pipe.yaml")
     listing = run("mpilaunch profile list").quietly_succeeds().out
     assert "* gpu-node: The site's A100 nodes\n    /etc/mpilaunch/profiles/gpu-node.yaml\n    shadows " in listing
     assert "broken: FAULTY" in listing

@@ -29,7 +29,7 @@ def abort_on_exception():  # type: () -> None
     has it call MPI_Abort at exit instead. `sys.exit` never reaches an excepthook, so it changes nothing."""
     show = sys.excepthook
 
-    def hook(kind, error, traceback):  # type: (type[BaseException], BaseException, TracebackType | None) -> None
+    def hook(kind, error, traceback):  # type: (type[BaseException], BaseException, Any) -> None
         show(kind, error, traceback)
         mpi = sys.modules.get("mpi4py.MPI")
         # Libraries call the hook for exceptions that the program survives.
@@ -66,7 +66,7 @@ def _make_way():  # type: () -> None
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import TracebackType  # noqa: F401
+    from typing import Any  # noqa: F401
 
 if __name__ == "sitecustomize":
     _make_way()

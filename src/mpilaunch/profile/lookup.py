@@ -87,7 +87,7 @@ def _find(name: str, asker: str, environ: Mapping[str, str], chain: list[str]) -
         paths = [f"{sources.BUILT_INS}/{name}.yaml"]
     else:
         paths = [f"{place}/{name}{ending}" for place in sources.directories(environ) for ending in sources.ENDINGS]
-        paths = [path for path in paths if os.path.exists(path)]
+        paths = [path for path in paths if os.path.isfile(path)]
     if not paths:
         known = sorted(sources.available(environ))
         nearby = [name + ending for ending in ("", *sources.ENDINGS) if os.path.isfile(name + ending)]

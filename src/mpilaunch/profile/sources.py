@@ -39,8 +39,8 @@ def available(environ: Mapping[str, str]) -> dict[str, list[str]]:
     for directory in directories(environ):
         for entry in sorted(os.listdir(directory)) if os.access(f"{directory}/.", os.R_OK) else ():
             name, ending = os.path.splitext(entry)
-            if ending in ENDINGS and not name.startswith("."):  # editors keep their locks under dotted names
-                found.setdefault(name, []).append(os.path.join(directory, entry))
+            if ending in ENDINGS and os.path.isfile(path := os.path.join(directory, entry)):
+                found.setdefault(name, []).append(path)
     return found
 
 
