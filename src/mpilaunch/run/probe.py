@@ -50,8 +50,9 @@ def verify(facts: Facts, environ: Mapping[str, str], profile: Profile, cache: Ca
         result, output = attempt(facts, subject, environ, profile, start, always=always)
         fault = trial.judge(facts, subject, result, environ)
         found += [fault] if fault else []
-        if not fault:
-            loaded = library.reports(output)[0]
+        # srun cuts long lines and may interleave the pieces; without that line, the pass is not kept.
+        loaded = next((each for each in library.reports(output) if each["stage"] == "loaded"), None)
+        if loaded and not fault:
             watched = library.dependencies(loaded, environ, project=_selects(facts, subject))
             cache.put(key, True, [*watched, *_programs(argv, environ), *mca.parameter_files(facts.command, environ)])
     return found
