@@ -85,7 +85,8 @@ def _furnish():
     for path in ("/mnt", "/tmp", "/var/tmp", "/dev/shm", "/run"):
         tmpfs(path)
     shutil.copytree("tests/jobs", JOBS)
-    shutil.copytree("examples", "/mnt/examples")
+    for name in ("examples", "configs"):
+        shutil.copytree(name, f"/mnt/{name}")
     subprocess.run(["chmod", "-R", "a+rX", JOBS], check=True)
     WORK.mkdir()
     WORK.chmod(0o1777)

@@ -1,7 +1,6 @@
 """`mpilaunch.sanitize()`, and a Jupyter kernel through mpilaunch."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,7 @@ from harness import (
     worlds,
     write,
 )
-from sandbox import JOBS, REPOSITORY, STACKS
+from sandbox import JOBS, STACKS
 
 pytestmark = pytest.mark.slow
 SANITIZE = "import mpilaunch\nchanged = mpilaunch.sanitize()\n"
@@ -82,8 +81,7 @@ def test_it_says_when_it_is_too_late_or_cannot_work():
 
 
 def test_a_jupyter_kernel_is_interrupted_and_restarted():
-    shutil.copytree(REPOSITORY / "configs/jupyter", "spec")
-    run("jupyter kernelspec install --user --name mpilaunch spec").succeeds()
+    run("jupyter kernelspec install --user --name mpilaunch /mnt/configs/jupyter").succeeds()
     with silent_listener():
         job = run("python $JOBS/notebook.py").succeeds()
     assert job.out.split() == ["1", "KeyboardInterrupt", "kept", "NameError", "1"], job

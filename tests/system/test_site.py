@@ -8,9 +8,9 @@ import pytest
 
 import machines
 from harness import job_environment, plan, run, shell, write
-from sandbox import REPOSITORY, STACKS, mount
+from sandbox import STACKS, mount
 
-EXAMPLE = REPOSITORY / "configs/example-site"
+EXAMPLE = Path("/mnt/configs/example-site")
 MINE = "/mnt/home/root/.config/mpilaunch/profiles"
 
 
