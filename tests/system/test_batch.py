@@ -125,6 +125,8 @@ def test_other_schedulers_directories_are_used_and_left(variables):
 def test_the_wait_after_term_covers_every_node_and_ends(freezer, stack):
     Cluster(freezer).start_slurm(slurmd_environment=SLURMD)
     line = "exec mpilaunch --set mpi.term_wait={} mpirun --bind-to none -n {} python $JOBS/save.py TERM {}"
+    neighbour = submit(f"exec mpilaunch mpirun --bind-to none -n 4 {program(stack)}", stack)
+    reports()
     number = submit(line.format("12s", 4, 3), stack)
     prints(number, "ready", 4)
     run(f"scancel {number}").succeeds()
@@ -132,3 +134,30 @@ def test_the_wait_after_term_covers_every_node_and_ends(freezer, stack):
     endless = shell(line.format("1s", 1, 3600), stack).says("ready")
     endless.process.terminate()
     assert endless.wait().status != 0
+    write("go", "exit")
+    assert "mpilaunch:" not in completes(neighbour)
+
+
+def test_a_killed_outer_daemon_takes_its_inner_one_and_no_other(freezer):
+    cluster = Cluster(freezer).start_slurm(slurmd_environment=SLURMD)
+    line = "exec mpilaunch mpirun --bind-to none -n 4 "
+    neighbour = submit(line + program("ompi5"), "ompi5")
+    reports()
+    theirs, kept = cluster.processes("n2"), cluster.files("n2")
+    number = submit(line + program("ompi5", "other"), "ompi5")
+    reports("other")
+    # Stopped, the first node keeps the inner daemon's link open and cannot have Slurm kill the step.
+    first = [
+        each for each in cluster.processes("n1") if each.uids().real and each.environ().get("SLURM_JOB_ID") == number
+    ]
+    for each in first:
+        each.suspend()
+    next(each for each in cluster.processes("n2") if each not in theirs and each.name() == "mpilaunch").terminate()
+
+    def others():  # the step's slurmstepd waits for the stopped srun
+        return [each.info["name"] for each in cluster.processes("n2") if each not in theirs]
+
+    until(lambda: set(others()) <= {"slurmstepd"}, others)
+    assert cluster.files("n2") == kept
+    write("go", "exit")
+    assert "mpilaunch:" not in completes(neighbour)

@@ -48,10 +48,12 @@ def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signa
         found += [limit._replace(evidence=tuple(postmortem.whereabouts(custody.members())))] if limit else []
         found = weigh(found, request.profile.table("rules"))
         report.findings(found, facts, plan.home, request.verbosity, afterwards=True)
-    if limit or (status < 0 and facts.position == "daemon" and _is_slurms_task()):
+    if limit:
         custody.end_processes(whole=True)
-        custody.remover.items.clear()
-        job.reap()
+    elif status < 0 and facts.position == "daemon" and _is_slurms_task():
+        custody.end_inner_daemon()
+    custody.remover.items.clear()  # what was ended here did not leak
+    job.reap()
     items = custody.close(success=status == 0, pids=job.reaped)
     job.reap()
     report.cleaned(items, request.verbosity)

@@ -43,6 +43,11 @@ class Custody:
     def end_processes(self, *, whole: bool = False) -> list[Process]:
         return job.end_processes(self.remover, self.prepared.launch, self.prepared.host.uid, self._roots, whole=whole)
 
+    def end_inner_daemon(self) -> None:
+        """Only the daemon: what its ranks leave is then judged as after any job."""
+        doomed = [(each, "its outer daemon was killed") for each in self._roots(Census()) if each.name == "prted"]
+        self.remover.end(doomed, self.prepared.host.uid, self.prepared.launch.grace)
+
     def close(self, *, success: bool, pids: Iterable[int] = ()) -> list[Item]:
         """Clean up, or leave the watcher to do it when the last user of the job's directories ends."""
         prepared, held = self.prepared, self.prepared.record
