@@ -93,6 +93,11 @@ class Facts(NamedTuple):
         return bool(self.subjects) and all(each.target.visible for each in self.subjects)
 
     @property
+    def parameter_files(self) -> list[str]:
+        """Those of the job's Open MPI libraries, where these are known."""
+        return [each.library.parameters for each in self.subjects if each.library and each.library.parameters]
+
+    @property
     def uses_mpi(self) -> bool:
         return any(each.target.use == CERTAIN for each in self.subjects)
 

@@ -123,8 +123,9 @@ def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile:
                 words, given, cache, seconds, project=words[0] not in (*target.python, sys.executable)
             )
         subjects.append(Subject(target, libmpi, found))
-    own = [each.library.parameters for each in subjects if each.library and each.library.parameters]
-    facts = facts._replace(subjects=tuple(subjects), mca=mca.gather(parsed, environ, own) if own else facts.mca)
+    facts = facts._replace(subjects=tuple(subjects))
+    if facts.parameter_files:
+        facts = facts._replace(mca=mca.gather(parsed, environ, facts.parameter_files))
     if parsed.family == "srun" and any(each.library for each in subjects):
         return facts._replace(plugins=slurm.gather(parsed, {**environ, **dict(parsed.head.variables)}, cache, seconds))
     return facts

@@ -54,7 +54,8 @@ def verify(facts: Facts, environ: Mapping[str, str], profile: Profile, cache: Ca
         loaded = next((each for each in library.reports(output) if each["stage"] == "loaded"), None)
         if loaded and not fault:
             watched = library.dependencies(loaded, environ, project=_selects(facts, subject))
-            cache.put(key, True, [*watched, *_programs(argv, environ), *mca.parameter_files(facts.command, environ)])
+            parameters = mca.parameter_files(facts.command, environ, facts.parameter_files)
+            cache.put(key, True, [*watched, *_programs(argv, environ), *parameters])
     return found
 
 
