@@ -142,7 +142,7 @@ def test_session_dir_race():
         return job.wait()
 
     assert explained(race(""))[0] == "session-dir-race"
-    assert "mkdir" not in race("mpilaunch").succeeds().err
+    assert race("mpilaunch").succeeds().err in ("", "mpirun: Forwarding signal 18 to job\n")  # the test's own CONT
 
 
 def test_vader_unlink_warning():

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -163,10 +164,12 @@ def test_only_planned_variables_are_added():
 
 
 def test_the_jobs_modules_do_not_shadow_ours():
-    for name in ("yaml", "psutil", "json", "signal", "resource", "ctypes"):
+    for name in ("yaml", "psutil", "json", "signal", "typing", "resource", "ctypes"):
         write(f"lib/{name}.py", "raise SystemExit('shadowed')")
     write("own.yaml", "extends: gpu-node")
     for start in ("mpilaunch", "$STACKS/product/bin/python -m mpilaunch"):
+        if start != "mpilaunch" and sys.version_info < (3, 11):
+            os.unlink("lib/typing.py")  # there `python -m` itself imports it, before our code runs
         script = f"STACKS=$(dirname $(command -v mpilaunch))/..; cd lib; {start} -p ../own.yaml printenv PYTHONPATH"
         job = shell(script + f" && {start} ps", env={"PYTHONPATH": "/mnt/work/lib"}).quietly_succeeds()
         assert job.out.endswith(":/mnt/work/lib\nNo MPI jobs.\n")
