@@ -154,6 +154,13 @@ def becomes_clean(besides=()):
     until(lambda: not leftovers(besides), lambda: leftovers(besides))
 
 
+def add_interface():
+    """Open MPI 4 reaches spawned ranks by TCP, and not over loopback."""
+    shell(
+        "ip link add v0 type veth peer v1; ip addr add 10.77.0.1/24 dev v0; ip link set v0 up; ip link set v1 up"
+    ).succeeds()
+
+
 def silent_listener():
     """Like TensorBoard to an X client: it accepts connections on port 6006 and never answers."""
     return socket.create_server(("127.0.0.1", 6006), backlog=128)

@@ -13,8 +13,10 @@ from harness import (
     MODES,
     MPIS,
     ONE,
+    OPEN_MPIS,
     TWO,
     Job,
+    add_interface,
     alive,
     becomes_clean,
     files,
@@ -115,6 +117,46 @@ def test_a_hung_singletons_daemon_goes(mode):
         assert job.wait().status == -signal.SIGTERM
         becomes_clean()
     assert mode or re.search(r"ended orted \(pid \d+\): owner gone \[orphan-processes\]", job.err)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", OPEN_MPIS)
+def test_a_daemon_that_is_ending_its_spawned_ranks_is_no_leak(stack):
+    add_interface()
+    run("mpilaunch --fail-on-leak python $JOBS/spawn.py linger", stack, user="alice").quietly_succeeds()
+    assert leftovers() == []
+
+
+def test_a_daemon_that_is_exiting_is_waited_for():
+    run("mpilaunch --fail-on-leak python $JOBS/dying.py orted sleep 0.5").quietly_succeeds()
+    assert leftovers() == []
+
+
+def test_a_time_limit_ends_a_process_whose_first_thread_has_ended():
+    line = "python $JOBS/dying.py solver; sleep 600"
+    assert run(["mpilaunch", "--timeout", "1s", "--grace", "0.1", "sh", "-c", line]).status == 124
+    assert leftovers() == []
+
+
+def test_cleanup_all_spares_the_children_of_an_exiting_stranger():
+    own = "sleep 600 & echo ready; until [ -e go ]; do sleep 0.01; done"
+    job = Job(f"mpilaunch --exec --set cleanup.processes=all sh -c '{own}'").says("ready")
+    run("python $JOBS/dying.py stranger sleep 601").succeeds()
+    write("go", "")
+    job.succeeds()
+    until(lambda: len(named("sleep")) < 2)
+    until(lambda: all("poll" in Path(f"/proc/{p.pid}/wchan").read_text() for p in named("mpl-watcher")))
+    assert [process.cmdline()[1] for process in named("sleep")] == ["601"]
+    kill(named("sleep"))
+    becomes_clean()
+
+
+def test_as_pid_1_nothing_is_left_to_the_watcher():
+    """The kernel kills it, and all else in the namespace, when we exit."""
+    first = "unshare --pid --fork --mount-proc mpilaunch --set tmpdir.mode=private"
+    job = run(f"{first} sh -c 'touch $TMPDIR/staged; sleep 600 &'").succeeds()
+    assert leftovers() == []
+    assert "mpilaunch: ended " in job.err
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from harness import (
     OPEN_MPIS,
     TWO,
     Job,
+    add_interface,
     becomes_clean,
     environment,
     hanging_on_6006,
@@ -228,11 +229,8 @@ def test_a_shell_between_launcher_and_mpilaunch_is_still_the_rank(stack):
 @pytest.mark.parametrize("stack", MPIS)
 @pytest.mark.parametrize("program", ["spawn.py", "pool.py"])
 def test_spawning_still_works(stack, program):
-    # Open MPI 4 reaches spawned ranks by TCP, and not over loopback; version 5 will not spawn as root.
-    shell(
-        "ip link add v0 type veth peer v1; ip addr add 10.77.0.1/24 dev v0; ip link set v0 up; ip link set v1 up"
-    ).succeeds()
-    for launcher in ("", "mpirun -n 1"):
+    add_interface()
+    for launcher in ("", "mpirun -n 1"):  # as alice, since Open MPI 5 will not spawn as root
         bare = run(f"{launcher} python $JOBS/{program}", stack, user="alice").succeeds()
         until(lambda: not named("orted", "prte", "mpiexec", "hydra_pmi_proxy", "python"))
         run("mpilaunch clean --older-than 0", user="alice")

@@ -13,6 +13,7 @@ from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_proce
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
+from mpilaunch.clean.survey_processes import Suspect
 from mpilaunch.facts import disks, processes
 from mpilaunch.facts.host import Host
 from mpilaunch.facts.model import HOOK
@@ -21,6 +22,7 @@ from mpilaunch.lean import NamedTuple
 from mpilaunch.record import Job, Launch, Record
 
 _SETTLE_SECONDS = 1.0  # healthy daemons and helpers end by themselves just after their owner
+_DAEMON_SECONDS = 3.0  # orted first ends the ranks that were spawned, and sleeps twice for a second over it
 _CARRIER_SECONDS = 10.0  # other nodes are cleaning up, and Slurm kills them when the batch script ends
 _ROUNDS = 10  # ending a parent orphans its children, which are judged in the next round
 
@@ -47,7 +49,12 @@ def end_processes(
     for _ in range(_ROUNDS):
         census = Census()
         orphans = roots(census)
-        members = [each for each in census.with_descendants(orphans) if each.pid != os.getpid()]
+        # An exiting process has lost its marker and may be anyone's: it is waited for, and no more.
+        doubtful = [
+            each for each in orphans if not (each.ppid == launch.pid == os.getpid() or census.environ(each.pid))
+        ]
+        proven = census.with_descendants(each for each in orphans if each not in doubtful)
+        members = [each for each in proven + doubtful if each.pid != os.getpid()]
         suspects = [
             survey_processes.examine(census, each, adopted=each in orphans, stderr=launch.stderr)
             for each in members
@@ -57,20 +64,27 @@ def end_processes(
         ]
         judged = [(s, verdict.process(s, wrapped=True)) for s in suspects if whole or launch.processes == "mpi"]
         doomed = [(s, v.reason if v.remove else "part of the job") for s, v in judged if v.remove or whole]
-        doomed = [(s, reason) for s, reason in doomed if s.role != "helper"]
-        passing = [s.process for s, v in judged if v.remove and s.role == "daemon"]
-        passing += [s.process for s in suspects if s.role == "carrier" or (s.role == "helper" and not doomed)]
-        passing = [each for each in passing if each.pid not in waited and not remover.dry_run]
+        doomed = [(s, reason) for s, reason in doomed if s.role != "helper" and s.process not in doubtful]
+        passing = [s for s, v in judged if v.remove and s.role == "daemon"]
+        passing += [s for s in suspects if s.role in ("carrier", "exiting") or (s.role == "helper" and not doomed)]
+        passing = [s for s in passing if s.process.pid not in waited and not remover.dry_run]
         if passing:
-            waited.update(each.pid for each in passing)
-            patience = _CARRIER_SECONDS if any(each.name in kinds.CARRIERS for each in passing) else _SETTLE_SECONDS
-            processes.wait_gone(passing, remover.within(4 * patience) / 4)
+            waited.update(s.process.pid for s in passing)
+            processes.wait_gone([s.process for s in passing], remover.within(4 * max(map(_patience, passing))) / 4)
         elif doomed:
             tried.update(s.process.pid for s, _ in doomed)
             remover.end([(s.process, reason) for s, reason in doomed], uid, launch.grace)
         else:
             break
     return [each for each in members if not (remover.dry_run and each.pid in tried)]
+
+
+def _patience(suspect: Suspect) -> float:
+    if suspect.process.name in kinds.CARRIERS:
+        return _CARRIER_SECONDS
+    # Only the job's parent knows that the owner has just died, and would report the daemon as a leak.
+    is_fresh = suspect.role != "helper" and suspect.process.ppid == os.getpid()
+    return _DAEMON_SECONDS if is_fresh else _SETTLE_SECONDS
 
 
 def finish(

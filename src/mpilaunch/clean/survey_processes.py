@@ -19,7 +19,7 @@ _CONNECT_SECONDS = 60  # a daemon that is younger may not have reached its launc
 
 class Suspect(NamedTuple):
     process: Process
-    role: str  # daemon, dvm, rank, worker, helper, carrier or other
+    role: str  # daemon, dvm, rank, worker, helper, carrier, exiting or other
     adopted: bool = False  # its parent is dead
     lifeline: bool | None = None  # a daemon's pipe or link to its owner; None if that is unknown
     has_children: bool = False
@@ -51,20 +51,23 @@ def marked_roots(census: Census, job: Job) -> list[Process]:
 def examine(census: Census, process: Process, *, adopted: bool, stderr: str = "") -> Suspect:
     argv = processes.argv(process.pid)
     if process.name in kinds.DAEMONS:
-        return _daemon(census, process, argv, adopted)
-    line = " ".join(argv[:8])
-    role = "other"
-    if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
-        role = "helper"
-    elif process.name in kinds.CARRIERS and any(f"{name} " in " ".join(argv) for name in kinds.DAEMONS):
-        role = "carrier"
-    elif _is_worker(process, line):
-        role = "worker"
-    elif _is_rank(census, process, stderr):
-        role = "rank"
+        suspect = _daemon(census, process, argv, adopted)
+    else:
+        suspect = Suspect(process, _role(census, process, argv, stderr), adopted)
     # Read last: one that began to exit meanwhile has shown nothing of what it is, and only needs a moment.
     now = processes.read(process.pid)
-    return Suspect(process, role if now and not now.is_exiting else "helper", adopted)
+    return suspect if now and not now.is_exiting else Suspect(process, "exiting", adopted)
+
+
+def _role(census: Census, process: Process, argv: list[str], stderr: str) -> str:
+    line = " ".join(argv[:8])
+    if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
+        return "helper"
+    if process.name in kinds.CARRIERS and any(f"{name} " in " ".join(argv) for name in kinds.DAEMONS):
+        return "carrier"
+    if _is_worker(process, line):
+        return "worker"
+    return "rank" if _is_rank(census, process, stderr) else "other"
 
 
 def daemons(census: Census, uid: int) -> list[Suspect]:

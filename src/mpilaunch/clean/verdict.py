@@ -26,6 +26,8 @@ def keep(reason: str) -> Verdict:
 
 
 def process(suspect: Suspect, *, wrapped: bool) -> Verdict:
+    if suspect.role == "exiting":
+        return keep("it is exiting")
     if suspect.role == "dvm":
         return keep("a DVM or server, persistent on purpose")
     if suspect.role == "daemon":

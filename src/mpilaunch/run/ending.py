@@ -59,7 +59,7 @@ class Custody:
         survivors = []
         if helpers.has_children():
             self._watcher = self._watcher or watcher.start(prepared, detach=False)
-            survivors = self.end_processes()
+            survivors = self.end_processes(whole=os.getpid() == 1)  # nothing outlives pid 1, not even the watcher
         remains = job.Remains()
         if held.take():
             known = None if self._is_rank else survivors  # other ranks' orphans are not our children
