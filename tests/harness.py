@@ -116,6 +116,11 @@ def until(condition, context=""):
     return result
 
 
+def ungarbled(start, *arguments, **options):
+    """Debian's Open MPI 4 now and then loses a rank's message on its way to mpirun, and says so."""
+    return until(lambda: "show_help.c" not in (job := start(*arguments, **options).wait()).err and job)
+
+
 def alive(pid):
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)

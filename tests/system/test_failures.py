@@ -8,7 +8,7 @@ import pytest
 
 from batch import SLURMD
 from cluster import Cluster
-from harness import kill, named, run, shell, until, write
+from harness import kill, named, run, shell, ungarbled, until, write
 from sandbox import STACKS
 
 pytestmark = pytest.mark.slow
@@ -102,11 +102,6 @@ CASES = [
         "torch",
     ),
 ]
-
-
-def ungarbled(start, *arguments):
-    """Debian's Open MPI 4 now and then loses a rank's message on its way to mpirun, and says so."""
-    return until(lambda: "show_help.c" not in (job := start(*arguments).wait()).err and job)
 
 
 def explained(job):

@@ -27,6 +27,7 @@ from harness import (
     run,
     shell,
     silent_listener,
+    ungarbled,
     until,
     worlds,
     write,
@@ -135,9 +136,22 @@ def test_an_interrupted_trial_leaves_nothing(number):
 
 def test_a_failing_init_is_refused_unless_the_program_may_mend_it():
     broken = {"env": {"OMPI_MCA_pml": "nonsense"}}
-    assert "nonsense" in refused(run(f"mpilaunch {HELLO}", **broken), "startup-failure")
+    assert "nonsense" in refused(ungarbled(run, f"mpilaunch {HELLO}", **broken), "startup-failure")
     write("mends.py", "import os\ndel os.environ['OMPI_MCA_pml']\n" + (JOBS / "hello.py").read_text())
     assert worlds(run("mpilaunch python mends.py", **broken).succeeds()) == ONE
+
+
+@pytest.mark.parametrize(
+    ("message", "repeated"),
+    [("ORTE_ERROR_LOG: Out of resource in file ../../../orte/util/show_help.c at line 501", True), ("broken", False)],
+    ids=["lost", "whole"],
+)
+def test_a_trial_is_repeated_only_if_open_mpi_lost_its_message(message, repeated):
+    """The real loss comes by chance, so the first trial imitates it, with the real words."""
+    first = "os.environ.get('PMIX_RANK') == '0' and not os.path.exists('once')"
+    write("site/sitecustomize.py", f"import os\nif {first}: os.mkdir('once'); os.write(2, b'{message}'); os._exit(1)")
+    job = run(f"mpilaunch --expect 2 mpirun -n 2 {HELLO}", env={"PYTHONPATH": "/mnt/work/site"})
+    assert Path("once").exists() and (job.status, worlds(job)) == ((0, TWO) if repeated else (125, [])), job
 
 
 def test_a_trial_leaves_the_jobs_stdin_and_output_files_alone():

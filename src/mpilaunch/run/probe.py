@@ -36,6 +36,8 @@ _SRUN_DROPPED = "o output e error i input pty l label J job-name"
 _SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE", "FLUX_", "COBALT_", "LOADL_")
 _TUNING = ("OMPI_", "OPAL_", "PRTE_", "PMIX_", "HWLOC_", "UCX_", "FI_", "PSM", "I_MPI_", "MPI", "MV2_", "HYDRA_")
 _PROGRAM_SPECIFIC = ("SLURM_MPI_TYPE", "HOME", *fabrics.VARIABLES)  # the trial's own plan would not arrive at these
+# Open MPI 4 with PMIx 4 can lose its own error message on the way to its daemon, above all on a busy node.
+_GARBLED, _TRIES = "orte/util/show_help.c", 4
 _X_PATIENCE = 3  # a real X server answers well within this many seconds
 
 
@@ -66,7 +68,10 @@ def attempt(
     given = facts.environ | {name: environ[name] for name in _PROGRAM_SPECIFIC if name in environ}
     if not always and facts.command.launcher:
         given = {k: v for k, v in given.items() if not k.startswith(_SCHEDULERS) and k not in host.NODE_LISTS}
-    result, output = _run(argv, given, start, profile["verify.timeout"])
+    for _ in range(_TRIES):
+        result, output = _run(argv, given, start, profile["verify.timeout"])
+        if not result.status or _GARBLED not in output:
+            break
     return result._replace(asked=asked or max(len(result.sizes), 1), faithful=always or not facts.spans_nodes), output
 
 
