@@ -32,7 +32,7 @@ from harness import (
     worlds,
     write,
 )
-from sandbox import JOBS, STACKS
+from sandbox import JOBS, STACKS, replace
 
 pytestmark = pytest.mark.slow
 HELLO = "python $JOBS/hello.py"
@@ -66,6 +66,16 @@ def test_a_pass_is_cached_until_something_that_matters_changes(launcher):
     assert trials(f"mpilaunch --verify always {launcher} {HELLO}", "mpich")
     assert not trials(f"mpilaunch --dry-run --verify always {launcher} {HELLO}", "mpich")
     assert leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("stack", "directory"), [("ompi4", "/etc/openmpi"), ("ompi5", STACKS / "ompi5/etc")], ids=OPEN_MPIS
+)
+def test_a_cached_pass_depends_on_the_librarys_own_parameter_file(stack, directory):
+    assert [trials(f"mpilaunch {HELLO}", stack) for _ in range(2)] == [True, False]
+    path = Path(directory, "openmpi-mca-params.conf")
+    replace(path, path.read_text() + "mpi_param_check = 1\n")
+    assert trials(f"mpilaunch {HELLO}", stack)
 
 
 def test_a_program_without_mpi_starts_nothing_else():
