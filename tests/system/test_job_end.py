@@ -132,6 +132,22 @@ def test_a_daemon_that_is_exiting_is_waited_for():
     assert leftovers() == []
 
 
+def test_the_orphans_of_one_that_dies_during_the_survey_are_found():
+    """strace holds the watcher between its list of processes and its look at the parent's environment."""
+    parent = "sleep 600 & echo parent $$; wait"
+    command = f"sh -c '{parent}' & until [ -e go ]; do sleep 0.01; done"
+    job = Job(["mpilaunch", "--exec", "--set", "cleanup.processes=all", "sh", "-c", command]).says("parent")
+    pid, (watcher,) = int(job.out.split()[1]), named("mpl-watcher")
+    hold = f"-e trace=openat -e inject=openat:signal=STOP:when=1 -P /proc/{pid}/status"
+    tracer = Job(f"strace -p {watcher.pid} {hold}")
+    until(lambda: "attached" in tracer.err, tracer)
+    write("go", "")
+    until(lambda: "stopped by SIGSTOP" in tracer.err, tracer)
+    kill([psutil.Process(pid)])
+    watcher.resume()
+    becomes_clean()
+
+
 def test_a_time_limit_ends_a_process_whose_first_thread_has_ended():
     line = "python $JOBS/dying.py solver; sleep 600"
     assert run(["mpilaunch", "--timeout", "1s", "--grace", "0.1", "sh", "-c", line]).status == 124

@@ -47,6 +47,7 @@ def test_it_cures_the_hang_and_cleans_after_a_killed_interpreter(stack):
         becomes_clean()
         write("go", "exit")
         assert worlds(run("python job.py go", stack, **importable()).quietly_succeeds()) == ONE
+        becomes_clean()  # with the next job running, Open MPI's shared directory would rightly stay
     assert worlds(run("mpirun -n 2 python job.py go", stack, **importable()).quietly_succeeds()) == TWO
     becomes_clean()
 

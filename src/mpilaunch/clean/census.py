@@ -73,10 +73,12 @@ class Census:
     def marked(self, job_id: str, uid: int) -> list[Process]:
         return [each for each in self.owned_by(uid) if job_id in marker.jobs(self.environ(each.pid))]
 
-    def exiting(self, uid: int) -> list[Process]:
-        """Those that are too far gone to show whose they are. Asked after `marked`, it misses none."""
-        unknown = [each for each in self.owned_by(uid) if not self.environ(each.pid)]
-        return [each for each in unknown if (now := processes.read(each.pid)) and now.alive and now.is_exiting]
+    def is_going(self, process: Process) -> bool:
+        """Too far gone to show whose it is: exiting, or dead since the census, which still lists its children."""
+        if self.environ(process.pid):
+            return False
+        now = processes.read(process.pid)
+        return now.is_exiting if now and now.alive else bool(self.children(process.pid))
 
     def working_in(self, paths: list[str], uid: int) -> list[Process]:
         inside = tuple(path + "/" for path in paths)

@@ -13,7 +13,7 @@ from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_proce
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
-from mpilaunch.clean.survey_processes import Suspect
+from mpilaunch.clean.survey_processes import Roots, Suspect
 from mpilaunch.facts import disks, processes
 from mpilaunch.facts.host import Host
 from mpilaunch.facts.model import HOOK
@@ -38,7 +38,7 @@ def end_processes(
     remover: Remover,
     launch: Launch,
     uid: int,
-    roots: Callable[[Census], list[Process]],
+    roots: Callable[[Census], Roots],
     *,
     whole: bool = False,
 ) -> list[Process]:
@@ -48,13 +48,8 @@ def end_processes(
     waited: set[int] = set()
     for _ in range(_ROUNDS):
         census = Census()
-        orphans = roots(census)
-        # An exiting process has lost its marker and may be anyone's: it is waited for, and no more.
-        doubtful = [
-            each for each in orphans if not (each.ppid == launch.pid == os.getpid() or census.environ(each.pid))
-        ]
-        proven = census.with_descendants(each for each in orphans if each not in doubtful)
-        members = [each for each in proven + doubtful if each.pid != os.getpid()]
+        orphans, doubtful = roots(census)
+        members = [each for each in census.with_descendants(orphans) if each.pid != os.getpid()]
         suspects = [
             survey_processes.examine(census, each, adopted=each in orphans, stderr=launch.stderr)
             for each in members
@@ -64,9 +59,11 @@ def end_processes(
         ]
         judged = [(s, verdict.process(s, wrapped=True)) for s in suspects if whole or launch.processes == "mpi"]
         doomed = [(s, v.reason if v.remove else "part of the job") for s, v in judged if v.remove or whole]
-        doomed = [(s, reason) for s, reason in doomed if s.role != "helper" and s.process not in doubtful]
+        doomed = [(s, reason) for s, reason in doomed if s.role != "helper"]
         passing = [s for s, v in judged if v.remove and s.role == "daemon"]
         passing += [s for s in suspects if s.role in ("carrier", "exiting") or (s.role == "helper" and not doomed)]
+        # These are only waited for: whatever they leave shows its own marker in the next round.
+        passing += [Suspect(each, "exiting") for each in doubtful if not doomed]
         passing = [s for s in passing if s.process.pid not in waited and not remover.dry_run]
         if passing:
             waited.update(s.process.pid for s in passing)
@@ -76,7 +73,7 @@ def end_processes(
             remover.end([(s.process, reason) for s, reason in doomed], uid, launch.grace)
         else:
             break
-    return [each for each in members if not (remover.dry_run and each.pid in tried)]
+    return [each for each in members + doubtful if not (remover.dry_run and each.pid in tried)]
 
 
 def _patience(suspect: Suspect) -> float:

@@ -62,7 +62,8 @@ def _wrapped(census: Census, here: Host, sizes: dict[str, int]) -> Iterator[JobV
             running = [
                 census.processes[p] for p, start in commands if p in census.processes and processes.is_alive(p, start)
             ]
-            roots = [each for each in survey_processes.marked_roots(census, job) if each.name not in kinds.HELPER_NAMES]
+            proven, doubtful = survey_processes.marked_roots(census, job)
+            roots = [each for each in proven + doubtful if each.name not in kinds.HELPER_NAMES]
             orphaned = not roots or any(_is_orphan(census, each, True) for each in roots)
             state = "live" if running else "orphaned" if orphaned else "lingering"
             view = _view(census, census.with_descendants(running + roots), state, sizes)

@@ -25,11 +25,18 @@ class Suspect(NamedTuple):
     has_children: bool = False
 
 
-def marked_roots(census: Census, job: Job) -> list[Process]:
-    """The job's processes whose parent is dead.
+class Roots(NamedTuple):
+    """A job's processes whose parent is dead."""
 
-    The marker alone proves nothing, since it travels with sbatch. An orphan always passes to one of
-    mpilaunch's ancestors, none of which can be the true parent of a process of this job.
+    proven: list[Process]
+    doubtful: list[Process]  # on their way out, so without a marker; they may be anyone's
+
+
+def marked_roots(census: Census, job: Job) -> Roots:
+    """The marker alone proves nothing, since it travels with sbatch.
+
+    An orphan always passes to one of mpilaunch's ancestors, none of which can be the true parent of a
+    process of this job.
     """
     first = min(launch.start for launch in job.launches)
     reapers = {1, *(pid for launch in job.launches for pid in launch.ancestors)}
@@ -45,7 +52,11 @@ def marked_roots(census: Census, job: Job) -> list[Process]:
     marked = [
         each for each in census.marked(job.id, job.uid) if host.allocation(census.environ(each.pid)) in allocations
     ]
-    return [each for each in marked + census.exiting(job.uid) if is_root(each) and each.pid not in us]
+    orphans = [each for each in census.processes.values() if is_root(each) and each.pid not in us]
+    return Roots(
+        [each for each in marked if each in orphans],
+        [each for each in orphans if census.uid(each.pid) in (job.uid, None) and census.is_going(each)],
+    )
 
 
 def examine(census: Census, process: Process, *, adopted: bool, stderr: str = "") -> Suspect:

@@ -108,7 +108,9 @@ def table() -> dict[int, Process]:
         # One that ended while we read may have forked first, as a daemon does.
         if all(process and process.alive for process in new.values()):
             break
-    return {process.pid: process for process in found.values() if process and process.alive}
+    live = {process.pid: process for process in found.values() if process and process.alive}
+    # A parent that ended after its child was read has passed the child on.
+    return live | {p.pid: read(p.pid) or p for p in live.values() if p.ppid and p.ppid not in live}
 
 
 def ancestors() -> Iterator[Process]:

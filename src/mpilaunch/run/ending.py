@@ -10,6 +10,7 @@ from mpilaunch import marker
 from mpilaunch.clean import job, kinds
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean.survey_processes import Roots
 from mpilaunch.facts.processes import Process
 from mpilaunch.run import helpers, watcher
 from mpilaunch.run.prepare import Prepared
@@ -28,24 +29,27 @@ class Custody:
         # Launchers kill a rank's whole tree, and leave it no time to clean up.
         self._watcher = watcher.start(prepared, detach=self._is_rank)
 
-    def _roots(self, census: Census) -> list[Process]:
+    def _roots(self, census: Census) -> Roots:
         children = [each for each in census.children(os.getpid()) if each.name != kinds.WITNESS]
         children = [each for each in children if not self._watcher or each.pid != self._watcher.pid]
         if not self._has_strangers:
-            return children
+            return Roots(children, [])
         job_id = self.prepared.record.id
-        return [c for c in children if c.pid == self.command or job_id in marker.jobs(census.environ(c.pid))]
+        own = [c for c in children if c.pid == self.command or job_id in marker.jobs(census.environ(c.pid))]
+        return Roots(own, [each for each in children if each not in own and census.is_going(each)])
 
     def members(self) -> list[Process]:
         census = Census()
-        return [each for each in census.with_descendants(self._roots(census)) if each.name not in kinds.HELPER_NAMES]
+        members = census.with_descendants(self._roots(census).proven)
+        return [each for each in members if each.name not in kinds.HELPER_NAMES]
 
     def end_processes(self, *, whole: bool = False) -> list[Process]:
         return job.end_processes(self.remover, self.prepared.launch, self.prepared.host.uid, self._roots, whole=whole)
 
     def end_inner_daemon(self) -> None:
         """Only the daemon: what its ranks leave is then judged as after any job."""
-        doomed = [(each, "its outer daemon was killed") for each in self._roots(Census()) if each.name == "prted"]
+        inner = [each for each in self._roots(Census()).proven if each.name == "prted"]
+        doomed = [(each, "its outer daemon was killed") for each in inner]
         self.remover.end(doomed, self.prepared.host.uid, self.prepared.launch.grace)
 
     def close(self, *, success: bool, pids: Iterable[int] = ()) -> list[Item]:
