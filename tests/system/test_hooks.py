@@ -202,6 +202,19 @@ def test_install_refuses_what_would_harm_a_site():
     assert not os.path.exists("/mnt/hooks")
 
 
+def test_installing_again_does_not_drop_the_sites_hooks():
+    site = write("/mnt/site/it's an\nepilog", "#!/bin/sh\necho site\n")
+    install = ["mpilaunch", "slurm", "install", "--dir", "/mnt/hooks"]
+    run([*install, "--log-only", "--chain-epilog", str(site)]).quietly_succeeds()
+    job = run(install)
+    assert job.status == 2 and "add --chain-epilog '/mnt/site/it" in job.err, job
+    assert run("/mnt/hooks/epilog").out == "site\n"
+    run([*install, "--chain-epilog", str(site)]).quietly_succeeds()
+    assert run("/mnt/hooks/epilog").out == "site\n"
+    run([*install, "--chain-epilog", "/bin/true"]).quietly_succeeds()
+    assert run("/mnt/hooks/epilog").succeeds().out == ""
+
+
 def test_the_examples_are_what_install_writes():
     run("mpilaunch slurm install --dir /mnt/hooks --log /var/log/mpilaunch.log").succeeds()
     for name, example in EXAMPLES.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from mpilaunch.facts import files, library, slurm
 SETTINGS = {"prolog": "Prolog", "task-prolog": "TaskProlog", "epilog": "Epilog"}
 SECONDS = {"prolog": 20, "task-prolog": 10, "epilog": 120}
 _SIGNATURE = "# Written by `mpilaunch slurm install`; run that again to change it."
+_CHAINED = r'\] \|\| (.+?) "\$@" \|\| status='  # the quoted path in a line that `script` wrote
 _ADVICE = """
 # slurmstepd loads hwloc before any hook runs, and hangs on a listener on ports 6000-6009.
 # Put this in slurmd's own environment (/etc/default/slurmd or /etc/sysconfig/slurmd), and restart it:
@@ -66,6 +68,13 @@ def _check(directory: str, paths: dict[str, str], chains: Mapping[str, list[str]
                 chained
             ) == os.path.realpath(path):
                 raise Error(f"--chain-{hook}: {chained} must be the site's own executable hook")
+        before = re.findall(_CHAINED, os.fsdecode(files.head(path, 2**16)), re.DOTALL)
+        if before and not chains[hook]:
+            again = " ".join(f"--chain-{hook} {word}" for word in before)
+            raise Error(
+                f"{path} runs a hook of the site's, which would stop running; add {again}",
+                f"to drop it, write --chain-{hook} /bin/true",
+            )
         current = slurm.setting(slurm.configuration("", environ), SETTINGS[hook])
         if current and current != path and not chains[hook]:
             raise Error(
