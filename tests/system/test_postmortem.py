@@ -92,6 +92,30 @@ def test_the_report_is_whole_and_has_no_secret():
     assert (job.status, "--report" in job.err, Path("ran").exists()) == (125, True, False)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mpilaunch --report /dev/stdout echo job",
+        "mpilaunch --report /dev/stderr echo job 2>&1",
+        "mpilaunch --report log echo job",
+        "mpilaunch --report /dev/stdout echo job | cat",
+        "echo job; mpilaunch --report /dev/fd/7 true 7>&1 >/dev/null | cat",
+    ],
+)
+def test_a_report_to_the_jobs_own_log_comes_after_its_output(line):
+    shell(f"{{ echo before; {line}; echo after; }} >log").quietly_succeeds()
+    first, second, *report, last = Path("log").read_text().splitlines()
+    assert (first, second, json.loads("".join(report))["status"], last) == ("before", "job", 0, "after")
+
+
+def test_a_report_replaces_no_program_and_no_input():
+    wrapper, program = write("wrapper", '#!/bin/sh\nexec "$@"\n'), write("train.py", "print(1)\n", 0o644)
+    for name in ("./wrapper", "train.py", "-", "/dev/fd/3"):
+        job = run(f"mpilaunch --report {name} python ./train.py")
+        assert (job.status, job.out, "--report" in job.err) == (125, "", True), job
+    assert (wrapper.read_text(), program.read_text()) == ('#!/bin/sh\nexec "$@"\n', "print(1)\n")
+
+
 @pytest.mark.slow
 def test_a_loader_on_a_small_shm_is_named_and_leaves_nothing():
     shell("mount -o remount,size=64m /dev/shm").succeeds()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from mpilaunch import __version__, marker, units
 from mpilaunch.cache import Cache
 from mpilaunch.cli import options
@@ -75,7 +73,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         exec="--exec" in given,
         timeout=given.parsed("--timeout", units.parse_duration) or None,
         stall_timeout=given.parsed("--stall-timeout", units.parse_duration) or None,
-        report=given.parsed("--report", _report_path) or "",
+        report=given.parsed("--report", lambda text: _report_path(text, argv)) or "",
         fail_on_leak="--fail-on-leak" in given,
         verbosity=VERBOSE if "--verbose" in given else QUIET if "--quiet" in given else NORMAL,
     )
@@ -112,12 +110,10 @@ def _overrides(given: Given) -> list[tuple[str, str, str]]:
     return found + [("tmpdir.keep", "always", "--keep-tmp")] * ("--keep-tmp" in given)
 
 
-def _report_path(text: str) -> str:
-    """Checked before the job, so that a week's run does not end without its report."""
-    path = os.path.abspath(text)
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else f"{os.path.dirname(path)}/.", os.W_OK):
-        raise ValueError(f"cannot write {path}; name a file in a directory that exists and is writable")
-    return path
+def _report_path(text: str, argv: list[str]) -> str:
+    from mpilaunch.run import destination
+
+    return destination.choose(text, argv)
 
 
 def _expectation(text: str) -> int:

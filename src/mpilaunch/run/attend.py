@@ -35,7 +35,7 @@ def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signa
     # A shared file system could hang the loop that passes signals on.
     tmpdirs = [disk.path for disk in facts.disks.values() if not disk.shared and _holds(disk.path, prepared)]
     vitals, began = Vitals([SHM, *tmpdirs[:1]]), time.monotonic()
-    job, custody = _start(plan, prepared, signals, request.profile["mpi.term_wait"] or 0)
+    job, custody = _start(plan, prepared, signals, request)
     limit = _wait(job, custody, vitals, request)
     seconds = time.monotonic() - began
     job.witness.dismiss()
@@ -74,7 +74,7 @@ def _holds(path: str, prepared: Prepared) -> bool:
 
 
 def _start(
-    plan: Plan, prepared: Prepared, signals: become.Signals, term_wait: float
+    plan: Plan, prepared: Prepared, signals: become.Signals, request: Request
 ) -> tuple[Supervisor, ending.Custody]:
     def become_job() -> int:
         try:
@@ -83,11 +83,11 @@ def _start(
             say(*error.lines)
             return error.status or REFUSED
 
-    inherited = processes.descriptors("self")
+    inherited = {fd: to for fd, to in processes.descriptors("self").items() if f"/dev/fd/{fd}" != request.report}
     custody = ending.Custody(prepared)
     linux.adopt_orphans()
     try:
-        job = Supervisor(become_job, term_wait)
+        job = Supervisor(become_job, request.profile["mpi.term_wait"] or 0)
     except OSError:
         custody.close(success=True)
         raise

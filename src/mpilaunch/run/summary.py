@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 
@@ -11,6 +12,7 @@ from mpilaunch.facts.model import Facts
 from mpilaunch.lean import Any
 from mpilaunch.plan.draft import Plan
 from mpilaunch.rules.finding import Finding
+from mpilaunch.run import destination
 from mpilaunch.text import is_secret, say
 
 _HIDDEN = "(hidden)"
@@ -51,8 +53,9 @@ def write(path: str, fields: dict[str, Any], environ: Mapping[str, str]) -> None
         ):
             change["value"] = _HIDDEN
     secrets = sorted((v for name, v in environ.items() if is_secret(name) and len(v) > 3), key=len, reverse=True)
+    fd = destination.descriptor(path)
     try:
-        with open(path, "w") as file:
+        with open(path if fd is None else os.dup(fd), "w") as file:
             json.dump({"version": 1, **_without(secrets, fields)}, file, indent=2)
             file.write("\n")
     except OSError as error:
