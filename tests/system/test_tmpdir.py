@@ -1,4 +1,5 @@
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -154,7 +155,10 @@ def test_a_private_tmpdir_stays_after_failure_or_on_request(mode, option, status
     assert job.status == status and (mode or str(log.parent) in job.err)
     until(lambda: any(path.endswith(".kept") for path in files()))
     run("mpilaunch true").quietly_succeeds()
+    for path in files():
+        os.utime(path, (time.time() - 7200,) * 2)
     run("mpilaunch clean").succeeds()
+    run("mpilaunch clean --older-than 1h").succeeds()
     assert log.exists()
     run("mpilaunch clean --older-than 0").succeeds()
     assert log.exists() == bool(option)

@@ -24,7 +24,8 @@ USAGE = f"""\
 usage: mpilaunch clean [OPTIONS]
 
 Remove what dead MPI jobs left on this node. Whatever cannot be proved dead
-is listed and kept.
+is listed and kept. A failed job's private TMPDIR stays for a week;
+only --older-than 0 removes it sooner.
 
 {options.describe(OPTIONS)}"""
 
@@ -41,7 +42,8 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     older_than = given.parsed("--older-than", units.parse_duration)
     scope = everything.scope(profile, environ)._replace(all_users="--all-users" in given)
     if older_than is not None:
-        scope = scope._replace(older_than=older_than, keep_failed=older_than)
+        # A failed job's TMPDIR may hold its checkpoints, and `--older-than 1h` is meant to be careful.
+        scope = scope._replace(older_than=older_than, keep_failed=older_than and max(older_than, scope.keep_failed))
     dry_run = "--dry-run" in given
     items = everything.clean(here, scope, dry_run=dry_run)
     freed = sum(item.bytes for item in items if item.removed)

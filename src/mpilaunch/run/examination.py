@@ -128,4 +128,4 @@ def _leftovers(dead: list[Item]) -> Iterator[Finding]:
     size = sum(item.bytes for item in dead)
     if size:
         message = f"dead jobs' files take up {units.format_size(size)}"
-        yield finding.finding("shm-leftovers", "warning", message, fix="run `mpilaunch clean --older-than 0`")
+        yield finding.finding("shm-leftovers", "warning", message, fix="run `mpilaunch clean`")
