@@ -25,11 +25,15 @@ def parse_size(text: str) -> int:
 
 def parse_duration(text: str) -> float:
     """Seconds. 1:30 is refused: Slurm reads it as minutes and seconds, people as hours and minutes."""
-    found = re.fullmatch(_NUMBER + r"\s*([a-z]*)", text.strip().lower())
-    for factor, names in _SECONDS:
-        if found and found[2] in names:
-            return float(found[1]) * factor
-    raise ValueError(f"'{text}' is not a duration; write it like 90s, 10m, 2h or 7d")
+    plain = text.strip().lower()
+    if ":" in plain and (clock := re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-5][0-9]):([0-5][0-9])", plain)):
+        plain = "{}d{}h{}m{}s".format(*clock.groups("0"))
+    parts = re.findall(_NUMBER + r"\s*([a-z]+)", plain) or [(plain, "")]
+    factors = {name: factor for factor, names in _SECONDS for name in names}
+    whole = re.fullmatch(rf"{_NUMBER}|(?:{_NUMBER}\s*[a-z]+\s*)+", plain)
+    if not whole or any(unit not in factors for _, unit in parts):
+        raise ValueError(f"'{text}' is not a duration; write it like 90s, 10m, 1h30m, 7d or 1:30:00")
+    return sum(float(number) * factors[unit] for number, unit in parts)
 
 
 def format_size(size: float) -> str:

@@ -30,6 +30,8 @@ def test_commands_that_cannot_run(mode):
         ("./lost", 127, "interpreter /no/such/python"),
         ("./windows", 127, "Windows line endings"),
         ("./binary", 126, "Exec format error"),
+        ("A=1 true", 127, "put it before mpilaunch"),
+        ("'true --flag'", 127, "leave out the quotes"),
         ("'a\n\x1b[2Jb'", 127, r"\x1b[2Jb"),
     ):
         assert fails(f"mpilaunch {mode} {command}", status, message).err.count("\n") == 1
@@ -58,6 +60,9 @@ def test_commands_that_cannot_run(mode):
         ("--exec --timeout 5 true", 125, "leave out --exec"),
         ("--exec --fail-on-leak true", 125, "leave out --exec"),
         ("docter", 127, "did you mean 'doctor'"),
+        ("--dry-run clean", 127, "the subcommand comes first: mpilaunch clean --dry-run"),
+        ("--set NCCL_DEBUG=INFO true", 125, "did you mean 'env.set.NCCL_DEBUG'"),
+        ("--set env.NCCL_DEBUG=INFO true", 125, "did you mean 'env.set.NCCL_DEBUG'"),
         ("env --format fish", 2, "not one of sh"),
         ("env A=1 true", 2, "mpilaunch -- env"),
         ("clean all", 2, "mpilaunch -- clean"),

@@ -96,6 +96,17 @@ def test_forms_that_mean_the_same(load, form):
         assert values(load(FORMS[form](text))) == values(load(text)), text
 
 
+def test_durations_as_people_and_slurm_write_them(load):
+    validator = jsonschema.Draft7Validator(editors.json_schema())
+    for text in ("5400", "90 min", "1.5H", "1h30m", "1 h 29 min 60 s", "1:30:00", "0-01:30:00"):
+        assert load(f"cleanup.grace: {text}")["cleanup.grace"] == 5400, text
+        validator.validate({"cleanup.grace": text})
+    assert load("cleanup.grace: 2-00:00:01")["cleanup.grace"] == 2 * 86400 + 1
+    for text in ("1:30", "1h30", "1:75:00", "h", "-1s", "1e3", "nan", "2-12", "1 fortnight"):
+        with pytest.raises(Error, match="not a duration"):
+            load(f"cleanup.grace: {text}")
+
+
 def test_the_json_schema_agrees_with_the_reader(load):
     validator = jsonschema.Draft7Validator(editors.json_schema())
     validator.check_schema(validator.schema)

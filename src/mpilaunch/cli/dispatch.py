@@ -12,7 +12,7 @@ from mpilaunch import __version__, linux
 from mpilaunch.errors import BAD_INPUT, NOT_FOUND, REFUSED, Error
 from mpilaunch.facts import processes
 from mpilaunch.lean import NoReturn
-from mpilaunch.text import say, suggestion
+from mpilaunch.text import say, shell_line, suggestion
 
 COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm")
 
@@ -32,8 +32,7 @@ def main(words: list[str]) -> NoReturn:
         if sys.stdout:
             sys.stdout.flush()
     except Error as error:
-        hint = suggestion(words[0], (*COMMANDS, "--help")) if words and error.status == NOT_FOUND else ""
-        say(*error.lines, *[f"'{words[0]}' is no subcommand either{hint}"] if hint else ())
+        say(*error.lines, *_meant_a_subcommand(words, error) if words and error.status == NOT_FOUND else ())
         status = error.status or failure
     except BrokenPipeError:
         status = -signal.SIGPIPE
@@ -45,6 +44,15 @@ def main(words: list[str]) -> NoReturn:
         say(_describe_bug(error), "please report it; MPILAUNCH_DISABLE=1 runs a command without mpilaunch")
         status = failure
     _exit(status)
+
+
+def _meant_a_subcommand(words: list[str], error: Error) -> list[str]:
+    missing = error.lines[0].partition(":")[0]
+    if missing in COMMANDS and missing in words[1:] and "--" not in words:
+        at = words.index(missing)
+        return [f"the subcommand comes first: {shell_line(['mpilaunch', missing, *words[:at], *words[at + 1 :]])}"]
+    hint = suggestion(words[0], (*COMMANDS, "--help")) if not words[0].startswith("-") else ""
+    return [f"'{words[0]}' is no subcommand either{hint}"] if hint else []
 
 
 def _describe_bug(error: Exception) -> str:

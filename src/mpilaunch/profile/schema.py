@@ -149,6 +149,9 @@ def kind_of(dotted: str) -> Kind:
 
 def _unknown(dotted: str) -> str:
     # A key in the wrong section is a likelier slip than a wholly new spelling.
-    moved = [key for key in KEYS if key.rpartition(".")[2] == dotted.rpartition(".")[2]]
+    section, _, last = dotted.rpartition(".")
+    if section in ("", "env") and last.isupper():
+        return f"unknown key '{dotted}'; did you mean 'env.set.{last}'?"
+    moved = [key for key in KEYS if key.rpartition(".")[2] == last]
     hint = suggestion(dotted, [*KEYS, *SECTIONS]) or (f"; did you mean '{moved[0]}'?" if moved else "")
     return f"unknown key '{dotted}'{hint or '; `mpilaunch profile show` lists the keys'}"

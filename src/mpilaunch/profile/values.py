@@ -82,7 +82,7 @@ BOOLEAN = Kind(
 NUMBER = Kind("number", _number, json={"pattern": "^[0-9]+$"})
 SIZE = Kind("size", units.parse_size, show=units.format_size, json={"pattern": r"^[0-9.]+\s*([KkMmGgTt][Ii]?)?[Bb]?$"})
 DURATION = Kind(
-    "duration", units.parse_duration, show=units.format_duration, json={"pattern": r"^[0-9.]+\s*[A-Za-z]*$"}
+    "duration", units.parse_duration, show=units.format_duration, json={"pattern": r"^[0-9.][0-9.:\sA-Za-z-]*$"}
 )
 LIMIT = Kind("number, size or max", _limit)
 PATH = Kind("path", _path, json={"pattern": "^[/$~]"})

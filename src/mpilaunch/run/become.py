@@ -31,13 +31,23 @@ def take_signals() -> Signals:
 def locate(word: str, environ: Mapping[str, str]) -> str:
     path = files.which(word, environ)
     if not path:
-        hint = f"; for the file here, write ./{word}" if os.path.isfile(word) else "; check its spelling and PATH"
-        raise Error(f"{word}: {'no such file' if '/' in word else 'command not found' + hint}", status=NOT_FOUND)
+        problem = "no such file" if "/" in word else "command not found"
+        raise Error(f"{word}: {problem}; {_way_forward(word, environ)}", status=NOT_FOUND)
     if os.path.isdir(path):
         raise Error(f"{path} is a directory; name a program in it", status=NOT_EXECUTABLE)
     if os.path.exists(path) and not os.access(path, os.X_OK):
         raise Error(f"{path} is not executable; chmod +x it, or put its interpreter before it", status=NOT_EXECUTABLE)
     return path
+
+
+def _way_forward(word: str, environ: Mapping[str, str]) -> str:
+    if os.path.isfile(word):
+        return f"for the file here, write ./{word}"
+    if "=" in word and word.partition("=")[0].isidentifier():
+        return "to set a variable, put it before mpilaunch"
+    if " " in word and files.which(word.partition(" ")[0], environ):
+        return "leave out the quotes, or use sh -c"
+    return "check its spelling" if "/" in word else "check its spelling and PATH"
 
 
 def raise_limits(limits: Iterable[Limit]) -> None:
