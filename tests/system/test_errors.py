@@ -68,6 +68,8 @@ def test_commands_that_cannot_run(mode):
         ("clean all", 2, "mpilaunch -- clean"),
         ("clean --older-than soon", 2, "not a duration"),
         ("profile check bad.yaml", 2, "bad.yaml:2"),
+        ("profile check ''", 2, "cannot read"),
+        ("profile check gpu-nod", 2, "did you mean 'gpu-node'"),
     ],
 )
 def test_bad_usage(words, status, message):

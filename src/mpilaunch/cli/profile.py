@@ -69,7 +69,8 @@ def _check(path: str, environ: dict[str, str]) -> int:
     try:
         if os.path.basename(path) == os.path.basename(sources.SITE):
             lookup.site(path, sources.Reading())
-        lookup.load(path if "/" in path else f"./{path}", environ)
+        is_here = "/" not in path and os.path.exists(f"./{path}")
+        lookup.load(f"./{path}" if is_here else path, environ)
     except Error as error:
         say(*error.lines)
         return BAD_INPUT

@@ -33,7 +33,7 @@ def _size(facts: Facts) -> Iterator[Finding]:
     if facts.expect is None:
         return
     if facts.size is None:
-        fix = "give the launcher the number of ranks with -n"
+        fix = "give the launcher a number of ranks, as with -n 4 or --nproc-per-node 4"
         yield finding("unverified", "error", "--expect cannot be checked: the number of ranks is unknown", fix=fix)
     elif facts.size != facts.expect:
         expected, actual = (f"{n} ranks" if n > 1 else "a singleton" for n in (facts.expect, facts.size))

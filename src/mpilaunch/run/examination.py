@@ -98,7 +98,7 @@ def _probes(
     facts: Facts, used: Library | None, launcher: str, profile: Profile, tell: Callable[[str], None]
 ) -> tuple[list[Probe], list[Finding]]:
     if not used or facts.position == "rank":
-        why = "MPI_Init can be called only once in a rank" if used else "no MPI library was found"
+        why = "this is a rank; use sbatch --wrap, or an srun --pty shell" if used else "no MPI library was found"
         return [Probe(name, "skipped", note=why) for name in ("singleton", "two ranks")], []
     program = facts.command.programs[0]
     alone = list(facts.command.argv[program.at : program.end])
