@@ -128,9 +128,12 @@ def test_session_dir_race():
     """The race is forced: one launch is stopped between making the shared directory and its own."""
 
     def race(wrapper):
-        stop = "strace -o /dev/null -e trace=mkdir -e inject=mkdir:when=3:signal=STOP"
+        trace = write("trace", "")
+        stop = f"strace -o {trace} -e trace=mkdir -e inject=mkdir:when=3:signal=STOP"
         job = shell(f"{wrapper} {stop} mpirun -n 1 true")
-        stopped = until(lambda: [p for p in named("mpirun") if "stop" in p.status()] or job.status is not None)
+        # The process's state cannot tell: strace stops it for a moment at every system call.
+        until(lambda: "stopped by SIGSTOP" in trace.read_text() or job.status is not None)
+        stopped = named("mpirun")
         shell(f"{wrapper} mpirun -n 1 true").succeeds()
         for process in stopped if job.status is None else ():
             process.resume()
