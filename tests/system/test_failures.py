@@ -1,6 +1,7 @@
 """Each kind of failure, made for real. `explain` names it from the bare output, and wrapped it is gone or named."""
 
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import pytest
 
 from batch import SLURMD
 from cluster import Cluster
-from harness import kill, named, run, shell, ungarbled, until, write
+from harness import files, kill, named, run, shell, ungarbled, until, write
 from sandbox import STACKS
 
 pytestmark = pytest.mark.slow
@@ -175,6 +176,18 @@ def test_shm_leftovers():
     assert "take up 64 MiB [shm-leftovers]" in run("mpilaunch doctor").out
     run("mpilaunch clean --older-than 0").succeeds()
     run(["python", "-c", fill], "torch").quietly_succeeds()
+
+
+def test_the_doctors_advice_frees_what_it_counted_and_nothing_else():
+    failed = "mpilaunch --set tmpdir.mode=private sh -c 'touch $TMPDIR/checkpoint; echo $TMPDIR/checkpoint; exit 1'"
+    checkpoint = run(failed).out.strip()
+    dead, live = (write(f"/dev/shm/nccl-{name}", "x" * 4096, 0o600) for name in ("abcdef", "ghijkl"))
+    with open(live):
+        for path in files():
+            os.utime(path, (time.time() - 120,) * 2)
+        fixes = {each["rule"]: each["fix"] for each in run("mpilaunch doctor --json").json["findings"]}
+        run(fixes["shm-leftovers"].split("`")[1]).succeeds()
+    assert (dead.exists(), live.exists(), os.path.exists(checkpoint)) == (False, True, True)
 
 
 def test_hostname_unresolvable():

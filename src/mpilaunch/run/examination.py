@@ -128,4 +128,5 @@ def _leftovers(dead: list[Item]) -> Iterator[Finding]:
     size = sum(item.bytes for item in dead)
     if size:
         message = f"dead jobs' files take up {units.format_size(size)}"
-        yield finding.finding("shm-leftovers", "warning", message, fix="run `mpilaunch clean`")
+        # Plain `clean` spares young files, which are counted here; 0 would take failed jobs' TMPDIRs too.
+        yield finding.finding("shm-leftovers", "warning", message, fix="run `mpilaunch clean --older-than 1s`")
