@@ -8,9 +8,9 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from mpilaunch import homes, linux, text
-from mpilaunch.lean import Any
 
 _ENTRIES = 200
 _BRIEFLY = 60

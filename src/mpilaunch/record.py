@@ -12,9 +12,9 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from mpilaunch import homes, linux, marker
-from mpilaunch.lean import Any, NamedTuple
 
 VERSION = 1
 RUNNING = ".job"

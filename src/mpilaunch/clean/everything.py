@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from mpilaunch import homes, linux, marker, record
 from mpilaunch.clean import job, kinds, leftovers, survey_files, verdict
@@ -16,7 +17,6 @@ from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Surveyor
 from mpilaunch.facts import disks
 from mpilaunch.facts.host import Host
-from mpilaunch.lean import NamedTuple
 from mpilaunch.plan import places
 from mpilaunch.profile.model import Profile
 

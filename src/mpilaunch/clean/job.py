@@ -7,6 +7,7 @@ import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from mpilaunch import record
 from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_processes, verdict
@@ -18,7 +19,6 @@ from mpilaunch.facts import disks, processes
 from mpilaunch.facts.host import Host
 from mpilaunch.facts.model import HOOK
 from mpilaunch.facts.processes import Process
-from mpilaunch.lean import NamedTuple
 from mpilaunch.record import Job, Launch, Record
 
 _SETTLE_SECONDS = 1.0  # healthy daemons and helpers end by themselves just after their owner

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
-from mpilaunch.lean import NamedTuple
 from mpilaunch.profile.model import Profile
 
 HELD, OWNED, NEVER = "held", "owned", "never"

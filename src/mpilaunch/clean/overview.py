@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
@@ -16,7 +17,6 @@ from mpilaunch.clean.census import Census
 from mpilaunch.facts import disks, processes, rank, sockets, waits
 from mpilaunch.facts.host import Host
 from mpilaunch.facts.processes import Process
-from mpilaunch.lean import NamedTuple
 
 
 class JobView(NamedTuple):

@@ -15,13 +15,13 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from mpilaunch import linux, record
 from mpilaunch.clean import walk
 from mpilaunch.clean.verdict import Verdict
 from mpilaunch.facts import processes
 from mpilaunch.facts.processes import Process
-from mpilaunch.lean import NamedTuple
 
 _NO_GROUP = 65534
 _KILL_SECONDS = 5  # freeing much memory, or a GPU, takes a while

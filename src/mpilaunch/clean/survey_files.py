@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from typing import NamedTuple
 
 from mpilaunch import homes, linux
 from mpilaunch.clean import kinds, walk
 from mpilaunch.clean.census import Census
 from mpilaunch.facts import disks
-from mpilaunch.lean import NamedTuple
 
 
 class Found(NamedTuple):

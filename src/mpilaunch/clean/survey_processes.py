@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import select
+from typing import NamedTuple
 
 from mpilaunch import linux
 from mpilaunch.clean import kinds
 from mpilaunch.clean.census import Census
 from mpilaunch.facts import host, processes, rank, sockets
 from mpilaunch.facts.processes import Process
-from mpilaunch.lean import NamedTuple
 from mpilaunch.record import Job
 
 _CONNECT_SECONDS = 60  # a daemon that is younger may not have reached its launcher yet

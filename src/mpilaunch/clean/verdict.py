@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import stat
+from typing import NamedTuple
 
 from mpilaunch import units
 from mpilaunch.clean import kinds
 from mpilaunch.clean.survey_files import Contents, Evidence
 from mpilaunch.clean.survey_processes import Suspect
 from mpilaunch.facts.host import Host
-from mpilaunch.lean import NamedTuple
 from mpilaunch.record import Job
 
 # A file that nobody holds may be on its way to a reader, and a directory may still be being filled.

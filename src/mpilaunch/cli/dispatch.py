@@ -7,11 +7,11 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from typing import NoReturn
 
 from mpilaunch import __version__, linux
 from mpilaunch.errors import BAD_INPUT, NOT_FOUND, REFUSED, Error
 from mpilaunch.facts import processes
-from mpilaunch.lean import NoReturn
 from mpilaunch.text import say, shell_line, suggestion
 
 COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm")

@@ -6,9 +6,9 @@ argparse would cost every rank its import, and cannot stop at the first word tha
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from mpilaunch.errors import Error
-from mpilaunch.lean import NamedTuple, TypeVar
 from mpilaunch.text import suggestion
 
 T = TypeVar("T")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from mpilaunch.facts import launchers
 from mpilaunch.facts.launchers import Launcher, Table
-from mpilaunch.lean import NamedTuple
 
 _LOCAL_NAMES = ("localhost", "127.0.0.1")
 

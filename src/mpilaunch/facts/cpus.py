@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from mpilaunch import linux
 from mpilaunch.facts import cgroups
-from mpilaunch.lean import NamedTuple
 
 SYSFS = "/sys/devices/system/cpu"
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from mpilaunch import linux
 from mpilaunch.facts import cpus
-from mpilaunch.lean import NamedTuple
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _DRIVER = "/proc/driver/nvidia/gpus"

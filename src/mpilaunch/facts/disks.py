@@ -7,10 +7,10 @@ import os
 import re
 import stat
 import time
+from typing import NamedTuple
 
 from mpilaunch import homes, linux
 from mpilaunch.facts import processes
-from mpilaunch.lean import NamedTuple
 
 SHM = "/dev/shm"
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"

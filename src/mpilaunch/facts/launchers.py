@@ -6,8 +6,7 @@ Options are written without their dashes. Those that are not listed are taken to
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-
-from mpilaunch.lean import NamedTuple
+from typing import NamedTuple
 
 
 class Launcher(NamedTuple):

@@ -7,12 +7,12 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from mpilaunch import linux
 from mpilaunch.cache import Cache
 from mpilaunch.facts import files, mca
 from mpilaunch.facts.targets import Target
-from mpilaunch.lean import Any, NamedTuple
 
 PROBE = os.path.join(files.INJECTED, "probe.py")
 _TAG = "mpilaunch-probe "

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from mpilaunch.facts import files, host
 from mpilaunch.facts.command import Command, is_this_node
-from mpilaunch.lean import NamedTuple
 
 PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
 FILE = "openmpi-mca-params.conf"

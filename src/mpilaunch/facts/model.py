@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpilaunch import marker
 from mpilaunch.facts import host, launchers, targets
@@ -14,7 +15,6 @@ from mpilaunch.facts.mca import Parameter
 from mpilaunch.facts.rank import Place
 from mpilaunch.facts.slurm import Plugins
 from mpilaunch.facts.targets import CERTAIN, Target
-from mpilaunch.lean import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from mpilaunch.facts.node import Node

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from mpilaunch import linux
 from mpilaunch.facts import cpus, devices, files, host, network, processes, slurm, waits
 from mpilaunch.facts.cpus import Cpus
 from mpilaunch.facts.devices import Gpu
 from mpilaunch.facts.model import Facts
-from mpilaunch.lean import NamedTuple
 
 TORCH_PORT = 29500
 _OTHER_SUBMITTERS = ("qsub", "bsub", "flux", "condor_submit", "oarsub", "llsubmit", "pjsub")

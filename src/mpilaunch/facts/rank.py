@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from mpilaunch.facts import processes
-from mpilaunch.lean import NamedTuple
 
 
 class RankInfo(NamedTuple):

@@ -7,10 +7,10 @@ import os
 import pwd
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from mpilaunch import linux
 from mpilaunch.facts import processes, sockets, waits
-from mpilaunch.lean import NamedTuple
 
 _LOGIND = ("/usr/lib/systemd/logind.conf", "/etc/systemd/logind.conf")
 _GL_PLUGINS = ("/usr/lib*/hwloc/hwloc_gl.so", "/usr/lib/*/hwloc/hwloc_gl.so", "/usr/local/lib*/hwloc/hwloc_gl.so")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from mpilaunch.cache import Cache
 from mpilaunch.facts import files, library
 from mpilaunch.facts.command import Command
-from mpilaunch.lean import NamedTuple
 
 _CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _CREDENTIALS = ("/run/munge/munge.socket.2", "/run/slurm/sack.socket")

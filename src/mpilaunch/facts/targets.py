@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from mpilaunch.cache import Cache
 from mpilaunch.facts import files
 from mpilaunch.facts.command import Command, Program, is_python
-from mpilaunch.lean import NamedTuple
 
 CERTAIN, POSSIBLE, UNUSED = "certain", "possible", "unused"
 _PATH_FLAGS = "IEsSP"  # the interpreter's flags that change which mpi4py it finds

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from mpilaunch import linux
 from mpilaunch.facts import processes
 from mpilaunch.facts.processes import Process
-from mpilaunch.lean import NamedTuple
 
 _ON_FILES = ("read", "write", "pipe", "sock", "sk_wait", "unix_", "inet_", "locks_", "flock", "wait_woken")
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from mpilaunch.facts.host import Host
-from mpilaunch.lean import NamedTuple
 from mpilaunch.rules.finding import Finding
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from mpilaunch.lean import Any
+from typing import Any
+
 from mpilaunch.profile import schema
 from mpilaunch.profile.values import Kind
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from mpilaunch.facts import devices, host
-from mpilaunch.lean import NamedTuple
 from mpilaunch.profile.model import Setting
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from mpilaunch.lean import Any, NamedTuple
 from mpilaunch.profile import schema
 from mpilaunch.rules.finding import finding
 

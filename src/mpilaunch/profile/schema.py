@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from mpilaunch.facts import host, launchers
-from mpilaunch.lean import Any, NamedTuple
 from mpilaunch.profile import values
 from mpilaunch.profile.values import BOOLEAN, DURATION, NUMBER, PATH, SIZE, TEXT, Kind, choice
 from mpilaunch.rules import catalogue

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from mpilaunch.cache import Cache
 from mpilaunch.errors import Error
 from mpilaunch.facts import files
-from mpilaunch.lean import NamedTuple
 from mpilaunch.profile.model import Setting
 
 ENDINGS = (".yaml", ".yml")

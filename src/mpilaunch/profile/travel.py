@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import zlib
+from typing import Any
 
 from mpilaunch.errors import Error
-from mpilaunch.lean import Any
 from mpilaunch.profile.model import Profile, Setting
 
 RANK, DAEMON = "rank", "daemon"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from mpilaunch import units
-from mpilaunch.lean import Any, NamedTuple
 from mpilaunch.text import suggestion
 
 _TRUE = ("true", "yes", "on", "1")

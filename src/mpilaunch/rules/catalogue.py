@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mpilaunch.lean import NamedTuple
+from typing import NamedTuple
 
 
 class Rule(NamedTuple):

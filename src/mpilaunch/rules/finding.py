@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from mpilaunch.lean import NamedTuple
 from mpilaunch.rules.catalogue import RULES
 
 SEVERITIES = ("error", "warning", "info")

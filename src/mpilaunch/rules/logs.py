@@ -11,8 +11,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
-from mpilaunch.lean import NamedTuple
 from mpilaunch.rules.catalogue import RULES
 from mpilaunch.rules.finding import Finding, finding
 

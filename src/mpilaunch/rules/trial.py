@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from mpilaunch import units
 from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.library import Library
 from mpilaunch.facts.model import Facts, Subject
-from mpilaunch.lean import NamedTuple
 from mpilaunch.rules import pairing, startup
 from mpilaunch.rules.finding import Finding, finding
 

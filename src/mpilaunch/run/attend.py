@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from mpilaunch import linux, units
 from mpilaunch.clean.remove import Item
@@ -13,7 +14,6 @@ from mpilaunch.errors import REFUSED, TIME_LIMIT, Error
 from mpilaunch.facts import processes
 from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.model import Facts
-from mpilaunch.lean import NamedTuple
 from mpilaunch.plan.draft import Plan
 from mpilaunch.rules.finding import Finding, finding, weigh
 from mpilaunch.run import become, ending, helpers, report

@@ -8,10 +8,10 @@ import resource
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple, NoReturn
 
 from mpilaunch.errors import NOT_EXECUTABLE, NOT_FOUND, Error
 from mpilaunch.facts import files, host
-from mpilaunch.lean import NamedTuple, NoReturn
 from mpilaunch.plan.draft import Limit
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from mpilaunch import units
 from mpilaunch.cache import Cache
@@ -13,7 +14,6 @@ from mpilaunch.facts import files, library, node, site, topology
 from mpilaunch.facts.library import Library
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.topology import Topology
-from mpilaunch.lean import NamedTuple
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules import finding, trial
 from mpilaunch.rules import node as node_rules

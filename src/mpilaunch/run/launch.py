@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from mpilaunch import homes
 from mpilaunch import plan as planning
@@ -13,7 +14,6 @@ from mpilaunch.clean import kinds, sweep
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.facts import host
 from mpilaunch.facts.model import Facts
-from mpilaunch.lean import NamedTuple
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules import finding, startup

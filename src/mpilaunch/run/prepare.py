@@ -6,6 +6,7 @@ import fcntl
 import os
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 from mpilaunch import homes, linux
 from mpilaunch.clean import job, kinds
@@ -13,7 +14,6 @@ from mpilaunch.clean.remove import Remover
 from mpilaunch.facts import host, processes
 from mpilaunch.facts.host import Host
 from mpilaunch.facts.model import HOOK, Facts
-from mpilaunch.lean import NamedTuple
 from mpilaunch.plan.draft import Directory, Plan
 from mpilaunch.profile.model import Profile
 from mpilaunch.record import Launch, Record, Unreadable

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from mpilaunch.lean import NamedTuple
+from typing import NamedTuple
+
 from mpilaunch.profile.model import Profile
 
 QUIET, NORMAL, VERBOSE = 0, 1, 2

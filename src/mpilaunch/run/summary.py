@@ -6,10 +6,10 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from mpilaunch.clean.remove import Item
 from mpilaunch.facts.model import Facts
-from mpilaunch.lean import Any
 from mpilaunch.plan.draft import Plan
 from mpilaunch.rules.finding import Finding
 from mpilaunch.run import destination
