@@ -27,7 +27,7 @@ from harness import (
     write,
 )
 from mpilaunch.clean import remove, walk
-from mpilaunch.facts import processes
+from mpilaunch.system import processes
 from sandbox import USERS, mount
 
 DEAD = 4000000

@@ -3,9 +3,9 @@ import shlex
 
 import pytest
 
-from mpilaunch.cache import Cache
 from mpilaunch.facts import command, imports, launchers, rank
 from mpilaunch.plan import hwloc
+from mpilaunch.state.cache import Cache
 
 TABLE = launchers.table({"siterun": "srun"}, {"tracer": ["--out", "-l"]}, ["sarus"])
 

@@ -3,7 +3,7 @@ import re
 import generated
 import shipped
 from mpilaunch.cli import clean, run
-from mpilaunch.record import Launch
+from mpilaunch.state.record import Launch
 from sandbox import REPOSITORY
 
 DOCS = REPOSITORY / "docs"

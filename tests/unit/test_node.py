@@ -5,16 +5,17 @@ import resource
 
 import pytest
 
-from mpilaunch.facts import command, cpus, devices, launchers
-from mpilaunch.facts.cpus import Cpus
+from mpilaunch.facts import command, devices, launchers
 from mpilaunch.facts.devices import Gpu
-from mpilaunch.facts.disks import SHM, Disk
-from mpilaunch.facts.host import Host
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.node import Node, Port
 from mpilaunch.facts.rank import Place
 from mpilaunch.plan import gpus, threads
 from mpilaunch.rules import node
+from mpilaunch.system import cpus
+from mpilaunch.system.cpus import Cpus
+from mpilaunch.system.disks import SHM, Disk
+from mpilaunch.system.host import Host
 
 LIMITS = {"nofile": 65536, "memlock": resource.RLIM_INFINITY}
 DGX = Node(

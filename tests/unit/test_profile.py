@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 import yaml
 
-from mpilaunch.cache import Cache
 from mpilaunch.errors import Error
 from mpilaunch.profile import editors, lookup, schema, sources
+from mpilaunch.state.cache import Cache
 from sandbox import REPOSITORY
 
 EXAMPLE = """\

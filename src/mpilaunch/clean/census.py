@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from mpilaunch import linux, marker
 from mpilaunch.clean import kinds
-from mpilaunch.facts import processes
-from mpilaunch.facts.processes import Process
+from mpilaunch.state import marker
+from mpilaunch.system import linux, processes
+from mpilaunch.system.processes import Process
 
 
 class Census:

@@ -10,15 +10,15 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch import homes, linux, marker, record
 from mpilaunch.clean import job, kinds, leftovers, survey_files, verdict
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Surveyor
-from mpilaunch.facts import disks
-from mpilaunch.facts.host import Host
 from mpilaunch.plan import places
 from mpilaunch.profile.model import Profile
+from mpilaunch.state import marker, record, state_dirs
+from mpilaunch.system import disks, linux
+from mpilaunch.system.host import Host
 
 
 class Scope(NamedTuple):
@@ -32,7 +32,7 @@ class Scope(NamedTuple):
 
 def scope(profile: Profile, environ: Mapping[str, str]) -> Scope:
     return Scope(
-        bases=[*homes.STATE_BASES, *places.wanted(profile, environ)],
+        bases=[*state_dirs.STATE_BASES, *places.wanted(profile, environ)],
         segments=kinds.segments(profile),
         all_users=False,
         older_than=profile["cleanup.older_than"],
@@ -82,7 +82,7 @@ def _users(bases: list[str]) -> list[int]:
 
 
 def _wrapped_jobs(remover: Remover, here: Host, scope: Scope, uid: int) -> None:
-    for held in record.each(homes.state_homes(uid, thorough=True), uid, (record.RUNNING, record.KEPT)):
+    for held in record.each(state_dirs.state_homes(uid, thorough=True), uid, (record.RUNNING, record.KEPT)):
         if held.take():
             job.finish(held, remover, here, scope.segments, keep_failed=scope.keep_failed)
         elif os.path.lexists(held.path):
@@ -92,11 +92,11 @@ def _wrapped_jobs(remover: Remover, here: Host, scope: Scope, uid: int) -> None:
 def _strays(remover: Remover, bases: list[str], uid: int, older_than: float) -> None:
     """Jobs' directories without a record: Open MPI makes one again for a job that inherited its name."""
     paths = []
-    for home in (home for base in bases for home in homes.existing(base, uid, thorough=True)):
+    for home in (home for base in bases for home in state_dirs.existing(base, uid, thorough=True)):
         with suppress(OSError):
             paths += [os.path.join(home, name) for name in os.listdir(home) if name.endswith((".session", ".shm"))]
     # Listed after the directories, since a launch makes its record before them.
-    states = homes.state_homes(uid, thorough=True)
+    states = state_dirs.state_homes(uid, thorough=True)
     surveyor = Surveyor()
     for path in paths:
         job_id, _, kind = os.path.basename(path).partition(".")

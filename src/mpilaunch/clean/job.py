@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch import record
 from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_processes, verdict
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
-from mpilaunch.facts import disks, processes
-from mpilaunch.facts.host import Host
 from mpilaunch.facts.model import HOOK
-from mpilaunch.facts.processes import Process
-from mpilaunch.record import Job, Launch, Record
+from mpilaunch.state import record
+from mpilaunch.state.record import Job, Launch, Record
+from mpilaunch.system import disks, processes
+from mpilaunch.system.host import Host
+from mpilaunch.system.processes import Process
 
 _SETTLE_SECONDS = 1.0  # healthy daemons and helpers end by themselves just after their owner
 _DAEMON_SECONDS = 3.0  # orted first ends the ranks that were spawned, and sleeps twice for a second over it

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 
-from mpilaunch import marker
 from mpilaunch.clean import survey_files, survey_processes, verdict
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
+from mpilaunch.state import marker
 
 _BATCH = 200  # segments per turn, so that a long clean never holds up a job's end
 

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import psutil
 
-from mpilaunch import homes, record
 from mpilaunch.clean import kinds, survey_files, survey_processes, verdict
 from mpilaunch.clean.census import Census
-from mpilaunch.facts import disks, processes, rank, sockets, waits
-from mpilaunch.facts.host import Host
-from mpilaunch.facts.processes import Process
+from mpilaunch.facts import rank
+from mpilaunch.state import record, state_dirs
+from mpilaunch.system import disks, processes, sockets, waits
+from mpilaunch.system.host import Host
+from mpilaunch.system.processes import Process
 
 
 class JobView(NamedTuple):
@@ -52,7 +53,7 @@ def jobs(here: Host, known: Iterable[kinds.Segment]) -> list[JobView]:
 
 
 def _wrapped(census: Census, here: Host, sizes: dict[str, int]) -> Iterator[JobView]:
-    for held in record.each(homes.state_homes(here.uid, thorough=True), here.uid):
+    for held in record.each(state_dirs.state_homes(here.uid, thorough=True), here.uid):
         with suppress(record.Unreadable):
             job = held.read()
             if not job.launches or verdict.whereabouts(job, here) != "here":

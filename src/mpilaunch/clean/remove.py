@@ -17,11 +17,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from mpilaunch import linux, record
 from mpilaunch.clean import walk
 from mpilaunch.clean.verdict import Verdict
-from mpilaunch.facts import processes
-from mpilaunch.facts.processes import Process
+from mpilaunch.state import record
+from mpilaunch.system import linux, processes
+from mpilaunch.system.processes import Process
 
 _NO_GROUP = 65534
 _KILL_SECONDS = 5  # freeing much memory, or a GPU, takes a while

@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from mpilaunch import homes, linux
 from mpilaunch.clean import kinds, walk
 from mpilaunch.clean.census import Census
-from mpilaunch.facts import disks
+from mpilaunch.state import state_dirs
+from mpilaunch.system import disks, linux
 
 
 class Found(NamedTuple):
@@ -219,7 +219,7 @@ def alone(uid: int) -> Iterator[None]:
     fd = -1
     try:
         with suppress(IndexError, OSError):
-            fd = os.open(homes.state_homes(uid)[0], os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            fd = os.open(state_dirs.state_homes(uid)[0], os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             linux.lock(fd, fcntl.LOCK_EX, patience=1)
         yield
     finally:

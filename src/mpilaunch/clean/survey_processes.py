@@ -7,12 +7,12 @@ import re
 import select
 from typing import NamedTuple
 
-from mpilaunch import linux
 from mpilaunch.clean import kinds
 from mpilaunch.clean.census import Census
-from mpilaunch.facts import host, processes, rank, sockets
-from mpilaunch.facts.processes import Process
-from mpilaunch.record import Job
+from mpilaunch.facts import rank
+from mpilaunch.state.record import Job
+from mpilaunch.system import host, linux, processes, sockets
+from mpilaunch.system.processes import Process
 
 _CONNECT_SECONDS = 60  # a daemon that is younger may not have reached its launcher yet
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from mpilaunch import homes, linux, record
-from mpilaunch.cache import Cache
 from mpilaunch.clean import job, kinds, leftovers
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
-from mpilaunch.facts import sockets
-from mpilaunch.facts.host import Host
+from mpilaunch.state import record, state_dirs
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import linux, sockets
+from mpilaunch.system.host import Host
 
 _SECONDS = 1.0
 _FEW_SOCKETS = 500
@@ -18,7 +18,7 @@ _FEW_SOCKETS = 500
 
 def run(here: Host, known: Iterable[kinds.Segment]) -> list[Item]:
     remover = Remover(seconds=_SECONDS)
-    for held in record.each(homes.state_homes(here.uid), here.uid):
+    for held in record.each(state_dirs.state_homes(here.uid), here.uid):
         if not remover.within(1):
             break
         if held.take():

@@ -9,8 +9,8 @@ from mpilaunch import units
 from mpilaunch.clean import kinds
 from mpilaunch.clean.survey_files import Contents, Evidence
 from mpilaunch.clean.survey_processes import Suspect
-from mpilaunch.facts.host import Host
-from mpilaunch.record import Job
+from mpilaunch.state.record import Job
+from mpilaunch.system.host import Host
 
 # A file that nobody holds may be on its way to a reader, and a directory may still be being filled.
 SETTLING_SECONDS = 60

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mpilaunch import linux
+from mpilaunch.system import linux
 
 Entry = tuple[int, str, os.stat_result]  # a directory's descriptor, a name in it, and what that was
 _DIRECTORY = os.O_DIRECTORY | os.O_NOFOLLOW

@@ -8,9 +8,9 @@ from mpilaunch.clean.remove import Item
 from mpilaunch.cli import options, render
 from mpilaunch.cli.options import Option
 from mpilaunch.errors import Error
-from mpilaunch.facts import host
 from mpilaunch.profile import lookup
 from mpilaunch.run import summary
+from mpilaunch.system import host
 
 OPTIONS = (
     Option("--dry-run", "", "show the verdicts and change nothing"),

@@ -9,9 +9,9 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from mpilaunch import __version__, linux
+from mpilaunch import __version__
 from mpilaunch.errors import BAD_INPUT, NOT_FOUND, REFUSED, Error
-from mpilaunch.facts import processes
+from mpilaunch.system import linux, processes
 from mpilaunch.text import say, shell_line, suggestion
 
 COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm")

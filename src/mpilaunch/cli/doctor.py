@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from mpilaunch import units
 from mpilaunch.cli import options, render
-from mpilaunch.facts import host
-from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.topology import Device
 from mpilaunch.plan import places
 from mpilaunch.profile import lookup
 from mpilaunch.run import become, examination, summary
 from mpilaunch.run.examination import Examination
+from mpilaunch.system import host
+from mpilaunch.system.disks import SHM
 
 OPTIONS = (options.JSON, options.PROFILE, options.HELP)
 USAGE = f"""\

@@ -5,11 +5,11 @@ Whatever is wrong here, the command runs: without mpilaunch on this node it woul
 
 from __future__ import annotations
 
-from mpilaunch import marker
 from mpilaunch.errors import Error
 from mpilaunch.profile import travel
 from mpilaunch.run import become, launch
 from mpilaunch.run.request import Request
+from mpilaunch.state import marker
 from mpilaunch.text import say
 
 _PARAMETER_FLAGS = ("-mca", "--mca", "--prtemca")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from mpilaunch import __version__, marker, units
-from mpilaunch.cache import Cache
+from mpilaunch import __version__, units
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
@@ -11,6 +10,8 @@ from mpilaunch.profile import lookup
 from mpilaunch.profile.sources import Reading
 from mpilaunch.run import become, helpers, launch, report
 from mpilaunch.run.request import NORMAL, QUIET, VERBOSE, Request
+from mpilaunch.state import marker
+from mpilaunch.state.cache import Cache
 from mpilaunch.text import shell_line
 
 OPTIONS = (

@@ -6,8 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpilaunch import linux
-from mpilaunch.facts import cpus
+from mpilaunch.system import cpus, linux
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _DRIVER = "/proc/driver/nvidia/gpus"

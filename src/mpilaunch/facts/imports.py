@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mpilaunch.cache import Cache
-from mpilaunch.facts import files
 from mpilaunch.facts.targets import CERTAIN, POSSIBLE, UNUSED
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import files
 
 _INITIALISERS = ("mpi4py.MPI", "mpi4py.futures", "mpi4py.util", "horovod")
 _MAY_USE = ("mpi4py", "petsc4py", "dolfinx", "firedrake", "schwimmbad", "mpi4jax")

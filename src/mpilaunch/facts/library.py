@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mpilaunch import linux
-from mpilaunch.cache import Cache
-from mpilaunch.facts import files, mca
+from mpilaunch.facts import mca
 from mpilaunch.facts.targets import Target
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import files, linux
 
 PROBE = os.path.join(files.INJECTED, "probe.py")
 _TAG = "mpilaunch-probe "

@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mpilaunch.facts import files, host
 from mpilaunch.facts.command import Command, is_this_node
+from mpilaunch.system import files, host
 
 PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
 FILE = "openmpi-mca-params.conf"

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from mpilaunch import marker
-from mpilaunch.facts import host, launchers, targets
+from mpilaunch.facts import launchers, targets
 from mpilaunch.facts.command import Command
-from mpilaunch.facts.disks import Disk
-from mpilaunch.facts.host import Host
 from mpilaunch.facts.library import Library
 from mpilaunch.facts.mca import Parameter
 from mpilaunch.facts.rank import Place
 from mpilaunch.facts.slurm import Plugins
 from mpilaunch.facts.targets import CERTAIN, Target
+from mpilaunch.state import marker
+from mpilaunch.system import host
+from mpilaunch.system.disks import Disk
+from mpilaunch.system.host import Host
 
 if TYPE_CHECKING:
     from mpilaunch.facts.node import Node

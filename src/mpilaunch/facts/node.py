@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpilaunch import linux
-from mpilaunch.facts import cpus, devices, files, host, network, processes, slurm, waits
-from mpilaunch.facts.cpus import Cpus
+from mpilaunch.facts import devices, slurm
 from mpilaunch.facts.devices import Gpu
 from mpilaunch.facts.model import Facts
+from mpilaunch.system import cpus, files, host, linux, network, processes, waits
+from mpilaunch.system.cpus import Cpus
 
 TORCH_PORT = 29500
 _OTHER_SUBMITTERS = ("qsub", "bsub", "flux", "condor_submit", "oarsub", "llsubmit", "pjsub")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpilaunch.facts import processes
+from mpilaunch.system import processes
 
 
 class RankInfo(NamedTuple):

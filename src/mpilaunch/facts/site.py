@@ -9,8 +9,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch import linux
-from mpilaunch.facts import processes, sockets, waits
+from mpilaunch.system import linux, processes, sockets, waits
 
 _LOGIND = ("/usr/lib/systemd/logind.conf", "/etc/systemd/logind.conf")
 _GL_PLUGINS = ("/usr/lib*/hwloc/hwloc_gl.so", "/usr/lib/*/hwloc/hwloc_gl.so", "/usr/local/lib*/hwloc/hwloc_gl.so")

@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from mpilaunch.cache import Cache
-from mpilaunch.facts import files, library
+from mpilaunch.facts import library
 from mpilaunch.facts.command import Command
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import files
 
 _CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _CREDENTIALS = ("/run/munge/munge.socket.2", "/run/slurm/sack.socket")

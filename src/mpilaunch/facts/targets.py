@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpilaunch.cache import Cache
-from mpilaunch.facts import files
 from mpilaunch.facts.command import Command, Program, is_python
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import files
 
 CERTAIN, POSSIBLE, UNUSED = "certain", "possible", "unused"
 _PATH_FLAGS = "IEsSP"  # the interpreter's flags that change which mpi4py it finds

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from mpilaunch import linux
-from mpilaunch.facts import cpus, files, library
+from mpilaunch.facts import library
+from mpilaunch.system import cpus, files, linux
 
 SYSTEM_HWLOC = "libhwloc.so.15"
 _PCI_KINDS = {b"0x0302": "gpu", b"0x0300": "gpu", b"0x0380": "gpu", b"0x0200": "nic", b"0x0207": "nic"}

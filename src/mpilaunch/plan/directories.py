@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from mpilaunch import units
-from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.model import HOOK, Facts
 from mpilaunch.plan import mca, places
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules.finding import finding
+from mpilaunch.system.disks import SHM
 
 _SESSION = "orte_tmpdir_base"
 _BACKING_PARAMETERS = tuple(f"{user}_backing_directory" for user in ("btl_vader", "osc_sm", "osc_rdma", "osc_ucx"))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mpilaunch.facts.host import Host
 from mpilaunch.rules.finding import Finding
+from mpilaunch.system.host import Host
 
 
 class Change(NamedTuple):

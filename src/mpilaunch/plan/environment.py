@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from mpilaunch import marker
 from mpilaunch.facts.command import Command
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.rank import Place
 from mpilaunch.plan import ranks
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
+from mpilaunch.state import marker
 
 
 def begin(environ: dict[str, str], undone: marker.Replaced, place: Place, command: Command, profile: Profile) -> Plan:

@@ -5,12 +5,12 @@ A cluster job that falls back to TCP is far worse than a slow start, so any doub
 
 from __future__ import annotations
 
-from mpilaunch.facts import host
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.node import Node
 from mpilaunch.plan import mca
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
+from mpilaunch.system import host
 
 # By Open MPI's version. Other components give up at once without their hardware.
 _SLOW = {4: {"mtl": "^psm,psm2,ofi", "btl": "^ofi"}, 5: {"mtl": "^ofi", "btl": "^ofi"}}

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch.facts import files, host
 from mpilaunch.facts.command import Option
-from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.model import Facts
 from mpilaunch.plan import mca, places
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile import travel
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules.finding import finding
+from mpilaunch.system import files, host
+from mpilaunch.system.disks import SHM
 from mpilaunch.text import is_secret
 
 _PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-+,:@")

@@ -6,11 +6,12 @@ import os
 import re
 from collections.abc import Mapping
 
-from mpilaunch import homes, units
-from mpilaunch.facts.disks import SHM, Disk
+from mpilaunch import units
 from mpilaunch.facts.model import Facts
 from mpilaunch.plan.draft import Directory, Plan
 from mpilaunch.profile.model import Profile
+from mpilaunch.state import state_dirs
+from mpilaunch.system.disks import SHM, Disk
 
 CHOOSERS = ("TMPDIR", "TEMP", "TMP")
 
@@ -39,7 +40,7 @@ def wanted(profile: Profile, environ: Mapping[str, str]) -> list[str]:
         environ.get(chosen(environ), ""),
         *(expand(name, environ) for name in named),
         SHM,
-        *homes.STATE_BASES,
+        *state_dirs.STATE_BASES,
     ]
     return [path for path in dict.fromkeys(paths) if path]
 
@@ -78,7 +79,7 @@ def first_fit(
 
 def home(facts: Facts) -> str:
     """Where records and caches go; empty if there is no such place."""
-    disk, _ = first_fit({}, facts, list(homes.STATE_BASES), 2**16, local=True)
+    disk, _ = first_fit({}, facts, list(state_dirs.STATE_BASES), 2**16, local=True)
     return disk.home if disk and facts.host.supervised else ""
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts import files
 from mpilaunch.facts.model import Facts
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
+from mpilaunch.system import files
 
 ABORT = "MPILAUNCH_ABORT"
 STACK_SIGNAL = 61  # a real-time signal, far from those that libraries take

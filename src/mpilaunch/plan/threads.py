@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts.cpus import Cpus
 from mpilaunch.facts.model import Facts
 from mpilaunch.plan import mca
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules.finding import finding
+from mpilaunch.system.cpus import Cpus
 
 THREADS = "OMP_NUM_THREADS"
 _CHOICES = ("_NUM_THREADS", "set_num_threads", "threadpool_limits")  # in a variable's name, or in a script

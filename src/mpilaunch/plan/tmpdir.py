@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch import homes
-from mpilaunch.facts import host
-from mpilaunch.facts.disks import Disk
 from mpilaunch.facts.model import HOOK, Facts
 from mpilaunch.plan import places
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules.finding import finding
+from mpilaunch.state import state_dirs
+from mpilaunch.system import host
+from mpilaunch.system.disks import Disk
 
 _RAY_MAX_LENGTH = 39  # Ray adds up to 68 bytes, and a socket's path holds 107
 
@@ -94,7 +94,7 @@ def _link_base(plan: Plan, facts: Facts, limit: int, *, shared: bool) -> tuple[D
     size, here = facts.place.info.size, facts.place.info.local_size
     if shared and (host.spans_nodes(facts.environ) or (size and here and here < size)):
         return None, "the directory is shared, and other nodes may be told paths in it"
-    disk, _ = places.first_fit(plan.environ, facts, list(homes.STATE_BASES), 1, local=True)
+    disk, _ = places.first_fit(plan.environ, facts, list(state_dirs.STATE_BASES), 1, local=True)
     if not disk or len(os.fsencode(f"{disk.home}/{facts.job}.link")) > limit:
         return None, "there is no writable directory with a name short enough"
     return disk, ""

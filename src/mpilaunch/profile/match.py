@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from mpilaunch.facts import devices, host
+from mpilaunch.facts import devices
 from mpilaunch.profile.model import Setting
+from mpilaunch.system import host
 
 
 class Machine(NamedTuple):

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpilaunch.cache import Cache
 from mpilaunch.errors import Error
-from mpilaunch.facts import files
 from mpilaunch.profile.model import Setting
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import files
 
 ENDINGS = (".yaml", ".yml")
 SITE = "/etc/mpilaunch/site.yaml"

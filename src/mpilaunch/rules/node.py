@@ -6,11 +6,12 @@ import resource
 from collections.abc import Iterator, Mapping
 
 from mpilaunch import units
-from mpilaunch.facts import devices, host, targets
-from mpilaunch.facts.disks import SHM
+from mpilaunch.facts import devices, targets
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.node import Node
 from mpilaunch.rules.finding import Finding, finding
+from mpilaunch.system import host
+from mpilaunch.system.disks import SHM
 
 Found = Iterator[Finding]
 _FILES_PER_RANK = 4  # a launcher's pipes and socket

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mpilaunch import units
-from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.library import Library
 from mpilaunch.facts.model import Facts, Subject
 from mpilaunch.rules import pairing, startup
 from mpilaunch.rules.finding import Finding, finding
+from mpilaunch.system.disks import SHM
 
 # A program that names one of these may put right, before MPI_Init, what the trial ran into.
 _SELF_TUNING = ("OMPI_MCA_", "PMIX_MCA_", "HWLOC_", "UCX_", "FI_PROVIDER", "I_MPI_", "MPIR_CVAR_", "mpi4py.rc")

@@ -8,11 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch import linux, units
+from mpilaunch import units
 from mpilaunch.clean.remove import Item
 from mpilaunch.errors import REFUSED, TIME_LIMIT, Error
-from mpilaunch.facts import processes
-from mpilaunch.facts.disks import SHM
 from mpilaunch.facts.model import Facts
 from mpilaunch.plan.draft import Plan
 from mpilaunch.rules.finding import Finding, finding, weigh
@@ -21,6 +19,8 @@ from mpilaunch.run.prepare import Prepared
 from mpilaunch.run.request import Request
 from mpilaunch.run.supervisor import Supervisor
 from mpilaunch.run.vitals import Stall, Vitals
+from mpilaunch.system import linux, processes
+from mpilaunch.system.disks import SHM
 from mpilaunch.text import say
 
 

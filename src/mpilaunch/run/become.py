@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from mpilaunch.errors import NOT_EXECUTABLE, NOT_FOUND, Error
-from mpilaunch.facts import files, host
 from mpilaunch.plan.draft import Limit
+from mpilaunch.system import files, host
 
 
 class Signals(NamedTuple):

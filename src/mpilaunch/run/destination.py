@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
-from mpilaunch.facts import files
+from mpilaunch.system import files
 
 _DESCRIPTOR = r"(?:/dev|/proc/self)/fd/([0-9]{1,9})"
 

@@ -6,14 +6,14 @@ import os
 import re
 from collections.abc import Iterable
 
-from mpilaunch import marker
 from mpilaunch.clean import job, kinds
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_processes import Roots
-from mpilaunch.facts.processes import Process
 from mpilaunch.run import helpers, watcher
 from mpilaunch.run.prepare import Prepared
+from mpilaunch.state import marker
+from mpilaunch.system.processes import Process
 
 
 class Custody:

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mpilaunch import units
-from mpilaunch.cache import Cache
 from mpilaunch.clean import everything
 from mpilaunch.clean.remove import Item
-from mpilaunch.facts import files, library, node, site, topology
+from mpilaunch.facts import library, node, site, topology
 from mpilaunch.facts.library import Library
 from mpilaunch.facts.model import Facts
 from mpilaunch.facts.topology import Topology
@@ -21,6 +20,8 @@ from mpilaunch.rules import site as site_rules
 from mpilaunch.rules.finding import Finding
 from mpilaunch.run import inspection, launch, probe
 from mpilaunch.run.request import Request
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import files
 
 _PYTHONS = ("python", "python3")
 _LINKED_TO_MPI = ("ompi_info", "mpichversion")  # stand-ins for a compiled program

@@ -8,8 +8,7 @@ import signal
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from mpilaunch import linux
-from mpilaunch.facts import processes
+from mpilaunch.system import linux, processes
 
 ALL_SIGNALS = frozenset(range(1, signal.NSIG)) - {32, 33}  # glibc keeps two for itself
 

@@ -8,9 +8,8 @@ import signal
 import sys
 import warnings
 
-from mpilaunch import marker, record
 from mpilaunch.errors import REFUSED, Error
-from mpilaunch.facts import processes, rank
+from mpilaunch.facts import rank
 from mpilaunch.injected import sitecustomize
 from mpilaunch.plan import python
 from mpilaunch.plan.draft import Plan
@@ -18,6 +17,8 @@ from mpilaunch.profile import lookup
 from mpilaunch.run import become, launch, watcher
 from mpilaunch.run.prepare import Prepared
 from mpilaunch.run.request import Request
+from mpilaunch.state import marker, record
+from mpilaunch.system import processes
 
 _TOO_LATE = (
     "mpilaunch.sanitize() came after MPI_Init and changed nothing; call it before `from mpi4py import MPI`"

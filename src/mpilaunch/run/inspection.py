@@ -7,13 +7,15 @@ import pwd
 import sys
 from contextlib import suppress
 
-from mpilaunch import marker, record, text
-from mpilaunch.cache import Cache
-from mpilaunch.facts import command, disks, files, host, launchers, library, mca, rank, slurm, targets
-from mpilaunch.facts.host import Host
+from mpilaunch import text
+from mpilaunch.facts import command, launchers, library, mca, rank, slurm, targets
 from mpilaunch.facts.model import HOOK, Facts, Subject, position
 from mpilaunch.plan import environment, places
 from mpilaunch.profile.model import Profile
+from mpilaunch.state import marker, record
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import disks, files, host
+from mpilaunch.system.host import Host
 
 _ONE_LAUNCH_ONLY = (
     "_tmpdir_base",

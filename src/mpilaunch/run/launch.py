@@ -7,12 +7,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mpilaunch import homes
 from mpilaunch import plan as planning
-from mpilaunch.cache import Cache
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.errors import REFUSED, Error
-from mpilaunch.facts import host
 from mpilaunch.facts.model import Facts
 from mpilaunch.plan.draft import Plan
 from mpilaunch.profile.model import Profile
@@ -21,6 +18,9 @@ from mpilaunch.rules.finding import Finding
 from mpilaunch.run import attend, become, helpers, inspection, prepare, report, watcher
 from mpilaunch.run.prepare import Prepared
 from mpilaunch.run.request import QUIET, VERBOSE, Request
+from mpilaunch.state import state_dirs
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import host
 from mpilaunch.text import say
 
 
@@ -131,7 +131,7 @@ def _prepare(request: Request) -> tuple[Judged, Prepared | None]:
             if request.needs_parent:
                 raise Error("time limits, --fail-on-leak and --report need Linux, with /proc mounted")
             for directory in judged.plan.directories:
-                homes.make_private(directory.path)
+                state_dirs.make_private(directory.path)
             return judged, None
         except OSError as error:
             problem = f"cannot create {error.filename}: {error.strerror}"

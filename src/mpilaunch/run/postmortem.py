@@ -7,15 +7,16 @@ import signal
 import time
 from contextlib import suppress
 
-from mpilaunch import linux, units
+from mpilaunch import units
 from mpilaunch.clean import kinds, remove, survey_files
-from mpilaunch.facts import cgroups, processes, rank, waits
-from mpilaunch.facts.disks import SHM
-from mpilaunch.facts.processes import Process
+from mpilaunch.facts import rank
 from mpilaunch.plan.python import STACK_SIGNAL
 from mpilaunch.rules import logs
 from mpilaunch.rules.finding import Finding, finding
 from mpilaunch.run.vitals import Vitals
+from mpilaunch.system import cgroups, linux, processes, waits
+from mpilaunch.system.disks import SHM
+from mpilaunch.system.processes import Process
 
 _ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE)
 _FATAL = {

@@ -8,15 +8,15 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch import homes, linux
 from mpilaunch.clean import job, kinds
 from mpilaunch.clean.remove import Remover
-from mpilaunch.facts import host, processes
-from mpilaunch.facts.host import Host
 from mpilaunch.facts.model import HOOK, Facts
 from mpilaunch.plan.draft import Directory, Plan
 from mpilaunch.profile.model import Profile
-from mpilaunch.record import Launch, Record, Unreadable
+from mpilaunch.state import state_dirs
+from mpilaunch.state.record import Launch, Record, Unreadable
+from mpilaunch.system import host, linux, processes
+from mpilaunch.system.host import Host
 
 
 class Prepared(NamedTuple):
@@ -30,7 +30,7 @@ class Prepared(NamedTuple):
 def prepare(facts: Facts, plan: Plan, profile: Profile) -> Prepared:
     """Raises OSError with nothing of the job's own left behind."""
     if plan.home:
-        homes.make(plan.home)
+        state_dirs.make(plan.home)
     held = Record.join(plan.home, facts.job)
     prepared = Prepared(held, _describe(facts, plan, profile), facts.host, kinds.segments(profile), [])
     try:
@@ -85,9 +85,9 @@ def _describe(facts: Facts, plan: Plan, profile: Profile) -> Launch:
 
 def _create(directory: Directory, locks: list[int]) -> None:
     if directory.kind == "lasting":
-        homes.make_private(directory.path)
+        state_dirs.make_private(directory.path)
         return
-    homes.make(os.path.dirname(directory.path))
+    state_dirs.make(os.path.dirname(directory.path))
     if directory.target:
         try:
             os.symlink(directory.target, directory.path)
@@ -95,7 +95,7 @@ def _create(directory: Directory, locks: list[int]) -> None:
             if os.readlink(directory.path) != directory.target:  # another rank has another TMPDIR
                 raise
         return
-    homes.make_private(directory.path)
+    state_dirs.make_private(directory.path)
     # systemd-tmpfiles spares locked directories, which matters to a job that runs for weeks.
     locks.append(os.open(directory.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
     with suppress(OSError):  # not every shared file system has flock

@@ -12,19 +12,19 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from mpilaunch import linux
-from mpilaunch.cache import Cache
 from mpilaunch.clean import kinds, remove
 from mpilaunch.clean.census import Census
-from mpilaunch.facts import files, host, library, mca, processes, sockets, targets, waits
+from mpilaunch.facts import library, mca, targets
 from mpilaunch.facts.model import Facts, Subject
-from mpilaunch.facts.processes import Process
 from mpilaunch.plan import fabrics
 from mpilaunch.profile.model import Profile
 from mpilaunch.rules import catalogue, trial
 from mpilaunch.rules.finding import Finding
 from mpilaunch.rules.trial import Trial
 from mpilaunch.run import helpers
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import files, host, linux, processes, sockets, waits
+from mpilaunch.system.processes import Process
 
 Start = Callable[[list[str], dict[str, str]], int]  # runs a command under supervision
 

@@ -7,12 +7,14 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from mpilaunch import homes, linux, units
+from mpilaunch import units
 from mpilaunch.clean.remove import Item
 from mpilaunch.facts.model import Facts
 from mpilaunch.plan.draft import Plan
 from mpilaunch.rules.finding import Finding
 from mpilaunch.run.request import NORMAL, QUIET, VERBOSE
+from mpilaunch.state import state_dirs
+from mpilaunch.system import linux
 from mpilaunch.text import say, shell_line
 
 _SHOWN = {QUIET: ("error",), NORMAL: ("error", "warning"), VERBOSE: ("error", "warning", "info")}
@@ -54,7 +56,7 @@ def findings(found: Iterable[Finding], facts: Facts, home: str, verbosity: int, 
 
 def _once(shown: list[Finding], job_id: str, home: str) -> None:
     """The first rank on the node speaks, under the lock, so that no other can end the job before it has."""
-    homes.make(home)
+    state_dirs.make(home)
     fd = os.open(os.path.join(home, "said"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         linux.lock(fd, fcntl.LOCK_EX, patience=5)

@@ -13,10 +13,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from mpilaunch import linux
-from mpilaunch.facts import processes
 from mpilaunch.run import helpers, reprieve
 from mpilaunch.run.witness import Witness
+from mpilaunch.system import linux, processes
 
 _TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 

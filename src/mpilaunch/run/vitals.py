@@ -6,9 +6,9 @@ import os
 import time
 from contextlib import suppress
 
-from mpilaunch import linux
-from mpilaunch.facts import cgroups, launchers
-from mpilaunch.facts.processes import Process
+from mpilaunch.facts import launchers
+from mpilaunch.system import cgroups, linux
+from mpilaunch.system.processes import Process
 
 _FILL_RATE = 2**31  # bytes a second; a file system is looked at about as often as it could fill up
 _IDLE_SHARE = 0.02  # of one core

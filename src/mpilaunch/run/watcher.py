@@ -11,14 +11,13 @@ import signal
 import time
 from contextlib import suppress
 
-from mpilaunch import linux
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Remover
-from mpilaunch.facts import processes
-from mpilaunch.facts.processes import Process
-from mpilaunch.record import Unreadable
 from mpilaunch.run import helpers
 from mpilaunch.run.prepare import Prepared
+from mpilaunch.state.record import Unreadable
+from mpilaunch.system import linux, processes
+from mpilaunch.system.processes import Process
 
 _POLL_SECONDS = 0.25  # only where there is no pidfd
 _WATCHED = 32

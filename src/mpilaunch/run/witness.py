@@ -13,9 +13,9 @@ import select
 import signal
 from contextlib import suppress
 
-from mpilaunch import linux
 from mpilaunch.clean import kinds
 from mpilaunch.run import helpers
+from mpilaunch.system import linux
 
 # Slurm signals a job's processes one by one, so the witness may get its copy just after ours.
 _LAG_SECONDS = 0.02

@@ -11,15 +11,16 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from mpilaunch import homes, linux, marker, record, text
 from mpilaunch import plan as planning
+from mpilaunch import text
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.errors import Error
-from mpilaunch.facts import disks, host
 from mpilaunch.facts.model import HOOK
 from mpilaunch.profile.model import Profile
 from mpilaunch.run import inspection, prepare, report
+from mpilaunch.state import marker, record, state_dirs
+from mpilaunch.system import disks, host, linux
 
 _FORCED = {"tmpdir.mode": "private", "tmpdir.keep": "never", "verify.mode": "never", "cleanup.processes": "none"}
 
@@ -58,7 +59,7 @@ def task_prolog(environ: dict[str, str], profile: Profile, *, log_only: bool) ->
 def prolog(environ: Mapping[str, str], profile: Profile, remover: Remover) -> list[Item]:
     """Give the job the room that its user's dead jobs still take up."""
     uid, here = int(_number(environ, "SLURM_JOB_UID")), host.gather()
-    for held in record.each(homes.state_homes(uid, thorough=True), uid):
+    for held in record.each(state_dirs.state_homes(uid, thorough=True), uid):
         if held.take():
             job.finish(held, remover, here, kinds.segments(profile))
     return remover.items
@@ -71,10 +72,10 @@ def epilog(environ: Mapping[str, str], profile: Profile, remover: Remover) -> li
     own = (_job_id(number), _job_id(leader, shared=True))
     known = kinds.segments(profile)
     # Launches inside the job first: Slurm may have killed them together with their watchers.
-    for held in record.each(homes.state_homes(uid, thorough=True), uid):
+    for held in record.each(state_dirs.state_homes(uid, thorough=True), uid):
         if held.id not in own and _belongs(held, (number, leader)) and held.take():
             job.finish(held, remover, here, known)
-    for held in record.each(homes.state_homes(uid, thorough=True), uid):
+    for held in record.each(state_dirs.state_homes(uid, thorough=True), uid):
         if held.id in own and held.take():
             job.finish(held, remover, here, known, is_over=True)
             if not remover.dry_run and os.path.lexists(held.path):

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 
 import mpilaunch
 from mpilaunch.errors import Error
-from mpilaunch.facts import files, library, slurm
+from mpilaunch.facts import library, slurm
+from mpilaunch.system import files
 
 SETTINGS = {"prolog": "Prolog", "task-prolog": "TaskProlog", "epilog": "Epilog"}
 SECONDS = {"prolog": 20, "task-prolog": 10, "epilog": 120}

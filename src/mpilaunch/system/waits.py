@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch import linux
-from mpilaunch.facts import processes
-from mpilaunch.facts.processes import Process
+from mpilaunch.system import linux, processes
+from mpilaunch.system.processes import Process
 
 _ON_FILES = ("read", "write", "pipe", "sock", "sk_wait", "unix_", "inet_", "locks_", "flock", "wait_woken")
 

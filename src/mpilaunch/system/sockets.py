@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mpilaunch import linux
-from mpilaunch.facts import processes
+from mpilaunch.system import linux, processes
 
 ESTABLISHED, CLOSE_WAIT, LISTEN = 1, 8, 10
 X_PORTS = range(6000, 6010)  # what hwloc's gl component tries

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch import linux
+from mpilaunch.system import linux
 
 _BRIDGES = ("docker", "virbr", "podman", "cni", "lxcbr", "lxdbr")  # these have the same address on every host
 _RESOLVER_SECONDS = 3

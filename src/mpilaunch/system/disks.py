@@ -9,8 +9,8 @@ import stat
 import time
 from typing import NamedTuple
 
-from mpilaunch import homes, linux
-from mpilaunch.facts import processes
+from mpilaunch.state import state_dirs
+from mpilaunch.system import linux, processes
 
 SHM = "/dev/shm"
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
@@ -77,7 +77,7 @@ def gather(path: str, table: list[Mount], *, contested: bool = False) -> Disk:
         if not stat.S_ISDIR(found.st_mode):
             raise NotADirectoryError(errno.ENOTDIR, "not a directory")
         shared = mount_of(nearest, table).shared
-        disk = Disk(path, missing, "", 0, shared, found.st_uid, homes.choose(path, contested=contested))
+        disk = Disk(path, missing, "", 0, shared, found.st_uid, state_dirs.choose(path, contested=contested))
         space = os.statvfs(nearest)
     except OSError as error:
         return Disk(path, problem=_reason(error))

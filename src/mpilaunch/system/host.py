@@ -10,9 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch import linux
 from mpilaunch.errors import Error
-from mpilaunch.facts import processes
+from mpilaunch.system import linux, processes
 
 ALLOCATION_IDS = ("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "JOB_ID")
 PARTITION = "SLURM_JOB_PARTITION"

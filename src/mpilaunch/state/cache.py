@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from mpilaunch import homes, linux, text
+from mpilaunch import text
+from mpilaunch.state import state_dirs
+from mpilaunch.system import linux
 
 _ENTRIES = 200
 _BRIEFLY = 60
@@ -31,13 +33,13 @@ class Cache:
     @classmethod
     def existing(cls, *, writable: bool = True) -> Cache:
         """For use before a launch has judged the disks. Until one has made a home, it keeps nothing."""
-        return cls("".join(homes.state_homes(os.geteuid())[:1]), writable=writable)
+        return cls("".join(state_dirs.state_homes(os.geteuid())[:1]), writable=writable)
 
     def _path(self, key: object) -> str:
         return f"{self._home}/cache/{text.digest(json.dumps(key))}"
 
     def get(self, key: object) -> Any:
-        if not homes.is_home(self._home, os.geteuid()):
+        if not state_dirs.is_home(self._home, os.geteuid()):
             return None
         with suppress(KeyError, TypeError, ValueError):
             entry = json.loads(linux.read(self._path(key)))
@@ -84,8 +86,8 @@ class Cache:
 
     def _open(self) -> bool:
         if self._writable:
-            homes.make(self._home)
-            homes.make_private(f"{self._home}/cache")
+            state_dirs.make(self._home)
+            state_dirs.make_private(f"{self._home}/cache")
         return self._writable
 
     def _prune(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch import linux
+from mpilaunch.system import linux
 
 _ROOT = "/sys/fs/cgroup"
 

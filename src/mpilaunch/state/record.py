@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from mpilaunch import homes, linux, marker
+from mpilaunch.state import marker, state_dirs
+from mpilaunch.system import linux
 
 VERSION = 1
 RUNNING = ".job"
@@ -72,7 +73,7 @@ class Job(NamedTuple):
             for path in paths
             if os.path.isabs(path)
             and os.path.basename(path) in names
-            and homes.is_home(os.path.dirname(path), self.uid)
+            and state_dirs.is_home(os.path.dirname(path), self.uid)
         ]
 
 
@@ -200,7 +201,7 @@ def each(directories: list[str], uid: int, suffixes: tuple[str, ...] = (RUNNING,
 
 def find(job_id: str) -> Job | None:
     """This user's job of that id on this node, if it has not been cleaned up."""
-    for home in homes.state_homes(os.geteuid()):
+    for home in state_dirs.state_homes(os.geteuid()):
         record = Record.open(os.path.join(home, job_id + RUNNING), os.geteuid())
         if record:
             try:

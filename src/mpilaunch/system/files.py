@@ -7,7 +7,7 @@ import stat
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from mpilaunch import linux
+from mpilaunch.system import linux
 
 # Files that the job's own Python runs.
 INJECTED = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "injected")

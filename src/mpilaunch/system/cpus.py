@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch import linux
-from mpilaunch.facts import cgroups
+from mpilaunch.system import cgroups, linux
 
 SYSFS = "/sys/devices/system/cpu"
 

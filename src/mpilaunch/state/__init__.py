@@ -1,0 +1,1 @@
+"""What mpilaunch stores: job records, the cache, and the marker in a job's environment."""
