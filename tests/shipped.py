@@ -5,8 +5,8 @@ import re
 from string import Template
 
 from mpilaunch.cli import dispatch, profile
+from mpilaunch.model.catalogue import RULES
 from mpilaunch.profile.schema import KEYS
-from mpilaunch.rules.catalogue import RULES
 from mpilaunch.slurm.install import SETTINGS
 
 COMMANDS = {name: importlib.import_module(f"mpilaunch.cli.{name}") for name in dispatch.COMMANDS}

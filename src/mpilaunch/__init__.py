@@ -9,7 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from os import PathLike
 
-    from mpilaunch.facts.rank import RankInfo
+    from mpilaunch.inspection.rank import RankInfo
 
 __version__ = "0.1.0"
 __all__ = ["Error", "rank_info", "sanitize"]
@@ -22,7 +22,7 @@ def rank_info() -> RankInfo:
     """
     import os
 
-    from mpilaunch.facts import rank
+    from mpilaunch.inspection import rank
 
     return rank.locate(os.environ).info
 

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from mpilaunch.facts import command, imports, launchers, rank
+from mpilaunch.inspection import command, imports, launchers, rank
 from mpilaunch.plan import hwloc
 from mpilaunch.state.cache import Cache
 

@@ -5,11 +5,11 @@ import resource
 
 import pytest
 
-from mpilaunch.facts import command, devices, launchers
-from mpilaunch.facts.devices import Gpu
-from mpilaunch.facts.model import Facts
-from mpilaunch.facts.node import Node, Port
-from mpilaunch.facts.rank import Place
+from mpilaunch.inspection import command, devices, launchers
+from mpilaunch.inspection.devices import Gpu
+from mpilaunch.inspection.node import Node, Port
+from mpilaunch.inspection.rank import Place
+from mpilaunch.model.facts import Facts
 from mpilaunch.plan import gpus, threads
 from mpilaunch.rules import node
 from mpilaunch.system import cpus

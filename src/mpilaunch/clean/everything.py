@@ -14,8 +14,8 @@ from mpilaunch.clean import job, kinds, leftovers, survey_files, verdict
 from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Surveyor
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import places
-from mpilaunch.profile.model import Profile
 from mpilaunch.state import marker, record, state_dirs
 from mpilaunch.system import disks, linux
 from mpilaunch.system.host import Host

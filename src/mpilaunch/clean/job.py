@@ -14,7 +14,7 @@ from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
-from mpilaunch.facts.model import HOOK
+from mpilaunch.model.facts import HOOK
 from mpilaunch.state import record
 from mpilaunch.state.record import Job, Launch, Record
 from mpilaunch.system import disks, processes

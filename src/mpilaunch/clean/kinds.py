@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from mpilaunch.profile.model import Profile
+from mpilaunch.model.profile import Profile
 
 HELD, OWNED, NEVER = "held", "owned", "never"
 

@@ -13,7 +13,7 @@ import psutil
 
 from mpilaunch.clean import kinds, survey_files, survey_processes, verdict
 from mpilaunch.clean.census import Census
-from mpilaunch.facts import rank
+from mpilaunch.inspection import rank
 from mpilaunch.state import record, state_dirs
 from mpilaunch.system import disks, processes, sockets, waits
 from mpilaunch.system.host import Host

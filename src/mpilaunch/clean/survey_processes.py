@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mpilaunch.clean import kinds
 from mpilaunch.clean.census import Census
-from mpilaunch.facts import rank
+from mpilaunch.inspection import rank
 from mpilaunch.state.record import Job
 from mpilaunch.system import host, linux, processes, sockets
 from mpilaunch.system.processes import Process

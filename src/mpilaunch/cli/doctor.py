@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mpilaunch import units
 from mpilaunch.cli import options, render
-from mpilaunch.facts.topology import Device
+from mpilaunch.inspection.topology import Device
 from mpilaunch.plan import places
 from mpilaunch.profile import lookup
 from mpilaunch.run import become, examination, summary

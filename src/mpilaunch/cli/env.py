@@ -11,8 +11,8 @@ from mpilaunch import plan as planning
 from mpilaunch.cli import options, render
 from mpilaunch.cli.options import Option
 from mpilaunch.errors import Error
+from mpilaunch.inspection import gather
 from mpilaunch.profile import lookup
-from mpilaunch.run import inspection
 from mpilaunch.text import say
 
 OPTIONS = (options.PROFILE, Option("--format", "sh|csh|json", "the language to print (default: sh)"), options.HELP)
@@ -38,7 +38,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         raise Error(f"--format: '{language}' is not one of sh, csh, json")
     profile = lookup.load(given.last("--profile"), environ)
     say(*(line for each in profile.findings for line in each.lines()))
-    variables = planning.portable(inspection.gather(["sh"], environ, profile, dry_run=True), profile)
+    variables = planning.portable(gather.facts(["sh"], environ, profile, dry_run=True), profile)
     if language == "json":
         render.document(profile=profile.name, variables=variables)
         return 0

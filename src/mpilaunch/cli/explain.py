@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from mpilaunch import units
 from mpilaunch.cli import options, render
 from mpilaunch.errors import Error
+from mpilaunch.model.catalogue import RULES
 from mpilaunch.rules import logs
-from mpilaunch.rules.catalogue import RULES
 from mpilaunch.text import say, suggestion
 
 OPTIONS = (options.JSON, options.HELP)

@@ -6,9 +6,9 @@ Whatever is wrong here, the command runs: without mpilaunch on this node it woul
 from __future__ import annotations
 
 from mpilaunch.errors import Error
+from mpilaunch.model.request import Request
 from mpilaunch.profile import travel
 from mpilaunch.run import become, launch
-from mpilaunch.run.request import Request
 from mpilaunch.state import marker
 from mpilaunch.text import say
 

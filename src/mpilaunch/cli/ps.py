@@ -5,8 +5,8 @@ from __future__ import annotations
 from mpilaunch import units
 from mpilaunch.clean import kinds, overview
 from mpilaunch.cli import options, render
+from mpilaunch.model.finding import finding
 from mpilaunch.profile import lookup
-from mpilaunch.rules.finding import finding
 from mpilaunch.system import host
 
 OPTIONS = (options.JSON, options.PROFILE, options.HELP)

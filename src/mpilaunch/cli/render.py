@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-from mpilaunch.rules.finding import Finding
+from mpilaunch.model.finding import Finding
 from mpilaunch.text import printable
 
 _COLOURS = {"error": "1;31", "warning": "33", "info": "36"}

@@ -6,10 +6,10 @@ from mpilaunch import __version__, units
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
+from mpilaunch.model.request import NORMAL, QUIET, VERBOSE, Request
 from mpilaunch.profile import lookup
 from mpilaunch.profile.sources import Reading
 from mpilaunch.run import become, helpers, launch, report
-from mpilaunch.run.request import NORMAL, QUIET, VERBOSE, Request
 from mpilaunch.state import marker
 from mpilaunch.state.cache import Cache
 from mpilaunch.text import shell_line

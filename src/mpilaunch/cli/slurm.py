@@ -13,8 +13,8 @@ from mpilaunch.clean.remove import Remover
 from mpilaunch.cli import options, render
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import Error
+from mpilaunch.model.profile import Profile
 from mpilaunch.profile import lookup, sources
-from mpilaunch.profile.model import Profile
 from mpilaunch.slurm import hooks, install
 from mpilaunch.system import host
 from mpilaunch.text import printable

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts.model import Facts
-from mpilaunch.facts.rank import Place
+from mpilaunch.inspection.rank import Place
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import directories, environment, hwloc, limits, mca, places, python, ranks, tmpdir
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
 
 
 def make(facts: Facts, profile: Profile) -> Plan:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from mpilaunch import units
-from mpilaunch.facts.model import HOOK, Facts
+from mpilaunch.model.facts import HOOK, Facts
+from mpilaunch.model.finding import finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import mca, places
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
-from mpilaunch.rules.finding import finding
 from mpilaunch.system.disks import SHM
 
 _SESSION = "orte_tmpdir_base"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts.command import Command
-from mpilaunch.facts.model import Facts
-from mpilaunch.facts.rank import Place
+from mpilaunch.inspection.command import Command
+from mpilaunch.inspection.rank import Place
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import ranks
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
 from mpilaunch.state import marker
 
 

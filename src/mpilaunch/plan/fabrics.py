@@ -5,11 +5,11 @@ A cluster job that falls back to TCP is far worse than a slow start, so any doub
 
 from __future__ import annotations
 
-from mpilaunch.facts.model import Facts
-from mpilaunch.facts.node import Node
+from mpilaunch.inspection.node import Node
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import mca
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
 from mpilaunch.system import host
 
 # By Open MPI's version. Other components give up at once without their hardware.

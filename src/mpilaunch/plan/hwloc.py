@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from mpilaunch.facts.model import Facts
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 
 COMPONENTS = "HWLOC_COMPONENTS"
 # hwloc 2 ignores these once HWLOC_COMPONENTS is set, unless it names their component. In hwloc's own order.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from resource import RLIM_INFINITY
 
-from mpilaunch.facts.model import Facts
-from mpilaunch.plan.draft import Limit, Plan
-from mpilaunch.profile.model import Profile
-from mpilaunch.rules.catalogue import RULES
-from mpilaunch.rules.finding import finding
+from mpilaunch.model.catalogue import RULES
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import finding
+from mpilaunch.model.plan import Limit, Plan
+from mpilaunch.model.profile import Profile
 
 # Programs that close every possible descriptor stall for minutes under a limit near 2**30.
 _MAXIMA = {"nofile": 2**20}

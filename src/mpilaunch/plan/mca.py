@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts.mca import PREFIXES
-from mpilaunch.facts.model import Facts
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
+from mpilaunch.inspection.mca import PREFIXES
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 
 _OMPI, _PRTE = PREFIXES
 # How a name begins in version 4 and in version 5, and which variable prefix version 5 reads it under.

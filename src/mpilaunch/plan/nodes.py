@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch.facts.command import Option
-from mpilaunch.facts.model import Facts
+from mpilaunch.inspection.command import Option
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import mca, places
-from mpilaunch.plan.draft import Plan
 from mpilaunch.profile import travel
-from mpilaunch.profile.model import Profile
-from mpilaunch.rules.finding import finding
 from mpilaunch.system import files, host
 from mpilaunch.system.disks import SHM
 from mpilaunch.text import is_secret

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 
 from mpilaunch import units
-from mpilaunch.facts.model import Facts
-from mpilaunch.plan.draft import Directory, Plan
-from mpilaunch.profile.model import Profile
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Directory, Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.state import state_dirs
 from mpilaunch.system.disks import SHM, Disk
 

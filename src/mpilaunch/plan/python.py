@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts.model import Facts
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.system import files
 
 ABORT = "MPILAUNCH_ABORT"

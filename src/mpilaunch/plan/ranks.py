@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts import targets
-from mpilaunch.facts.command import Command
-from mpilaunch.facts.model import Facts
-from mpilaunch.facts.rank import Place
+from mpilaunch.inspection import targets
+from mpilaunch.inspection.command import Command
+from mpilaunch.inspection.rank import Place
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import mca
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
 from mpilaunch.rules import pairing
-from mpilaunch.rules.finding import finding
 
 ROOT_CONSENT = ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM")
 

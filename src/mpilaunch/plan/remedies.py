@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts import devices
-from mpilaunch.facts.model import Facts
-from mpilaunch.facts.node import TORCH_PORT, Node
+from mpilaunch.inspection import devices
+from mpilaunch.inspection.node import TORCH_PORT, Node
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import fabrics, mca, threads
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
 
 
 def apply(plan: Plan, facts: Facts, node: Node, profile: Profile) -> None:

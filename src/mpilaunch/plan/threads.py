@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from mpilaunch.facts.model import Facts
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import mca
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
-from mpilaunch.rules.finding import finding
 from mpilaunch.system.cpus import Cpus
 
 THREADS = "OMP_NUM_THREADS"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch.facts.model import HOOK, Facts
+from mpilaunch.model.facts import HOOK, Facts
+from mpilaunch.model.finding import finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import places
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
-from mpilaunch.rules.finding import finding
 from mpilaunch.state import state_dirs
 from mpilaunch.system import host
 from mpilaunch.system.disks import Disk

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Mapping
 
 from mpilaunch.errors import Error
+from mpilaunch.model.profile import Profile, Setting
 from mpilaunch.profile import schema, sources
-from mpilaunch.profile.model import Profile, Setting
 from mpilaunch.profile.sources import Reading, is_built_in
 from mpilaunch.system import files
 from mpilaunch.text import suggestion

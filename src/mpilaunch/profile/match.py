@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from mpilaunch.facts import devices
-from mpilaunch.profile.model import Setting
+from mpilaunch.inspection import devices
+from mpilaunch.model.profile import Setting
 from mpilaunch.system import host
 
 

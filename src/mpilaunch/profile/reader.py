@@ -11,8 +11,8 @@ from collections.abc import Iterator
 import yaml
 
 from mpilaunch.errors import Error
+from mpilaunch.model.profile import Setting
 from mpilaunch.profile import schema
-from mpilaunch.profile.model import Setting
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_DEPTH = 16

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from mpilaunch.facts import launchers
+from mpilaunch.inspection import launchers
+from mpilaunch.model import catalogue
 from mpilaunch.profile import values
 from mpilaunch.profile.values import BOOLEAN, DURATION, NUMBER, PATH, SIZE, TEXT, Kind, choice
-from mpilaunch.rules import catalogue
 from mpilaunch.system import host
 from mpilaunch.text import suggestion
 

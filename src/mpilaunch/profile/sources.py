@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mpilaunch.errors import Error
-from mpilaunch.profile.model import Setting
+from mpilaunch.model.profile import Setting
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 

@@ -7,7 +7,7 @@ import zlib
 from typing import Any
 
 from mpilaunch.errors import Error
-from mpilaunch.profile.model import Profile, Setting
+from mpilaunch.model.profile import Profile, Setting
 
 RANK, DAEMON = "rank", "daemon"
 

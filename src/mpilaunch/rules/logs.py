@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from mpilaunch.rules.catalogue import RULES
-from mpilaunch.rules.finding import Finding, finding
+from mpilaunch.model.catalogue import RULES
+from mpilaunch.model.finding import Finding, finding
 
 BLOCK = 2**17
 _OVERLAP = 2**12

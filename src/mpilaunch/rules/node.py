@@ -6,10 +6,10 @@ import resource
 from collections.abc import Iterator, Mapping
 
 from mpilaunch import units
-from mpilaunch.facts import devices, targets
-from mpilaunch.facts.model import Facts
-from mpilaunch.facts.node import Node
-from mpilaunch.rules.finding import Finding, finding
+from mpilaunch.inspection import devices, targets
+from mpilaunch.inspection.node import Node
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding, finding
 from mpilaunch.system import host
 from mpilaunch.system.disks import SHM
 

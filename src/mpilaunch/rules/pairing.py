@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from mpilaunch.facts.library import Library
+from mpilaunch.inspection.library import Library
 
 # vendor: the launchers and srun plugins that work with a plain build, the plugin to prefer first.
 _WORKS = {

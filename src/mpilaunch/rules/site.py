@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from mpilaunch.facts.node import Node
 from mpilaunch.facts.site import Site
-from mpilaunch.facts.topology import Topology
-from mpilaunch.rules.finding import Finding, finding
+from mpilaunch.inspection.node import Node
+from mpilaunch.inspection.topology import Topology
+from mpilaunch.model.finding import Finding, finding
 
 
 def check(site: Site, node: Node, topology: Topology, environ: Mapping[str, str]) -> Iterator[Finding]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from mpilaunch.facts.library import Library
-from mpilaunch.facts.model import Facts, Subject
-from mpilaunch.facts.targets import CERTAIN, UNUSED
+from mpilaunch.inspection.library import Library
+from mpilaunch.inspection.targets import CERTAIN, UNUSED
+from mpilaunch.model.facts import Facts, Subject
+from mpilaunch.model.finding import Finding, finding
 from mpilaunch.rules import pairing
-from mpilaunch.rules.finding import Finding, finding
 from mpilaunch.text import shell_line
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mpilaunch import units
-from mpilaunch.facts.library import Library
-from mpilaunch.facts.model import Facts, Subject
+from mpilaunch.inspection.library import Library
+from mpilaunch.model.facts import Facts, Subject
+from mpilaunch.model.finding import Finding, finding
 from mpilaunch.rules import pairing, startup
-from mpilaunch.rules.finding import Finding, finding
 from mpilaunch.system.disks import SHM
 
 # A program that names one of these may put right, before MPI_Init, what the trial ran into.

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from mpilaunch import units
 from mpilaunch.clean.remove import Item
 from mpilaunch.errors import REFUSED, TIME_LIMIT, Error
-from mpilaunch.facts.model import Facts
-from mpilaunch.plan.draft import Plan
-from mpilaunch.rules.finding import Finding, finding, weigh
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding, finding, weigh
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.request import Request
 from mpilaunch.run import become, ending, helpers, report
 from mpilaunch.run.prepare import Prepared
-from mpilaunch.run.request import Request
 from mpilaunch.run.supervisor import Supervisor
 from mpilaunch.run.vitals import Stall, Vitals
 from mpilaunch.system import linux, processes

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from mpilaunch.errors import NOT_EXECUTABLE, NOT_FOUND, Error
-from mpilaunch.plan.draft import Limit
+from mpilaunch.model.plan import Limit
 from mpilaunch.system import files, host
 
 

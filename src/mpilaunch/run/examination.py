@@ -9,17 +9,19 @@ from typing import NamedTuple
 from mpilaunch import units
 from mpilaunch.clean import everything
 from mpilaunch.clean.remove import Item
-from mpilaunch.facts import library, node, site, topology
-from mpilaunch.facts.library import Library
-from mpilaunch.facts.model import Facts
-from mpilaunch.facts.topology import Topology
-from mpilaunch.profile.model import Profile
-from mpilaunch.rules import finding, trial
+from mpilaunch.facts import site
+from mpilaunch.inspection import gather, library, node, topology
+from mpilaunch.inspection.library import Library
+from mpilaunch.inspection.topology import Topology
+from mpilaunch.model import finding
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Request
 from mpilaunch.rules import node as node_rules
 from mpilaunch.rules import site as site_rules
-from mpilaunch.rules.finding import Finding
-from mpilaunch.run import inspection, launch, probe
-from mpilaunch.run.request import Request
+from mpilaunch.rules import trial
+from mpilaunch.run import launch, probe
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 
@@ -75,7 +77,7 @@ def _stand_in(environ: dict[str, str], profile: Profile) -> list[str]:
     beside = os.path.dirname(files.which("mpirun", environ))
     compiled = [[path] for name in _LINKED_TO_MPI if beside and os.path.isfile(path := f"{beside}/{name}")]
     for argv in [[python, "-c", "from mpi4py import MPI"]] * bool(python) + compiled:
-        if _library(inspection.gather(argv, environ, profile, dry_run=True), environ, profile):
+        if _library(gather.facts(argv, environ, profile, dry_run=True), environ, profile):
             return argv
     return ["/bin/true"]
 

@@ -9,14 +9,14 @@ import sys
 import warnings
 
 from mpilaunch.errors import REFUSED, Error
-from mpilaunch.facts import rank
 from mpilaunch.injected import sitecustomize
+from mpilaunch.inspection import rank
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.request import Request
 from mpilaunch.plan import python
-from mpilaunch.plan.draft import Plan
 from mpilaunch.profile import lookup
 from mpilaunch.run import become, launch, watcher
 from mpilaunch.run.prepare import Prepared
-from mpilaunch.run.request import Request
 from mpilaunch.state import marker, record
 from mpilaunch.system import processes
 

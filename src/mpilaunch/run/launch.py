@@ -10,14 +10,16 @@ from typing import NamedTuple
 from mpilaunch import plan as planning
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.errors import REFUSED, Error
-from mpilaunch.facts.model import Facts
-from mpilaunch.plan.draft import Plan
-from mpilaunch.profile.model import Profile
-from mpilaunch.rules import finding, startup
-from mpilaunch.rules.finding import Finding
-from mpilaunch.run import attend, become, helpers, inspection, prepare, report, watcher
+from mpilaunch.inspection import gather
+from mpilaunch.model import finding
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import QUIET, VERBOSE, Request
+from mpilaunch.rules import startup
+from mpilaunch.run import attend, become, helpers, prepare, report, watcher
 from mpilaunch.run.prepare import Prepared
-from mpilaunch.run.request import QUIET, VERBOSE, Request
 from mpilaunch.state import state_dirs
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import host
@@ -37,7 +39,7 @@ class Judged(NamedTuple):
 def judge(request: Request, *, contested: bool = False, dry_run: bool = False) -> Judged:
     """A dry run changes nothing, and so cannot try MPI's start-up."""
     profile = request.profile
-    facts = inspection.gather(
+    facts = gather.facts(
         request.argv,
         request.environ,
         profile,

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from mpilaunch import units
 from mpilaunch.clean import kinds, remove, survey_files
-from mpilaunch.facts import rank
+from mpilaunch.inspection import rank
+from mpilaunch.model.finding import Finding, finding
 from mpilaunch.plan.python import STACK_SIGNAL
 from mpilaunch.rules import logs
-from mpilaunch.rules.finding import Finding, finding
 from mpilaunch.run.vitals import Vitals
 from mpilaunch.system import cgroups, linux, processes, waits
 from mpilaunch.system.disks import SHM

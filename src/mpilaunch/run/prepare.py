@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from mpilaunch.clean import job, kinds
 from mpilaunch.clean.remove import Remover
-from mpilaunch.facts.model import HOOK, Facts
-from mpilaunch.plan.draft import Directory, Plan
-from mpilaunch.profile.model import Profile
+from mpilaunch.model.facts import HOOK, Facts
+from mpilaunch.model.plan import Directory, Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.state import state_dirs
 from mpilaunch.state.record import Launch, Record, Unreadable
 from mpilaunch.system import host, linux, processes

@@ -14,12 +14,13 @@ from collections.abc import Callable, Iterator, Mapping
 
 from mpilaunch.clean import kinds, remove
 from mpilaunch.clean.census import Census
-from mpilaunch.facts import library, mca, targets
-from mpilaunch.facts.model import Facts, Subject
+from mpilaunch.inspection import library, mca, targets
+from mpilaunch.model import catalogue
+from mpilaunch.model.facts import Facts, Subject
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import fabrics
-from mpilaunch.profile.model import Profile
-from mpilaunch.rules import catalogue, trial
-from mpilaunch.rules.finding import Finding
+from mpilaunch.rules import trial
 from mpilaunch.rules.trial import Trial
 from mpilaunch.run import helpers
 from mpilaunch.state.cache import Cache

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from mpilaunch import units
 from mpilaunch.clean.remove import Item
-from mpilaunch.facts.model import Facts
-from mpilaunch.plan.draft import Plan
-from mpilaunch.rules.finding import Finding
-from mpilaunch.run.request import NORMAL, QUIET, VERBOSE
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.request import NORMAL, QUIET, VERBOSE
 from mpilaunch.state import state_dirs
 from mpilaunch.system import linux
 from mpilaunch.text import say, shell_line

@@ -9,7 +9,7 @@ import signal
 
 from mpilaunch.clean import kinds, remove
 from mpilaunch.clean.census import Census
-from mpilaunch.facts import rank
+from mpilaunch.inspection import rank
 
 
 def warn_ranks(command: int) -> bool:

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mpilaunch.clean.remove import Item
-from mpilaunch.facts.model import Facts
-from mpilaunch.plan.draft import Plan
-from mpilaunch.rules.finding import Finding
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.plan import Plan
 from mpilaunch.run import destination
 from mpilaunch.text import is_secret, say
 

@@ -6,7 +6,7 @@ import os
 import time
 from contextlib import suppress
 
-from mpilaunch.facts import launchers
+from mpilaunch.inspection import launchers
 from mpilaunch.system import cgroups, linux
 from mpilaunch.system.processes import Process
 

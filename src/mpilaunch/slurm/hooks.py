@@ -16,9 +16,10 @@ from mpilaunch import text
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.errors import Error
-from mpilaunch.facts.model import HOOK
-from mpilaunch.profile.model import Profile
-from mpilaunch.run import inspection, prepare, report
+from mpilaunch.inspection import gather
+from mpilaunch.model.facts import HOOK
+from mpilaunch.model.profile import Profile
+from mpilaunch.run import prepare, report
 from mpilaunch.state import marker, record, state_dirs
 from mpilaunch.system import disks, host, linux
 
@@ -40,7 +41,7 @@ def task_prolog(environ: dict[str, str], profile: Profile, *, log_only: bool) ->
     is_part = "SLURM_HET_SIZE" in environ
     job_id = _job_id(component[1].decode()) if is_part and component else _job_id(number, shared=is_part)
     profile = profile.changed(_FORCED, "Slurm hook")
-    facts = inspection.gather(["task"], environ, profile, role=HOOK, job=job_id)
+    facts = gather.facts(["task"], environ, profile, role=HOOK, job=job_id)
     plan = planning.make(facts, profile)
     log = [line for each in plan.findings if each.severity != "info" for line in each.lines()]
     if log_only:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import mpilaunch
 from mpilaunch.errors import Error
-from mpilaunch.facts import library, slurm
+from mpilaunch.inspection import library, slurm
 from mpilaunch.system import files
 
 SETTINGS = {"prolog": "Prolog", "task-prolog": "TaskProlog", "epilog": "Epilog"}

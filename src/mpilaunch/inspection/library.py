@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mpilaunch.facts import mca
-from mpilaunch.facts.targets import Target
+from mpilaunch.inspection import mca
+from mpilaunch.inspection.targets import Target
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files, linux
 

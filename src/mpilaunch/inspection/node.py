@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpilaunch.facts import devices, slurm
-from mpilaunch.facts.devices import Gpu
-from mpilaunch.facts.model import Facts
+from mpilaunch.inspection import devices, slurm
+from mpilaunch.inspection.devices import Gpu
+from mpilaunch.model.facts import Facts
 from mpilaunch.system import cpus, files, host, linux, network, processes, waits
 from mpilaunch.system.cpus import Cpus
 

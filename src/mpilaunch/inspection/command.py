@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from mpilaunch.facts import launchers
-from mpilaunch.facts.launchers import Launcher, Table
+from mpilaunch.inspection import launchers
+from mpilaunch.inspection.launchers import Launcher, Table
 
 _LOCAL_NAMES = ("localhost", "127.0.0.1")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mpilaunch.profile.model import Profile
+from mpilaunch.model.profile import Profile
 
 QUIET, NORMAL, VERBOSE = 0, 1, 2
 

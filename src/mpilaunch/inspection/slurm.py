@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from mpilaunch.facts import library
-from mpilaunch.facts.command import Command
+from mpilaunch.inspection import library
+from mpilaunch.inspection.command import Command
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpilaunch.facts.command import Command, Program, is_python
+from mpilaunch.inspection.command import Command, Program, is_python
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 
@@ -89,7 +89,7 @@ def _python(
         return Target(program, python, use=CERTAIN, evidence=f"it runs -m {rest[0]}")
     if kind == "c" and "import" not in rest[0]:
         return Target(program, python)
-    from mpilaunch.facts import imports
+    from mpilaunch.inspection import imports
 
     roots = [os.path.dirname(os.path.realpath(rest[0])) if not kind else "."]
     roots += [path for path in environ.get("PYTHONPATH", "").split(":") if path]

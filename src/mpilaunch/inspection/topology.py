@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from mpilaunch.facts import library
+from mpilaunch.inspection import library
 from mpilaunch.system import cpus, files, linux
 
 SYSTEM_HWLOC = "libhwloc.so.15"

@@ -8,10 +8,10 @@ import sys
 from contextlib import suppress
 
 from mpilaunch import text
-from mpilaunch.facts import command, launchers, library, mca, rank, slurm, targets
-from mpilaunch.facts.model import HOOK, Facts, Subject, position
+from mpilaunch.inspection import command, launchers, library, mca, rank, slurm, targets
+from mpilaunch.model.facts import HOOK, Facts, Subject, position
+from mpilaunch.model.profile import Profile
 from mpilaunch.plan import environment, places
-from mpilaunch.profile.model import Profile
 from mpilaunch.state import marker, record
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import disks, files, host
@@ -28,7 +28,7 @@ _ONE_LAUNCH_ONLY = (
 )
 
 
-def gather(
+def facts(
     argv: list[str],
     environ: dict[str, str],
     profile: Profile,
@@ -87,7 +87,7 @@ def gather(
 
 
 def _with_node(facts: Facts, environ: dict[str, str], cache: Cache, profile: Profile) -> Facts:
-    from mpilaunch.facts import node
+    from mpilaunch.inspection import node
     from mpilaunch.plan import gpus
 
     # torchrun's workers choose their device by LOCAL_RANK, and so must see all.

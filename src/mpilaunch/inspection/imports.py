@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mpilaunch.facts.targets import CERTAIN, POSSIBLE, UNUSED
+from mpilaunch.inspection.targets import CERTAIN, POSSIBLE, UNUSED
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 
@@ -73,10 +73,10 @@ def _imports(path: str, source: bytes | None, cache: Cache) -> list[Import]:
     """Parsing a large program would cost every launch, and every rank, more than all else."""
 
     def parse() -> tuple[Sequence[object], list[str]]:
-        from mpilaunch.facts import syntax
+        from mpilaunch.inspection import python_source
 
         text = files.head(path, _MAX_BYTES) if source is None else source
-        return syntax.imports(text, _MAY_USE), [os.path.abspath(path), syntax.__file__]
+        return python_source.imports(text, _MAY_USE), [os.path.abspath(path), python_source.__file__]
 
     found: Any = cache.ask(["imports", os.path.abspath(path)], parse, patience=1) if source is None else parse()[0]
     return [Import(*each) for each in found]

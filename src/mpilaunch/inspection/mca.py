@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mpilaunch.facts.command import Command, is_this_node
+from mpilaunch.inspection.command import Command, is_this_node
 from mpilaunch.system import files, host
 
 PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")

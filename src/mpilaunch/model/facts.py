@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from mpilaunch.facts import launchers, targets
-from mpilaunch.facts.command import Command
-from mpilaunch.facts.library import Library
-from mpilaunch.facts.mca import Parameter
-from mpilaunch.facts.rank import Place
-from mpilaunch.facts.slurm import Plugins
-from mpilaunch.facts.targets import CERTAIN, Target
+from mpilaunch.inspection import launchers, targets
+from mpilaunch.inspection.command import Command
+from mpilaunch.inspection.library import Library
+from mpilaunch.inspection.mca import Parameter
+from mpilaunch.inspection.rank import Place
+from mpilaunch.inspection.slurm import Plugins
+from mpilaunch.inspection.targets import CERTAIN, Target
 from mpilaunch.state import marker
 from mpilaunch.system import host
 from mpilaunch.system.disks import Disk
 from mpilaunch.system.host import Host
 
 if TYPE_CHECKING:
-    from mpilaunch.facts.node import Node
+    from mpilaunch.inspection.node import Node
 
 # Words in a script which suggest that part of the job will run where this node's paths are missing.
 _SPREAD_WORDS = ("srun", "ssh", "-host", " -H ", "machinefile")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mpilaunch.rules.finding import Finding
+from mpilaunch.model.finding import Finding
 from mpilaunch.system.host import Host
 
 

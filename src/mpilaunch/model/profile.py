@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from mpilaunch.model.finding import finding
 from mpilaunch.profile import schema
-from mpilaunch.rules.finding import finding
 
 
 class Setting(NamedTuple):

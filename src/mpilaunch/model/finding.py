@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from mpilaunch.rules.catalogue import RULES
+from mpilaunch.model.catalogue import RULES
 
 SEVERITIES = ("error", "warning", "info")
 

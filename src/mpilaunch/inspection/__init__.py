@@ -1,0 +1,1 @@
+"""Gathering the facts of one launch. Nothing is judged here."""
