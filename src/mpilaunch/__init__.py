@@ -33,6 +33,6 @@ def sanitize(profile: str | PathLike[str] | None = None) -> dict[str, str | None
     Return the variables that were changed; None means removed. Raise Error for a bad profile or a
     launch that cannot work. After MPI_Init it changes nothing, and gives a RuntimeWarning.
     """
-    from mpilaunch.run import inplace
+    from mpilaunch.launch import sanitize
 
-    return inplace.sanitize(profile)
+    return sanitize.sanitize(profile)

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
+from mpilaunch.diagnose import logs
 from mpilaunch.model.catalogue import RULES
-from mpilaunch.rules import logs
 from sandbox import STACKS
 
 LINE = "There are not enough slots available in the system to satisfy the 4 slots"

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_processes, verdict
-from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
 from mpilaunch.model.facts import HOOK
@@ -27,7 +27,7 @@ _CARRIER_SECONDS = 10.0  # other nodes are cleaning up, and Slurm kills them whe
 _ROUNDS = 10  # ending a parent orphans its children, which are judged in the next round
 
 
-class Remains(NamedTuple):
+class Leftovers(NamedTuple):
     """What has to end, or how long has to pass, before the job can be finished."""
 
     users: tuple[Process, ...] = ()
@@ -38,7 +38,7 @@ def end_processes(
     remover: Remover,
     launch: Launch,
     uid: int,
-    roots: Callable[[Census], Roots],
+    roots: Callable[[ProcessSnapshot], Roots],
     *,
     whole: bool = False,
 ) -> list[Process]:
@@ -47,15 +47,15 @@ def end_processes(
     tried: set[int] = set()
     waited: set[int] = set()
     for _ in range(_ROUNDS):
-        census = Census()
-        orphans, doubtful = roots(census)
-        members = [each for each in census.with_descendants(orphans) if each.pid != os.getpid()]
+        snapshot = ProcessSnapshot()
+        orphans, doubtful = roots(snapshot)
+        members = [each for each in snapshot.with_descendants(orphans) if each.pid != os.getpid()]
         suspects = [
-            survey_processes.examine(census, each, adopted=each in orphans, stderr=launch.stderr)
+            survey_processes.examine(snapshot, each, adopted=each in orphans, stderr=launch.stderr)
             for each in members
             if each.pid not in tried
             and (whole or each in orphans)
-            and (uid == os.geteuid() or census.uid(each.pid) == uid)
+            and (uid == os.geteuid() or snapshot.uid(each.pid) == uid)
         ]
         judged = [(s, verdict.process(s, wrapped=True)) for s in suspects if whole or launch.processes == "mpi"]
         doomed = [(s, v.reason if v.remove else "part of the job") for s, v in judged if v.remove or whole]
@@ -94,7 +94,7 @@ def finish(
     pids: Iterable[int] = (),
     keep_failed: float = float("inf"),
     is_over: bool = False,
-) -> Remains:
+) -> Leftovers:
     """Clean up after a job whose record the caller holds alone.
 
     A parent that saw all of the job's processes passes the survivors, which spares a search for them.
@@ -107,22 +107,22 @@ def finish(
     obstacle = _obstacle(job, here, is_over=is_over)
     if obstacle:
         return _keep_record(remover, held, obstacle)
-    remains = Remains()
+    remains = Leftovers()
     is_fresh = held.path.endswith(record.RUNNING) or not held.path
     if job.launches and is_fresh:
         is_here = verdict.whereabouts(job, here) == "here"
         if survivors is None and is_here:
-            roots = lambda census: survey_processes.marked_roots(census, job)  # noqa: E731
+            roots = lambda snapshot: survey_processes.marked_roots(snapshot, job)  # noqa: E731
             survivors = end_processes(remover, job.launches[0], job.uid, roots)
         ended = [item.pid for item in remover.items if item.pid and item.removed]
         own = {*pids, *ended, *(pid for pid, _ in job.commands.values())} if is_here and not survivors else set()
-        remains = Remains(tuple(survivors or ()), _shared_files(remover, job, known, own))
+        remains = Leftovers(tuple(survivors or ()), _shared_files(remover, job, known, own))
     return _directories(remover, held, job, remains, keep_failed)
 
 
-def _keep_record(remover: Remover, held: Record, reason: str) -> Remains:
+def _keep_record(remover: Remover, held: Record, reason: str) -> Leftovers:
     remover.items.append(Item("record", held.path, False, reason, held.uid))
-    return Remains()
+    return Leftovers()
 
 
 def _obstacle(job: Job, here: Host, *, is_over: bool) -> str:
@@ -148,12 +148,12 @@ def _shared_files(remover: Remover, job: Job, known: Iterable[kinds.Segment], ow
     def is_new(found: Found) -> bool:
         return found.stat.st_uid == job.uid and found.stat.st_mtime >= since
 
-    def is_ours(evidence: Evidence, census: Census) -> bool:
+    def is_ours(evidence: Evidence, snapshot: ProcessSnapshot) -> bool:
         kind, pid = evidence.found.segment, evidence.found.pid
         if pid in own or not (own and pid and kind and kind.readers and evidence.sees_all):
             return pid in own
         # Its creator came after our command, and nobody is left who could read it.
-        return min(own) < pid <= processes.last_pid() and not census.having_loaded(kind.readers, job.uid)
+        return min(own) < pid <= processes.last_pid() and not snapshot.having_loaded(kind.readers, job.uid)
 
     segments = survey_files.segments(disks.SHM, known) if _changed_since(disks.SHM, since) else []
     if any(f.segment and f.segment.library == "MPICH" for f in segments) or not job.succeeded:
@@ -181,7 +181,7 @@ def _changed_since(directory: str, since: float) -> bool:
     return False
 
 
-def _directories(remover: Remover, held: Record, job: Job, remains: Remains, keep_failed: float) -> Remains:
+def _directories(remover: Remover, held: Record, job: Job, remains: Leftovers, keep_failed: float) -> Leftovers:
     found = {}
     for path in job.directories:
         with suppress(OSError):
@@ -191,10 +191,10 @@ def _directories(remover: Remover, held: Record, job: Job, remains: Remains, kee
     users = list(remains.users)
     # The usual job leaves one empty session directory, which needs no search: Open MPI would make it again.
     if not all(path.endswith(".session") and _is_empty(path, status) for path, status in found.items()):
-        census = surveyor.census
+        snapshot = surveyor.snapshot
         gone = {os.getpid(), *(item.pid for item in remover.items if item.removed)}
         users += [
-            p for p in census.marked(job.id, job.uid) + census.working_in(list(found), job.uid) if p.pid not in gone
+            p for p in snapshot.marked(job.id, job.uid) + snapshot.working_in(list(found), job.uid) if p.pid not in gone
         ]
     wish = verdict.keeps_tmp(job)
     if wish == "on-failure" and held.path and time.time() - os.fstat(held.fd).st_mtime >= keep_failed:
@@ -213,7 +213,7 @@ def _directories(remover: Remover, held: Record, job: Job, remains: Remains, kee
     if done and held.path and not remover.dry_run:
         with suppress(OSError), remove.as_owner(job.uid):
             remove.retire(held.path, keep=spared)
-    return Remains(tuple(users), remains.seconds)
+    return Leftovers(tuple(users), remains.seconds)
 
 
 def _is_empty(path: str, status: os.stat_result) -> bool:

@@ -6,18 +6,18 @@ import os
 from collections.abc import Callable, Iterable
 
 from mpilaunch.clean import survey_files, survey_processes, verdict
-from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.state import marker
 
 _BATCH = 200  # segments per turn, so that a long clean never holds up a job's end
 
 
-def daemons(remover: Remover, census: Census, uid: int, older_than: float, grace: float) -> None:
+def daemons(remover: Remover, snapshot: ProcessSnapshot, uid: int, older_than: float, grace: float) -> None:
     doomed = []
     listed = {item.pid for item in remover.items}
-    for suspect in survey_processes.daemons(census, uid):
+    for suspect in survey_processes.daemons(snapshot, uid):
         process = suspect.process
         judged = verdict.aged(verdict.process(suspect, wrapped=False), process.age, older_than)
         if process.pid in listed:
@@ -29,18 +29,18 @@ def daemons(remover: Remover, census: Census, uid: int, older_than: float, grace
     remover.end(doomed, uid, grace)
 
 
-def unwrapped_ranks(remover: Remover, census: Census, uid: int) -> None:
+def unwrapped_ranks(remover: Remover, snapshot: ProcessSnapshot, uid: int) -> None:
     """These are only listed: without a record, nothing says who their true parent was."""
     listed = {item.pid for item in remover.items}
-    for process in census.processes.values():
+    for process in snapshot.processes.values():
         if (
             process.pid in listed
-            or not survey_processes.looks_adopted(census, process)
-            or census.uid(process.pid) != uid
+            or not survey_processes.looks_adopted(snapshot, process)
+            or snapshot.uid(process.pid) != uid
         ):
             continue
-        suspect = survey_processes.examine(census, process, adopted=True)
-        if suspect.role in ("rank", "worker") and not marker.jobs(census.environ(process.pid)):
+        suspect = survey_processes.examine(snapshot, process, adopted=True)
+        if suspect.role in ("rank", "worker") and not marker.jobs(snapshot.environ(process.pid)):
             reason = verdict.process(suspect, wrapped=False).reason
             remover.items.append(Item("process", process.name, False, reason, uid, pid=process.pid))
 
@@ -50,7 +50,7 @@ def files(
     segments: list[Found],
     sessions: list[Found],
     older_than: float = 0,
-    is_ours: Callable[[Evidence, Census], bool] = lambda evidence, census: False,
+    is_ours: Callable[[Evidence, ProcessSnapshot], bool] = lambda evidence, snapshot: False,
 ) -> list[Evidence]:
     """Return the segments that were kept."""
     surveyor = Surveyor(remover.deadline)
@@ -62,7 +62,7 @@ def files(
                 if not remover.within(1):
                     return kept
                 evidence = surveyor.segment(found)
-                evidence = evidence._replace(ours=is_ours(evidence, surveyor.census))
+                evidence = evidence._replace(ours=is_ours(evidence, surveyor.snapshot))
                 judged = verdict.aged(verdict.segment(evidence), evidence.age, older_than)
                 if not remover.delete("segment", found.path, found.stat, judged, evidence.contents.bytes):
                     kept.append(evidence)

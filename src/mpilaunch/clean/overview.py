@@ -12,10 +12,11 @@ from typing import NamedTuple
 import psutil
 
 from mpilaunch.clean import kinds, survey_files, survey_processes, verdict
-from mpilaunch.clean.census import Census
+from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.diagnose import waits
 from mpilaunch.inspection import rank
 from mpilaunch.state import record, state_dirs
-from mpilaunch.system import disks, processes, sockets, waits
+from mpilaunch.system import disks, processes, sockets
 from mpilaunch.system.host import Host
 from mpilaunch.system.processes import Process
 
@@ -36,23 +37,25 @@ class JobView(NamedTuple):
 
 def jobs(here: Host, known: Iterable[kinds.Segment]) -> list[JobView]:
     sizes = {found.path: found.stat.st_size for found in survey_files.segments(disks.SHM, known)}
-    census = Census()
-    views = list(_wrapped(census, here, sizes))
+    snapshot = ProcessSnapshot()
+    views = list(_wrapped(snapshot, here, sizes))
     # A job that is wrapped twice shows once, as the outer one.
     views = [a for a in views if not any(set(a.pids) < set(b.pids) for b in views) or not a.pids]
     taken = {pid for view in views for pid in view.pids}
-    named = [p for p in census.owned_by(here.uid) if p.name.startswith(kinds.LAUNCHERS) or p.name in kinds.DAEMONS]
-    ranks = [p for p in census.owned_by(here.uid) if survey_processes.looks_adopted(census, p) and _is_rank(census, p)]
-    seeds = {p.pid: p for p in named + ranks + census.having_loaded(kinds.MPI_LIBRARY, here.uid) if p.pid not in taken}
-    below = {p.pid for seed in seeds.values() for p in census.with_descendants(census.children(seed.pid))}
+    own = snapshot.owned_by(here.uid)
+    named = [p for p in own if p.name.startswith(kinds.LAUNCHERS) or p.name in kinds.DAEMONS]
+    ranks = [p for p in own if survey_processes.looks_adopted(snapshot, p) and _is_rank(snapshot, p)]
+    with_mpi = snapshot.having_loaded(kinds.MPI_LIBRARY, here.uid)
+    seeds = {p.pid: p for p in named + ranks + with_mpi if p.pid not in taken}
+    below = {p.pid for seed in seeds.values() for p in snapshot.with_descendants(snapshot.children(seed.pid))}
     for root in (seed for seed in seeds.values() if seed.pid not in below):
-        members = [each for each in census.with_descendants([root]) if each.pid not in taken]
-        state = "orphaned" if _is_orphan(census, root, survey_processes.looks_adopted(census, root)) else "live"
-        views.append(_view(census, members, state, sizes))
+        members = [each for each in snapshot.with_descendants([root]) if each.pid not in taken]
+        state = "orphaned" if _is_orphan(snapshot, root, survey_processes.looks_adopted(snapshot, root)) else "live"
+        views.append(_view(snapshot, members, state, sizes))
     return sorted(views, key=lambda view: -view.age)
 
 
-def _wrapped(census: Census, here: Host, sizes: dict[str, int]) -> Iterator[JobView]:
+def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> Iterator[JobView]:
     for held in record.each(state_dirs.state_homes(here.uid, thorough=True), here.uid):
         with suppress(record.Unreadable):
             job = held.read()
@@ -61,31 +64,33 @@ def _wrapped(census: Census, here: Host, sizes: dict[str, int]) -> Iterator[JobV
             # With --exec the launch itself is the command.
             commands = [job.commands.get(pid, (pid, start)) for pid, start in job.unended]
             running = [
-                census.processes[p] for p, start in commands if p in census.processes and processes.is_alive(p, start)
+                snapshot.processes[pid]
+                for pid, start in commands
+                if pid in snapshot.processes and processes.is_alive(pid, start)
             ]
-            proven, doubtful = survey_processes.marked_roots(census, job)
+            proven, doubtful = survey_processes.marked_roots(snapshot, job)
             roots = [each for each in proven + doubtful if each.name not in kinds.HELPER_NAMES]
-            orphaned = not roots or any(_is_orphan(census, each, True) for each in roots)
+            orphaned = not roots or any(_is_orphan(snapshot, each, True) for each in roots)
             state = "live" if running else "orphaned" if orphaned else "lingering"
-            view = _view(census, census.with_descendants(running + roots), state, sizes)
+            view = _view(snapshot, snapshot.with_descendants(running + roots), state, sizes)
             first = job.launches[0]
             yield view._replace(id=job.id, command=view.command or [first.program], age=time.time() - first.time)
 
 
-def _is_rank(census: Census, process: Process) -> bool:
-    return survey_processes.examine(census, process, adopted=True).role == "rank"
+def _is_rank(snapshot: ProcessSnapshot, process: Process) -> bool:
+    return survey_processes.examine(snapshot, process, adopted=True).role == "rank"
 
 
-def _is_orphan(census: Census, process: Process, adopted: bool) -> bool:
-    return verdict.process(survey_processes.examine(census, process, adopted=adopted), wrapped=True).remove
+def _is_orphan(snapshot: ProcessSnapshot, process: Process, adopted: bool) -> bool:
+    return verdict.process(survey_processes.examine(snapshot, process, adopted=adopted), wrapped=True).remove
 
 
-def _view(census: Census, members: list[Process], state: str, sizes: dict[str, int]) -> JobView:
+def _view(snapshot: ProcessSnapshot, members: list[Process], state: str, sizes: dict[str, int]) -> JobView:
     members = [each for each in members if each.name not in (kinds.WATCHER, kinds.WITNESS)]
     maps = {each.pid: processes.maps(each.pid) for each in members}
     daemons = [each for each in members if each.name in kinds.DAEMONS]
     others = [each for each in members if each not in daemons and not each.name.startswith(kinds.LAUNCHERS)]
-    places = {place.info.rank for each in others if (place := rank.locate(census.environ(each.pid))).launcher}
+    places = {place.info.rank for each in others if (place := rank.locate(snapshot.environ(each.pid))).launcher}
     singletons = [each for each in others if not each.is_fork and re.search(kinds.MPI_LIBRARY, maps[each.pid])]
     mapped = {os.fsdecode(path) for text in maps.values() for path in re.findall(rb" (/dev/shm/\S+)\n", text)}
     starting = [each for each in members if b"/hwloc_gl" in maps[each.pid] or b"/libXNVCtrl" in maps[each.pid]]

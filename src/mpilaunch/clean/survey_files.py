@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mpilaunch.clean import kinds, walk
-from mpilaunch.clean.census import Census
+from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.state import state_dirs
 from mpilaunch.system import disks, linux
 
@@ -123,7 +123,7 @@ class Surveyor:
     """Gathers evidence for files that were listed before it was made."""
 
     def __init__(self, deadline: float = float("inf")) -> None:
-        self.census = Census()
+        self.snapshot = ProcessSnapshot()
         self.deadline = deadline
         self._sees_all: dict[str, bool] = {}
 
@@ -188,7 +188,7 @@ class Surveyor:
         if found.pid is None:
             return evidence
         # Our own /proc may hide other users' processes, but they are not the owner of this user's file.
-        owners = self.census.known_as(found.pid)
+        owners = self.snapshot.known_as(found.pid)
         return evidence._replace(
             owner=owners[0].label if owners else "", sees_all=self.sees_all(os.path.dirname(found.path))
         )
@@ -203,9 +203,9 @@ class Surveyor:
             contents = self.contents(found.path, found.stat)
         if contents.held or (found.shape == "shared" and contents.files):
             return Evidence(found, contents, age)
-        live, pid = self.census.open_mpi(found.stat.st_uid), found.pid or contents.pid
+        live, pid = self.snapshot.open_mpi(found.stat.st_uid), found.pid or contents.pid
         if pid:
-            owners = [each for each in self.census.known_as(pid) if each in live or each.age > age - 1]
+            owners = [each for each in self.snapshot.known_as(pid) if each in live or each.age > age - 1]
         else:
             # Only a process that is older can have made it; but any may be about to use a shared one.
             owners = [each for each in live if found.shape == "shared" or each.age > age - 1]

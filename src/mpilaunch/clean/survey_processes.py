@@ -8,7 +8,7 @@ import select
 from typing import NamedTuple
 
 from mpilaunch.clean import kinds
-from mpilaunch.clean.census import Census
+from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.inspection import rank
 from mpilaunch.state.record import Job
 from mpilaunch.system import host, linux, processes, sockets
@@ -32,7 +32,7 @@ class Roots(NamedTuple):
     doubtful: list[Process]  # on their way out, so without a marker; they may be anyone's
 
 
-def marked_roots(census: Census, job: Job) -> Roots:
+def marked_roots(snapshot: ProcessSnapshot, job: Job) -> Roots:
     """The marker alone proves nothing, since it travels with sbatch.
 
     An orphan always passes to one of mpilaunch's ancestors, none of which can be the true parent of a
@@ -44,33 +44,33 @@ def marked_roots(census: Census, job: Job) -> Roots:
     latest = max(launch.start for launch in job.launches)
 
     def is_root(process: Process) -> bool:
-        parent = census.processes.get(process.ppid)  # hidepid hides other users' processes
+        parent = snapshot.processes.get(process.ppid)  # hidepid hides other users' processes
         adopted = process.ppid == os.getpid() or (process.ppid in reapers and (not parent or parent.start <= latest))
         return adopted and process.start >= first
 
     us = {os.getpid(), *(ancestor.pid for ancestor in processes.ancestors())}
     marked = [
-        each for each in census.marked(job.id, job.uid) if host.allocation(census.environ(each.pid)) in allocations
+        each for each in snapshot.marked(job.id, job.uid) if host.allocation(snapshot.environ(each.pid)) in allocations
     ]
-    orphans = [each for each in census.processes.values() if is_root(each) and each.pid not in us]
+    orphans = [each for each in snapshot.processes.values() if is_root(each) and each.pid not in us]
     return Roots(
         [each for each in marked if each in orphans],
-        [each for each in orphans if census.uid(each.pid) in (job.uid, None) and census.is_going(each)],
+        [each for each in orphans if snapshot.uid(each.pid) in (job.uid, None) and snapshot.is_going(each)],
     )
 
 
-def examine(census: Census, process: Process, *, adopted: bool, stderr: str = "") -> Suspect:
+def examine(snapshot: ProcessSnapshot, process: Process, *, adopted: bool, stderr: str = "") -> Suspect:
     argv = processes.argv(process.pid)
     if process.name in kinds.DAEMONS:
-        suspect = _daemon(census, process, argv, adopted)
+        suspect = _daemon(snapshot, process, argv, adopted)
     else:
-        suspect = Suspect(process, _role(census, process, argv, stderr), adopted)
+        suspect = Suspect(process, _role(snapshot, process, argv, stderr), adopted)
     # Read last: one that began to exit meanwhile has shown nothing of what it is, and only needs a moment.
     now = processes.read(process.pid)
     return suspect if now and not now.is_exiting else Suspect(process, "exiting", adopted)
 
 
-def _role(census: Census, process: Process, argv: list[str], stderr: str) -> str:
+def _role(snapshot: ProcessSnapshot, process: Process, argv: list[str], stderr: str) -> str:
     line = " ".join(argv[:8])
     if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
         return "helper"
@@ -78,21 +78,21 @@ def _role(census: Census, process: Process, argv: list[str], stderr: str) -> str
         return "carrier"
     if _is_worker(process, line):
         return "worker"
-    return "rank" if _is_rank(census, process, stderr) else "other"
+    return "rank" if _is_rank(snapshot, process, stderr) else "other"
 
 
-def daemons(census: Census, uid: int) -> list[Suspect]:
-    named = [each for each in census.processes.values() if each.name in kinds.DAEMONS]
+def daemons(snapshot: ProcessSnapshot, uid: int) -> list[Suspect]:
+    named = [each for each in snapshot.processes.values() if each.name in kinds.DAEMONS]
     return [
-        examine(census, each, adopted=looks_adopted(census, each))
+        examine(snapshot, each, adopted=looks_adopted(snapshot, each))
         for each in named
         if processes.identity(each.pid)[0] == uid
     ]
 
 
-def looks_adopted(census: Census, process: Process) -> bool:
+def looks_adopted(snapshot: ProcessSnapshot, process: Process) -> bool:
     """For processes of unwrapped jobs, whose ancestors were not recorded."""
-    parent = census.processes.get(process.ppid)
+    parent = snapshot.processes.get(process.ppid)
     if not parent or parent.name in kinds.REAPERS:
         return bool(parent) or process.ppid == 1
     # In a container, pid 1 may be the launcher itself, or the Python whose worker this is.
@@ -100,7 +100,7 @@ def looks_adopted(census: Census, process: Process) -> bool:
     return parent.pid == 1 and process.name not in names and not any(n.startswith(kinds.LAUNCHERS) for n in names)
 
 
-def _daemon(census: Census, process: Process, argv: list[str], adopted: bool) -> Suspect:
+def _daemon(snapshot: ProcessSnapshot, process: Process, argv: list[str], adopted: bool) -> Suspect:
     pipes = [value for option, value in zip(argv, argv[1:]) if option in kinds.DEATH_PIPE_OPTIONS]
     if pipes:
         return Suspect(process, "daemon", adopted, _pipe_has_writer(process.pid, pipes[0]))
@@ -110,11 +110,11 @@ def _daemon(census: Census, process: Process, argv: list[str], adopted: bool) ->
     states = {link.state for link in links}
     if sockets.ESTABLISHED in states:
         return Suspect(process, "daemon", adopted, True)
-    if any(name in census.environ(process.pid) for name in kinds.LOCAL_PROXY_VARIABLES):
+    if any(name in snapshot.environ(process.pid) for name in kinds.LOCAL_PROXY_VARIABLES):
         return Suspect(process, "daemon", adopted, not adopted)  # mpiexec itself started it
     settled = sockets.CLOSE_WAIT in states or process.age > _CONNECT_SECONDS
     known = settled and any(processes.descriptors(process.pid).values()) and os.path.exists("/proc/net/tcp")
-    return Suspect(process, "daemon", adopted, False if known else None, bool(census.children(process.pid)))
+    return Suspect(process, "daemon", adopted, False if known else None, bool(snapshot.children(process.pid)))
 
 
 def _pipe_has_writer(pid: int, number: str) -> bool | None:
@@ -150,9 +150,9 @@ def _is_worker(process: Process, line: str) -> bool:
     return found >= {("/dev/null", os.O_RDONLY), ("pipe", os.O_RDONLY), ("pipe", os.O_WRONLY)}
 
 
-def _is_rank(census: Census, process: Process, stderr: str) -> bool:
+def _is_rank(snapshot: ProcessSnapshot, process: Process, stderr: str) -> bool:
     """A rank's children have its variables too, and may have been meant to outlive it."""
-    launcher = rank.locate(census.environ(process.pid)).launcher
+    launcher = rank.locate(snapshot.environ(process.pid)).launcher
     if process.is_fork or launcher in ("", "srun") or process.name.startswith(kinds.LAUNCHERS):
         return False
     if launcher != "torchrun" and re.search(rank.INITIALISED, processes.maps(process.pid)):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from mpilaunch.clean import job, kinds, leftovers
-from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.state import record, state_dirs
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import linux, sockets
@@ -24,7 +24,7 @@ def run(here: Host, known: Iterable[kinds.Segment]) -> list[Item]:
         if held.take():
             job.finish(held, remover, here, known)
     if _has_x_connection(Cache.existing()):
-        leftovers.daemons(remover, Census(), here.uid, older_than=0, grace=0.1)
+        leftovers.daemons(remover, ProcessSnapshot(), here.uid, older_than=0, grace=0.1)
     return remover.items
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from mpilaunch import units
-from mpilaunch.clean import everything
+from mpilaunch.clean import clean_all
 from mpilaunch.clean.remove import Item
-from mpilaunch.cli import options, render
+from mpilaunch.cli import options
 from mpilaunch.cli.options import Option
 from mpilaunch.errors import Error
+from mpilaunch.output import documents, render
 from mpilaunch.profile import lookup
-from mpilaunch.run import summary
 from mpilaunch.system import host
 
 OPTIONS = (
@@ -40,15 +40,15 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         raise Error("--all-users is for root; without it, clean looks at what is yours")
     profile = lookup.load(given.last("--profile"), environ)
     older_than = given.parsed("--older-than", units.parse_duration)
-    scope = everything.scope(profile, environ)._replace(all_users="--all-users" in given)
+    scope = clean_all.scope(profile, environ)._replace(all_users="--all-users" in given)
     if older_than is not None:
         # A failed job's TMPDIR may hold its checkpoints, and `--older-than 1h` is meant to be careful.
         scope = scope._replace(older_than=older_than, keep_failed=older_than and max(older_than, scope.keep_failed))
     dry_run = "--dry-run" in given
-    items = everything.clean(here, scope, dry_run=dry_run)
+    items = clean_all.clean(here, scope, dry_run=dry_run)
     freed = sum(item.bytes for item in items if item.removed)
     if "--json" in given:
-        render.document(dry_run=dry_run, items=list(map(summary.of_item, items)), bytes_freed=freed)
+        render.document(dry_run=dry_run, items=list(map(documents.of_item, items)), bytes_freed=freed)
     else:
         _print(items, freed, dry_run=dry_run, all_users=scope.all_users)
     return 0

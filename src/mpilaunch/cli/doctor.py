@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from mpilaunch import units
-from mpilaunch.cli import options, render
+from mpilaunch.admin import doctor
+from mpilaunch.admin.doctor import Examination
+from mpilaunch.cli import options
 from mpilaunch.inspection.topology import Device
+from mpilaunch.output import documents, render
 from mpilaunch.plan import places
 from mpilaunch.profile import lookup
-from mpilaunch.run import become, examination, summary
-from mpilaunch.run.examination import Examination
+from mpilaunch.supervise import execute
 from mpilaunch.system import host
 from mpilaunch.system.disks import SHM
 
@@ -28,10 +30,10 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         print(USAGE)
         return 0
     host.supervised("doctor")
-    become.take_signals()
+    execute.take_signals()
     profile = lookup.load(given.last("--profile"), environ)
     try:
-        found = examination.examine(argv, environ, profile, lambda step: render.progress(f"{step} ..."))
+        found = doctor.examine(argv, environ, profile, lambda step: render.progress(f"{step} ..."))
     finally:
         render.progress("")
     if "--json" in given:
@@ -60,7 +62,7 @@ def _fields(found: Examination) -> dict[str, object]:
         "mpi": {"vendor": used.vendor, "major": used.major, "library": used.path} if used else None,
         "launcher": found.launcher or None,
         "probes": [each._asdict() for each in found.probes],
-        "leftovers": list(map(summary.of_item, found.leftovers)),
+        "leftovers": list(map(documents.of_item, found.leftovers)),
         "findings": [each._asdict() for each in found.findings],
     }
 

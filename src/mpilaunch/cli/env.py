@@ -8,10 +8,11 @@ import shlex
 import sys
 
 from mpilaunch import plan as planning
-from mpilaunch.cli import options, render
+from mpilaunch.cli import options
 from mpilaunch.cli.options import Option
 from mpilaunch.errors import Error
 from mpilaunch.inspection import gather
+from mpilaunch.output import render
 from mpilaunch.profile import lookup
 from mpilaunch.text import say
 

@@ -9,10 +9,11 @@ import zlib
 from collections.abc import Iterator
 
 from mpilaunch import units
-from mpilaunch.cli import options, render
+from mpilaunch.cli import options
+from mpilaunch.diagnose import logs
 from mpilaunch.errors import Error
 from mpilaunch.model.catalogue import RULES
-from mpilaunch.rules import logs
+from mpilaunch.output import render
 from mpilaunch.text import say, suggestion
 
 OPTIONS = (options.JSON, options.HELP)

@@ -6,26 +6,27 @@ Whatever is wrong here, the command runs: without mpilaunch on this node it woul
 from __future__ import annotations
 
 from mpilaunch.errors import Error
+from mpilaunch.launch import sequence
 from mpilaunch.model.request import Request
 from mpilaunch.profile import travel
-from mpilaunch.run import become, launch
 from mpilaunch.state import marker
+from mpilaunch.supervise import execute
 from mpilaunch.text import say
 
 _PARAMETER_FLAGS = ("-mca", "--mca", "--prtemca")
 
 
 def main(payload: str, argv: list[str], environ: dict[str, str]) -> int:
-    signals = become.take_signals()
+    signals = execute.take_signals()
     try:
         role, profile = travel.decode(payload)
         words = _without_foreign_paths(argv) if role == travel.DAEMON else argv
-        return launch.run(Request(words, environ, profile, role=role), signals)
+        return sequence.run(Request(words, environ, profile, role=role), signals)
     except Error as error:
         if error.status:  # the command cannot be run, by us or by anyone
             raise
         say(*error.lines, "running without mpilaunch on this node")
-    return become.become(argv, environ, signals)
+    return execute.become(argv, environ, signals)
 
 
 def _without_foreign_paths(argv: list[str]) -> list[str]:

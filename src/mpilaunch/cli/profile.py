@@ -6,8 +6,9 @@ import json
 import os
 from contextlib import suppress
 
-from mpilaunch.cli import options, render
+from mpilaunch.cli import options
 from mpilaunch.errors import BAD_INPUT, Error
+from mpilaunch.output import render
 from mpilaunch.profile import editors, lookup, schema, sources
 from mpilaunch.text import say
 

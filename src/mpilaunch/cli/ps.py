@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from mpilaunch import units
 from mpilaunch.clean import kinds, overview
-from mpilaunch.cli import options, render
+from mpilaunch.cli import options
 from mpilaunch.model.finding import finding
+from mpilaunch.output import render
 from mpilaunch.profile import lookup
 from mpilaunch.system import host
 

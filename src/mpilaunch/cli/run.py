@@ -6,12 +6,14 @@ from mpilaunch import __version__, units
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
+from mpilaunch.launch import sequence
 from mpilaunch.model.request import NORMAL, QUIET, VERBOSE, Request
+from mpilaunch.output import messages
 from mpilaunch.profile import lookup
 from mpilaunch.profile.sources import Reading
-from mpilaunch.run import become, helpers, launch, report
 from mpilaunch.state import marker
 from mpilaunch.state.cache import Cache
+from mpilaunch.supervise import execute, forks
 from mpilaunch.text import shell_line
 
 OPTIONS = (
@@ -52,7 +54,7 @@ Start an MPI or distributed-training job right, and leave nothing behind.
 
 
 def main(words: list[str], environ: dict[str, str]) -> int:
-    helpers.fill_standard_descriptors()
+    forks.fill_standard_descriptors()
     given, argv = options.parse(words, (*OPTIONS, *_RANK_COUNTS, _FORWARDED))
     if "--forwarded" in given and argv:
         from mpilaunch.cli import forwarded
@@ -63,7 +65,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         return 0
     _check(given, argv)
     if marker.is_disabled(environ) and "--dry-run" not in given:
-        become.become(argv, environ, become.take_signals())
+        execute.become(argv, environ, execute.take_signals())
     cache = Cache.existing(writable="--dry-run" not in given)
     request = Request(
         argv,
@@ -81,7 +83,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     return (
         _dry_run(request, as_json="--json" in given)
         if "--dry-run" in given
-        else launch.run(request, become.take_signals())
+        else sequence.run(request, execute.take_signals())
     )
 
 
@@ -112,9 +114,9 @@ def _overrides(given: Given) -> list[tuple[str, str, str]]:
 
 
 def _report_path(text: str, argv: list[str]) -> str:
-    from mpilaunch.run import destination
+    from mpilaunch.output import report_file
 
-    return destination.choose(text, argv)
+    return report_file.choose(text, argv)
 
 
 def _expectation(text: str) -> int:
@@ -126,14 +128,13 @@ def _expectation(text: str) -> int:
 
 
 def _dry_run(request: Request, *, as_json: bool) -> int:
-    from mpilaunch.cli import render
-    from mpilaunch.run import summary
+    from mpilaunch.output import documents, render
 
-    judged = launch.judge(request, dry_run=True)
+    judged = sequence.judge(request, dry_run=True)
     facts, plan, findings = judged
     if as_json:
-        render.document(**summary.of_plan(facts, plan, request.profile.name, findings))
+        render.document(**documents.of_plan(facts, plan, request.profile.name, findings))
     else:
-        render.lines(report.plan_lines(facts, plan, request.profile.name))
+        render.lines(messages.plan_lines(facts, plan, request.profile.name))
         render.lines(line for each in findings for line in each.lines())
     return REFUSED if judged.refused else 0

@@ -9,13 +9,14 @@ import time
 from contextlib import suppress
 
 from mpilaunch import units
+from mpilaunch.admin import hooks, install
 from mpilaunch.clean.remove import Remover
-from mpilaunch.cli import options, render
+from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import Error
 from mpilaunch.model.profile import Profile
+from mpilaunch.output import render
 from mpilaunch.profile import lookup, sources
-from mpilaunch.slurm import hooks, install
 from mpilaunch.system import host
 from mpilaunch.text import printable
 

@@ -7,10 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from mpilaunch.diagnose import waits
 from mpilaunch.inspection import devices, slurm
 from mpilaunch.inspection.devices import Gpu
 from mpilaunch.model.facts import Facts
-from mpilaunch.system import cpus, files, host, linux, network, processes, waits
+from mpilaunch.system import cpus, files, host, linux, network, processes
 from mpilaunch.system.cpus import Cpus
 
 TORCH_PORT = 29500

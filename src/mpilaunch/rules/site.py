@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from mpilaunch.facts.site import Site
+from mpilaunch.admin.services import Site
 from mpilaunch.inspection.node import Node
 from mpilaunch.inspection.topology import Topology
 from mpilaunch.model.finding import Finding, finding

@@ -42,7 +42,7 @@ def judge(facts: Facts, subject: Subject, trial: Trial, environ: Mapping[str, st
     """None is a pass."""
     if trial.status == 0 and trial.sizes == (trial.asked,) * trial.asked:
         return None
-    from mpilaunch.rules import logs
+    from mpilaunch.diagnose import logs
 
     level = startup.severity(facts, subject)
     if trial.library and trial.asked > 1 and facts.command.family == "mpirun":

@@ -11,13 +11,14 @@ import warnings
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.injected import sitecustomize
 from mpilaunch.inspection import rank
+from mpilaunch.launch import sequence
+from mpilaunch.launch.prepare import Prepared
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.plan import python
 from mpilaunch.profile import lookup
-from mpilaunch.run import become, launch, watcher
-from mpilaunch.run.prepare import Prepared
 from mpilaunch.state import marker, record
+from mpilaunch.supervise import cleanup_daemon, execute
 from mpilaunch.system import processes
 
 _TOO_LATE = (
@@ -42,7 +43,7 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of fork() beside a notebook's threads
-            judged, prepared = launch.begin(request)
+            judged, prepared = sequence.begin(request)
             if judged.refused:
                 errors = [each for each in judged.findings if each.severity == "error"]
                 raise Error(*(line for each in errors for line in each.lines()), status=REFUSED)
@@ -60,14 +61,14 @@ def _has_started_mpi() -> bool:
 
 
 def _hand_to_watcher(prepared: Prepared, *, under_hydra: bool) -> None:
-    watcher.start(prepared, detach=True, under_hydra=under_hydra)
+    cleanup_daemon.start(prepared, detach=True, under_hydra=under_hydra)
     prepared.record.close()
     # /proc shows no marker for our forks. A lock of our own, which they inherit, keeps their directories.
     record.Record.join(os.path.dirname(prepared.record.path), prepared.record.id)
 
 
 def _apply(plan: Plan) -> None:
-    become.raise_limits(plan.limits)
+    execute.raise_limits(plan.limits)
     tempfile, before = sys.modules.get("tempfile"), os.environ.get("TMPDIR")
     for name, change in plan.changes.items():
         _applied[name] = change.value

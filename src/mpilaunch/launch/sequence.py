@@ -11,17 +11,19 @@ from mpilaunch import plan as planning
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.inspection import gather
+from mpilaunch.launch import prepare
+from mpilaunch.launch.prepare import Prepared
 from mpilaunch.model import finding
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.profile import Profile
 from mpilaunch.model.request import QUIET, VERBOSE, Request
+from mpilaunch.output import messages
 from mpilaunch.rules import startup
-from mpilaunch.run import attend, become, helpers, prepare, report, watcher
-from mpilaunch.run.prepare import Prepared
 from mpilaunch.state import state_dirs
 from mpilaunch.state.cache import Cache
+from mpilaunch.supervise import cleanup_daemon, execute, forks, parent
 from mpilaunch.system import host
 from mpilaunch.text import say
 
@@ -49,7 +51,7 @@ def judge(request: Request, *, contested: bool = False, dry_run: bool = False) -
         dry_run=dry_run,
     )._replace(has_limit=request.has_limit)
     plan = planning.make(facts, profile)
-    become.locate(request.argv[0], plan.environ)
+    execute.locate(request.argv[0], plan.environ)
     if request.stall_timeout and not facts.stays_here and not facts.command.container:
         raise Error("--stall-timeout sees only this node's processes; put mpilaunch inside the launcher instead")
 
@@ -63,16 +65,16 @@ def judge(request: Request, *, contested: bool = False, dry_run: bool = False) -
         found += node.check(facts, facts.node, facts.variables(plan.environ), plan.soft_limits(facts.host))
     if dry_run or weighed(found).refused or not any(each.target.python or each.libmpi for each in facts.subjects):
         return weighed(found)
-    from mpilaunch.run import probe
+    from mpilaunch.launch import trial_run
 
-    return weighed(found + probe.verify(facts, plan.environ, profile, Cache(plan.home), trial_starter(profile)))
+    return weighed(found + trial_run.verify(facts, plan.environ, profile, Cache(plan.home), trial_starter(profile)))
 
 
 def trial_starter(profile: Profile) -> Callable[[list[str], dict[str, str]], int]:
-    from mpilaunch.run import probe
+    from mpilaunch.launch import trial_run
 
-    changed = probe.profile_for_trial(profile)
-    return lambda argv, environ: run(Request(argv, environ, changed, verbosity=QUIET), become.take_signals())
+    changed = trial_run.profile_for_trial(profile)
+    return lambda argv, environ: run(Request(argv, environ, changed, verbosity=QUIET), execute.take_signals())
 
 
 def begin(request: Request) -> tuple[Judged, Prepared | None]:
@@ -80,44 +82,44 @@ def begin(request: Request) -> tuple[Judged, Prepared | None]:
     here = host.gather()
     if here.supervised:
         # First, since a dead job's files may be why a directory is full.
-        report.cleaned(sweep.run(here, kinds.segments(request.profile)), request.verbosity, earlier=True)
+        messages.cleaned(sweep.run(here, kinds.segments(request.profile)), request.verbosity, earlier=True)
     judged, prepared = _prepare(request)
     facts, plan, _ = judged
     if request.verbosity == VERBOSE and not (facts.position == "rank" and facts.place.info.local_rank):
-        say(*report.plan_lines(facts, plan, request.profile.name))
-    report.findings(judged.findings, facts, plan.home, request.verbosity)
+        say(*messages.plan_lines(facts, plan, request.profile.name))
+    messages.findings(judged.findings, facts, plan.home, request.verbosity)
     if judged.refused and request.role:
         raise Error("this node is unfit")
     return judged, prepared
 
 
-def run(request: Request, signals: become.Signals) -> int:
+def run(request: Request, signals: execute.Signals) -> int:
     """Return the exit status, or minus the signal to die of. With --exec, return only on failure."""
     began = time.monotonic()
     judged, prepared = begin(request)
     facts, plan, _ = judged
     ready = time.monotonic()
-    outcome = attend.Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, signals)
+    outcome = parent.Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, signals)
     if request.report and not (facts.position == "rank" and facts.place.info.rank):
-        from mpilaunch.run import summary
+        from mpilaunch.output import documents
 
         timings = {"launch": ready - began, "job": outcome.seconds, "total": time.monotonic() - began}
-        fields = summary.of_plan(facts, plan, request.profile.name, [*outcome.findings, *judged.findings])
+        fields = documents.of_plan(facts, plan, request.profile.name, [*outcome.findings, *judged.findings])
         fields |= {"command": request.argv, "refused": judged.refused, "timings": timings}
-        fields |= summary.of_outcome(outcome.status, outcome.items)
-        summary.write(request.report, fields, {**request.environ, **plan.environ})
+        fields |= documents.of_outcome(outcome.status, outcome.items)
+        documents.write(request.report, fields, {**request.environ, **plan.environ})
     return outcome.status
 
 
-def _start(request: Request, judged: Judged, prepared: Prepared | None, signals: become.Signals) -> attend.Outcome:
+def _start(request: Request, judged: Judged, prepared: Prepared | None, signals: execute.Signals) -> parent.Outcome:
     facts, plan, _ = judged
     # With a parent between Hydra and a rank, a rank's exit status can turn into 9.
     under_hydra = facts.is_hydra_rank and not request.needs_parent
     if prepared and not (request.exec or under_hydra):
-        return attend.attend(request, facts, plan, prepared, signals)
+        return parent.attend(request, facts, plan, prepared, signals)
     if prepared:
-        watcher.start(prepared, detach=True, under_hydra=under_hydra)
-    return become.become(plan.argv, plan.environ, signals, plan.limits)
+        cleanup_daemon.start(prepared, detach=True, under_hydra=under_hydra)
+    return execute.become(plan.argv, plan.environ, signals, plan.limits)
 
 
 def _prepare(request: Request) -> tuple[Judged, Prepared | None]:
@@ -128,7 +130,7 @@ def _prepare(request: Request) -> tuple[Judged, Prepared | None]:
         try:
             if judged.facts.host.supervised:
                 # From here on a signal must wait until there is someone to clean up after it.
-                signal.pthread_sigmask(signal.SIG_BLOCK, helpers.ALL_SIGNALS)
+                signal.pthread_sigmask(signal.SIG_BLOCK, forks.ALL_SIGNALS)
                 return judged, prepare.prepare(judged.facts, judged.plan, request.profile)
             if request.needs_parent:
                 raise Error("time limits, --fail-on-leak and --report need Linux, with /proc mounted")

@@ -8,19 +8,19 @@ from __future__ import annotations
 import signal
 
 from mpilaunch.clean import kinds, remove
-from mpilaunch.clean.census import Census
+from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.inspection import rank
 
 
 def warn_ranks(command: int) -> bool:
     """Return whether the command is Open MPI's, and had ranks to send TERM to."""
-    census = Census()
-    queue = [census.processes[command]] if command in census.processes else []
+    snapshot = ProcessSnapshot()
+    queue = [snapshot.processes[command]] if command in snapshot.processes else []
     ranks = []
     for each in queue:
         if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS):  # prted runs below a second prted
-            queue += census.children(each.pid)
-        elif each.pid != command and rank.locate(census.environ(each.pid)).launcher == "openmpi":
+            queue += snapshot.children(each.pid)
+        elif each.pid != command and rank.locate(snapshot.environ(each.pid)).launcher == "openmpi":
             ranks.append(each)
     for each in ranks:
         remove.send_to_group(each, signal.SIGTERM)

@@ -15,7 +15,7 @@ from mpilaunch.system import linux, processes
 from mpilaunch.system.processes import Process
 
 
-class Census:
+class ProcessSnapshot:
     def __init__(self) -> None:
         self._environs: dict[int, dict[str, str]] = {}
         self._loaded: dict[tuple[int, bytes], list[Process]] = {}
@@ -74,7 +74,7 @@ class Census:
         return [each for each in self.owned_by(uid) if job_id in marker.jobs(self.environ(each.pid))]
 
     def is_going(self, process: Process) -> bool:
-        """Too far gone to show whose it is: exiting, or dead since the census, which still lists its children."""
+        """Too far gone to show whose it is: exiting, or dead since the snapshot, which still lists its children."""
         if self.environ(process.pid):
             return False
         now = processes.read(process.pid)

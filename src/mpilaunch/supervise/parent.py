@@ -11,14 +11,15 @@ from typing import NamedTuple
 from mpilaunch import units
 from mpilaunch.clean.remove import Item
 from mpilaunch.errors import REFUSED, TIME_LIMIT, Error
+from mpilaunch.launch.prepare import Prepared
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding, weigh
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
-from mpilaunch.run import become, ending, helpers, report
-from mpilaunch.run.prepare import Prepared
-from mpilaunch.run.supervisor import Supervisor
-from mpilaunch.run.vitals import Stall, Vitals
+from mpilaunch.output import messages
+from mpilaunch.supervise import execute, forks, teardown
+from mpilaunch.supervise.monitor import ResourceMonitor, Stall
+from mpilaunch.supervise.signal_loop import Supervisor
 from mpilaunch.system import linux, processes
 from mpilaunch.system.disks import SHM
 from mpilaunch.text import say
@@ -31,10 +32,10 @@ class Outcome(NamedTuple):
     seconds: float = 0  # from the command's start to its end
 
 
-def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signals: become.Signals) -> Outcome:
+def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signals: execute.Signals) -> Outcome:
     # A shared file system could hang the loop that passes signals on.
     tmpdirs = [disk.path for disk in facts.disks.values() if not disk.shared and _holds(disk.path, prepared)]
-    vitals, began = Vitals([SHM, *tmpdirs[:1]]), time.monotonic()
+    vitals, began = ResourceMonitor([SHM, *tmpdirs[:1]]), time.monotonic()
     job, custody = _start(plan, prepared, signals, request)
     limit = _wait(job, custody, vitals, request)
     seconds = time.monotonic() - began
@@ -42,12 +43,12 @@ def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signa
     status = TIME_LIMIT if job.status is None else os.waitstatus_to_exitcode(job.status)
     found: list[Finding] = []
     if status:
-        from mpilaunch.run import postmortem
+        from mpilaunch.diagnose import postmortem
 
         found = postmortem.causes(vitals, status, is_rank=facts.position == "rank")
         found += [limit._replace(evidence=tuple(postmortem.whereabouts(custody.members())))] if limit else []
         found = weigh(found, request.profile.table("rules"))
-        report.findings(found, facts, plan.home, request.verbosity, afterwards=True)
+        messages.findings(found, facts, plan.home, request.verbosity, afterwards=True)
     if limit:
         custody.end_processes(whole=True)
     elif status < 0 and facts.position == "daemon" and _is_slurms_task():
@@ -56,8 +57,8 @@ def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signa
     job.reap()
     items = custody.close(success=status == 0, pids=job.reaped)
     job.reap()
-    report.cleaned(items, request.verbosity)
-    leaks = ending.leaks(items) if request.fail_on_leak and not limit else []
+    messages.cleaned(items, request.verbosity)
+    leaks = teardown.leaks(items) if request.fail_on_leak and not limit else []
     if leaks:
         say(f"--fail-on-leak: the job left {', '.join(item.name for item in leaks)}")
     return Outcome(status or (REFUSED if leaks else 0), found, items, seconds)
@@ -74,17 +75,17 @@ def _holds(path: str, prepared: Prepared) -> bool:
 
 
 def _start(
-    plan: Plan, prepared: Prepared, signals: become.Signals, request: Request
-) -> tuple[Supervisor, ending.Custody]:
+    plan: Plan, prepared: Prepared, signals: execute.Signals, request: Request
+) -> tuple[Supervisor, teardown.JobProcesses]:
     def become_job() -> int:
         try:
-            become.become(plan.argv, plan.environ, signals, plan.limits)
+            execute.become(plan.argv, plan.environ, signals, plan.limits)
         except Error as error:
             say(*error.lines)
             return error.status or REFUSED
 
     inherited = {fd: to for fd, to in processes.descriptors("self").items() if f"/dev/fd/{fd}" != request.report}
-    custody = ending.Custody(prepared)
+    custody = teardown.JobProcesses(prepared)
     linux.adopt_orphans()
     try:
         job = Supervisor(become_job, request.profile["mpi.term_wait"] or 0)
@@ -100,7 +101,7 @@ def _start(
     return job, custody
 
 
-def _wait(job: Supervisor, custody: ending.Custody, vitals: Vitals, request: Request) -> Finding | None:
+def _wait(job: Supervisor, custody: teardown.JobProcesses, vitals: ResourceMonitor, request: Request) -> Finding | None:
     """Return the limit that was reached, if the job is still running."""
     deadline = time.monotonic() + (request.timeout or float("inf"))
     stall = Stall(request.stall_timeout) if request.stall_timeout else None
@@ -120,4 +121,4 @@ def _let_go(inherited: dict[int, str]) -> None:
         if fd != 2 and target.startswith(("pipe:", "socket:")):
             with suppress(OSError):
                 os.close(fd)
-    helpers.fill_standard_descriptors()
+    forks.fill_standard_descriptors()

@@ -17,9 +17,10 @@ from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Item, Remover
 from mpilaunch.errors import Error
 from mpilaunch.inspection import gather
+from mpilaunch.launch import prepare
 from mpilaunch.model.facts import HOOK
 from mpilaunch.model.profile import Profile
-from mpilaunch.run import prepare, report
+from mpilaunch.output import messages
 from mpilaunch.state import marker, record, state_dirs
 from mpilaunch.system import disks, host, linux
 
@@ -45,7 +46,7 @@ def task_prolog(environ: dict[str, str], profile: Profile, *, log_only: bool) ->
     plan = planning.make(facts, profile)
     log = [line for each in plan.findings if each.severity != "info" for line in each.lines()]
     if log_only:
-        return [], [*report.plan_lines(facts, plan, profile.name)[3:], *log]
+        return [], [*messages.plan_lines(facts, plan, profile.name)[3:], *log]
     prepare.prepare(facts, plan, profile)
     commands = []
     for change in plan.changes.values():

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from mpilaunch.run import helpers, reprieve
-from mpilaunch.run.witness import Witness
+from mpilaunch.supervise import forks, term_delay
+from mpilaunch.supervise.group_signals import GroupSignalDetector
 from mpilaunch.system import linux, processes
 
 _TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
@@ -34,10 +34,10 @@ class Supervisor:
             os.close(self._gate)
             return become_job() if os.read(gate, 1) else 1
 
-        self.pid = helpers.fork(child)
+        self.pid = forks.fork(child)
         os.close(gate)
         try:
-            self.witness = Witness()
+            self.witness = GroupSignalDetector()
         except OSError:
             os.close(self._gate)
             os.waitpid(self.pid, 0)
@@ -102,7 +102,7 @@ class Supervisor:
                 self._send(number)
 
     def _send(self, number: int) -> None:
-        if number == signal.SIGTERM and self._term_wait and reprieve.warn_ranks(self.pid):
+        if number == signal.SIGTERM and self._term_wait and term_delay.warn_ranks(self.pid):
             self._term_due = min(self._term_due, time.monotonic() + self._term_wait)
         else:
             os.kill(self.pid, number)

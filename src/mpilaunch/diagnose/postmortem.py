@@ -9,12 +9,12 @@ from contextlib import suppress
 
 from mpilaunch import units
 from mpilaunch.clean import kinds, remove, survey_files
+from mpilaunch.diagnose import logs, waits
 from mpilaunch.inspection import rank
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.plan.python import STACK_SIGNAL
-from mpilaunch.rules import logs
-from mpilaunch.run.vitals import Vitals
-from mpilaunch.system import cgroups, linux, processes, waits
+from mpilaunch.supervise.monitor import ResourceMonitor
+from mpilaunch.system import cgroups, linux, processes
 from mpilaunch.system.disks import SHM
 from mpilaunch.system.processes import Process
 
@@ -35,7 +35,7 @@ _FRAMES = 12
 _OUTPUT_BYTES = 2**18
 
 
-def causes(vitals: Vitals, code: int, *, is_rank: bool) -> list[Finding]:
+def causes(vitals: ResourceMonitor, code: int, *, is_rank: bool) -> list[Finding]:
     """Call it before cleaning, which takes evidence away."""
     if -code in _ASKED_TO_END or code - 128 in _ASKED_TO_END:
         return []

@@ -14,7 +14,7 @@ import signal
 from contextlib import suppress
 
 from mpilaunch.clean import kinds
-from mpilaunch.run import helpers
+from mpilaunch.supervise import forks
 from mpilaunch.system import linux
 
 # Slurm signals a job's processes one by one, so the witness may get its copy just after ours.
@@ -22,12 +22,12 @@ _LAG_SECONDS = 0.02
 _ANSWER_SECONDS = 0.5
 
 
-class Witness:
+class GroupSignalDetector:
     def __init__(self) -> None:
         questions, self._ask = os.pipe()
         self._answers, reply = os.pipe()
         parent = os.getpid()
-        self.pid = helpers.fork(lambda: _serve(parent, questions, reply))
+        self.pid = forks.fork(lambda: _serve(parent, questions, reply))
         os.close(questions)
         os.close(reply)
 
@@ -54,7 +54,7 @@ class Witness:
 
 def _serve(parent: int, questions: int, reply: int) -> None:
     linux.die_with(parent)
-    helpers.withdraw(kinds.WITNESS, (questions, reply))
+    forks.withdraw(kinds.WITNESS, (questions, reply))
     while question := os.read(questions, 2):
         number, patient = question
         # Real-time signals queue up, and waiting for each would hold back a long burst.

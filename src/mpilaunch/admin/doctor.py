@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mpilaunch import units
-from mpilaunch.clean import everything
+from mpilaunch.admin import services
+from mpilaunch.clean import clean_all
 from mpilaunch.clean.remove import Item
-from mpilaunch.facts import site
 from mpilaunch.inspection import gather, library, node, topology
 from mpilaunch.inspection.library import Library
 from mpilaunch.inspection.topology import Topology
+from mpilaunch.launch import sequence, trial_run
 from mpilaunch.model import finding
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
@@ -21,7 +22,6 @@ from mpilaunch.model.request import Request
 from mpilaunch.rules import node as node_rules
 from mpilaunch.rules import site as site_rules
 from mpilaunch.rules import trial
-from mpilaunch.run import launch, probe
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 
@@ -53,7 +53,7 @@ def examine(argv: list[str], environ: dict[str, str], profile: Profile, tell: Ca
     # A health check runs as root, and it is the node that is in question.
     profile = profile.changed({"verify.mode": "auto"} | ({} if argv else {"mpi.allow_root": True}), "doctor")
     program = argv or _stand_in(environ, profile)
-    facts, plan, found = launch.judge(Request(program, environ, profile), dry_run=True)
+    facts, plan, found = sequence.judge(Request(program, environ, profile), dry_run=True)
     used = _library(facts, plan.environ, profile) if program != ["/bin/true"] else None
     launcher = _launcher(facts, used)
     probes, faults = _probes(facts, used, launcher, profile, tell)
@@ -62,10 +62,10 @@ def examine(argv: list[str], environ: dict[str, str], profile: Profile, tell: Ca
     layout = topology.gather((used and used.hwloc) or topology.SYSTEM_HWLOC, plan.environ, seconds)
     machine = node.gather(facts, plan.environ, gpus=True, thorough=True)
     tell("looking for leftovers")
-    scope = everything.scope(profile, environ)._replace(older_than=0)
-    dead = [item for item in everything.clean(facts.host, scope, dry_run=True) if item.removed]
+    scope = clean_all.scope(profile, environ)._replace(older_than=0)
+    dead = [item for item in clean_all.clean(facts.host, scope, dry_run=True) if item.removed]
     found += faults + node_rules.check(facts, machine, plan.environ, plan.soft_limits(facts.host))
-    found += [*site_rules.check(site.gather(facts.host.uid), machine, layout, plan.environ), *_leftovers(dead)]
+    found += [*site_rules.check(services.gather(facts.host.uid), machine, layout, plan.environ), *_leftovers(dead)]
     alike = {(each.rule, each.message): each for each in reversed(found)}  # both trials may say the same
     weighed = finding.weigh(reversed(alike.values()), profile.table("rules"))
     return Examination(facts, machine, layout, used, launcher, probes, dead, weighed)
@@ -114,9 +114,9 @@ def _probes(
             probes.append(Probe(name, "skipped", note="there is no mpirun"))
             continue
         tell(f"trying {name}")
-        own, plan, _ = launch.judge(Request(argv, facts.environ, profile), dry_run=True)
-        result, _ = probe.attempt(
-            own, own.subjects[0], plan.environ, profile, launch.trial_starter(profile), always=False
+        own, plan, _ = sequence.judge(Request(argv, facts.environ, profile), dry_run=True)
+        result, _ = trial_run.attempt(
+            own, own.subjects[0], plan.environ, profile, sequence.trial_starter(profile), always=False
         )
         fault = trial.judge(own, own.subjects[0], result, plan.environ)
         faults += [fault] if fault else []

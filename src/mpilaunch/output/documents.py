@@ -12,7 +12,7 @@ from mpilaunch.clean.remove import Item
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Plan
-from mpilaunch.run import destination
+from mpilaunch.output import report_file
 from mpilaunch.text import is_secret, say
 
 _HIDDEN = "(hidden)"
@@ -53,7 +53,7 @@ def write(path: str, fields: dict[str, Any], environ: Mapping[str, str]) -> None
         ):
             change["value"] = _HIDDEN
     secrets = sorted((v for name, v in environ.items() if is_secret(name) and len(v) > 3), key=len, reverse=True)
-    fd = destination.descriptor(path)
+    fd = report_file.descriptor(path)
     try:
         with open(path if fd is None else os.dup(fd), "w") as file:
             json.dump({"version": 1, **_without(secrets, fields)}, file, indent=2)

@@ -41,7 +41,7 @@ class Space:
         return self.least < min(self.size // 50, 2**24)
 
 
-class Vitals:
+class ResourceMonitor:
     def __init__(self, paths: list[str]) -> None:
         self.began, self._since = time.time(), time.monotonic()
         self.spaces = [Space(path) for path in dict.fromkeys(paths)]

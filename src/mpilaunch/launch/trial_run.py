@@ -13,7 +13,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from mpilaunch.clean import kinds, remove
-from mpilaunch.clean.census import Census
+from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.diagnose import waits
 from mpilaunch.inspection import library, mca, targets
 from mpilaunch.model import catalogue
 from mpilaunch.model.facts import Facts, Subject
@@ -22,9 +23,9 @@ from mpilaunch.model.profile import Profile
 from mpilaunch.plan import fabrics
 from mpilaunch.rules import trial
 from mpilaunch.rules.trial import Trial
-from mpilaunch.run import helpers
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import files, host, linux, processes, sockets, waits
+from mpilaunch.supervise import forks
+from mpilaunch.system import files, host, linux, processes, sockets
 from mpilaunch.system.processes import Process
 
 Start = Callable[[list[str], dict[str, str]], int]  # runs a command under supervision
@@ -153,13 +154,13 @@ def _run(argv: list[str], environ: dict[str, str], start: Start, seconds: float)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for fd in (1, 2):
             os.dup2(output, fd)
-        helpers.close_all_but((0, 1, 2))
+        forks.close_all_but((0, 1, 2))
         linux.rename_self(kinds.TRIAL)
         status = start(argv, environ)
         return status if status >= 0 else 128 - status
 
     fcntl.fcntl(output, fcntl.F_SETFL, os.O_APPEND)
-    pid = helpers.fork(supervise)
+    pid = forks.fork(supervise)
     result = _watch(pid, seconds)
     text = os.fsdecode(os.pread(output, 2**20, 0))
     os.close(output)
@@ -178,8 +179,8 @@ def _watch(pid: int, seconds: float) -> Trial:
     assert supervisor
     on_x = 0
     while processes.wait_gone([supervisor], min(1, began + seconds - time.monotonic())):
-        census = Census()
-        members = [p for p in census.with_descendants(census.children(pid)) if p.name not in kinds.HELPER_NAMES]
+        snapshot = ProcessSnapshot()
+        members = [p for p in snapshot.with_descendants(snapshot.children(pid)) if p.name not in kinds.HELPER_NAMES]
         linked = any(link.peer_port in sockets.X_PORTS for each in members for link in sockets.of(each.pid))
         on_x = on_x + 1 if linked else 0
         if members and (on_x > _X_PATIENCE or time.monotonic() >= began + seconds):

@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch.clean import job, kinds, leftovers, survey_files, verdict
-from mpilaunch.clean.census import Census
 from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Surveyor
 from mpilaunch.model.profile import Profile
 from mpilaunch.plan import places
@@ -48,10 +48,10 @@ def clean(here: Host, scope: Scope, *, dry_run: bool) -> list[Item]:
     uids = _users(bases) if scope.all_users else [here.uid]
     for uid in uids:
         _wrapped_jobs(remover, here, scope, uid)
-    census = Census()
+    snapshot = ProcessSnapshot()
     for uid in uids:
-        leftovers.daemons(remover, census, uid, scope.older_than, scope.grace)
-        leftovers.unwrapped_ranks(remover, census, uid)
+        leftovers.daemons(remover, snapshot, uid, scope.older_than, scope.grace)
+        leftovers.unwrapped_ranks(remover, snapshot, uid)
     segments = survey_files.segments(disks.SHM, scope.segments) + survey_files.segments("/tmp", kinds.TMP_SEGMENTS)
     sessions = [found for base in bases for found in survey_files.sessions(base)]
     gone = {item.name for item in remover.items if item.removed}  # in a dry run they are still there
@@ -71,8 +71,8 @@ def _distinct(paths: Iterable[str]) -> list[str]:
 
 
 def _users(bases: list[str]) -> list[int]:
-    census = Census()
-    found = {census.uid(pid) for pid in census.processes}
+    snapshot = ProcessSnapshot()
+    found = {snapshot.uid(pid) for pid in snapshot.processes}
     for base in bases:
         with suppress(OSError):
             for name in os.listdir(base):
@@ -107,7 +107,7 @@ def _strays(remover: Remover, bases: list[str], uid: int, older_than: float) -> 
             status = os.lstat(path)
             if stat.S_ISDIR(status.st_mode) and status.st_uid == uid:
                 contents = surveyor.contents(path, status)
-                users = [each.label for each in surveyor.census.marked(job_id, uid)]
+                users = [each.label for each in surveyor.snapshot.marked(job_id, uid)]
                 users += ["a job whose record is elsewhere"] * _is_locked(path)
                 judged = verdict.job_directory(contents, "".join(users[:1]), kind)
                 judged = verdict.aged(judged, time.time() - status.st_mtime, older_than)

@@ -13,9 +13,9 @@ from contextlib import suppress
 
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Remover
-from mpilaunch.run import helpers
-from mpilaunch.run.prepare import Prepared
+from mpilaunch.launch.prepare import Prepared
 from mpilaunch.state.record import Unreadable
+from mpilaunch.supervise import forks
 from mpilaunch.system import linux, processes
 from mpilaunch.system.processes import Process
 
@@ -38,7 +38,7 @@ def start(prepared: Prepared, *, detach: bool, under_hydra: bool = False) -> Pro
     def watch() -> None:
         os.setsid()
         os.write(tell, b"%d" % os.getpid())
-        helpers.withdraw(
+        forks.withdraw(
             kinds.WATCHER, (prepared.record.fd, -1 if pidfd is None else pidfd, *prepared.locks, *[2] * under_hydra)
         )
         if _watch(prepared, pidfd) and proxies:
@@ -47,9 +47,9 @@ def start(prepared: Prepared, *, detach: bool, under_hydra: bool = False) -> Pro
     try:
         if detach:
             with suppress(ChildProcessError):  # a program that calls sanitize() may ignore SIGCHLD
-                os.waitpid(helpers.fork(lambda: helpers.fork(watch) * 0), 0)
+                os.waitpid(forks.fork(lambda: forks.fork(watch) * 0), 0)
         else:
-            helpers.fork(watch)
+            forks.fork(watch)
     finally:
         for fd in filter(None, (tell, pidfd)):
             os.close(fd)

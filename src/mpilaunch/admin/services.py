@@ -9,7 +9,8 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch.system import linux, processes, sockets, waits
+from mpilaunch.diagnose import waits
+from mpilaunch.system import linux, processes, sockets
 
 _LOGIND = ("/usr/lib/systemd/logind.conf", "/etc/systemd/logind.conf")
 _GL_PLUGINS = ("/usr/lib*/hwloc/hwloc_gl.so", "/usr/lib/*/hwloc/hwloc_gl.so", "/usr/local/lib*/hwloc/hwloc_gl.so")

@@ -1,0 +1,1 @@
+"""What administrators run: `doctor`, and the schedulers' hooks with their installation."""

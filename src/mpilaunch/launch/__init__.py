@@ -1,0 +1,1 @@
+"""The sequence of a launch: inspect, plan, check the start-up, prepare, run, clean."""

@@ -1,0 +1,1 @@
+"""Findings, plans and outcomes as text and as JSON."""

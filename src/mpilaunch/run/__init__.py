@@ -1,1 +1,0 @@
-"""Running a job: the launch sequence, the signal loop, the watcher and the start-up probe."""

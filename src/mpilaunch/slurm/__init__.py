@@ -1,1 +1,0 @@
-"""Slurm hooks, which protect jobs that never call mpilaunch, and their installation."""
