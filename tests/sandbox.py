@@ -17,6 +17,7 @@ REPOSITORY = Path(__file__).parent.parent
 JOBS = Path("/mnt/jobs")
 WORK = Path("/mnt/work")
 USERS = {"alice": 2001, "bob": 2002}
+_SYSTEM_IDS = {*range(1000), 65534}  # the last is nobody
 _NAMESPACES = 0x00020000 | 0x04000000 | 0x08000000 | 0x20000000 | 0x40000000  # mount, UTS, IPC, PID, net
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -94,15 +95,35 @@ def _furnish():
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     _libc.sethostname(b"head", 4)
     replace("/etc/hosts", "127.0.0.1 localhost head\n")
-    accounts = "".join(f"{name}:x:{uid}:{uid}::/mnt/home/{name}:/bin/bash\n" for name, uid in USERS.items())
-    replace("/etc/passwd", Path("/etc/passwd").read_text() + accounts)
-    replace("/etc/group", Path("/etc/group").read_text() + "".join(f"{n}:x:{uid}:\n" for n, uid in USERS.items()))
+    replace_accounts()
     for name, uid in {"root": 0, **USERS}.items():
         Path(f"/mnt/home/{name}").mkdir(parents=True)
         os.chown(f"/mnt/home/{name}", uid, uid)
     # pytest may itself have been started in the background, with these ignored.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
         signal.signal(number, signal.SIG_DFL)
+
+
+def replace_accounts():
+    """Keep the system's own accounts, which sshd and man need, and put USERS in place of everybody else."""
+    users = _system_entries("/etc/passwd")
+    # A group's members are left out, or the real machine's alice would lend her groups to ours.
+    groups = [[*fields[:3], ""] for fields in _system_entries("/etc/group")]
+    for name, uid in USERS.items():
+        users.append([name, "x", str(uid), str(uid), "", f"/mnt/home/{name}", "/bin/bash"])
+        groups.append([name, "x", str(uid), ""])
+    replace("/etc/passwd", "".join(":".join(fields) + "\n" for fields in users))
+    replace("/etc/group", "".join(":".join(fields) + "\n" for fields in groups))
+    # sshd refuses a name that is locked or expired here, whatever its uid.
+    replace("/etc/shadow", "")
+    # A directory service such as LDAP may know the same names.
+    replace("/etc/nsswitch.conf", "".join(f"{kind}: files\n" for kind in ("passwd", "group", "shadow", "hosts")))
+
+
+def _system_entries(path):
+    entries = [line.split(":") for line in Path(path).read_text().splitlines()]
+    numbered = [fields for fields in entries if len(fields) >= 4 and fields[2].isdigit()]
+    return [fields for fields in numbered if int(fields[2]) in _SYSTEM_IDS and fields[0] not in USERS]
 
 
 def replace(path, text):
