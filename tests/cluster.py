@@ -19,6 +19,15 @@ NODES = {"n1": "10.77.0.11", "n2": "10.77.0.12"}
 SLURM = Path("/mnt/slurm")
 _FREEZER = Path("/sys/fs/cgroup/freezer")
 _DAEMONS = ("tini", "sshd", "slurmd")
+_SLURMCTLD_PORT = 6817
+_SSH_CONFIG = """\
+IdentityFile ~/key
+StrictHostKeyChecking no
+LogLevel error
+BatchMode yes
+# The default key exchange is post-quantum, and takes most of the time of a login.
+KexAlgorithms curve25519-sha256
+"""
 
 
 @contextmanager
@@ -42,12 +51,16 @@ def _sh(script):
     subprocess.run(["bash", "-ec", script], check=True, env=harness.environment())
 
 
+def _is_listening(port):
+    return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in psutil.net_connections("tcp"))
+
+
 class Cluster:
     def __init__(self, freezer):
         self.freezer = freezer
         self.pids = {}
         replace("/etc/hosts", "127.0.0.1 localhost\n10.77.0.1 head\n" + "".join(f"{a} {n}\n" for n, a in NODES.items()))
-        replace("/etc/ssh/ssh_config", "IdentityFile ~/key\nStrictHostKeyChecking no\nLogLevel error\nBatchMode yes\n")
+        replace("/etc/ssh/ssh_config", _SSH_CONFIG)
         _sh(f"mkdir -p {SLURM}/etc; mount --bind {SLURM}/etc /etc/slurm")
         _sh("ip link add br0 type bridge; ip addr add 10.77.0.1/24 dev br0; ip link set br0 up")
         for name, address in NODES.items():
@@ -132,6 +145,8 @@ class Cluster:
             "mungekey -c -k /run/munge/key; cd /run/munge;"
             "munged -f --key-file $PWD/key --log-file $PWD/log --seed-file $PWD/seed; slurmctld"
         )
+        # A slurmd that finds no controller sleeps for a second before it tries again.
+        until(lambda: _is_listening(_SLURMCTLD_PORT), self.logs)
         for name in NODES:
             start = ""
             if self.freezer:  # each node sees a part of the real hierarchy as the whole of it
