@@ -109,10 +109,12 @@ def shell(script, *arguments, **options):
 
 
 def until(condition, context=""):
-    deadline = time.monotonic() + PATIENCE
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting: {context() if callable(context) else context}"
-        time.sleep(0.01)
+        waited = time.monotonic() - start
+        assert waited < PATIENCE, f"gave up waiting: {context() if callable(context) else context}"
+        # Many conditions start a program, so asking often during a long wait would take a core from other tests.
+        time.sleep(min(0.01 + waited / 10, 0.2))
     return result
 
 
