@@ -1,6 +1,7 @@
 """Two compute nodes inside a sandbox, with a real sshd and a real Slurm.
 
 Each node has its own processes, network, host name, /tmp and /dev/shm. All of them see /mnt.
+The Slurm is the system's, or the one under the prefix that MPILAUNCH_TEST_SLURM names.
 """
 
 import os
@@ -18,7 +19,8 @@ from sandbox import USERS, replace
 NODES = {"n1": "10.77.0.11", "n2": "10.77.0.12"}
 SLURM = Path("/mnt/slurm")
 _FREEZER = Path("/sys/fs/cgroup/freezer")
-_DAEMONS = ("tini", "sshd", "slurmd")
+_DAEMONS = ("tini", "sshd", "munged", "slurmd")
+_START_MUNGE = f"munged -f --key-file {SLURM}/munge.key --log-file /run/munge/log --seed-file /run/munge/seed"
 _SLURMCTLD_PORT = 6817
 _SSH_CONFIG = """\
 IdentityFile ~/key
@@ -141,13 +143,12 @@ class Cluster:
         _sh(f"mkdir -p /run/munge {SLURM}/{{state,n1,n2}}")
         write(SLURM / "etc/slurm.conf", "\n".join([*settings.split(), *nodes, *lines, ""]))
         write(SLURM / "etc/cgroup.conf", "CgroupPlugin=cgroup/v1\n")
-        _sh(
-            "mungekey -c -k /run/munge/key; cd /run/munge;"
-            "munged -f --key-file $PWD/key --log-file $PWD/log --seed-file $PWD/seed; slurmctld"
-        )
+        _sh(f"mungekey -c -k {SLURM}/munge.key; {_START_MUNGE}; slurmctld")
         # A slurmd that finds no controller sleeps for a second before it tries again.
         until(lambda: _is_listening(_SLURMCTLD_PORT), self.logs)
         for name in NODES:
+            # Each node needs its own munged, or the second to check a step's credential would see a replay.
+            self.on(name, f"mount -t tmpfs -o mode=755 tmpfs /run/munge && {_START_MUNGE}").succeeds()
             start = ""
             if self.freezer:  # each node sees a part of the real hierarchy as the whole of it
                 (self.freezer / name).mkdir(parents=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sandbox import JOBS, STACKS, USERS
+from sandbox import JOBS, OTHER_SLURM, STACKS, USERS
 
 MPIS = ("ompi4", "ompi5", "mpich")
 OPEN_MPIS = MPIS[:2]
@@ -33,6 +33,11 @@ def environment(stack="ompi4", user="root", **more):
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     }
+    if OTHER_SLURM:
+        assert Path(OTHER_SLURM, "sbin/slurmd").exists(), f"MPILAUNCH_TEST_SLURM: {OTHER_SLURM} has no sbin/slurmd"
+        base["PATH"] = base["PATH"].replace(":/usr/sbin:", f":{OTHER_SLURM}/bin:{OTHER_SLURM}/sbin:/usr/sbin:")
+        # It may have been built to look for its configuration anywhere.
+        base["SLURM_CONF"] = "/etc/slurm/slurm.conf"
     return {name: value for name, value in (base | more).items() if value is not None}
 
 

@@ -13,6 +13,8 @@ import traceback
 from pathlib import Path
 
 STACKS = Path(os.environ.get("MPILAUNCH_TEST_STACKS", "/opt/mpilaunch-tests"))
+# The prefix of another Slurm than the system's, if the tests are to use one.
+OTHER_SLURM = os.environ.get("MPILAUNCH_TEST_SLURM")
 REPOSITORY = Path(__file__).parent.parent
 JOBS = Path("/mnt/jobs")
 WORK = Path("/mnt/work")
