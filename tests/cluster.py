@@ -129,13 +129,14 @@ class Cluster:
 
     def start_slurm(self, *lines, slurmd_environment=None, affinity=False):
         tracking = "cgroup" if self.freezer else "linuxproc"
+        # Only the backfill scheduler starts a heterogeneous job, and by default it runs every 30 seconds.
         settings = f"""ClusterName=lab SlurmctldHost=head SlurmUser=root StateSaveLocation={SLURM}/state
             SlurmdSpoolDir={SLURM}/%n SlurmdPidFile={SLURM}/%n.pid SlurmctldPidFile={SLURM}/head.pid
             SlurmdLogFile={SLURM}/%n.log SlurmctldLogFile={SLURM}/head.log ProctrackType=proctrack/{tracking}
             TaskPlugin=task/{"affinity" if affinity else "none"} MpiDefault=none
             SelectType=select/cons_tres SelectTypeParameters=CR_CPU
             SlurmdParameters=config_overrides ReturnToService=2 KillWait=15 MailProg=/bin/true
-            SchedulerParameters=batch_sched_delay=0,sched_interval=1"""
+            SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1"""
         nodes = [
             f"NodeName=n[1-2] CPUs={2 if affinity else 4} RealMemory=4000",
             "PartitionName=main Nodes=ALL Default=YES State=UP",
