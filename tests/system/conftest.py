@@ -41,6 +41,11 @@ def cpu_cgroup():
     yield from _limited("cpu", {"cpu.cfs_quota_us": "100000"}, {"cpu.max": "100000 100000"})
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the longest tests, so that no worker is still busy with one when the others have finished."""
+    items.sort(key=lambda item: (not item.get_closest_marker("long"), not item.get_closest_marker("slow")))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """Every test in this directory runs in a machine of its own."""

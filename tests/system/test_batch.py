@@ -51,6 +51,7 @@ def test_srun_on_a_node_without_mpilaunch(freezer):
     cluster.becomes_clean()
 
 
+@pytest.mark.long
 def test_slurms_warning_signal_reaches_the_job_once(freezer):
     Cluster(freezer).start_slurm(slurmd_environment=SLURMD)
     # With a limit of one minute, a warning one minute before it is due at the controller's next look.

@@ -43,6 +43,7 @@ def no_node_is_drained():
     assert run("sinfo -h -R").succeeds().out == ""
 
 
+@pytest.mark.long
 def test_unwrapped_jobs_are_protected_and_cleaned(freezer):
     cluster = with_hooks(freezer)
     cluster.listen("n2")

@@ -35,6 +35,7 @@ def besides_listener(cluster):
 
 @pytest.mark.parametrize("stack", MPIS)
 @pytest.mark.parametrize("form", ["ssh", "allocation", "outside-srun", "inside-srun"])
+@pytest.mark.long
 def test_every_node_is_protected_and_cleaned(freezer, stack, form):
     cluster = Cluster(freezer).start_sshd()
     if form != "ssh":

@@ -145,6 +145,7 @@ def test_workers_and_their_segments_do_not_outlive_a_killed_parent():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_torchruns_at_once_give_the_bare_result_without_a_word():
     line = "torchrun --nproc-per-node 2 $JOBS/ddp.py go"
     # The first has the port that torchrun takes by default before version 2.13.
