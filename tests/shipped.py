@@ -4,8 +4,7 @@ import importlib
 import re
 from string import Template
 
-from mpilaunch.admin.install import SETTINGS
-from mpilaunch.cli import dispatch, profile
+from mpilaunch.cli import dispatch, profile, slurm
 from mpilaunch.model.catalogue import RULES
 from mpilaunch.profile.schema import KEYS
 
@@ -101,7 +100,7 @@ complete -o default -F _mpilaunch mpilaunch
 
 
 def completion():
-    operands = {"profile": profile.ACTIONS, "slurm": ("install", *SETTINGS)}
+    operands = {"profile": profile.ACTIONS, "slurm": ("install", *slurm.SLURM.settings)}
     values = {"--skip": RULES, "--set": KEYS}
     commands = []
     for name, module in COMMANDS.items():

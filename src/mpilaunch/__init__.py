@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from mpilaunch.errors import Error
 
-# Not imported from typing: the command must tidy sys.path before it imports anything.
+# The command must tidy sys.path before it imports anything, even typing. So all imports wait until a call.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from os import PathLike
 
-    from mpilaunch.inspection.rank import RankInfo
+    from mpilaunch.model.rank import RankInfo
 
 __version__ = "0.1.0"
 __all__ = ["Error", "rank_info", "sanitize"]
@@ -22,9 +22,9 @@ def rank_info() -> RankInfo:
     """
     import os
 
-    from mpilaunch.inspection import rank
+    from mpilaunch.integrations import launchers
 
-    return rank.locate(os.environ).info
+    return launchers.read_rank(os.environ).info
 
 
 def sanitize(profile: str | PathLike[str] | None = None) -> dict[str, str | None]:

@@ -17,5 +17,24 @@ class Error(Exception):
 
     def __init__(self, *lines: str, status: int | None = None) -> None:
         super().__init__("\n".join(lines))
-        self.lines = lines  # apart, so that a newline in a user's text is never taken for ours
+        self.lines = lines  # kept apart, so that a newline in a user's text is never taken for ours
         self.status = status
+
+
+class CommandNotFound(Error):
+    def __init__(self, word: str, message: str) -> None:
+        super().__init__(message, status=NOT_FOUND)
+        self.word = word
+
+
+def describe(error: BaseException) -> str:
+    """One line for any exception. For a bug, it says where."""
+    if isinstance(error, Error):
+        return "; ".join(error.lines)
+    if isinstance(error, OSError):
+        return f"{error.strerror} ({error.filename})" if error.filename else str(error.strerror)
+    frame = error.__traceback__
+    while frame and frame.tb_next:
+        frame = frame.tb_next
+    where = f" at {frame.tb_frame.f_code.co_filename}:{frame.tb_lineno}" if frame else ""
+    return f"a bug in mpilaunch: {error!r:.200}{where}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import hashlib
 import os
 import sys
 from collections.abc import Iterable
@@ -20,24 +22,28 @@ def _escape(char: str) -> str:
 
 
 def digest(text: str) -> str:
-    """Twelve hex digits that stand for the text. Not against attackers, and so without hashlib's import."""
-    return f"{int.from_bytes(os.fsencode(text), 'big') % 0xD6E8FEB8668F:012x}"
+    """Twelve hex digits that stand for the text."""
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
+
+
+def plural(count: int, noun: str) -> str:
+    """Such as "1 core" and "2 processes"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}es" if noun.endswith("s") else f"{count} {noun}s"
+
+
+def whole_number(text: str | None) -> int | None:
+    """None for anything but plain digits, since the text comes from a command line or a variable."""
+    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 20 else None
 
 
 def is_secret(variable: str) -> bool:
     return any(word in variable.upper() for word in ("KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL"))
 
 
-def shell_line(words: Iterable[str]) -> str:
-    import shlex
-
-    return shlex.join(words)
-
-
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return "; did you mean ...?" if one of the known words is close, else nothing."""
-    import difflib
-
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
 

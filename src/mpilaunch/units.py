@@ -1,8 +1,9 @@
-"""Sizes and durations as people write them."""
+"""Sizes, durations and ranges of numbers as people write them."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 _BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _SECONDS = (
@@ -49,3 +50,16 @@ def format_duration(seconds: float) -> str:
         if seconds >= factor:
             return f"{seconds / factor:.1f}".removesuffix(".0") + unit
     return f"{max(seconds, 0):.1f}".removesuffix(".0") + "s"
+
+
+def parse_ranges(text: str) -> frozenset[int]:
+    """A list such as the kernel's lists of CPUs: 0-3,8."""
+    spans = (span.partition("-") for span in text.strip().split(",") if span)
+    return frozenset(number for first, _, last in spans for number in range(int(first), int(last or first) + 1))
+
+
+def format_ranges(numbers: Iterable[int]) -> str:
+    members = set(numbers)
+    firsts = sorted(number for number in members if number - 1 not in members)
+    lasts = sorted(number for number in members if number + 1 not in members)
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts))

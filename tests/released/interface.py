@@ -3,11 +3,12 @@
 import importlib
 import json
 
+from mpilaunch.slurm import install
+
 import mpilaunch
 from mpilaunch.cli import dispatch, profile
 from mpilaunch.profile import schema
 from mpilaunch.rules import catalogue
-from mpilaunch.slurm import install
 
 options = {name: importlib.import_module(f"mpilaunch.cli.{name}").OPTIONS for name in dispatch.COMMANDS}
 interface = {

@@ -111,4 +111,5 @@ def test_without_proc_the_policies_apply_and_the_job_is_execed():
 
 def test_a_bug_is_a_message_and_not_the_jobs_status():
     write("bug/sitecustomize.py", "import os\nos.statvfs = None")
-    fails("mpilaunch true", 125, "a bug in mpilaunch", env={"PYTHONPATH": "/mnt/work/bug"})
+    fails("mpilaunch sh -c 'exit 3'", 3, "a bug in mpilaunch", env={"PYTHONPATH": "/mnt/work/bug"})
+    fails("mpilaunch --strict true", 125, "a bug in mpilaunch", env={"PYTHONPATH": "/mnt/work/bug"})

@@ -61,7 +61,7 @@ def test_site_yaml_is_above_the_built_ins_and_below_the_rest():
     assert f"# {MINE}/mine.yaml:2" in run("mpilaunch profile show mine").out
     run(["mpilaunch", "profile", "check", *map(str, EXAMPLE.rglob("*.yaml"))]).quietly_succeeds()
     write("/etc/mpilaunch/site.yaml", "extends: ci")
-    for line, status in (("true", 125), ("profile check /etc/mpilaunch/site.yaml", 2)):
+    for line, status in (("true", 0), ("-p ci true", 0), ("clean", 0), ("profile check /etc/mpilaunch/site.yaml", 2)):
         job = run(f"mpilaunch {line}")
         assert (job.status, "site.yaml:1: site.yaml applies to every built-in" in job.err) == (status, True)
 

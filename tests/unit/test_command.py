@@ -3,31 +3,36 @@ import shlex
 
 import pytest
 
-from mpilaunch.inspection import command, imports, launchers, rank
+from mpilaunch.cli import run
+from mpilaunch.inspection import command, imports
+from mpilaunch.integrations import launchers, prefixes
 from mpilaunch.plan import hwloc
+from mpilaunch.profile import lookup
 from mpilaunch.state.cache import Cache
 
-TABLE = launchers.table({"siterun": "srun"}, {"tracer": ["--out", "-l"]}, ["sarus"])
+ADDED = {"commands.launchers.siterun": "srun", "commands.prefixes.tracer": "--out,-l", "commands.containers": "sarus"}
+PROFILE = lookup.from_defaults("test", {}, [(key, value, "test") for key, value in ADDED.items()])
 
 
 def parse(line):
-    return command.parse(shlex.split(line), TABLE)
+    """Without a PATH, mpirun and mpiexec are of unknown make."""
+    return command.parse(shlex.split(line), PROFILE, {"PATH": "/nowhere"})
 
 
 @pytest.mark.parametrize(
-    ("line", "family", "ranks", "programs"),
+    ("line", "launcher", "ranks", "programs"),
     [
         ("python train.py -n 4", "", None, ["python train.py -n 4"]),
         ("env", "", None, ["env"]),
-        ("/opt/bin/mpirun --mca a b -x A=1 --map-by ppr:2:node -np 8 ./a -n 3", "mpirun", 8, ["./a -n 3"]),
-        ("mpiexec -genv A B -env C=D -ppn 2 -n 4 ./a", "mpirun", 4, ["./a"]),
-        ("mpirun -n 1 ./a x : -n 3 numactl -N 0 ./b", "mpirun", 4, ["./a x", "./b"]),
-        ("mpirun ./a", "mpirun", None, ["./a"]),
+        ("/opt/bin/mpirun --mca a b -x A=1 --map-by ppr:2:node -np 8 ./a -n 3", "mpiexec", 8, ["./a -n 3"]),
+        ("mpiexec -genv A B -env C=D -ppn 2 -n 4 ./a", "mpiexec", 4, ["./a"]),
+        ("mpirun -n 1 ./a x : -n 3 numactl -N 0 ./b", "mpiexec", 4, ["./a x", "./b"]),
+        ("mpirun ./a", "mpiexec", None, ["./a"]),
         ("srun -N2 -n8 --gres=gpu:4 -c 6 -u nsys profile -o out --stats=true ./a", "srun", 8, ["./a"]),
         ("siterun --ntasks 3 tracer --out f -v ./a", "srun", 3, ["./a"]),
-        ("conda run -n ml --no-capture-output mpirun -n 2 python a.py", "mpirun", 2, ["python a.py"]),
-        ("timeout -k 5 1h mpirun -n 2 pixi run -e gpu python a.py", "mpirun", 2, ["python a.py"]),
-        ("mpirun -n 2 mpilaunch run -p ci -v -- ./a", "mpirun", 2, ["./a"]),
+        ("conda run -n ml --no-capture-output mpirun -n 2 python a.py", "mpiexec", 2, ["python a.py"]),
+        ("timeout -k 5 1h mpirun -n 2 pixi run -e gpu python a.py", "mpiexec", 2, ["python a.py"]),
+        ("mpirun -n 2 mpilaunch run -p ci -v -- ./a", "mpiexec", 2, ["./a"]),
         ("torchrun --nnodes 2 --nproc_per_node=4 --standalone a.py --lr 1", "torchrun", 8, ["a.py --lr 1"]),
         ("torchrun --nproc-per-node gpu a.py", "torchrun", None, ["a.py"]),
         ("python3.11 -u -m torch.distributed.run --nproc-per-node 2 a.py", "torchrun", 2, ["a.py"]),
@@ -35,21 +40,33 @@ def parse(line):
         ("deepspeed --num_gpus 8 a.py", "deepspeed", 8, ["a.py"]),
         ("accelerate launch --num_processes 4 --num_machines 2 a.py", "accelerate", 4, ["a.py"]),
         ("flux run -N2 -n4 ./a", "flux", 4, ["./a"]),
-        ("mpirun --app file", "mpirun", None, [""]),
+        ("srun -lN 2 --part x --wckey test --mincpus 1 -n2 ./a", "srun", 2, ["./a"]),
+        ("orterun -d -n 2 ./a", "orterun", 2, ["./a"]),
+        ("mpiexec.hydra -hosts n1,n2 -outfile /dir/o -n 2 echo hi", "hydra", 2, ["echo hi"]),
+        ("mpilaunch --stall-timeout 1m --report r.json srun -n 2 ./a", "srun", 2, ["./a"]),
+        ("srun -n 2 --invented word ./a", "srun", None, [""]),
+        ("nice --invented word srun -n 2 ./a", "", None, ["nice --invented word srun -n 2 ./a"]),
+        ("mpirun --app file", "mpiexec", None, [""]),
     ],
 )
-def test_command_lines(line, family, ranks, programs):
+def test_command_lines(line, launcher, ranks, programs):
     parsed = parse(line)
-    assert (parsed.family, parsed.ranks) == (family, ranks)
+    assert (parsed.launcher, launchers.get(parsed.launcher).size(parsed, {})) == (launcher, ranks)
     assert [" ".join(program.argv) for program in parsed.programs] == programs
 
 
-def test_where_a_command_reaches():
-    assert not parse("mpirun -H localhost:2,here ./a").names_other_nodes("here.example")
-    for line in ("mpirun -H here,b ./a", "mpirun --hostfile f ./a", "torchrun --nnodes 1:4 a.py"):
-        assert parse(line).names_other_nodes("here")
+def test_mpilaunch_knows_its_own_options_as_a_prefix():
+    syntax = prefixes.PREFIXES["mpilaunch"].syntax
+    for option in run.OPTIONS:
+        names = {spelling.lstrip("-") for spelling in (option.name, option.short) if spelling}
+        assert names <= set((syntax.values if option.value else syntax.switches).split())
+
+
+def test_containers_and_submitters():
     assert all(parse(line).container for line in ("sarus run x", "srun apptainer exec x", "srun --container-image=x a"))
-    assert parse("env A=1 sbatch job.sh").submits
+    for line in ("env A=1 sbatch job.sh", "flux submit ./a", "flux batch job.sh", "qrsh ./a", "ssh other ./a"):
+        assert parse(line).submits
+    assert not parse("flux run ./a").submits
 
 
 def test_the_program_is_found_behind_any_options_and_no_line_breaks_the_parser():
@@ -63,7 +80,7 @@ def test_the_program_is_found_behind_any_options_and_no_line_breaks_the_parser()
         assert (parsed.ranks, parsed.programs[0].argv) == (6, ("./a", "-n", "9"))
         words = f"{before} mpirun srun python -m : -- - {middle}".split()
         soup = dice.choices(words, k=dice.randint(1, 6))
-        assert command.parse(soup, TABLE).argv == tuple(soup)
+        assert command.parse(soup, PROFILE, {}).argv == tuple(soup)
 
 
 @pytest.mark.parametrize(
@@ -77,13 +94,21 @@ def test_the_program_is_found_behind_any_options_and_no_line_breaks_the_parser()
         ("import torch\nfrom mpi4py import MPI", "possible"),
         ("import mpi4py", "possible"),
         ("if args.mpi:\n from mpi4py import MPI", "possible"),
+        ("if __name__ == '__main__' and '--mpi' in sys.argv:\n from mpi4py import MPI", "possible"),
+        ("if __name__ != '__main__':\n from mpi4py import MPI", "possible"),
+        ("def main():\n from mpi4py import MPI\nargs.mpi and main()", "possible"),
+        ("def main():\n if args.serial: return\n from mpi4py import MPI\nmain()", "possible"),
+        ("if args.serial: sys.exit(work())\nfrom mpi4py import MPI", "possible"),
+        ("try:\n import cupy\n from mpi4py import MPI\nexcept ImportError: pass", "possible"),
+        ("".join(f"def f{n}(): f{n + 1}()\n" for n in range(1100)) + "def f1100(): import mpi4py.MPI\nf0()", "certain"),
         ("def unused():\n from mpi4py import MPI", "possible"),
         ("from mpi4py import MPI\nnewer syntax", "possible"),
         ("'''\nfrom mpi4py import MPI\n'''", "unused"),
     ],
+    ids=lambda value: value[:50],
 )
 def test_use_of_mpi(source, level):
-    assert imports.use("a.py", source.encode(), [], Cache("")).level == level
+    assert imports.of_code(source, [], Cache("")).level == level
 
 
 # Written from the launchers' documentation, not recorded: none of these is installed for the tests.
@@ -103,7 +128,7 @@ def test_use_of_mpi(source, level):
     ],
 )
 def test_rank_variables(variables, info):
-    assert rank.locate(dict(word.split("=") for word in variables.split())).info == info
+    assert launchers.read_rank(dict(word.split("=") for word in variables.split())).info == info
 
 
 def test_hwloc_lists_keep_the_users_items_and_gain_ours_once():

@@ -5,27 +5,30 @@ import resource
 
 import pytest
 
-from mpilaunch.inspection import command, devices, launchers
-from mpilaunch.inspection.devices import Gpu
-from mpilaunch.inspection.node import Node, Port
-from mpilaunch.inspection.rank import Place
+from mpilaunch import units
+from mpilaunch.inspection import command, hints
+from mpilaunch.integrations import launchers
+from mpilaunch.integrations.gpus import nvidia
+from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
+from mpilaunch.model.machine import SHM, Cpus, Disk, Gpu, Host, Node, Port
+from mpilaunch.model.plan import Plan
 from mpilaunch.plan import gpus, threads
+from mpilaunch.profile import lookup
 from mpilaunch.rules import node
-from mpilaunch.system import cpus
-from mpilaunch.system.cpus import Cpus
-from mpilaunch.system.disks import SHM, Disk
-from mpilaunch.system.host import Host
+from mpilaunch.state.cache import Cache
+from mpilaunch.state.machine import LocalMachine
 
 LIMITS = {"nofile": 65536, "memlock": resource.RLIM_INFINITY}
 DGX = Node(
     cpus=Cpus(frozenset(range(256)), 256, None, 128),
-    hardware=(devices.RDMA, "NVIDIA GPU"),
+    has_fabric=True,
+    has_rdma=True,
     gpus=tuple(Gpu(f"GPU-{n}", frozenset(range(n // 4 * 128, n // 4 * 128 + 128))) for n in range(8)),
     bridges=("docker0",),
     addresses=("10.0.0.1",),
     launcher_prefix="/opt/ompi",
-    opal_prefix="/opt/ompi",
+    library_prefix="/opt/ompi",
 )
 LAPTOP = Node(cpus=Cpus(frozenset(range(8)), 8, None, 4), bridges=("docker0",), addresses=("127.0.1.1",))
 BATCH = {"SLURM_JOB_ID": "1", "SLURM_NNODES": "1", "SLURM_NTASKS": "1"}
@@ -33,10 +36,15 @@ BATCH = {"SLURM_JOB_ID": "1", "SLURM_NNODES": "1", "SLURM_NTASKS": "1"}
 
 def alarms(line, machine, environ=None, **limits):
     here = Host("a", "", "", 1000, True, {name: (soft, soft) for name, soft in (LIMITS | limits).items()})
-    parsed = command.parse(line.split(), launchers.table({}, {}, ()))
-    facts = Facts("0" * 12, environ or {}, [], {}, parsed, line, Place(), here, {SHM: Disk(SHM)}, {}, True, "")
-    facts = facts._replace(mpirun="prte" if parsed.family == "mpirun" else "")
-    return [each.rule for each in node.check(facts, machine, environ or {}, LIMITS | limits) if each.severity != "info"]
+    profile, environ = lookup.from_defaults("default", {}), environ or {}
+    parsed = command.parse(line.replace("mpirun", "prterun").split(), profile, environ)
+    position, launcher = Position.LAUNCHER if parsed.launcher else Position.SINGLETON, launchers.get(parsed.launcher)
+    hinted = hints.gather(parsed, position, profile, environ, Cache("")).hints
+    facts = Facts("0" * 12, "0" * 12, position, parsed, environ, here, {SHM: Disk(SHM)}, hints=hinted, local_size=1)
+    if parsed.launcher:
+        facts = facts._replace(reach=launcher.reach(facts, LocalMachine(environ)), size=launcher.size(parsed, environ))
+        facts = facts._replace(local_size=launcher.local_size(facts, environ))
+    return [each.rule for each in node.check(facts, machine, Plan(parsed.argv, environ)) if each.severity != "info"]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +63,7 @@ def alarms(line, machine, environ=None, **limits):
         ("torchrun --nproc-per-node 9 t.py", DGX, {}, ["gpu-visibility"]),
         ("python lightning_train.py", DGX, {"environ": BATCH}, ["slurm-task-count"]),
         ("python lightning_train.py", DGX, {"environ": BATCH | {"SLURM_JOB_NAME": "bash"}}, []),
-        ("mpirun -n 2 app", DGX._replace(opal_prefix="/opt/hpcx"), {}, ["mixed-install"]),
+        ("mpirun -n 2 app", DGX._replace(library_prefix="/opt/hpcx"), {}, ["mixed-install"]),
         ("torchrun t.py", DGX._replace(port=Port(29500, True, "x", 1)), {}, ["master-port-in-use"]),
     ],
 )
@@ -85,7 +93,7 @@ def test_ranks_get_distinct_and_near_gpus_in_any_order():
 
 def test_visible_gpus():
     def names(listed):
-        return [gpu.name for gpu in devices.visible(list(DGX.gpus), listed)]
+        return [gpu.name for gpu in nvidia.select(list(DGX.gpus), listed)]
 
     assert (len(names(None)), names(""), names("-1")) == (8, [], [])
     assert names("2,GPU-5,9,0") == ["2", "GPU-5"]
@@ -95,4 +103,4 @@ def test_cpu_lists_round_trip():
     dice = random.Random(1)
     for _ in range(200):
         chosen = frozenset(dice.sample(range(40), dice.randrange(40)))
-        assert cpus.parse_list(cpus.format_list(chosen)) == chosen
+        assert units.parse_ranges(units.format_ranges(chosen)) == chosen

@@ -10,17 +10,13 @@ from collections.abc import Mapping, Sequence
 
 import mpilaunch
 from mpilaunch.errors import Error
-from mpilaunch.inspection import library, slurm
-from mpilaunch.system import files
+from mpilaunch.integrations.schedulers.base import Hooks
+from mpilaunch.state.machine import LocalMachine
+from mpilaunch.system import commands, files
 
-SETTINGS = {"prolog": "Prolog", "task-prolog": "TaskProlog", "epilog": "Epilog"}
 SECONDS = {"prolog": 20, "task-prolog": 10, "epilog": 120}
 _SIGNATURE = "# Written by `mpilaunch slurm install`; run that again to change it."
 _CHAINED = r'\] \|\| (.+?) "\$@" \|\| status='  # the quoted path in a line that `script` wrote
-_ADVICE = """
-# slurmstepd loads hwloc before any hook runs, and hangs on a listener on ports 6000-6009.
-# Put this in slurmd's own environment (/etc/default/slurmd or /etc/sysconfig/slurmd), and restart it:
-#   HWLOC_COMPONENTS=-gl"""
 
 
 def script(hook: str, options: Sequence[str], chained: Sequence[str]) -> str:
@@ -37,52 +33,59 @@ def script(hook: str, options: Sequence[str], chained: Sequence[str]) -> str:
 
 
 def install(
-    directory: str, options: Sequence[str], chains: Mapping[str, list[str]], environ: Mapping[str, str]
+    hooks: Hooks, directory: str, options: Sequence[str], chains: Mapping[str, list[str]], environ: Mapping[str, str]
 ) -> list[str]:
-    """Return what to put in slurm.conf."""
-    paths = {hook: os.path.join(directory, hook) for hook in SETTINGS}
-    _check(directory, paths, chains, environ)
+    """Return what to put in the scheduler's configuration."""
+    paths = {hook: os.path.join(directory, hook) for hook in hooks.settings}
+    if any(char.isspace() or char in "#*?[" for char in directory):
+        raise Error(f"{hooks.configuration_name} cannot name '{directory}'; choose a path without spaces or wildcards")
+    for hook, path in paths.items():
+        _check_hook(hooks, hook, path, chains[hook], environ)
+    _check_install(directory)
     umask = os.umask(0o022)
     try:
         os.makedirs(directory, exist_ok=True)
         for hook, path in paths.items():
-            # Slurm may run it at any moment, and half a script would drain the node.
-            with open(
-                f"{path}.new", "wb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o755)
-            ) as file:
-                file.write(os.fsencode(script(hook, options, chains[hook])))
-            os.replace(f"{path}.new", path)
+            _replace(path, script(hook, options, chains[hook]))
     finally:
         os.umask(umask)
-    lines = [f"{SETTINGS[hook]}={path}" for hook, path in paths.items()]
-    return ["# In slurm.conf, in place of any lines with these keys:", *lines, *_ADVICE.split("\n")]
+    lines = [f"{hooks.settings[hook]}={path}" for hook, path in paths.items()]
+    return [f"# In {hooks.configuration_name}, in place of any lines with these keys:", *lines, "", *hooks.advice]
 
 
-def _check(directory: str, paths: dict[str, str], chains: Mapping[str, list[str]], environ: Mapping[str, str]) -> None:
-    if any(char.isspace() or char in "#*?[" for char in directory):
-        raise Error(f"slurm.conf cannot name '{directory}'; choose a path without spaces or wildcards")
-    for hook, path in paths.items():
-        if os.path.lexists(path) and _SIGNATURE.encode() not in files.head(path, 256):
-            raise Error(f"{path} is not mpilaunch's; choose another --dir, and pass it as --chain-{hook}")
-        for chained in chains[hook]:
-            if not (os.path.isfile(chained) and os.access(chained, os.X_OK)) or os.path.realpath(
-                chained
-            ) == os.path.realpath(path):
-                raise Error(f"--chain-{hook}: {chained} must be the site's own executable hook")
-        before = re.findall(_CHAINED, os.fsdecode(files.head(path, 2**16)), re.DOTALL)
-        if before and not chains[hook]:
-            again = " ".join(f"--chain-{hook} {word}" for word in before)
-            raise Error(
-                f"{path} runs a hook of the site's, which would stop running; add {again}",
-                f"to drop it, write --chain-{hook} /bin/true",
-            )
-        current = slurm.setting(slurm.configuration("", environ), SETTINGS[hook])
-        if current and current != path and not chains[hook]:
-            raise Error(
-                f"slurm.conf has {SETTINGS[hook]}={current}, which would stop running; add --chain-{hook} {current}"
-            )
+def _replace(path: str, text: str) -> None:
+    """The scheduler may run the script at any moment, and half of one would drain the node."""
+    fd = os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o755)
+    with open(fd, "wb") as file:
+        file.write(os.fsencode(text))
+    os.replace(f"{path}.new", path)
+
+
+def _check_hook(hooks: Hooks, hook: str, path: str, chain: list[str], environ: Mapping[str, str]) -> None:
+    """No hook of the site's may stop running."""
+    if os.path.lexists(path) and _SIGNATURE.encode() not in files.head(path, 256):
+        raise Error(f"{path} is not mpilaunch's; choose another --dir, and pass it as --chain-{hook}")
+    for chained in chain:
+        is_executable = os.path.isfile(chained) and os.access(chained, os.X_OK)
+        if not is_executable or os.path.realpath(chained) == os.path.realpath(path):
+            raise Error(f"--chain-{hook}: {chained} must be the site's own executable hook")
+    if chain:
+        return
+    if before := re.findall(_CHAINED, os.fsdecode(files.head(path, 2**16)), re.DOTALL):
+        again = " ".join(f"--chain-{hook} {word}" for word in before)
+        raise Error(
+            f"{path} runs a hook of the site's, which would stop running; add {again}",
+            f"to drop it, write --chain-{hook} /bin/true",
+        )
+    current = hooks.configured(hook, LocalMachine(environ))
+    if current and current != path:
+        setting = f"{hooks.configuration_name} has {hooks.settings[hook]}={current}"
+        raise Error(f"{setting}, which would stop running; add --chain-{hook} {current}")
+
+
+def _check_install(directory: str) -> None:
     check = [sys.executable, "-I", "-c", "import mpilaunch, yaml; print('importable')"]
-    if "importable\n" not in (library.output_of(check, {}, 60) or ""):
+    if "importable\n" not in (commands.output_of(check, {}, 60) or ""):
         raise Error(
             "the hooks cannot use PYTHONPATH or a user's packages; install mpilaunch into a virtual environment"
         )

@@ -7,40 +7,42 @@ import os
 import pwd
 import re
 from contextlib import suppress
-from typing import NamedTuple
 
-from mpilaunch.diagnose import waits
-from mpilaunch.system import linux, processes, sockets
+import psutil
+
+from mpilaunch.integrations import schedulers
+from mpilaunch.model.site import Services
+from mpilaunch.system import linux, sockets
 
 _LOGIND = ("/usr/lib/systemd/logind.conf", "/etc/systemd/logind.conf")
 _GL_PLUGINS = ("/usr/lib*/hwloc/hwloc_gl.so", "/usr/lib/*/hwloc/hwloc_gl.so", "/usr/local/lib*/hwloc/hwloc_gl.so")
 _FIRST_USER = 1000
 
 
-class Site(NamedTuple):
-    has_gl_plugin: bool = False
-    x_listeners: tuple[str, ...] = ()
-    exposed_slurmd: str = ""  # a slurmd whose environment leaves hwloc's gl component on
-    removes_ipc: bool = False
-
-
-def gather(uid: int) -> Site:
+def gather(uid: int) -> Services:
     ports = sorted({s.port for s in sockets.table() if s.state == sockets.LISTEN and s.port in sockets.X_PORTS})
-    return Site(
+    return Services(
         has_gl_plugin=any(map(glob.glob, _GL_PLUGINS)),
-        x_listeners=tuple(f"port {port} is held by {waits.listener(port) or 'an unknown process'}" for port in ports),
-        exposed_slurmd=_exposed_slurmd(),
+        x_listeners=tuple(f"port {port} is held by {sockets.listener(port) or 'an unknown process'}" for port in ports),
+        exposed_daemons=_exposed_daemons(),
         removes_ipc=uid >= _FIRST_USER and _removes_ipc(uid),
     )
 
 
-def _exposed_slurmd() -> str:
-    for process in processes.table().values():
-        environ = processes.environ(process.pid) if process.name == "slurmd" else {}  # only root can read it
-        excluded = "-gl" in environ.get("HWLOC_COMPONENTS", "").split(",")
-        if environ and not excluded and "hwloc_gl" not in environ.get("HWLOC_PLUGINS_BLACKLIST", ""):
-            return process.label
-    return ""
+def _exposed_daemons() -> dict[str, str]:
+    names = {scheduler.node_daemon: scheduler.name for scheduler in schedulers.ALL if scheduler.node_daemon}
+    found = {}
+    for process in psutil.process_iter(["name"]):
+        if process.info["name"] in names:
+            with suppress(psutil.Error):  # only root can read its environment
+                if _loads_gl(process.environ()):
+                    found[names[process.info["name"]]] = f"{process.info['name']} (pid {process.pid})"
+    return found
+
+
+def _loads_gl(environ: dict[str, str]) -> bool:
+    is_excluded = "-gl" in environ.get("HWLOC_COMPONENTS", "").split(",")
+    return bool(environ) and not is_excluded and "hwloc_gl" not in environ.get("HWLOC_PLUGINS_BLACKLIST", "")
 
 
 def _removes_ipc(uid: int) -> bool:

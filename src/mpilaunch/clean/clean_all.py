@@ -1,4 +1,4 @@
-"""What `mpilaunch clean` does: the remains of wrapped and unwrapped jobs, in the order that frees them."""
+"""What `mpilaunch clean` does: the leftovers of wrapped and unwrapped jobs, in the order that frees them."""
 
 from __future__ import annotations
 
@@ -11,19 +11,22 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch.clean import job, kinds, leftovers, survey_files, verdict
-from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Surveyor
+from mpilaunch.model.enums import DirectoryKind, ItemKind
+from mpilaunch.model.leftovers import Segment
+from mpilaunch.model.machine import STATE_BASES, Host
+from mpilaunch.model.outcome import Item
 from mpilaunch.model.profile import Profile
 from mpilaunch.plan import places
 from mpilaunch.state import marker, record, state_dirs
-from mpilaunch.system import disks, linux
-from mpilaunch.system.host import Host
+from mpilaunch.system import linux, mounts
 
 
 class Scope(NamedTuple):
     bases: list[str]  # where session directories and jobs' own directories may be
-    segments: tuple[kinds.Segment, ...]
+    segments: tuple[Segment, ...]
     all_users: bool
     older_than: float
     keep_failed: float
@@ -32,7 +35,7 @@ class Scope(NamedTuple):
 
 def scope(profile: Profile, environ: Mapping[str, str]) -> Scope:
     return Scope(
-        bases=[*state_dirs.STATE_BASES, *places.wanted(profile, environ)],
+        bases=[*STATE_BASES, *places.all_candidates(profile, environ)],
         segments=kinds.segments(profile),
         all_users=False,
         older_than=profile["cleanup.older_than"],
@@ -43,8 +46,7 @@ def scope(profile: Profile, environ: Mapping[str, str]) -> Scope:
 
 def clean(here: Host, scope: Scope, *, dry_run: bool) -> list[Item]:
     remover = Remover(dry_run=dry_run)
-    mounts = disks.mounts()
-    bases = [base for base in _distinct(scope.bases) if not disks.mount_of(base, mounts).shared]
+    bases = _distinct(filter(mounts.is_local, scope.bases))
     uids = _users(bases) if scope.all_users else [here.uid]
     for uid in uids:
         _wrapped_jobs(remover, here, scope, uid)
@@ -52,7 +54,7 @@ def clean(here: Host, scope: Scope, *, dry_run: bool) -> list[Item]:
     for uid in uids:
         leftovers.daemons(remover, snapshot, uid, scope.older_than, scope.grace)
         leftovers.unwrapped_ranks(remover, snapshot, uid)
-    segments = survey_files.segments(disks.SHM, scope.segments) + survey_files.segments("/tmp", kinds.TMP_SEGMENTS)
+    segments = survey_files.segments(scope.segments)
     sessions = [found for base in bases for found in survey_files.sessions(base)]
     gone = {item.name for item in remover.items if item.removed}  # in a dry run they are still there
     wanted = [
@@ -76,42 +78,46 @@ def _users(bases: list[str]) -> list[int]:
     for base in bases:
         with suppress(OSError):
             for name in os.listdir(base):
-                with suppress(OSError):
-                    found |= {os.lstat(os.path.join(base, name)).st_uid} if name.startswith("mpilaunch-") else set()
+                if name.startswith("mpilaunch-"):
+                    with suppress(OSError):
+                        found.add(os.lstat(os.path.join(base, name)).st_uid)
     return sorted(uid for uid in found if uid is not None)
 
 
 def _wrapped_jobs(remover: Remover, here: Host, scope: Scope, uid: int) -> None:
-    for held in record.each(state_dirs.state_homes(uid, thorough=True), uid, (record.RUNNING, record.KEPT)):
+    for held in record.each(state_dirs.of_user(uid, thorough=True), uid, (record.RUNNING, record.KEPT)):
         if held.take():
             job.finish(held, remover, here, scope.segments, keep_failed=scope.keep_failed)
         elif os.path.lexists(held.path):
-            remover.items.append(Item("record", held.path, False, "its job is running", uid))
+            remover.items.append(Item(ItemKind.RECORD, held.path, False, "its job is running", uid))
 
 
 def _strays(remover: Remover, bases: list[str], uid: int, older_than: float) -> None:
     """Jobs' directories without a record: Open MPI makes one again for a job that inherited its name."""
     paths = []
-    for home in (home for base in bases for home in state_dirs.existing(base, uid, thorough=True)):
+    for state_dir in (state_dir for base in bases for state_dir in state_dirs.existing(base, uid, thorough=True)):
         with suppress(OSError):
-            paths += [os.path.join(home, name) for name in os.listdir(home) if name.endswith((".session", ".shm"))]
+            paths += [
+                os.path.join(state_dir, name) for name in os.listdir(state_dir) if name.endswith((".session", ".shm"))
+            ]
     # Listed after the directories, since a launch makes its record before them.
-    states = state_dirs.state_homes(uid, thorough=True)
+    states = state_dirs.of_user(uid, thorough=True)
     surveyor = Surveyor()
     for path in paths:
         job_id, _, kind = os.path.basename(path).partition(".")
-        records = [f"{home}/{job_id}{suffix}" for home in states for suffix in (record.RUNNING, record.KEPT)]
-        if not marker.is_job_id(job_id) or any(map(os.path.lexists, records)):
+        records = [f"{state_dir}/{job_id}{suffix}" for state_dir in states for suffix in (record.RUNNING, record.KEPT)]
+        if not marker.is_job_id(job_id) or "." in kind or any(map(os.path.lexists, records)):
             continue
         with suppress(OSError):
             status = os.lstat(path)
             if stat.S_ISDIR(status.st_mode) and status.st_uid == uid:
                 contents = surveyor.contents(path, status)
                 users = [each.label for each in surveyor.snapshot.marked(job_id, uid)]
-                users += ["a job whose record is elsewhere"] * _is_locked(path)
-                judged = verdict.job_directory(contents, "".join(users[:1]), kind)
+                if _is_locked(path):
+                    users.append("a job whose record is elsewhere")
+                judged = verdict.job_directory(contents, users[0] if users else "", DirectoryKind(kind))
                 judged = verdict.aged(judged, time.time() - status.st_mtime, older_than)
-                remover.delete("job-dir", path, status, judged, contents.bytes)
+                remover.delete(ItemKind.JOB_DIRECTORY, path, status, judged, contents.bytes)
 
 
 def _is_locked(path: str) -> bool:

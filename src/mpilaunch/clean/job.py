@@ -1,24 +1,28 @@
-"""Finishing a wrapped job: for its parent, its watcher, the next launch and `clean` alike."""
+"""Finishing a wrapped job: for its parent, its clean-up daemon, the next launch and `clean` alike."""
 
 from __future__ import annotations
 
+import math
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_processes, verdict
-from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
-from mpilaunch.model.facts import HOOK
+from mpilaunch.model.enums import DirectoryKind, ItemKind, Position
+from mpilaunch.model.leftovers import Role, Segment, Shape, Whereabouts
+from mpilaunch.model.machine import SHM, Host
+from mpilaunch.model.outcome import Item
 from mpilaunch.state import record
 from mpilaunch.state.record import Job, Launch, Record
-from mpilaunch.system import disks, processes
-from mpilaunch.system.host import Host
+from mpilaunch.system import mounts, processes
 from mpilaunch.system.processes import Process
 
 _SETTLE_SECONDS = 1.0  # healthy daemons and helpers end by themselves just after their owner
@@ -59,15 +63,20 @@ def end_processes(
         ]
         judged = [(s, verdict.process(s, wrapped=True)) for s in suspects if whole or launch.processes == "mpi"]
         doomed = [(s, v.reason if v.remove else "part of the job") for s, v in judged if v.remove or whole]
-        doomed = [(s, reason) for s, reason in doomed if s.role != "helper"]
-        passing = [s for s, v in judged if v.remove and s.role == "daemon"]
-        passing += [s for s in suspects if s.role in ("carrier", "exiting") or (s.role == "helper" and not doomed)]
-        # These are only waited for: whatever they leave shows its own marker in the next round.
-        passing += [Suspect(each, "exiting") for each in doubtful if not doomed]
+        doomed = [(s, reason) for s, reason in doomed if s.role is not Role.HELPER]
+        passing = [s for s, v in judged if v.remove and s.role is Role.DAEMON]
+        passing += [
+            s for s in suspects if s.role in (Role.CARRIER, Role.EXITING) or (s.role is Role.HELPER and not doomed)
+        ]
+        # An exiting process may be anyone's, so it is only waited for. If it leaves orphans of this job,
+        # they show the job's marker in the next round.
+        passing += [Suspect(each, Role.EXITING) for each in doubtful if not doomed]
         passing = [s for s in passing if s.process.pid not in waited and not remover.dry_run]
         if passing:
             waited.update(s.process.pid for s in passing)
-            processes.wait_gone([s.process for s in passing], remover.within(4 * max(map(_patience, passing))) / 4)
+            # A sweep has little time, and keeps most of it for ending what does not go by itself.
+            timeout = min(max(map(_time_to_end, passing)), remover.within(math.inf) / 4)
+            processes.wait_gone([s.process for s in passing], timeout)
         elif doomed:
             tried.update(s.process.pid for s, _ in doomed)
             remover.end([(s.process, reason) for s, reason in doomed], uid, launch.grace)
@@ -76,11 +85,11 @@ def end_processes(
     return [each for each in members + doubtful if not (remover.dry_run and each.pid in tried)]
 
 
-def _patience(suspect: Suspect) -> float:
+def _time_to_end(suspect: Suspect) -> float:
     if suspect.process.name in kinds.CARRIERS:
         return _CARRIER_SECONDS
     # Only the job's parent knows that the owner has just died, and would report the daemon as a leak.
-    is_fresh = suspect.role != "helper" and suspect.process.ppid == os.getpid()
+    is_fresh = suspect.role is not Role.HELPER and suspect.process.ppid == os.getpid()
     return _DAEMON_SECONDS if is_fresh else _SETTLE_SECONDS
 
 
@@ -88,11 +97,11 @@ def finish(
     held: Record,
     remover: Remover,
     here: Host,
-    known: Iterable[kinds.Segment],
+    known: Sequence[Segment],
     *,
     survivors: list[Process] | None = None,
     pids: Iterable[int] = (),
-    keep_failed: float = float("inf"),
+    keep_failed: float = math.inf,
     is_over: bool = False,
 ) -> Leftovers:
     """Clean up after a job whose record the caller holds alone.
@@ -107,41 +116,50 @@ def finish(
     obstacle = _obstacle(job, here, is_over=is_over)
     if obstacle:
         return _keep_record(remover, held, obstacle)
-    remains = Leftovers()
+    left = Leftovers()
     is_fresh = held.path.endswith(record.RUNNING) or not held.path
     if job.launches and is_fresh:
-        is_here = verdict.whereabouts(job, here) == "here"
+        is_here = verdict.whereabouts(job, here) is Whereabouts.HERE
         if survivors is None and is_here:
-            roots = lambda snapshot: survey_processes.marked_roots(snapshot, job)  # noqa: E731
+            roots = partial(survey_processes.marked_roots, job=job)
             survivors = end_processes(remover, job.launches[0], job.uid, roots)
         ended = [item.pid for item in remover.items if item.pid and item.removed]
         own = {*pids, *ended, *(pid for pid, _ in job.commands.values())} if is_here and not survivors else set()
-        remains = Leftovers(tuple(survivors or ()), _shared_files(remover, job, known, own))
-    return _directories(remover, held, job, remains, keep_failed)
+        left = Leftovers(tuple(survivors or ()), _shared_files(remover, job, known, own))
+    return _directories(remover, held, job, left, keep_failed)
 
 
 def _keep_record(remover: Remover, held: Record, reason: str) -> Leftovers:
-    remover.items.append(Item("record", held.path, False, reason, held.uid))
+    remover.items.append(Item(ItemKind.RECORD, held.path, False, reason, held.uid))
     return Leftovers()
 
 
 def _obstacle(job: Job, here: Host, *, is_over: bool) -> str:
     place = verdict.whereabouts(job, here)
-    if place == "host":
+    if place is Whereabouts.OTHER_HOST:
         return "it is another host's"
-    if job.unended and job.launches[0].position == HOOK and place != "earlier boot" and not is_over:
+    if not all(mounts.answers(path) for launch in job.launches for path in launch.directories):
+        return "the file system of its directories does not answer"
+    if (
+        job.unended
+        and job.launches[0].position == Position.HOOK
+        and place is not Whereabouts.EARLIER_BOOT
+        and not is_over
+    ):
         return "its Slurm job has had no epilog"
-    if place == "namespace" and not all(Surveyor().sees_all(os.path.dirname(path)) for path in job.directories):
+    if place is Whereabouts.OTHER_NAMESPACE and not all(
+        Surveyor().sees_all(os.path.dirname(path)) for path in job.directories
+    ):
         return "its job is in a PID namespace that is not visible from here"
     live = [
         pid
         for pid, start in (*job.unended, *job.commands.values())
         if pid != os.getpid() and processes.is_alive(pid, start)
     ]
-    return "its job is running" if place == "here" and live else ""
+    return "its job is running" if place is Whereabouts.HERE and live else ""
 
 
-def _shared_files(remover: Remover, job: Job, known: Iterable[kinds.Segment], own: set[int]) -> float:
+def _shared_files(remover: Remover, job: Job, known: Sequence[Segment], own: set[int]) -> float:
     """Remove what appeared in shared directories during the job. Return how long the rest needs."""
     since = min(launch.time for launch in job.launches) - 0.02  # file times lag by a tick
 
@@ -155,40 +173,50 @@ def _shared_files(remover: Remover, job: Job, known: Iterable[kinds.Segment], ow
         # Its creator came after our command, and nobody is left who could read it.
         return min(own) < pid <= processes.last_pid() and not snapshot.having_loaded(kind.readers, job.uid)
 
-    segments = survey_files.segments(disks.SHM, known) if _changed_since(disks.SHM, since) else []
-    if any(f.segment and f.segment.library == "MPICH" for f in segments) or not job.succeeded:
-        segments += survey_files.segments("/tmp", kinds.TMP_SEGMENTS) if _changed_since("/tmp", since) else []
-    # Open MPI 5's singletons take no notice of the session directory that they are given.
-    hostname = job.launches[0].hostname
-    names = {f"ompi.{name}.{job.uid}" for name in (hostname, hostname.partition(".")[0])}
+    segments = _segments_since(since, known, has_failed=not job.succeeded)
+    # Open MPI 5's singletons ignore the session directory that they are given, and use TMPDIR.
     bases = {launch.tmpdir for launch in job.launches if launch.tmpdir not in job.directories}
-    sessions = [found for base in bases if os.path.isabs(base) for found in survey_files.sessions(base, names)]
-    if not job.succeeded and not any(path.endswith(".session") for path in job.directories):
-        sessions = [found for base in bases if os.path.isabs(base) for found in survey_files.sessions(base)]
-    sessions = [
-        found for found in sessions if is_new(found) or (found.shape == "shared" and found.stat.st_uid == job.uid)
-    ]
-    if not any(map(is_new, sessions)):
-        sessions = []
+    lacks_session = not job.succeeded and not any(path.endswith(".session") for path in job.directories)
+    sessions: list[Found] = []
+    for base in filter(os.path.isabs, bases):
+        if lacks_session:
+            sessions += survey_files.sessions(base)
+        else:
+            sessions += survey_files.shared_sessions(base, job.launches[0].hostname, job.uid)
+    # A shared directory may be older than the job, but is worth a look only if the job has used it.
+    shared = [found for found in sessions if found.shape is Shape.SHARED and found.stat.st_uid == job.uid]
+    sessions = [found for found in sessions if is_new(found) or found in shared] if any(map(is_new, sessions)) else []
     kept = leftovers.files(remover, list(filter(is_new, segments)), sessions, is_ours=is_ours)
-    young = [each.age for each in kept if verdict.segment(each._replace(age=float("inf"))).remove]
+    young = [each.age for each in kept if verdict.segment(each._replace(age=math.inf)).remove]
     return max((verdict.SETTLING_SECONDS - age for age in young if own), default=0)
+
+
+def _segments_since(since: float, known: Sequence[Segment], *, has_failed: bool) -> list[Found]:
+    """/tmp may be large, so it is listed only after a failure, or if a library that also uses it has left something."""
+    directories = {directory for directory in {kind.directory for kind in known} if _changed_since(directory, since)}
+    changed = [kind for kind in known if kind.directory in directories]
+    found = survey_files.segments(kind for kind in changed if kind.directory == SHM)
+    elsewhere = [kind for kind in changed if kind.directory != SHM]
+    libraries = {each.segment.library for each in found if each.segment}
+    if has_failed or any(kind.library in libraries for kind in elsewhere):
+        found += survey_files.segments(elsewhere)
+    return found
 
 
 def _changed_since(directory: str, since: float) -> bool:
     with suppress(OSError):
-        return os.stat(directory).st_mtime >= since
+        return mounts.answers(directory) and os.stat(directory).st_mtime >= since
     return False
 
 
-def _directories(remover: Remover, held: Record, job: Job, remains: Leftovers, keep_failed: float) -> Leftovers:
+def _directories(remover: Remover, held: Record, job: Job, left: Leftovers, keep_failed: float) -> Leftovers:
     found = {}
     for path in job.directories:
         with suppress(OSError):
             found[path] = os.lstat(path)
     found = {path: status for path, status in found.items() if status.st_uid == job.uid}
     surveyor = Surveyor(remover.deadline)
-    users = list(remains.users)
+    users = list(left.users)
     # The usual job leaves one empty session directory, which needs no search: Open MPI would make it again.
     if not all(path.endswith(".session") and _is_empty(path, status) for path, status in found.items()):
         snapshot = surveyor.snapshot
@@ -199,21 +227,21 @@ def _directories(remover: Remover, held: Record, job: Job, remains: Leftovers, k
     wish = verdict.keeps_tmp(job)
     if wish == "on-failure" and held.path and time.time() - os.fstat(held.fd).st_mtime >= keep_failed:
         wish = ""
-    done, spared = not users and remains.seconds <= 0, False
+    done, spared = not users and left.seconds <= 0, False
     for path, status in found.items():
-        kind = path.rpartition(".")[2]
-        if kind == "tmp" and (wish == "always" or (wish and not _is_empty(path, status))):
+        kind = DirectoryKind(path.rpartition(".")[2])
+        if kind is DirectoryKind.TMP and (wish == "always" or (wish and not _is_empty(path, status))):
             reason = "kept on request" if wish == "always" else "kept because its job failed"
-            remover.delete("job-dir", path, status, verdict.keep(reason))
+            remover.items.append(Item(ItemKind.JOB_DIRECTORY, path, False, reason, job.uid, is_spared=True))
             spared = True
             continue
         contents = surveyor.contents(path, status) if not users else survey_files.Contents()
         judged = verdict.job_directory(contents, users[0].label if users else "", kind)
-        done &= remover.delete("job-dir", path, status, judged, contents.bytes)
+        done &= remover.delete(ItemKind.JOB_DIRECTORY, path, status, judged, contents.bytes)
     if done and held.path and not remover.dry_run:
         with suppress(OSError), remove.as_owner(job.uid):
             remove.retire(held.path, keep=spared)
-    return Leftovers(tuple(users), remains.seconds)
+    return Leftovers(tuple(users), left.seconds)
 
 
 def _is_empty(path: str, status: os.stat_result) -> bool:

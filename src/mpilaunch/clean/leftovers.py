@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable
 
-from mpilaunch.clean import survey_files, survey_processes, verdict
-from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean import kinds, survey_files, survey_processes, verdict
+from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
+from mpilaunch.model.enums import ItemKind
+from mpilaunch.model.leftovers import Role, Shape
+from mpilaunch.model.outcome import Item
 from mpilaunch.state import marker
 
 _BATCH = 200  # segments per turn, so that a long clean never holds up a job's end
@@ -25,7 +29,7 @@ def daemons(remover: Remover, snapshot: ProcessSnapshot, uid: int, older_than: f
         if judged.remove:
             doomed.append((process, judged.reason))
         else:
-            remover.items.append(Item("process", process.name, False, judged.reason, uid, pid=process.pid))
+            remover.items.append(Item(ItemKind.PROCESS, process.name, False, judged.reason, uid, pid=process.pid))
     remover.end(doomed, uid, grace)
 
 
@@ -40,9 +44,9 @@ def unwrapped_ranks(remover: Remover, snapshot: ProcessSnapshot, uid: int) -> No
         ):
             continue
         suspect = survey_processes.examine(snapshot, process, adopted=True)
-        if suspect.role in ("rank", "worker") and not marker.jobs(snapshot.environ(process.pid)):
+        if suspect.role in (Role.RANK, Role.WORKER) and not marker.jobs(snapshot.environ(process.pid)):
             reason = verdict.process(suspect, wrapped=False).reason
-            remover.items.append(Item("process", process.name, False, reason, uid, pid=process.pid))
+            remover.items.append(Item(ItemKind.PROCESS, process.name, False, reason, uid, pid=process.pid))
 
 
 def files(
@@ -54,25 +58,30 @@ def files(
 ) -> list[Evidence]:
     """Return the segments that were kept."""
     surveyor = Surveyor(remover.deadline)
-    dead_singletons = set()
+    dead_singletons: set[tuple[int, str]] = set()
     kept: list[Evidence] = []
     for uid, batch in _batches(segments):
-        with survey_files.alone(uid):
+        with survey_files.cleaners_turn(uid):
             for found in batch:
                 if not remover.within(1):
                     return kept
                 evidence = surveyor.segment(found)
                 evidence = evidence._replace(ours=is_ours(evidence, surveyor.snapshot))
                 judged = verdict.aged(verdict.segment(evidence), evidence.age, older_than)
-                if not remover.delete("segment", found.path, found.stat, judged, evidence.contents.bytes):
+                if not remover.delete(ItemKind.SEGMENT, found.path, found.stat, judged, evidence.contents.bytes):
                     kept.append(evidence)
-                elif os.path.basename(found.path).startswith("sm_segment."):
-                    dead_singletons.add((uid, str(int(found.path.split(".")[-2], 16))))
+                else:
+                    dead_singletons.update((uid, name) for name in _singleton_directories(found))
     for found in sessions:
-        # An Open MPI 5 singleton's directory holds no file, but has the number of its segment.
-        ours = found.shape == "singleton" and (found.stat.st_uid, os.path.basename(found.path)) in dead_singletons
+        # A singleton's directory holds no file that could show its owner, but it has its segment's number.
+        ours = found.shape is Shape.SINGLETON and (found.stat.st_uid, os.path.basename(found.path)) in dead_singletons
         _session(remover, surveyor, found, older_than, ours=ours)
     return kept
+
+
+def _singleton_directories(segment: Found) -> list[str]:
+    hits = (re.fullmatch(layout.singleton_segment, os.path.basename(segment.path)) for layout in kinds.SESSIONS)
+    return [str(int(hit[1], 16)) for hit in hits if hit]
 
 
 def _batches(segments: Iterable[Found]) -> list[tuple[int, list[Found]]]:
@@ -83,14 +92,14 @@ def _batches(segments: Iterable[Found]) -> list[tuple[int, list[Found]]]:
 
 
 def _session(remover: Remover, surveyor: Surveyor, found: Found, older_than: float, *, ours: bool) -> None:
-    shared = found.shape == "shared"
+    shared = found.shape is Shape.SHARED
     if shared:
         surveyor = Surveyor(remover.deadline)  # a launch that began since the last look may be about to use it
-    with survey_files.alone(found.stat.st_uid):
+    with survey_files.cleaners_turn(found.stat.st_uid):
         evidence = surveyor.session(found)._replace(ours=ours)
         judged = (
             verdict.session(evidence) if shared else verdict.aged(verdict.session(evidence), evidence.age, older_than)
         )
         if judged.remove or not shared:
             size = evidence.contents.bytes
-            remover.delete("session-dir", found.path, found.stat, judged, size, contents=not shared)
+            remover.delete(ItemKind.SESSION_DIRECTORY, found.path, found.stat, judged, size, contents=not shared)

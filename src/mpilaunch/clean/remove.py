@@ -1,8 +1,8 @@
 """The only code that ends processes or deletes files.
 
-Rejected: shutil.rmtree, which crosses mounts and recurses; selecting by name or owner, which has cut
-live jobs at many sites; and asking the scheduler, whose failure reads as "no jobs". Each thing comes
-here with a verdict, is checked once more to be the same thing, and is deleted with its owner's rights.
+Each thing comes here with a verdict, is checked once more to be the same thing, and is deleted with
+its owner's rights. Three simpler ways do harm: shutil.rmtree crosses mounts; selecting by name or owner
+has cut live jobs at many sites; and a scheduler that fails to answer seems to say "no jobs".
 """
 
 from __future__ import annotations
@@ -15,26 +15,17 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 from mpilaunch.clean import walk
 from mpilaunch.clean.verdict import Verdict
+from mpilaunch.model.enums import ItemKind
+from mpilaunch.model.outcome import Item
 from mpilaunch.state import record
 from mpilaunch.system import linux, processes
 from mpilaunch.system.processes import Process
 
 _NO_GROUP = 65534
 _KILL_SECONDS = 5  # freeing much memory, or a GPU, takes a while
-
-
-class Item(NamedTuple):
-    kind: str  # process, segment, session-dir, job-dir or record
-    name: str
-    removed: bool
-    reason: str
-    uid: int
-    bytes: int = 0
-    pid: int | None = None
 
 
 def send(pid: int, start: int, *signals: int) -> None:
@@ -96,11 +87,11 @@ class Remover:
             left = processes.wait_gone(left, self.within(_KILL_SECONDS))
         for each, reason in reasons.items():
             reason = "it could not be ended" if each in left else reason
-            self.items.append(Item("process", each.name, each not in left, reason, uid, pid=each.pid))
+            self.items.append(Item(ItemKind.PROCESS, each.name, each not in left, reason, uid, pid=each.pid))
 
     def delete(
         self,
-        kind: str,
+        kind: ItemKind,
         path: str,
         status: os.stat_result,
         verdict: Verdict,
@@ -112,7 +103,7 @@ class Remover:
         if verdict.remove and not self.dry_run:
             try:
                 with as_owner(status.st_uid), walk.parent_of(path, status) as (parent, name):
-                    self._delete(parent, name, status, lease=kind == "segment", contents=contents)
+                    self._delete(parent, name, status, lease=kind is ItemKind.SEGMENT, contents=contents)
             except FileNotFoundError:
                 if not os.path.lexists(path):
                     return True

@@ -90,7 +90,7 @@ class ProcessSnapshot:
             self._loaded[uid, library] = [p for p in self.owned_by(uid) if search(processes.maps(p.pid))]
         return self._loaded[uid, library]
 
-    def open_mpi(self, uid: int) -> list[Process]:
-        """By name too, for static builds and for processes whose maps we may not read."""
+    def running(self, libraries: bytes, uid: int) -> list[Process]:
+        """With any launcher or daemon too, which may be a static build, or have maps that we may not read."""
         named = [each for each in self.owned_by(uid) if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
-        return named + self.having_loaded(kinds.RUNTIME_LIBRARIES, uid)
+        return named + self.having_loaded(libraries, uid)

@@ -7,15 +7,16 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple
 
 from mpilaunch.clean import kinds, walk
 from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.model.leftovers import Proof, Segment, Sessions, Shape
 from mpilaunch.state import state_dirs
-from mpilaunch.system import disks, linux
+from mpilaunch.system import disks, files, linux
 
 
 class Found(NamedTuple):
@@ -23,8 +24,9 @@ class Found(NamedTuple):
 
     path: str
     stat: os.stat_result
-    segment: kinds.Segment | None = None
-    shape: str = ""  # of a session directory: "owned", "terse", "singleton" or "shared"
+    segment: Segment | None = None
+    layout: Sessions | None = None  # of a session directory
+    shape: Shape | None = None
     pid: int | None = None
     other_host: bool = False
 
@@ -34,7 +36,9 @@ class Contents(NamedTuple):
     held: bool | None = False  # whether any file in it is open or mapped; None if that is unknown
     obstacle: str = ""
     files: int = 0
-    names: frozenset[str] = frozenset()  # how its non-empty files' names begin, of those that say something
+    has_session_files: bool = False  # it has non-empty files that are named like a session's
+    has_held_files: bool = False  # some of those are of a kind that the owner keeps open
+    has_output: bool = False  # debugging output, which the library itself would keep
     foreign: bool = False  # it holds something that only another user has
     pid: int | None = None
 
@@ -48,13 +52,6 @@ class Evidence(NamedTuple):
     ours: bool = False  # it is known to be the ended job's
 
 
-def _entries(directory: str) -> list[str]:
-    try:
-        return os.listdir(directory)
-    except OSError:
-        return []
-
-
 def _lstat(path: str) -> os.stat_result | None:
     try:
         return os.lstat(path)
@@ -62,61 +59,84 @@ def _lstat(path: str) -> os.stat_result | None:
         return None
 
 
-def segments(directory: str, known: Iterable[kinds.Segment]) -> list[Found]:
-    names = _entries(directory)
+def segments(known: Iterable[Segment]) -> list[Found]:
+    by_directory: dict[str, list[Segment]] = {}
+    for kind in known:
+        by_directory.setdefault(kind.directory, []).append(kind)
+    return [found for directory, table in by_directory.items() for found in _segments_in(directory, table)]
+
+
+def _segments_in(directory: str, table: list[Segment]) -> Iterator[Found]:
+    names = files.entries(directory)
     if not names:
-        return []
-    table = list(known)
-    match = re.compile("|".join(f"(?P<k{i}>{kind.pattern})" for i, kind in enumerate(table)), re.ASCII).fullmatch
-    found = []
-    for name in filter(match, names):
-        hit, path = match(name), os.path.join(directory, name)
+        return
+    # One pattern for all kinds, since a directory may hold tens of thousands of files.
+    pattern = re.compile("|".join(f"(?P<k{index}>{kind.pattern})" for index, kind in enumerate(table)), re.ASCII)
+    for hit in filter(None, map(pattern.fullmatch, names)):
+        path = os.path.join(directory, hit.string)
         status = _lstat(path)
-        if hit and hit.lastgroup and hit.lastindex and status:
+        if hit.lastgroup and hit.lastindex and status:
             kind = table[int(hit.lastgroup[1:])]
-            pid = int(hit[hit.lastindex + 1]) if kind.proof == kinds.OWNED else None
-            found.append(Found(path, status, kind, pid=pid))
-    return found
+            pid = int(hit[hit.lastindex + 1]) if kind.proof is Proof.OWNED else None
+            yield Found(path, status, kind, pid=pid)
 
 
-def _directories(directory: str, names: Iterable[str]) -> Iterator[tuple[str, Found]]:
+def _directories(directory: str, names: Iterable[str], layout: Sessions) -> Iterator[tuple[str, Found]]:
     for name in names:
         path = os.path.join(directory, name)
         status = _lstat(path)
         if status and stat.S_ISDIR(status.st_mode):
-            yield name, Found(path, status)
+            yield name, Found(path, status, layout=layout)
 
 
-def sessions(base: str, names: Iterable[str] | None = None) -> list[Found]:
+def sessions(base: str) -> list[Found]:
     """Inner directories come before the shared ones that hold them."""
+    names = files.entries(base)
+    return [
+        found
+        for layout in kinds.SESSIONS
+        for found in _sessions(base, [name for name in names if name.startswith(layout.prefixes)], layout)
+    ]
+
+
+def shared_sessions(base: str, hostname: str, uid: int) -> list[Found]:
+    """Only the one directory for all of a user's jobs, and what is in it. This needs no listing of the base."""
+    hosts = {hostname, hostname.partition(".")[0]} if files.exists(base) else set()
+    return [
+        found
+        for layout in kinds.SESSIONS
+        for found in _sessions(base, [layout.shared_name.format(host=host, uid=uid) for host in hosts], layout)
+    ]
+
+
+def _sessions(base: str, names: Iterable[str], layout: Sessions) -> Iterator[Found]:
     hostname = os.uname().nodename
-    found = []
-    listed = [name for name in _entries(base) if name.startswith(kinds.SESSION_PREFIXES)] if names is None else names
-    for name, each in _directories(base, listed):
-        patterns = {"shared": kinds.SHARED_SESSION, "owned": kinds.SESSION, "terse": kinds.TERSE_SESSION}
+    patterns = {Shape.SHARED: layout.shared, Shape.OWNED: layout.owned, Shape.TERSE: layout.terse}
+    for name, each in _directories(base, names, layout):
         for shape, pattern in patterns.items():
             hit = re.fullmatch(pattern.replace("{uid}", str(each.stat.st_uid)), name, re.ASCII)
             if hit:
                 parts = hit.groupdict()
                 other = parts.get("host", hostname).partition(".")[0] != hostname.partition(".")[0]
                 top = each._replace(shape=shape, pid=int(parts.get("pid", 0)) or None, other_host=other)
-                found += [*_inner(top), top] if shape == "shared" and not other else [top]
+                if shape is Shape.SHARED and not other:
+                    yield from _inner(top, layout)
+                yield top
                 break
-    return found
 
 
-def _inner(top: Found) -> Iterator[Found]:
-    for name, each in _directories(top.path, _entries(top.path)):
-        hit = re.fullmatch(kinds.INNER_SESSION, name, re.ASCII)
+def _inner(top: Found, layout: Sessions) -> Iterator[Found]:
+    for name, each in _directories(top.path, files.entries(top.path), layout):
+        hit = re.fullmatch(layout.inner, name, re.ASCII)
         if not hit or each.stat.st_uid != top.stat.st_uid:
             continue
-        if name == kinds.SINGLETONS:
-            numbers = [entry for entry in _entries(each.path) if entry.isascii() and entry.isdigit()]
-            jobs = [job for _, job in _directories(each.path, numbers) if job.stat.st_uid == top.stat.st_uid]
-            yield from (job._replace(shape="singleton") for job in jobs)
-            yield each._replace(shape="shared")
+        if name == layout.singletons:
+            numbers = [entry for entry in files.entries(each.path) if entry.isascii() and entry.isdigit()]
+            jobs = [job for _, job in _directories(each.path, numbers, layout) if job.stat.st_uid == top.stat.st_uid]
+            yield from (job._replace(shape=Shape.SINGLETON) for job in jobs)
+            yield each._replace(shape=Shape.SHARED)
         else:
-            yield each._replace(shape="owned", pid=int(hit["pid"] or 0) or None)
+            yield each._replace(shape=Shape.OWNED, pid=int(hit["pid"] or 0) or None)
 
 
 class Surveyor:
@@ -131,13 +151,9 @@ class Surveyor:
     def _sockets(self) -> list[str]:
         return disks.bound_sockets()
 
-    @cached_property
-    def _mounts(self) -> list[disks.Mount]:
-        return disks.mounts()
-
     def sees_all(self, directory: str) -> bool:
         if directory not in self._sees_all:
-            self._sees_all[directory] = disks.sees_all_users(directory, self._mounts)
+            self._sees_all[directory] = disks.sees_all_users(directory)
         return self._sees_all[directory]
 
     def contents(self, path: str, status: os.stat_result) -> Contents:
@@ -153,12 +169,12 @@ class Surveyor:
         return Contents()
 
     def _tree(self, path: str, entries: Iterable[walk.Entry], uid: int) -> Contents:
-        size, files, foreign, pid = 0, 0, False, None
+        size, count, foreign, pid = 0, 0, False, None
         holds: set[bool | None] = set()
         names: set[str] = set()
         for fd, name, status in entries:
             is_directory = stat.S_ISDIR(status.st_mode)
-            files += not is_directory
+            count += 0 if is_directory else 1
             foreign |= (
                 status.st_uid != uid and (is_directory or status.st_nlink == 1) and not stat.S_ISLNK(status.st_mode)
             )
@@ -169,19 +185,31 @@ class Surveyor:
                 continue
             size += status.st_blocks * 512
             if status.st_size:
-                names.update(each for each in (*kinds.SESSION_FILES, kinds.OUTPUT_FILES) if name.startswith(each))
+                names.add(name)
             try:
                 with walk.opened(fd, name, status) as file:
                     holds.add(linux.is_held(file))
-                    if name == kinds.CONTACT_FILE:
+                    if any(name == layout.contact_file for layout in kinds.SESSIONS):
                         with suppress(IndexError, ValueError):
                             pid = int(os.read(file, 4096).splitlines()[1])
             except FileNotFoundError:
                 continue
             except OSError:
                 holds.add(None)
-        held = True if True in holds else None if None in holds else False
-        return Contents(size, held, "", files, frozenset(names), foreign, pid)
+
+        def has(starts: Callable[[Sessions], tuple[str, ...] | str]) -> bool:
+            return any(name.startswith(starts(layout)) for layout in kinds.SESSIONS for name in names)
+
+        return Contents(
+            bytes=size,
+            held=next((answer for answer in (True, None) if answer in holds), False),
+            files=count,
+            has_session_files=has(lambda layout: layout.held_files + layout.other_files),
+            has_held_files=has(lambda layout: layout.held_files),
+            has_output=has(lambda layout: layout.output_files),
+            foreign=foreign,
+            pid=pid,
+        )
 
     def segment(self, found: Found) -> Evidence:
         evidence = Evidence(found, self.contents(found.path, found.stat), time.time() - found.stat.st_mtime)
@@ -194,33 +222,34 @@ class Surveyor:
         )
 
     def session(self, found: Found) -> Evidence:
+        assert found.layout
         age = time.time() - found.stat.st_mtime
         if found.other_host:
             return Evidence(found, Contents(), age)
-        if found.shape == "shared":
-            contents = Contents(files=len(_entries(found.path)))
+        if found.shape is Shape.SHARED:
+            contents = Contents(files=len(files.entries(found.path)))
         else:
             contents = self.contents(found.path, found.stat)
-        if contents.held or (found.shape == "shared" and contents.files):
+        if contents.held or (found.shape is Shape.SHARED and contents.files):
             return Evidence(found, contents, age)
-        live, pid = self.snapshot.open_mpi(found.stat.st_uid), found.pid or contents.pid
+        live, pid = self.snapshot.running(found.layout.runtime_libraries, found.stat.st_uid), found.pid or contents.pid
         if pid:
             owners = [each for each in self.snapshot.known_as(pid) if each in live or each.age > age - 1]
         else:
             # Only a process that is older can have made it; but any may be about to use a shared one.
-            owners = [each for each in live if found.shape == "shared" or each.age > age - 1]
+            owners = [each for each in live if found.shape is Shape.SHARED or each.age > age - 1]
         owner = owners[0].label if owners else ""
         return Evidence(found, contents, age, owner, self.sees_all(os.path.dirname(found.path)))
 
 
 @contextmanager
-def alone(uid: int) -> Iterator[None]:
+def cleaners_turn(uid: int) -> Iterator[None]:
     """Take turns with other cleaners, whose open descriptors would make a dead file look held."""
     fd = -1
     try:
         with suppress(IndexError, OSError):
-            fd = os.open(state_dirs.state_homes(uid)[0], os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            linux.lock(fd, fcntl.LOCK_EX, patience=1)
+            fd = os.open(state_dirs.of_user(uid)[0], os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            linux.lock(fd, fcntl.LOCK_EX, timeout=1)
         yield
     finally:
         if fd >= 0:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 import select
 from typing import NamedTuple
 
 from mpilaunch.clean import kinds
 from mpilaunch.clean.snapshot import ProcessSnapshot
-from mpilaunch.inspection import rank
+from mpilaunch.integrations import launchers, mpi, schedulers
+from mpilaunch.model.leftovers import Role
 from mpilaunch.state.record import Job
-from mpilaunch.system import host, linux, processes, sockets
+from mpilaunch.system import linux, processes, sockets
 from mpilaunch.system.processes import Process
 
 _CONNECT_SECONDS = 60  # a daemon that is younger may not have reached its launcher yet
@@ -19,9 +19,9 @@ _CONNECT_SECONDS = 60  # a daemon that is younger may not have reached its launc
 
 class Suspect(NamedTuple):
     process: Process
-    role: str  # daemon, dvm, rank, worker, helper, carrier, exiting or other
+    role: Role
     adopted: bool = False  # its parent is dead
-    lifeline: bool | None = None  # a daemon's pipe or link to its owner; None if that is unknown
+    is_connected: bool | None = None  # a daemon's pipe or link to its owner is open; None if that is unknown
     has_children: bool = False
 
 
@@ -50,7 +50,9 @@ def marked_roots(snapshot: ProcessSnapshot, job: Job) -> Roots:
 
     us = {os.getpid(), *(ancestor.pid for ancestor in processes.ancestors())}
     marked = [
-        each for each in snapshot.marked(job.id, job.uid) if host.allocation(snapshot.environ(each.pid)) in allocations
+        each
+        for each in snapshot.marked(job.id, job.uid)
+        if schedulers.allocation(snapshot.environ(each.pid)).id in allocations
     ]
     orphans = [each for each in snapshot.processes.values() if is_root(each) and each.pid not in us]
     return Roots(
@@ -65,20 +67,21 @@ def examine(snapshot: ProcessSnapshot, process: Process, *, adopted: bool, stder
         suspect = _daemon(snapshot, process, argv, adopted)
     else:
         suspect = Suspect(process, _role(snapshot, process, argv, stderr), adopted)
-    # Read last: one that began to exit meanwhile has shown nothing of what it is, and only needs a moment.
+    # A process that began to exit meanwhile has lost its arguments and its environment, so all of the above
+    # may be wrong. That is why its state is read last.
     now = processes.read(process.pid)
-    return suspect if now and not now.is_exiting else Suspect(process, "exiting", adopted)
+    return suspect if now and not now.is_exiting else Suspect(process, Role.EXITING, adopted)
 
 
-def _role(snapshot: ProcessSnapshot, process: Process, argv: list[str], stderr: str) -> str:
+def _role(snapshot: ProcessSnapshot, process: Process, argv: list[str], stderr: str) -> Role:
     line = " ".join(argv[:8])
     if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
-        return "helper"
+        return Role.HELPER
     if process.name in kinds.CARRIERS and any(f"{name} " in " ".join(argv) for name in kinds.DAEMONS):
-        return "carrier"
+        return Role.CARRIER
     if _is_worker(process, line):
-        return "worker"
-    return "rank" if _is_rank(snapshot, process, stderr) else "other"
+        return Role.WORKER
+    return Role.RANK if _is_rank(snapshot, process, stderr) else Role.OTHER
 
 
 def daemons(snapshot: ProcessSnapshot, uid: int) -> list[Suspect]:
@@ -103,18 +106,18 @@ def looks_adopted(snapshot: ProcessSnapshot, process: Process) -> bool:
 def _daemon(snapshot: ProcessSnapshot, process: Process, argv: list[str], adopted: bool) -> Suspect:
     pipes = [value for option, value in zip(argv, argv[1:]) if option in kinds.DEATH_PIPE_OPTIONS]
     if pipes:
-        return Suspect(process, "daemon", adopted, _pipe_has_writer(process.pid, pipes[0]))
+        return Suspect(process, Role.DAEMON, adopted, _pipe_has_writer(process.pid, pipes[0]))
     if not any(word in kinds.LINK_ARGUMENTS for word in argv):
-        return Suspect(process, "dvm", adopted)
+        return Suspect(process, Role.DVM, adopted)
     links = sockets.of(process.pid)
     states = {link.state for link in links}
     if sockets.ESTABLISHED in states:
-        return Suspect(process, "daemon", adopted, True)
-    if any(name in snapshot.environ(process.pid) for name in kinds.LOCAL_PROXY_VARIABLES):
-        return Suspect(process, "daemon", adopted, not adopted)  # mpiexec itself started it
+        return Suspect(process, Role.DAEMON, adopted, True)
+    if any(name in snapshot.environ(process.pid) for name in kinds.LOCAL_DAEMON_VARIABLES):
+        return Suspect(process, Role.DAEMON, adopted, not adopted)  # mpiexec itself started it
     settled = sockets.CLOSE_WAIT in states or process.age > _CONNECT_SECONDS
     known = settled and any(processes.descriptors(process.pid).values()) and os.path.exists("/proc/net/tcp")
-    return Suspect(process, "daemon", adopted, False if known else None, bool(snapshot.children(process.pid)))
+    return Suspect(process, Role.DAEMON, adopted, False if known else None, bool(snapshot.children(process.pid)))
 
 
 def _pipe_has_writer(pid: int, number: str) -> bool | None:
@@ -152,13 +155,13 @@ def _is_worker(process: Process, line: str) -> bool:
 
 def _is_rank(snapshot: ProcessSnapshot, process: Process, stderr: str) -> bool:
     """A rank's children have its variables too, and may have been meant to outlive it."""
-    launcher = rank.locate(snapshot.environ(process.pid)).launcher
-    if process.is_fork or launcher in ("", "srun") or process.name.startswith(kinds.LAUNCHERS):
+    launcher = launchers.get(launchers.read_rank(snapshot.environ(process.pid)).launcher)
+    if process.is_fork or not (launcher.name and launcher.leaves_orphans) or process.name.startswith(kinds.LAUNCHERS):
         return False
-    if launcher != "torchrun" and re.search(rank.INITIALISED, processes.maps(process.pid)):
+    if launcher.starts_mpi and mpi.is_initialised(processes.maps(process.pid)):
         return True
-    # Open MPI gives a rank a process group, and the others a session; all of them take its stderr.
-    leads = process.group == process.pid and (process.session == process.pid) == (launcher != "openmpi")
+    # Before MPI_Init, a rank shows by the process group and the stderr that its launcher gave it.
+    leads = process.group == process.pid and (process.session == process.pid) == launcher.ranks_lead_sessions
     target = linux.read_link(f"/proc/{process.pid}/fd/2")
-    attached = target.startswith("pipe:") or (launcher == "torchrun" and target == stderr)
+    attached = target.startswith("pipe:") or (launcher.ranks_share_stderr and target == stderr)
     return leads and attached and not process.ignores_hangup

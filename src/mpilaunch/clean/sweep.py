@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from mpilaunch.clean import job, kinds, leftovers
-from mpilaunch.clean.remove import Item, Remover
+from mpilaunch.clean import job, leftovers
+from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.model.leftovers import Segment
+from mpilaunch.model.machine import Host
+from mpilaunch.model.outcome import Item
 from mpilaunch.state import record, state_dirs
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import linux, sockets
-from mpilaunch.system.host import Host
 
 _SECONDS = 1.0
 _FEW_SOCKETS = 500
 
 
-def run(here: Host, known: Iterable[kinds.Segment]) -> list[Item]:
+def run(here: Host, known: Sequence[Segment]) -> list[Item]:
     remover = Remover(seconds=_SECONDS)
-    for held in record.each(state_dirs.state_homes(here.uid), here.uid):
+    for held in record.each(state_dirs.of_user(here.uid), here.uid):
         if not remover.within(1):
             break
         if held.take():
@@ -29,9 +31,9 @@ def run(here: Host, known: Iterable[kinds.Segment]) -> list[Item]:
 
 
 def _has_x_connection(cache: Cache) -> bool:
-    """A daemon ends with its owner unless it hangs, and where it hangs is on hwloc's connection to X.
+    """A daemon outlives its owner only if it hangs, and the known hang is hwloc's connection to an X port.
 
-    Listing even one socket takes the kernel milliseconds, so a no holds briefly while their number stays.
+    Listing sockets takes milliseconds, so the answer "no" is cached for as long as their number stays the same.
     """
     count, key = sockets.count(), ["sockets", linux.read_link("/proc/self/ns/net")]
     if not 0 < count <= _FEW_SOCKETS or cache.get(key) == count:

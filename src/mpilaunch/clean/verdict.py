@@ -6,11 +6,12 @@ import stat
 from typing import NamedTuple
 
 from mpilaunch import units
-from mpilaunch.clean import kinds
 from mpilaunch.clean.survey_files import Contents, Evidence
 from mpilaunch.clean.survey_processes import Suspect
+from mpilaunch.model.enums import DirectoryKind
+from mpilaunch.model.leftovers import Proof, Role, Shape, Whereabouts
+from mpilaunch.model.machine import Host
 from mpilaunch.state.record import Job
-from mpilaunch.system.host import Host
 
 # A file that nobody holds may be on its way to a reader, and a directory may still be being filled.
 SETTLING_SECONDS = 60
@@ -26,21 +27,21 @@ def keep(reason: str) -> Verdict:
 
 
 def process(suspect: Suspect, *, wrapped: bool) -> Verdict:
-    if suspect.role == "exiting":
+    if suspect.role is Role.EXITING:
         return keep("it is exiting")
-    if suspect.role == "dvm":
+    if suspect.role is Role.DVM:
         return keep("a DVM or server, persistent on purpose")
-    if suspect.role == "daemon":
-        if suspect.lifeline is None:
+    if suspect.role is Role.DAEMON:
+        if suspect.is_connected is None:
             return keep("cannot tell whether its owner lives")
-        if suspect.lifeline:
+        if suspect.is_connected:
             return keep("its owner is alive")
         return keep("it still has ranks") if suspect.has_children else Verdict(True, "owner gone")
-    if suspect.role not in ("rank", "worker") or not suspect.adopted:
+    if suspect.role not in (Role.RANK, Role.WORKER) or not suspect.adopted:
         return keep("it may have been meant to outlive the job")
     if not wrapped:
         return keep("its parent seems gone, but mpilaunch did not start it")
-    return Verdict(True, "launcher gone" if suspect.role == "rank" else "parent gone")
+    return Verdict(True, "launcher gone" if suspect.role is Role.RANK else "parent gone")
 
 
 def _in_use(contents: Contents) -> str:
@@ -60,15 +61,15 @@ def aged(verdict: Verdict, age: float, older_than: float) -> Verdict:
 def segment(evidence: Evidence) -> Verdict:
     kind, status = evidence.found.segment, evidence.found.stat
     assert kind
-    if kind.proof == kinds.NEVER:
+    if kind.proof is Proof.NEVER:
         return keep("it may be persistent on purpose")
-    if not (stat.S_ISREG(status.st_mode) or (stat.S_ISDIR(status.st_mode) and kind.proof == kinds.OWNED)):
+    if not (stat.S_ISREG(status.st_mode) or (stat.S_ISDIR(status.st_mode) and kind.proof is Proof.OWNED)):
         return keep("not a regular file")
     if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
         return keep("a hard link to another file")
     if _in_use(evidence.contents):
         return keep(_in_use(evidence.contents))
-    if kind.proof == kinds.HELD:
+    if kind.proof is Proof.HELD:
         return Verdict(True, "nobody has it open") if status.st_size else keep("empty, so perhaps being created")
     if evidence.owner:
         return keep(f"its owner may be {evidence.owner}")
@@ -85,7 +86,7 @@ def session(evidence: Evidence) -> Verdict:
     found, contents = evidence.found, evidence.contents
     if found.other_host:
         return keep("it is another host's")
-    if found.shape == "shared":
+    if found.shape is Shape.SHARED:
         if contents.files or evidence.owner:
             return keep("other jobs may use it")
         return Verdict(True, "empty")
@@ -93,25 +94,27 @@ def session(evidence: Evidence) -> Verdict:
         return keep(_in_use(contents))
     if contents.foreign:
         return keep("it holds another user's files")
-    if kinds.OUTPUT_FILES in contents.names:
+    if contents.has_output:
         return keep("it holds Open MPI's output files")
-    if found.shape == "terse" and contents.files and not contents.names:
+    if found.shape is Shape.TERSE and contents.files and not contents.has_session_files:
         return keep("its contents are not a session directory's")
     if evidence.owner and not evidence.ours:
         return keep(f"its owner may be {evidence.owner}")
-    # A released file is proof in any namespace; a pid only where nothing is hidden.
-    if evidence.ours or evidence.sees_all or contents.names.intersection(kinds.HELD_SESSION_FILES):
+    # A file that its owner would hold, and nobody does, is proof in any namespace.
+    # A dead pid is proof only where no process is hidden from us.
+    if evidence.ours or evidence.sees_all or contents.has_held_files:
         return Verdict(True, "owner gone")
     if contents.files:
         return keep("its owner may be in a PID namespace that is not visible from here")
     return aged(Verdict(True, "empty"), evidence.age, SETTLING_SECONDS)
 
 
-def whereabouts(job: Job, here: Host) -> str:
-    """ "here" if the record's pids mean something to us; else "earlier boot", "namespace" or "host"."""
+def whereabouts(job: Job, here: Host) -> Whereabouts:
     if any(launch.boot != here.boot for launch in job.launches):
-        return "earlier boot" if all(launch.hostname == here.name for launch in job.launches) else "host"
-    return "here" if all(launch.pid_namespace == here.pid_namespace for launch in job.launches) else "namespace"
+        is_this_host = all(launch.hostname == here.name for launch in job.launches)
+        return Whereabouts.EARLIER_BOOT if is_this_host else Whereabouts.OTHER_HOST
+    is_our_namespace = all(launch.pid_namespace == here.pid_namespace for launch in job.launches)
+    return Whereabouts.HERE if is_our_namespace else Whereabouts.OTHER_NAMESPACE
 
 
 def keeps_tmp(job: Job) -> str:
@@ -122,12 +125,12 @@ def keeps_tmp(job: Job) -> str:
     return "on-failure" if "on-failure" in wishes and not job.succeeded else ""
 
 
-def job_directory(contents: Contents, user: str, kind: str) -> Verdict:
+def job_directory(contents: Contents, user: str, kind: DirectoryKind) -> Verdict:
     """The free lock is the proof here, so a file that cannot be examined is no reason to keep it."""
     if user:
         return keep(f"{user} may use it")
     if contents.held:
         return keep("mapped by a live process")
-    if kind == "session" and kinds.OUTPUT_FILES in contents.names:
+    if kind is DirectoryKind.SESSION and contents.has_output:
         return keep("it holds Open MPI's output files")
     return Verdict(True, "its job has ended")

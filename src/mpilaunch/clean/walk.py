@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mpilaunch.system import deadline as step_deadline
 from mpilaunch.system import linux
 
 Entry = tuple[int, str, os.stat_result]  # a directory's descriptor, a name in it, and what that was
@@ -67,6 +68,7 @@ def below(parent: int, name: str, top: os.stat_result, deadline: float, *, unloc
     try:
         stack = [(name, top, os.listdir(fd))]
         while stack[-1][2] or len(stack) > 1:
+            step_deadline.renew()
             if time.monotonic() > deadline:
                 raise OSError(errno.ETIME, "there was no time to finish")
             if not stack[-1][2]:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
+import shlex
 import signal
 import sys
+import warnings
 from contextlib import suppress
 from typing import NoReturn
 
-from mpilaunch import __version__
-from mpilaunch.errors import BAD_INPUT, NOT_FOUND, REFUSED, Error
+from mpilaunch.errors import BAD_INPUT, REFUSED, CommandNotFound, Error, describe
 from mpilaunch.system import linux, processes
-from mpilaunch.text import say, shell_line, suggestion
+from mpilaunch.text import say, suggestion
 
 COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm")
 
@@ -20,46 +22,42 @@ COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm"
 def main(words: list[str]) -> NoReturn:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Python warns of fork() beside a thread. Our other thread only waits, and holds no lock.
+    warnings.simplefilter("ignore", DeprecationWarning)
     name = words.pop(0) if words and words[0] in COMMANDS else "run"
     failure = REFUSED if name == "run" else BAD_INPUT
     try:
         # Python adds LC_CTYPE to its own environment; /proc has the one that we were given.
         environ = processes.environ(os.getpid()) if processes.visible() else dict(os.environ)
-        command = __import__(f"mpilaunch.cli.{name}", fromlist=["main"])  # importlib would bring warnings along
+        command = importlib.import_module(f"mpilaunch.cli.{name}")
         gc.freeze()
         gc.enable()
         status: int = command.main(words, environ)
         if sys.stdout:
             sys.stdout.flush()
+    except CommandNotFound as error:
+        say(*error.lines, *_meant_a_subcommand(words, error.word))
+        status = error.status or failure
     except Error as error:
-        say(*error.lines, *_meant_a_subcommand(words, error) if words and error.status == NOT_FOUND else ())
+        say(*error.lines)
         status = error.status or failure
     except BrokenPipeError:
         status = -signal.SIGPIPE
     except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        say(f"the system refused: {error.strerror}{where}; check free disk space, memory and `ulimit -a`")
+        say(f"the system refused: {describe(error)}; check free disk space, memory and `ulimit -a`")
         status = failure
     except Exception as error:
-        say(_describe_bug(error), "please report it; MPILAUNCH_DISABLE=1 runs a command without mpilaunch")
+        say(describe(error), "please report it; MPILAUNCH_DISABLE=1 runs a command without mpilaunch")
         status = failure
     _exit(status)
 
 
-def _meant_a_subcommand(words: list[str], error: Error) -> list[str]:
-    missing = error.lines[0].partition(":")[0]
+def _meant_a_subcommand(words: list[str], missing: str) -> list[str]:
     if missing in COMMANDS and missing in words[1:] and "--" not in words:
         at = words.index(missing)
-        return [f"the subcommand comes first: {shell_line(['mpilaunch', missing, *words[:at], *words[at + 1 :]])}"]
+        return [f"the subcommand comes first: {shlex.join(['mpilaunch', missing, *words[:at], *words[at + 1 :]])}"]
     hint = suggestion(words[0], (*COMMANDS, "--help")) if not words[0].startswith("-") else ""
     return [f"'{words[0]}' is no subcommand either{hint}"] if hint else []
-
-
-def _describe_bug(error: Exception) -> str:
-    import traceback
-
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"a bug in mpilaunch {__version__}: {error!r} at {frame.filename}:{frame.lineno}"
 
 
 def _exit(status: int) -> NoReturn:

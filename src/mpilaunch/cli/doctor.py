@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from mpilaunch import units
 from mpilaunch.admin import doctor
-from mpilaunch.admin.doctor import Examination
+from mpilaunch.admin.doctor import Probe, Report
 from mpilaunch.cli import options
-from mpilaunch.inspection.topology import Device
+from mpilaunch.model.finding import errors
+from mpilaunch.model.machine import SHM
+from mpilaunch.model.site import Device
 from mpilaunch.output import documents, render
 from mpilaunch.plan import places
 from mpilaunch.profile import lookup
 from mpilaunch.supervise import execute
 from mpilaunch.system import host
-from mpilaunch.system.disks import SHM
+from mpilaunch.text import plural
 
 OPTIONS = (options.JSON, options.PROFILE, options.HELP)
 USAGE = f"""\
@@ -42,15 +44,15 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         render.lines(f"{label:10} {text}" for label, text in _rows(found, profile.name))
         render.lines([""] if found.findings else ["", "No findings."])
         render.findings(found.findings, environ)
-    return int(any(each.severity == "error" for each in found.findings))
+    return 1 if errors(found.findings) else 0
 
 
-def _free(found: Examination) -> dict[str, int]:
+def _free(found: Report) -> dict[str, int]:
     environ, disks = found.facts.environ, found.facts.disks
     return {path: disks[path].free for path in (environ.get(places.chosen(environ), "/tmp"), SHM) if path in disks}
 
 
-def _fields(found: Examination) -> dict[str, object]:
+def _fields(found: Report) -> dict[str, object]:
     used, layout, node = found.library, found.topology, found.node
     return {
         "host": found.facts.host.name,
@@ -75,7 +77,7 @@ def _devices(devices: list[Device], kind: str) -> str:
     return "; ".join(f"{' '.join(names)} (NUMA {numa})" for numa, names in by_place.items()) or "none"
 
 
-def _rows(found: Examination, profile_name: str) -> list[tuple[str, str]]:
+def _rows(found: Report, profile_name: str) -> list[tuple[str, str]]:
     layout, node = found.topology, found.node
     counts = {
         "package": layout.packages,
@@ -87,21 +89,18 @@ def _rows(found: Examination, profile_name: str) -> list[tuple[str, str]]:
     size = units.format_size(sum(item.bytes for item in found.leftovers))
     return [
         ("node", f"{found.facts.host.name}, with the profile {profile_name}"),
-        ("topology", ", ".join(f"{n} {name}{'s' * (n != 1)}" for name, n in counts.items()) + f" ({layout.source})"),
+        ("topology", ", ".join(plural(n, name) for name, n in counts.items()) + f" ({layout.source})"),
         ("own CPUs", layout.binding + quota),
         ("GPUs", _devices(layout.devices, "gpu") + (f"; {len(node.gpus)} visible" if node.gpus is not None else "")),
         ("NICs", _devices(layout.devices, "nic")),
         ("free", ", ".join(f"{units.format_size(free)} in {path}" for path, free in _free(found).items())),
         ("MPI", found.library.label if found.library else "none found"),
         ("launcher", found.launcher or "none found"),
-        *(
-            (
-                each.name,
-                each.result
-                + (f" in {each.seconds:.2f} s" if each.seconds else "")
-                + f": {each.note}" * bool(each.note),
-            )
-            for each in found.probes
-        ),
+        *((each.name, _result(each)) for each in found.probes),
         ("leftovers", f"{len(found.leftovers)} ({size})" if found.leftovers else "none"),
     ]
+
+
+def _result(probe: Probe) -> str:
+    time = f" in {probe.seconds:.2f} s" if probe.seconds else ""
+    return f"{probe.result}{time}: {probe.note}" if probe.note else f"{probe.result}{time}"

@@ -7,12 +7,13 @@ import re
 import shlex
 import sys
 
-from mpilaunch import plan as planning
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Option
 from mpilaunch.errors import Error
 from mpilaunch.inspection import gather
+from mpilaunch.model.request import Request
 from mpilaunch.output import render
+from mpilaunch.plan import planner
 from mpilaunch.profile import lookup
 from mpilaunch.text import say
 
@@ -39,7 +40,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         raise Error(f"--format: '{language}' is not one of sh, csh, json")
     profile = lookup.load(given.last("--profile"), environ)
     say(*(line for each in profile.findings for line in each.lines()))
-    variables = planning.portable(gather.facts(["sh"], environ, profile, dry_run=True), profile)
+    variables = planner.portable(gather.facts(Request(["sh"], environ, profile, dry_run=True)), profile)
     if language == "json":
         render.document(profile=profile.name, variables=variables)
         return 0

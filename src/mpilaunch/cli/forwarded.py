@@ -6,34 +6,34 @@ Whatever is wrong here, the command runs: without mpilaunch on this node it woul
 from __future__ import annotations
 
 from mpilaunch.errors import Error
+from mpilaunch.integrations import launchers
 from mpilaunch.launch import sequence
+from mpilaunch.model.enums import Position
+from mpilaunch.model.profile import Setting
 from mpilaunch.model.request import Request
-from mpilaunch.profile import travel
-from mpilaunch.state import marker
+from mpilaunch.profile import lookup
+from mpilaunch.state import payload, state_dirs
 from mpilaunch.supervise import execute
 from mpilaunch.text import say
 
-_PARAMETER_FLAGS = ("-mca", "--mca", "--prtemca")
 
-
-def main(payload: str, argv: list[str], environ: dict[str, str]) -> int:
+def main(word: str, argv: list[str], environ: dict[str, str]) -> int:
     signals = execute.take_signals()
     try:
-        role, profile = travel.decode(payload)
-        words = _without_foreign_paths(argv) if role == travel.DAEMON else argv
-        return sequence.run(Request(words, environ, profile, role=role), signals)
+        role, job, name, values = payload.decode(word)
+        profile = lookup.from_defaults(name, {key: Setting(value, "the first node") for key, value in values.items()})
+        words = _without_foreign_paths(argv) if role is Position.DAEMON else argv
+        return sequence.run(Request(words, environ, profile, role=role, job=job), signals)
     except Error as error:
         if error.status:  # the command cannot be run, by us or by anyone
             raise
         say(*error.lines, "running without mpilaunch on this node")
-    return execute.become(argv, environ, signals)
+    return execute.exec_job(argv, environ, signals)
 
 
 def _without_foreign_paths(argv: list[str]) -> list[str]:
-    """Open MPI passes the starting node's parameters as arguments, which would beat this node's own."""
-    words = list(argv)
-    for at in reversed(range(len(words) - 2)):
-        value = "".join(words[at + 2 : at + 3]).strip('"')
-        if words[at] in _PARAMETER_FLAGS and "/mpilaunch-" in value and marker.is_job_id(value.rpartition("/")[2][:12]):
-            del words[at : at + 3]
-    return words
+    """A launcher may pass the first node's parameters as arguments, which would beat this node's own."""
+    foreign = [word for word in argv if state_dirs.is_job_path(word.strip('"'))]
+    for launcher in launchers.ALL:
+        argv = launcher.without_parameters(argv, foreign)
+    return argv

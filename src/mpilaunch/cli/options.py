@@ -1,6 +1,6 @@
 """Options as data, and their parser.
 
-argparse would cost every rank its import, and cannot stop at the first word that is not an option.
+argparse cannot stop at the first word that is not an option, and it takes a job's own options for abbreviations.
 """
 
 from __future__ import annotations

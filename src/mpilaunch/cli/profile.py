@@ -49,10 +49,15 @@ def _list(environ: dict[str, str]) -> None:
             description = lookup.load(name, environ)["description"]
         except Error as error:
             description = f"FAULTY: {error.lines[0]}"
-        lines += [f"{'*' if name == chosen else ' '} {name}{description and ': '}{description}", f"    {path}"]
+        title = f"{name}: {description}" if description else name
+        lines += [f"{'*' if name == chosen else ' '} {title}", f"    {path}"]
         lines += [f"    shadows {each}" for each in shadowed]
-    site = [f"{sources.SITE} applies on top of the built-ins."] * os.path.lexists(sources.SITE)
-    render.lines([*lines, "", *["* is used here unless another is named."] * bool(chosen), *site])
+    lines.append("")
+    if chosen:
+        lines.append("* is used here unless another is named.")
+    if os.path.lexists(sources.SITE):
+        lines.append(f"{sources.SITE} applies on top of the built-ins.")
+    render.lines(lines)
 
 
 def _show(name: str | None, environ: dict[str, str], *, as_json: bool) -> None:
@@ -71,7 +76,9 @@ def _check(path: str, environ: dict[str, str]) -> int:
         if os.path.basename(path) == os.path.basename(sources.SITE):
             lookup.site(path, sources.Reading())
         is_here = "/" not in path and os.path.exists(f"./{path}")
-        lookup.load(f"./{path}" if is_here else path, environ)
+        skipped = lookup.load(f"./{path}" if is_here else path, environ).findings
+        if skipped:
+            raise Error(*skipped[0].evidence)
     except Error as error:
         say(*error.lines)
         return BAD_INPUT

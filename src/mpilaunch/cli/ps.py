@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from mpilaunch import units
-from mpilaunch.clean import kinds, overview
+from mpilaunch.clean import kinds
 from mpilaunch.cli import options
-from mpilaunch.model.finding import finding
+from mpilaunch.diagnose import overview
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.finding import Finding, finding
 from mpilaunch.output import render
 from mpilaunch.profile import lookup
 from mpilaunch.system import host
@@ -26,11 +28,10 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         print(USAGE)
         return 0
     profile = lookup.load(given.last("--profile"), environ)
-    jobs = overview.jobs(host.supervised("ps"), kinds.segments(profile))
+    here = host.supervised("ps")
+    jobs = overview.jobs(here, kinds.segments(profile))
     findings = [
-        finding("hwloc-gl", "warning", f"the job with pid {job.pid} is stuck in start-up", *(w.text for w in job.waits))
-        for job in jobs
-        if job.waits and job.state == "live"
+        _stuck(job)._replace(hosts=(here.name,)) for job in jobs if job.waits and job.state is overview.State.LIVE
     ]
     if "--json" in given:
         listed = [{**job._asdict(), "wrapped": bool(job.id), "waits": [w.text for w in job.waits]} for job in jobs]
@@ -42,6 +43,11 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     else:
         render.lines(["No MPI jobs."])
     return 0
+
+
+def _stuck(job: overview.JobView) -> Finding:
+    message = f"the job with pid {job.pid} is stuck in start-up"
+    return finding("hwloc-gl", Severity.WARNING, message, *(wait.text for wait in job.waits))
 
 
 def _row(job: overview.JobView) -> list[str]:

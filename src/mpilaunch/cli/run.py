@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import shlex
+
 from mpilaunch import __version__, units
-from mpilaunch.cli import options
+from mpilaunch.cli import forwarded, options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
-from mpilaunch.launch import sequence
-from mpilaunch.model.request import NORMAL, QUIET, VERBOSE, Request
-from mpilaunch.output import messages
+from mpilaunch.launch import fallback, sequence
+from mpilaunch.model.enums import Verbosity
+from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Request
+from mpilaunch.output import documents, messages, render, report_file
 from mpilaunch.profile import lookup
 from mpilaunch.profile.sources import Reading
 from mpilaunch.state import marker
 from mpilaunch.state.cache import Cache
 from mpilaunch.supervise import execute, forks
-from mpilaunch.text import shell_line
+from mpilaunch.text import whole_number
 
 OPTIONS = (
     options.PROFILE,
@@ -57,40 +61,55 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     forks.fill_standard_descriptors()
     given, argv = options.parse(words, (*OPTIONS, *_RANK_COUNTS, _FORWARDED))
     if "--forwarded" in given and argv:
-        from mpilaunch.cli import forwarded
-
         return forwarded.main(given["--forwarded"][-1], argv, environ)
     if "--help" in given or "--version" in given:
         print(USAGE if "--help" in given else f"mpilaunch {__version__}")
         return 0
     _check(given, argv)
+    signals = execute.take_signals()
     if marker.is_disabled(environ) and "--dry-run" not in given:
-        execute.become(argv, environ, execute.take_signals())
-    cache = Cache.existing(writable="--dry-run" not in given)
+        execute.exec_job(argv, environ, signals)
     request = Request(
         argv,
         environ,
-        lookup.load(given.last("--profile"), environ, _overrides(given), Reading(cache=cache)),
+        _profile(given, environ),
         expect=given.parsed("--expect", _expectation),
         strict="--strict" in given,
         exec="--exec" in given,
         timeout=given.parsed("--timeout", units.parse_duration) or None,
         stall_timeout=given.parsed("--stall-timeout", units.parse_duration) or None,
-        report=given.parsed("--report", lambda text: _report_path(text, argv)) or "",
+        report=given.parsed("--report", lambda text: report_file.choose(text, argv)) or "",
         fail_on_leak="--fail-on-leak" in given,
-        verbosity=VERBOSE if "--verbose" in given else QUIET if "--quiet" in given else NORMAL,
+        verbosity=_verbosity(given),
+        dry_run="--dry-run" in given,
     )
-    return (
-        _dry_run(request, as_json="--json" in given)
-        if "--dry-run" in given
-        else sequence.run(request, execute.take_signals())
-    )
+    return _dry_run(request, as_json="--json" in given) if request.dry_run else sequence.run(request, signals)
+
+
+def _profile(given: Given, environ: dict[str, str]) -> Profile:
+    overrides = _overrides(given)
+
+    def load() -> Profile:
+        reading = Reading(cache=Cache.existing(writable="--dry-run" not in given))
+        return lookup.load(given.last("--profile"), environ, overrides, reading)
+
+    try:
+        return fallback.attempt("read the profile, and goes on with the defaults", load)
+    except fallback.Trouble as trouble:
+        defaults = lookup.from_defaults("default", {}, overrides)
+        return Profile(defaults.name, defaults.settings, (trouble.finding,))
+
+
+def _verbosity(given: Given) -> Verbosity:
+    if "--verbose" in given:
+        return Verbosity.VERBOSE
+    return Verbosity.QUIET if "--quiet" in given else Verbosity.NORMAL
 
 
 def _check(given: Given, argv: list[str]) -> None:
     for option in _RANK_COUNTS:
         if option.name in given:
-            line = shell_line(["mpilaunch", "mpirun", "-n", given[option.name][-1], *(argv or ["COMMAND"])])
+            line = shlex.join(["mpilaunch", "mpirun", "-n", given[option.name][-1], *(argv or ["COMMAND"])])
             raise Error(f"{option.name} is an option of the launcher; write: {line}")
     if not argv:
         raise Error("no command to run; try `mpilaunch python train.py`, or --help")
@@ -110,27 +129,21 @@ def _overrides(given: Given) -> list[tuple[str, str, str]]:
         found.append((key, value, "--set"))
     found += [(key, given[name][-1], name) for name, key in _SHORTHANDS.items() if name in given]
     found += [(f"rules.{rule}", "off", "--skip") for rules in given.get("--skip", ()) for rule in rules.split(",")]
-    return found + [("tmpdir.keep", "always", "--keep-tmp")] * ("--keep-tmp" in given)
-
-
-def _report_path(text: str, argv: list[str]) -> str:
-    from mpilaunch.output import report_file
-
-    return report_file.choose(text, argv)
+    if "--keep-tmp" in given:
+        found.append(("tmpdir.keep", "always", "--keep-tmp"))
+    return found
 
 
 def _expectation(text: str) -> int:
-    if text == "singleton":
-        return 1
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+    ranks = 1 if text == "singleton" else whole_number(text)
+    if not ranks:
         raise ValueError(f"'{text}' is neither 'singleton' nor a number of ranks")
-    return int(text)
+    return ranks
 
 
 def _dry_run(request: Request, *, as_json: bool) -> int:
-    from mpilaunch.output import documents, render
-
-    judged = sequence.judge(request, dry_run=True)
+    """It changes nothing, and so cannot try MPI's start-up."""
+    judged = sequence.inspect_and_plan(request)[0]
     facts, plan, findings = judged
     if as_json:
         render.document(**documents.of_plan(facts, plan, request.profile.name, findings))

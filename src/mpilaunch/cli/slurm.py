@@ -14,12 +14,15 @@ from mpilaunch.clean.remove import Remover
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import Error
+from mpilaunch.integrations import schedulers
+from mpilaunch.integrations.schedulers.slurm import SlurmHooks
+from mpilaunch.model.enums import ItemKind
 from mpilaunch.model.profile import Profile
 from mpilaunch.output import render
 from mpilaunch.profile import lookup, sources
-from mpilaunch.system import host
 from mpilaunch.text import printable
 
+SLURM = SlurmHooks()
 HOOK_OPTIONS = (
     options.PROFILE._replace(help="a root-owned profile (else one that matches)"),
     Option("--log", "FILE", "where the root hooks log (default: syslog)"),
@@ -28,7 +31,7 @@ HOOK_OPTIONS = (
 OPTIONS = (
     Option("--dir", "DIR", "where to write prolog, task-prolog and epilog"),
     *HOOK_OPTIONS,
-    *(Option(f"--chain-{hook}", "FILE", f"the site's own {hook}, whose status counts") for hook in install.SETTINGS),
+    *(Option(f"--chain-{hook}", "FILE", f"the site's own {hook}, whose status counts") for hook in SLURM.settings),
     options.HELP,
 )
 USAGE = f"""\
@@ -49,7 +52,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         print(USAGE)
     elif words[:1] == ["install"]:
         _install(options.parse_all("slurm install", words[1:], OPTIONS), environ)
-    elif words and words[0] in install.SETTINGS:
+    elif words and words[0] in SLURM.settings:
         _hook(words[0], words[1:], environ)
     else:
         raise Error(*USAGE.splitlines()[:2])
@@ -60,12 +63,14 @@ def _install(given: Given, environ: dict[str, str]) -> None:
     directory, profile, log = (given.last(name) for name in ("--dir", "--profile", "--log"))
     if not directory:
         raise Error("say where the hooks go: mpilaunch slurm install --dir /etc/slurm/mpilaunch")
-    passed = ["--log-only"] * ("--log-only" in given) + (["--log", os.path.abspath(log)] if log else [])
+    passed = ["--log-only"] if "--log-only" in given else []
+    if log:
+        passed += ["--log", os.path.abspath(log)]
     if profile:
         passed += ["--profile", os.path.abspath(profile) if sources.is_path(profile) else profile]
         _profile(passed[-1], {})
-    chains = {hook: list(map(os.path.abspath, given.get(f"--chain-{hook}", ()))) for hook in install.SETTINGS}
-    render.lines(install.install(os.path.abspath(directory), passed, chains, environ))
+    chains = {hook: list(map(os.path.abspath, given.get(f"--chain-{hook}", ()))) for hook in SLURM.settings}
+    render.lines(install.install(SLURM, os.path.abspath(directory), passed, chains, environ))
 
 
 def _hook(name: str, words: list[str], environ: dict[str, str]) -> None:
@@ -88,9 +93,8 @@ def _hook(name: str, words: list[str], environ: dict[str, str]) -> None:
 
 
 def _profile(name: str | None, environ: dict[str, str]) -> Profile:
-    """Of the job's variables, only Slurm's word on the partition has a say."""
-    heeded = {host.PARTITION: environ.get(host.PARTITION, "")}
-    return lookup.load(name, heeded, reading=sources.Reading(trusted=os.geteuid() == 0))
+    """Of the job's variables, only the partition has a say, and Slurm sets that."""
+    return lookup.load(name, schedulers.queue_variables(environ), reading=sources.Reading(trusted=os.geteuid() == 0))
 
 
 def _work(name: str, given: Given, environ: dict[str, str], log: list[str]) -> None:
@@ -102,15 +106,15 @@ def _work(name: str, given: Given, environ: dict[str, str], log: list[str]) -> N
         if name == "task-prolog":
             raise
         log += error.lines  # jobs that began before the profile broke must still be cleaned up
-        profile = Profile("default", {})
+        profile = lookup.from_defaults("default", {})
     if name == "task-prolog":
-        commands, lines = hooks.task_prolog(environ, profile, log_only=log_only)
+        commands, lines = hooks.task_prolog(SLURM, environ, profile, log_only=log_only)
         log += lines
         os.write(1, os.fsencode("".join(command + "\n" for command in commands)))
         return
     remover = Remover(dry_run=log_only, seconds=install.SECONDS[name] / 2)
-    for item in (hooks.prolog if name == "prolog" else hooks.epilog)(environ, profile, remover):
-        if item.removed or item.kind == "job-dir":
+    for item in (hooks.prolog if name == "prolog" else hooks.epilog)(SLURM, environ, profile, remover):
+        if item.removed or item.kind is ItemKind.JOB_DIRECTORY:
             verb = "kept" if not item.removed else "would remove" if log_only else "removed"
             log.append(f"{verb} {item.name} ({units.format_size(item.bytes)}): {item.reason}")
 

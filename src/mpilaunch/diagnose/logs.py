@@ -14,11 +14,13 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from mpilaunch.model.catalogue import RULES
+from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 
 BLOCK = 2**17
 _OVERLAP = 2**12
 _SHOWN = 200
+_SURE, _OWN, _HINT = 20, 10, 0  # the weights of a sure sign, of mpilaunch's own finding, and of a hint
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _LETTERS = bytes(byte if 97 <= byte <= 122 else 32 for byte in bytes(range(256)).lower())
 _TIME = rb"\[?(?:\d{4}-\d\d-\d\d[T ]|[A-Z][a-z]{2} +\d+ )?\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-]\d\d:?\d\d)?\]?"
@@ -40,21 +42,33 @@ def _sign(rule: str, phrase: str, weight: int) -> _Sign:
     # A terminal may have cut one word in two.
     letters = min(sum(lengths), max(12, sum(lengths) - max(lengths)))
     parts = "".join(phrase.lower().split()).rstrip("$").split("...")
-    pattern = ".{0,200}?".join(map(re.escape, parts)) + r"(?!\d)" * phrase.endswith("$")
+    pattern = ".{0,200}?".join(map(re.escape, parts))
+    if phrase.endswith("$"):
+        pattern += r"(?!\d)"
     return _Sign(rule, weight + len(parts) - 1, words, letters, re.compile(pattern.encode(), re.DOTALL))
 
 
 def _signs() -> Iterator[_Sign]:
     for name, rule in RULES.items():
-        yield from (_sign(name, phrase, 20) for phrase in rule.signs)
-        yield from (_sign(name, phrase, 0) for phrase in rule.hints)
+        yield from (_sign(name, phrase, _SURE) for phrase in rule.signs)
+        yield from (_sign(name, phrase, _HINT) for phrase in rule.hints)
 
 
 def _own_signs() -> Iterator[_Sign]:
     """mpilaunch's own findings end in their rule's id."""
     for name in RULES:
-        sign = _sign(name, f"mpilaunch: ...[{name}]", 10)
+        sign = _sign(name, f"mpilaunch: ...[{name}]", _OWN)
         yield sign._replace(letters=sum(map(len, sign.words)))
+
+
+class _Match(NamedTuple):
+    """The better one sorts first."""
+
+    minus_weight: int
+    log: int
+    line: int
+    name: str
+    excerpt: str
 
 
 class Scanner:
@@ -63,7 +77,7 @@ class Scanner:
     def __init__(self, *, own: bool = False) -> None:
         self._signs = [*_signs(), *(_own_signs() if own else ())]
         self._words = frozenset(word for sign in self._signs for word in sign.words)
-        self._best: dict[str, tuple[int, tuple[int, int], str]] = {}
+        self._best: dict[str, _Match] = {}
         self._logs = 0
 
     def read(self, name: str, blocks: Iterable[bytes]) -> None:
@@ -72,8 +86,10 @@ class Scanner:
         for block in blocks:
             text = tail + block.replace(b"\0", b"")
             self._search(name, _COLOUR.sub(b"", text) if b"\x1b" in text else text, line)
+            # The block's end is searched again with the next, from the start of a line if one is near.
             cut = max(0, len(text) - _OVERLAP)
-            cut = text.find(b"\n", cut, cut + _OVERLAP // 2) + 1 or cut if cut else 0
+            if cut and (newline := text.find(b"\n", cut, cut + _OVERLAP // 2)) >= 0:
+                cut = newline + 1
             tail, line = text[cut:], line + text.count(b"\n", 0, cut)
 
     def _search(self, name: str, text: bytes, first_line: int) -> None:
@@ -87,17 +103,21 @@ class Scanner:
             for sign in signs:
                 if hit := sign.pattern.search(joined):
                     number = numbers[bisect_right(list(accumulate(map(len, parts))), hit.start())]
-                    evidence = f"{name}:{first_line + number}: {_excerpt(lines[number], hit[0])}"
-                    match = (-sign.weight, (self._logs, first_line + number), evidence)
+                    excerpt = _excerpt(lines[number], hit[0])
+                    match = _Match(-sign.weight, self._logs, first_line + number, name, excerpt)
                     self._best[sign.rule] = min(match, self._best.get(sign.rule, match))
-        self._signs = [s for s in self._signs if s.rule not in self._best or -s.weight < self._best[s.rule][0]]
-
-    def findings(self) -> list[Finding]:
-        """Most likely first. A log is no proof, so a sure sign is a warning and a hint is an info."""
-        return [
-            finding(rule, "warning" if weight <= -10 else "info", f"{RULES[rule].what} {RULES[rule].why}", evidence)
-            for rule, (weight, _, evidence) in sorted(self._best.items(), key=lambda pair: pair[1])
+        self._signs = [
+            s for s in self._signs if s.rule not in self._best or -s.weight < self._best[s.rule].minus_weight
         ]
+
+    def findings(self, evidence: str = "{name}:{line}: {excerpt}") -> list[Finding]:
+        """Most likely first. A log is no proof, so a sure sign is a warning and a hint is an info."""
+        found = []
+        for rule, match in sorted(self._best.items(), key=lambda pair: pair[1]):
+            severity = Severity.WARNING if -match.minus_weight >= _OWN else Severity.INFO
+            message = f"{RULES[rule].what} {RULES[rule].why}"
+            found.append(finding(rule, severity, message, evidence.format(**match._asdict())))
+        return found
 
 
 def _streams(lines: list[bytes]) -> Iterable[tuple[list[int], list[bytes]]]:
@@ -122,4 +142,4 @@ def _excerpt(line: bytes, hit: bytes) -> str:
 def likeliest(lines: Iterable[str]) -> Finding | None:
     scanner = Scanner()
     scanner.read("", ["\n".join(lines).encode(errors="replace")])
-    return next((each for each in scanner.findings() if each.severity == "warning"), None)
+    return next((each for each in scanner.findings() if each.severity is Severity.WARNING), None)

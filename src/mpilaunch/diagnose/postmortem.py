@@ -7,15 +7,16 @@ import signal
 import time
 from contextlib import suppress
 
-from mpilaunch import units
+from mpilaunch import text, units
 from mpilaunch.clean import kinds, remove, survey_files
 from mpilaunch.diagnose import logs, waits
-from mpilaunch.inspection import rank
+from mpilaunch.diagnose.resources import ResourceMonitor
+from mpilaunch.integrations import launchers
+from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.machine import SHM
 from mpilaunch.plan.python import STACK_SIGNAL
-from mpilaunch.supervise.monitor import ResourceMonitor
-from mpilaunch.system import cgroups, linux, processes
-from mpilaunch.system.disks import SHM
+from mpilaunch.system import cgroups, deadline, linux, processes
 from mpilaunch.system.processes import Process
 
 _ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE)
@@ -32,31 +33,33 @@ _FATAL = {
 }
 _STACK_SECONDS = 3
 _FRAMES = 12
+_NAMED = 4  # of the processes that have the same stack
 _OUTPUT_BYTES = 2**18
 
 
-def causes(vitals: ResourceMonitor, code: int, *, is_rank: bool) -> list[Finding]:
+def causes(monitor: ResourceMonitor, code: int, *, is_rank: bool) -> list[Finding]:
     """Call it before cleaning, which takes evidence away."""
     if -code in _ASKED_TO_END or code - 128 in _ASKED_TO_END:
         return []
-    vitals.look()
+    monitor.look()
     found = []
-    for space in vitals.spaces:
-        evidence = _unbacked(vitals.began) if space.path == SHM else []
-        evidence += [f"only {units.format_size(space.least)} were free at one time"] * space.ran_full
+    for space in monitor.spaces:
+        evidence = _unbacked(monitor.began) if space.path == SHM else []
+        if space.ran_full:
+            evidence.append(f"only {units.format_size(space.least)} were free at one time")
         if evidence:
             rule = "shm-too-small" if space.path == SHM else "tmpdir-unusable"
             message = f"{space.path} ({units.format_size(space.size)}) ran full while the job ran"
-            found.append(finding(rule, "warning", message, *evidence))
-    kills, limit = cgroups.oom_kills() - vitals.oom_kills, cgroups.memory_limit()
+            found.append(finding(rule, Severity.WARNING, message, *evidence))
+    kills, limit = cgroups.oom_kills() - monitor.oom_kills, cgroups.memory_limit()
     if kills > 0:
         evidence = [f"its limit is {units.format_size(limit)}"] if limit else []
-        message = f"the kernel killed {kills} process{'es' * (kills > 1)} in the job's cgroup for want of memory"
-        found.append(finding("oom-kill", "warning", message, *evidence))
-    found += [each for each in _from_output(vitals.outputs) if all(each.rule != other.rule for other in found)][:1]
+        message = f"the kernel killed {text.plural(kills, 'process')} in the job's cgroup for want of memory"
+        found.append(finding("oom-kill", Severity.WARNING, message, *evidence))
+    found += [each for each in _from_output(monitor.outputs) if all(each.rule != other.rule for other in found)][:1]
     if -code in _FATAL and not found and not is_rank:  # a launcher names its ranks' signals itself
         number = signal.Signals(-code)
-        found.append(finding("fatal-signal", "warning", f"the job died of {number.name}: {_FATAL[number]}"))
+        found.append(finding("fatal-signal", Severity.WARNING, f"the job died of {number.name}: {_FATAL[number]}"))
     return found
 
 
@@ -67,21 +70,18 @@ def _from_output(outputs: dict[str, int]) -> list[Finding]:
         with suppress(OSError), open(path, "rb") as file:
             file.seek(max(start, os.fstat(file.fileno()).st_size - _OUTPUT_BYTES))
             scanner.read("output", [file.read(_OUTPUT_BYTES)])
-    return [
-        each._replace(evidence=("the job said: " + each.evidence[0].split(": ", 1)[1],))
-        for each in scanner.findings()
-        if each.severity == "warning"
-    ]
+    return [each for each in scanner.findings("the job said: {excerpt}") if each.severity is Severity.WARNING]
 
 
 def _unbacked(since: float) -> list[str]:
     """PyTorch sizes a segment and then reserves its pages; if that fails, the file stays without any."""
     return [
         f"{each.path} found no room for its {units.format_size(each.stat.st_size)}"
-        for each in survey_files.segments(SHM, [kind for kind in kinds.SEGMENTS if kind.library == "PyTorch"])
+        for each in survey_files.segments(kind for kind in kinds.SEGMENTS if kind.is_sized_first)
         if each.stat.st_uid == os.geteuid()
         and each.stat.st_mtime >= since
-        and each.stat.st_size > each.stat.st_blocks == 0
+        and each.stat.st_size
+        and not each.stat.st_blocks
     ][:1]
 
 
@@ -94,13 +94,15 @@ def whereabouts(members: list[Process]) -> list[str]:
         groups.setdefault(stack, []).append(process)
     lines += [places[each] for each in groups.pop((), [])]
     for stack, group in groups.items():
-        lines += [_ranked(each) + places[each] for each in group[:4]]
-        lines += [f"and {len(group) - 4} more"] * (len(group) > 4) + [f"  {frame}" for frame in stack]
+        lines += [_ranked(each) + places[each] for each in group[:_NAMED]]
+        if len(group) > _NAMED:
+            lines.append(f"and {len(group) - _NAMED} more")
+        lines += [f"  {frame}" for frame in stack]
     return lines
 
 
 def _ranked(process: Process) -> str:
-    place = rank.locate(processes.environ(process.pid))
+    place = launchers.read_rank(processes.environ(process.pid))
     return f"rank {place.info.rank}: " if place.launcher else ""
 
 
@@ -108,17 +110,18 @@ def _stacks(members: list[Process]) -> dict[Process, tuple[str, ...]]:
     """injected/sitecustomize.py has each Python dump its threads into a file in memory. Forks share that
     file, so they are asked one at a time."""
     found: dict[Process, tuple[str, ...]] = dict.fromkeys(members, ())
-    deadline = time.monotonic() + 5 * _STACK_SECONDS
+    until = time.monotonic() + 5 * _STACK_SECONDS
     for process in members:
         fds = [fd for fd, target in processes.descriptors(process.pid).items() if "memfd:mpilaunch-stack" in target]
         caught = linux.read(f"/proc/{process.pid}/status").partition(b"SigCgt:")[2].split()[:1]
-        if not (fds and caught and int(caught[0], 16) >> STACK_SIGNAL - 1 & 1) or time.monotonic() > deadline:
+        if not (fds and caught and int(caught[0], 16) >> STACK_SIGNAL - 1 & 1) or time.monotonic() > until:
             continue
         path = f"/proc/{process.pid}/fd/{fds[0]}"
         start = len(linux.read(path))
         remove.send(process.pid, process.start, STACK_SIGNAL)
-        patience, dump = time.monotonic() + _STACK_SECONDS, b""
-        while time.monotonic() < patience:
+        deadline.renew()
+        timeout, dump = time.monotonic() + _STACK_SECONDS, b""
+        while time.monotonic() < timeout:
             time.sleep(0.02)
             before, dump = dump, linux.read(path)[start:]
             if dump == before and dump.endswith(b"\n"):

@@ -25,7 +25,7 @@ class Wait(NamedTuple):
 
 def connections(group: Iterable[Process]) -> list[Wait]:
     """The group's outgoing TCP connections to anything outside it."""
-    import psutil
+    import psutil  # only a job that has hung pays for this import
 
     members = {process.pid: process for process in group}
     with suppress(psutil.Error, OSError):
@@ -38,16 +38,6 @@ def connections(group: Iterable[Process]) -> list[Wait]:
             if each.laddr[1] not in listeners and listeners.get(each.raddr[1]) not in members
         ]
     return []
-
-
-def listener(port: int) -> str:
-    """Who listens on a port, if it is a process that we may look at."""
-    import psutil
-
-    with suppress(psutil.Error, OSError):
-        listening = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
-        return next((_describe(each.pid) for each in listening if each.laddr and each.laddr[1] == port), "")
-    return ""
 
 
 def _describe(pid: int | None) -> str:

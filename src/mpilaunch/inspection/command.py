@@ -3,176 +3,126 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
-from mpilaunch.inspection import launchers
-from mpilaunch.inspection.launchers import Launcher, Table
-
-_LOCAL_NAMES = ("localhost", "127.0.0.1")
-
-
-class Option(NamedTuple):
-    name: str
-    values: tuple[str, ...]
-    words: tuple[str, ...]  # as typed
-    at: int
-
-
-class Program(NamedTuple):
-    """What is left when the prefixes are taken off."""
-
-    argv: tuple[str, ...] = ()
-    at: int = 0  # where its prefixes begin in the whole command line
-    end: int = 0
-    selectors: tuple[str, ...] = ()  # the words of prefixes that choose its environment, such as `uv run`
-    variables: tuple[tuple[str, str], ...] = ()  # set by `env`
-    hidden: str = ""  # why it cannot be seen through
-
-
-class Command(NamedTuple):
-    argv: tuple[str, ...]
-    head: Program  # the launcher, if there is one
-    programs: tuple[Program, ...]
-    launcher: Launcher | None = None
-    options: tuple[Option, ...] = ()
-    ranks: int | None = None
-    container: bool = False
-    submits: bool = False
-
-    @property
-    def family(self) -> str:
-        return self.launcher.family if self.launcher else ""
-
-    def option(self, *names: str) -> Option | None:
-        return next((option for option in reversed(self.options) if option.name in names), None)
-
-    def value(self, *names: str) -> str:
-        option = self.option(*names)
-        return option.values[0] if option and option.values else ""
-
-    def names_other_nodes(self, hostname: str) -> bool:
-        if not self.launcher:
-            return False
-        for option in self.options:
-            value = "".join(option.values)
-            if option.name in launchers.NODE_COUNT_OPTIONS and value != "1":
-                return True
-            hosts = value.split(",") if option.name in self.launcher.hosts.split() else []
-            if not is_this_node(hosts, hostname):
-                return True
-        return False
-
-
-def is_this_node(hosts: Iterable[str], hostname: str) -> bool:
-    return {host.partition(":")[0] for host in hosts} <= {*_LOCAL_NAMES, hostname, hostname.partition(".")[0]}
-
-
-def parse(words: Sequence[str], table: Table) -> Command:
-    argv = tuple(words)
-    head = _program(argv, 0, len(argv), table)
-    launcher, length = _launcher(head.argv, table)
-    if launcher:
-        command = _launch(Command(argv, head, (), launcher), len(argv) - len(head.argv) + length, table)
-    else:
-        command = Command(argv, head, (head,))
-    names = [os.path.basename(program.argv[0]) for program in command.programs if program.argv]
-    return command._replace(
-        container=any(name in table.containers for name in names)
-        or any(option.name.startswith("container") for option in command.options),
-        submits=any(name in launchers.SUBMITTERS for name in names),
-    )
+from mpilaunch.integrations import launchers, prefixes, schedulers
+from mpilaunch.integrations.launchers.base import Launcher
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.integrations.prefixes import Prefix
+from mpilaunch.integrations.syntax import read_options
+from mpilaunch.model.command import Command, Option, Program
+from mpilaunch.model.profile import Profile
+from mpilaunch.state.machine import LocalMachine
+from mpilaunch.text import whole_number
 
 
 def is_python(word: str) -> bool:
     return os.path.basename(word).rstrip("0123456789.t") in ("python", "pypy")
 
 
-def _lookup(argv: Sequence[str], known: Mapping[str, object]) -> tuple[str, int]:
+def parse(words: Sequence[str], profile: Profile, environ: Mapping[str, str]) -> Command:
+    """The environment tells which of several launchers a name such as `mpirun` stands for."""
+    return _Parser(tuple(words), profile).command(environ)
+
+
+class _Parser:
+    def __init__(self, argv: tuple[str, ...], profile: Profile) -> None:
+        self.argv = argv
+        self.launchers = {name: name for name in launchers.COMMANDS} | profile.table("commands.launchers")
+        added = {name: prefixes.described(options) for name, options in profile.table("commands.prefixes").items()}
+        self.prefixes = prefixes.PREFIXES | added
+        self.containers = (*prefixes.CONTAINERS, *profile["commands.containers"])
+
+    def command(self, environ: Mapping[str, str]) -> Command:
+        head = self._program(0, len(self.argv))
+        command = Command(self.argv, head, (head,))
+        name, length = self._launcher_name(head.argv)
+        if name:
+            launcher = self._launcher(name, head, LocalMachine({**environ, **dict(head.variables)}))
+            command = self._launch(command, launcher, len(self.argv) - len(head.argv) + length)
+        names = [os.path.basename(program.argv[0]) for program in command.programs if program.argv]
+        starts_container = launchers.get(command.launcher).starts_container(command)
+        return command._replace(
+            container=starts_container or any(name in self.containers for name in names),
+            submits=any(name in (*schedulers.SUBMIT_COMMANDS, *prefixes.REMOTE_SHELLS) for name in names),
+        )
+
+    def _launcher_name(self, argv: Sequence[str]) -> tuple[str, int]:
+        """Its name in the table, and how many words it takes up, as in `python -u -m torch.distributed.run`."""
+        start = 0
+        if argv and is_python(argv[0]):
+            start = next((at for at in range(1, len(argv)) if not argv[at].startswith("-")), 0)
+            if argv[start - 1] != "-m":
+                return "", 0
+        name, length = _known_name(argv[start:], self.launchers)
+        return name, start + length
+
+    def _launcher(self, name: str, head: Program, machine: Machine) -> Launcher:
+        # Behind `uv run` and the like, the file is looked up in an environment that we cannot see.
+        path = "" if head.selectors else machine.which(head.argv[0])
+        return launchers.behind(self.launchers[name], path, machine)
+
+    def _launch(self, command: Command, launcher: Launcher, at: int) -> Command:
+        argv = self.argv
+        command = command._replace(launcher=launcher.name, is_remote=launcher.is_remote)
+        separators = [index for index in range(at, len(argv)) if argv[index] == ":" and launcher.separates_programs]
+        options: list[Option] = []
+        programs, sizes = [], []
+        for end in (*separators, len(argv)):
+            reading = read_options(launcher.syntax, argv, at, end)
+            options += reading.options
+            if reading.unknown:
+                hidden = Program(hidden=f"mpilaunch does not know {launcher.title}'s option {reading.unknown}")
+                return command._replace(options=tuple(options), programs=(hidden,), unknown=reading.unknown)
+            sizes.append(whole_number(command._replace(options=reading.options).value(*launcher.size_options.split())))
+            whole = Program(argv[reading.at : end], reading.at, end)
+            programs.append(whole if launcher.runs_python else self._program(reading.at, end))
+            at = end + 1
+        command = command._replace(options=tuple(options), exported=launcher.exported(options))
+        if listing := command.option(*launcher.program_file_options.split()):
+            return command._replace(programs=(Program(hidden=f"{listing.words[0]} lists the programs in a file"),))
+        ranks = sum(filter(None, sizes)) if all(sizes) else None
+        return command._replace(programs=tuple(programs), ranks=ranks)
+
+    def _program(self, at: int, end: int) -> Program:
+        """A prefix that is not understood, or has nothing after it, is the program itself."""
+        argv = self.argv
+        program = Program(at=at, end=end)
+        while True:
+            name, length = _known_name(argv[at:end], self.prefixes)
+            if not name:
+                break
+            prefix = self.prefixes[name]
+            options_end = self._after_options(prefix, at + length, end)
+            if options_end is None:
+                break
+            after = options_end + prefix.operands
+            while prefix.assigns and after < end and "=" in argv[after]:
+                after += 1
+            if after >= end:
+                break
+            assignments = argv[options_end:after] if prefix.assigns else ()
+            # After `env -i` or `uv run`, only running the same words shows what the program will get.
+            changes_more = prefix.assigns and options_end > at + length
+            if prefix.selects or changes_more or (assignments and program.selectors):
+                program = program._replace(selectors=program.selectors + argv[at:after])
+            else:
+                pairs = (word.partition("=")[::2] for word in assignments)
+                program = program._replace(variables=(*program.variables, *pairs))
+            at = after
+        return program._replace(argv=argv[at:end])
+
+    def _after_options(self, prefix: Prefix, at: int, end: int) -> int | None:
+        reading = read_options(prefix.syntax, self.argv, at, end)
+        # What a prefix's option means does not matter, and --name=value cannot take the next word.
+        while reading.unknown.startswith("--") and "=" in reading.unknown:
+            reading = read_options(prefix.syntax, self.argv, reading.at + 1, end)
+        return None if reading.unknown else reading.at
+
+
+def _known_name(argv: Sequence[str], known: Collection[str]) -> tuple[str, int]:
     """The table's name for a command, such as "env" or "uv run", and the number of its words."""
     name = os.path.basename(argv[0]) if argv else ""
     if len(argv) > 1 and f"{name} {argv[1]}" in known:
         return f"{name} {argv[1]}", 2
     return (name, 1) if name in known else ("", 0)
-
-
-def _launcher(argv: Sequence[str], table: Table) -> tuple[Launcher | None, int]:
-    start = 0
-    if argv and is_python(argv[0]):
-        start = next((at for at in range(1, len(argv)) if not argv[at].startswith("-")), 0)
-        if argv[start - 1] != "-m":
-            return None, 0
-    name, length = _lookup(argv[start:], table.launchers)
-    return table.launchers.get(name), start + length
-
-
-def _options(
-    argv: tuple[str, ...], at: int, end: int, values: str, pairs: str = "", *, joins: bool
-) -> tuple[list[Option], int]:
-    """The options from argv[at] on, and where they end."""
-    counts = dict.fromkeys(values.split(), 1) | dict.fromkeys(pairs.split(), 2)
-    found: list[Option] = []
-    while at < end and argv[at].startswith("-"):
-        word = argv[at]
-        if word == "--":
-            return found, at + 1
-        name, equals, value = word.partition("=")
-        name = launchers.plain(name)
-        if joins and len(word) > 2 and word[1] in counts:
-            name, equals, value = word[1], "=", word[2:]
-        count = 0 if equals else counts.get(name, 0)
-        if name in ("env", "genv") and count and at + 1 < end and "=" in argv[at + 1]:
-            count = 1  # Hydra takes both `-env A B` and `-env A=B`
-        words = argv[at : min(at + 1 + count, end)]
-        found.append(Option(name, (value,) if equals else words[1:], words, at))
-        at += len(words)
-    return found, at
-
-
-def _program(argv: tuple[str, ...], at: int, end: int, table: Table) -> Program:
-    program = Program(at=at, end=end)
-    while (found := _lookup(argv[at:end], table.prefixes))[0]:
-        name, length = found
-        prefix = table.prefixes[name]
-        if name == "mpilaunch" and argv[at + 1 : at + 2] == ("run",):
-            length += 1
-        options, after = _options(argv, at + length, end, prefix.values, joins=True)
-        after += prefix.operands
-        variables = []
-        while name == "env" and after < end and "=" in argv[after]:
-            variable, _, value = argv[after].partition("=")
-            variables.append((variable, value))
-            after += 1
-        if after >= end:  # nothing follows, so it is the program itself
-            break
-        # After `env -i` or `uv run`, only running the same words shows what the program will get.
-        if prefix.selects or (name == "env" and options) or (variables and program.selectors):
-            program = program._replace(selectors=program.selectors + argv[at:after])
-        else:
-            program = program._replace(variables=(*program.variables, *variables))
-        at = after
-    return program._replace(argv=argv[at:end])
-
-
-def _launch(command: Command, at: int, table: Table) -> Command:
-    launcher, argv = command.launcher, command.argv
-    assert launcher
-    values = f"{launcher.ranks} {launcher.hosts} {launcher.values}"
-    ends = [i for i in range(at, len(argv)) if argv[i] == ":" and launcher.family in ("mpirun", "srun")]
-    options: list[Option] = []
-    programs, counts = [], []
-    for end in (*ends, len(argv)):
-        own, at = _options(argv, at, end, values, launcher.pairs, joins=launcher.joins)
-        options += own
-        count = command._replace(options=tuple(own)).value(*launcher.ranks.split())
-        counts.append(int(count) if count.isascii() and count.isdigit() and len(count) < 10 else 0)
-        programs.append(Program(argv[at:end], at, end) if launcher.python else _program(argv, at, end, table))
-        at = end + 1
-    command = command._replace(options=tuple(options), programs=tuple(programs))
-    listed = command.option("app", "configfile", "multi-prog")
-    if listed:
-        return command._replace(programs=(Program(hidden=f"{listed.words[0]} lists the programs in a file"),))
-    nodes = command.value(*launchers.NODE_COUNT_OPTIONS) if launcher.family != "accelerate" else ""
-    if not all(counts) or (nodes and not (nodes.isascii() and nodes.isdigit())):
-        return command
-    return command._replace(ranks=sum(counts) * int(nodes or 1))

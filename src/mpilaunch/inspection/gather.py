@@ -1,144 +1,217 @@
-"""Gathering the facts for one launch."""
+"""Filling the Facts of one launch."""
 
 from __future__ import annotations
 
 import os
 import pwd
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 
 from mpilaunch import text
-from mpilaunch.inspection import command, launchers, library, mca, rank, slurm, targets
-from mpilaunch.model.facts import HOOK, Facts, Subject, position
+from mpilaunch.errors import describe
+from mpilaunch.inspection import command, hints, node, programs, rank
+from mpilaunch.integrations import launchers, mpi, prefixes, schedulers
+from mpilaunch.model.command import Command, Program
+from mpilaunch.model.enums import Position, Reach
+from mpilaunch.model.facts import Facts, Replaced
+from mpilaunch.model.machine import SHM, Disk, Host
 from mpilaunch.model.profile import Profile
-from mpilaunch.plan import environment, places
-from mpilaunch.state import marker, record
+from mpilaunch.model.program import Parameter
+from mpilaunch.model.rank import Rank
+from mpilaunch.model.request import Request
+from mpilaunch.plan import environment, gpus, places
+from mpilaunch.state import marker, record, state_dirs
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import disks, files, host
-from mpilaunch.system.host import Host
+from mpilaunch.state.machine import LocalMachine
+from mpilaunch.system import disks, files, host, mounts
 
-_ONE_LAUNCH_ONLY = (
-    "_tmpdir_base",
-    "_session_dir",
-    "_launch_agent",
-    "_EXTRA_ARGS",
-    "_MCA_mtl",
-    "_MCA_btl",
-    "_MEM_EVENTS",
+_ONE_LAUNCH_ONLY = tuple(ending for each in launchers.ALL for ending in each.one_launch_variables) + tuple(
+    ending for each in mpi.ALL for ending in each.one_launch_variables
 )
+_NO_PROGRAM = (Position.DAEMON, Position.HOOK)  # these have a task's variables, but are no rank and run no program
+_GPU_TURN_SECONDS = 10
 
 
-def facts(
-    argv: list[str],
-    environ: dict[str, str],
-    profile: Profile,
-    *,
-    expect: int | None = None,
-    role: str = "",
-    job: str = "",
-    contested: bool = False,
-    dry_run: bool = False,
-) -> Facts:
-    """Contested means that the usual names were taken from under us, so fresh ones are wanted."""
-    here = host.gather()
-    parsed = command.parse(argv, launcher_table(profile))
-    # A daemon and a hook have a task's variables, but are no rank.
-    place = (
-        rank.Place() if role in ("daemon", HOOK) else rank.gather(environ) if here.supervised else rank.locate(environ)
-    )
-    is_rank = position(parsed, place) == "rank"
-    outer = _outer_jobs(environ, here) if role != HOOK else []
-    undone = _undone(environ, is_rank=is_rank, role=role) if outer else marker.replaced(environ)
-    given = environment.begin(environ, undone, place, parsed, profile).environ
-    mounts = disks.mounts()
-    facts = Facts(
-        job=job or _job_id(place.key if is_rank and not contested else "", here),
-        environ=environ,
-        outer=outer,
-        undone=undone,
+def facts(request: Request, *, contested: bool = False) -> Facts:
+    """Contested means that someone took the usual names of our directories, so fresh ones are wanted."""
+    profile = request.profile
+    found = _identity(request, contested=contested)
+    # All else is looked at in the environment that the job will start from.
+    environ = environment.begin(found, profile).environ
+    found = found._replace(disks=_disks(profile, environ, found.host, contested=contested))
+    cache = Cache(places.state_dir(found), writable=not request.dry_run)
+    found = _with_launch(found, profile, environ, cache)
+    if found.host.supervised and found.position not in _NO_PROGRAM:
+        try:
+            found = _with_programs(found, profile, environ, cache)
+            found = _with_node(found, profile, environ, cache)
+        except Exception as error:  # a job can do without these facts
+            found = found._replace(trouble=describe(error))
+    return found._replace(stalled=mounts.stalled_paths())
+
+
+def least(request: Request) -> Facts:
+    """For a job that runs untouched: only what takes no look at a file, or at the command."""
+    job, whole = os.urandom(6).hex(), Program(tuple(request.argv), 0, len(request.argv))
+    own_rank = Rank() if request.role in _NO_PROGRAM else launchers.read_rank(request.environ)
+    parsed = Command(whole.argv, whole, (whole,))
+    return Facts(job, job, _position(request, parsed, own_rank), parsed, request.environ, host.gather(), {}, own_rank)
+
+
+def _identity(request: Request, *, contested: bool) -> Facts:
+    """Which job this is, and where in it we stand."""
+    environ, here = request.environ, host.gather()
+    if request.role in _NO_PROGRAM:
+        own_rank = Rank()
+    else:
+        own_rank = rank.gather(environ) if here.supervised else launchers.read_rank(environ)
+    inherited = marker.replaced(environ)
+    parsed = command.parse(request.argv, request.profile, environ | request.profile.table("env.set"))
+    position = _position(request, parsed, own_rank)
+    outer = _outer_jobs(environ, here) if position is not Position.HOOK else ()
+    is_rank = position is Position.RANK
+    if position is Position.HOOK:
+        job = request.job
+    elif is_rank and own_rank.node_key and not contested:
+        job = text.digest(f"{own_rank.node_key} {here.boot} {here.name} {here.pid_namespace}")
+    else:
+        job = os.urandom(6).hex()
+    return Facts(
+        job=job,
+        global_job=request.job or (text.digest(own_rank.job_key) if is_rank and own_rank.job_key else job),
+        position=position,
         command=parsed,
-        text=files.visible_text(argv, [program.argv for program in parsed.programs], given),
-        place=place,
+        environ=environ,
         host=here,
-        disks={path: disks.gather(path, mounts, contested=contested) for path in places.wanted(profile, given)},
-        mca=mca.gather(parsed, given),
-        has_ssh=any(files.which(agent, given) for agent in ("ssh", "rsh")),
-        user=_user(given) if profile["tmpdir.mode"] == "private" else "",
-        expect=expect,
-        role=role,
-    )
-    if parsed.family == "mpirun" and not parsed.head.selectors:
-        facts = facts._replace(mpirun=library.launcher_kind(files.which(parsed.head.argv[0], given)))
-    if facts.wraps_ranks(on_one_node=profile["gpus.one_per_rank"]):
-        words = {program.at: argv[program.at] for program in parsed.programs if program.argv}
-        unfound = tuple(at for at, word in words.items() if "/" not in word and not files.which(word, given))
-        facts = facts._replace(wrapper=_wrapper(), unfound=unfound)
-    if not here.supervised or role in ("daemon", HOOK):
-        return facts
-    cache = Cache(places.home(facts), writable=not dry_run)
-    if profile["verify.mode"] != "never":
-        facts = _with_programs(facts, given, cache, profile)
-    is_python = any(each.target.python for each in facts.subjects)
-    return (
-        _with_node(facts, given, cache, profile)
-        if facts.position != "singleton" or facts.uses_mpi or is_python
-        else facts
+        disks={},
+        rank=own_rank,
+        outer=outer,
+        inherited=inherited,
+        undone=_undone(inherited, is_rank=is_rank, is_forwarded=bool(request.role)) if outer else tuple(inherited),
+        injected=files.INJECTED,
+        expect=request.expect,
+        has_limit=request.has_limit,
     )
 
 
-def _with_node(facts: Facts, environ: dict[str, str], cache: Cache, profile: Profile) -> Facts:
-    from mpilaunch.inspection import node
-    from mpilaunch.plan import gpus
+def _position(request: Request, parsed: Command, own_rank: Rank) -> Position:
+    if request.role and request.role in _NO_PROGRAM:
+        return request.role
+    if parsed.launcher:
+        return Position.LAUNCHER
+    return Position.RANK if own_rank.launcher else Position.SINGLETON
 
-    # torchrun's workers choose their device by LOCAL_RANK, and so must see all.
-    claims = profile["gpus.one_per_rank"] and facts.position == "rank" and facts.place.launcher != "torchrun"
-    found = node.gather(facts, facts.variables(environ), gpus=claims)
-    if not (claims and found.gpus):
-        return facts._replace(node=found)
+
+def _outer_jobs(environ: Mapping[str, str], here: Host) -> tuple[str, ...]:
+    """The marker travels with sbatch and ssh, so it counts only if its job is alive here."""
+    jobs = marker.jobs(environ)
+    job = record.find(jobs[-1]) if jobs else None
+    ours = (here.boot, here.name, schedulers.allocation(environ).id)
+    is_live = job and any((each.boot, each.hostname, each.allocation) == ours for each in job.launches)
+    return tuple(jobs) if is_live else ()
+
+
+def _undone(inherited: Replaced, *, is_rank: bool, is_forwarded: bool) -> tuple[str, ...]:
+    """A launch inside a live job keeps most of that job's values, since its TMPDIR may hold staged data."""
+    undone = []
+    for name, (ours, _) in inherited.items():
+        is_outers_own = name.endswith(_ONE_LAUNCH_ONLY) and not is_rank
+        # The first node could not give its launcher a private TMPDIR, so its choice was only a stand-in.
+        is_stand_in = name == "TMPDIR" and is_forwarded and not state_dirs.is_job_path(ours or "")
+        if is_outers_own or is_stand_in:
+            undone.append(name)
+    return tuple(undone)
+
+
+def _disks(profile: Profile, environ: Mapping[str, str], here: Host, *, contested: bool) -> dict[str, Disk]:
+    """A list of candidates is looked at only as far as the first that is fit."""
+    found: dict[str, Disk] = {}
+
+    def look_at(path: str) -> Disk:
+        if path not in found:
+            disk = disks.gather(path)
+            state_dir = "" if disk.problem else state_dirs.choose(disk.path, contested=contested)
+            found[path] = disk._replace(state_dir=state_dir)
+        return found[path]
+
+    look_at(SHM)
+    if chosen := places.chosen(environ):
+        look_at(environ[chosen])
+    for search in places.searches(profile, environ, found):
+        for candidate in search.candidates:
+            path = places.expand(candidate, environ)
+            if path and not places.unfitness(candidate, look_at(path), search, here.uid):
+                break
+    return found
+
+
+def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache: Cache) -> Facts:
+    """What the command will start, and where."""
+    parsed, launcher = found.command, launchers.get(found.command.launcher)
+    machine = LocalMachine(environ | dict(parsed.head.variables))
+    hinted = hints.gather(parsed, found.position, profile, environ, cache)
+    has_other_nodes = schedulers.has_other_nodes(machine.environ) or any(
+        each.offers_other_nodes(machine.environ) for each in launchers.ALL
+    )
+    found = found._replace(
+        allocation=schedulers.allocation(environ),
+        has_other_nodes=has_other_nodes,
+        hints=hinted.hints,
+        named_parameters=hinted.parameters,
+        parameters=_parameters(found, machine),
+        # One that we could not look for may well be there.
+        has_ssh=any(map(machine.which, (*prefixes.REMOTE_SHELLS, "rsh"))) or bool(mounts.stalled_paths()),
+        user=_user(environ) if profile["tmpdir.mode"] == "private" else "",
+    )
+    if not parsed.launcher:
+        return found._replace(size=found.rank.info.size, local_size=found.rank.info.local_size)
+    reach = launcher.reach(found, machine)
+    if parsed.unknown:
+        return found._replace(reach=Reach.UNKNOWN if reach is Reach.HERE else reach)
+    found = found._replace(reach=reach, size=launcher.size(parsed, machine.environ))
+    found = found._replace(local_size=launcher.local_size(found, machine.environ))
+    if launcher.wraps_ranks and (not found.stays_here or profile["gpus.one_per_rank"]):
+        words = {program.at: parsed.argv[program.at] for program in parsed.programs if program.argv}
+        unfound = tuple(at for at, word in words.items() if "/" not in word and not machine.which(word))
+        found = found._replace(wrapper=_wrapper(), unfound=unfound)
+    return found
+
+
+def _parameters(found: Facts, machine: LocalMachine) -> dict[str, Parameter]:
+    parameters: dict[str, Parameter] = {}
+    for library in mpi.ALL:
+        parameters |= library.parameters(found.command, found.libraries, machine)
+    return parameters
+
+
+def _with_programs(found: Facts, profile: Profile, environ: dict[str, str], cache: Cache) -> Facts:
+    if profile["verify.mode"] == "never":
+        return found
+    found = found._replace(programs=programs.gather(found, profile, environ, cache))
+    if not found.libraries:
+        return found
+    machine = LocalMachine(environ | dict(found.command.head.variables), cache, profile["verify.timeout"])
+    if any(library.parameters for library in found.libraries):
+        found = found._replace(parameters=_parameters(found, machine))
+    return found._replace(plugins=launchers.get(found.command.launcher).plugins(found.command, machine))
+
+
+def _with_node(found: Facts, profile: Profile, environ: dict[str, str], cache: Cache) -> Facts:
+    if found.position is Position.SINGLETON and not found.uses_mpi and not any(each.python for each in found.programs):
+        return found
+    # A training launcher's workers choose their device by local rank, and so must see all.
+    claims_gpu = profile["gpus.one_per_rank"] and found.is_rank and launchers.of(found).starts_mpi
+    here = node.gather(found, LocalMachine(found.variables(environ)), list_gpus=claims_gpu)
+    if not (claims_gpu and here.gpus):
+        return found._replace(node=here)
     # A rank knows only its own cores, so the ranks take turns.
-    key = ["gpus", facts.job]
-    with cache.turn(key, patience=10):
+    key = ["gpus", found.job]
+    with cache.turn(key, _GPU_TURN_SECONDS):
         taken = cache.get(key) or []
-        gpu = gpus.choose(found.gpus, found.cpus.own, facts.place.info.local_rank or 0, taken)
+        gpu = gpus.choose(here.gpus, here.cpus.own, found.rank.info.local_rank or 0, taken)
         cache.put(key, [*taken, gpu], None)
-    return facts._replace(node=found, gpu=gpu)
-
-
-def _with_programs(facts: Facts, environ: dict[str, str], cache: Cache, profile: Profile) -> Facts:
-    """A subprocess is started only for a program that may use MPI, and its answer is cached."""
-    parsed, seconds = facts.command, profile["verify.timeout"]
-    insists = bool(facts.expect) or profile["verify.mode"] == "always"
-    # With a launcher of its own, MPI is simply tried; these cannot be.
-    is_paired = parsed.family == "srun" or (facts.position == "rank" and facts.place.launcher != "torchrun")
-    is_local = facts.stays_here and parsed.family in ("", "mpirun")
-    subjects = []
-    for target in targets.gather(parsed, environ, cache):
-        given = targets.environment(parsed, target.program, environ)
-        libmpi, found = "", None
-        if target.binary and (target.use != targets.UNUSED or facts.position != "singleton" or insists):
-            libmpi = library.linked(target.binary, given, cache, seconds)
-            target = target._replace(use=targets.CERTAIN if libmpi else targets.UNUSED, evidence="")
-        is_wanted = is_paired or (is_local and target.use == targets.CERTAIN)
-        if is_wanted and (libmpi or (target.python and (insists or target.use != targets.UNUSED))):
-            words = [*parsed.head.selectors * bool(parsed.launcher), *library.probe_words(target, libmpi, "look")]
-            found = library.identify(
-                words, given, cache, seconds, project=words[0] not in (*target.python, sys.executable)
-            )
-        subjects.append(Subject(target, libmpi, found))
-    facts = facts._replace(subjects=tuple(subjects))
-    if facts.parameter_files:
-        facts = facts._replace(mca=mca.gather(parsed, environ, facts.parameter_files))
-    if parsed.family == "srun" and any(each.library for each in subjects):
-        return facts._replace(plugins=slurm.gather(parsed, {**environ, **dict(parsed.head.variables)}, cache, seconds))
-    return facts
-
-
-def launcher_table(profile: Profile) -> launchers.Table:
-    return launchers.table(
-        profile.table("commands.launchers"),
-        profile.table("commands.prefixes"),
-        profile["commands.containers"],
-    )
+    return found._replace(node=here, gpu=gpu)
 
 
 def _wrapper() -> str:
@@ -148,32 +221,7 @@ def _wrapper() -> str:
     return path if os.access(path, os.X_OK) else ""
 
 
-def _undone(environ: dict[str, str], *, is_rank: bool, role: str) -> marker.Replaced:
-    """A launch inside a live job keeps that job's values, since its TMPDIR may hold staged data."""
-    undone = {}
-    for name, (ours, theirs) in marker.replaced(environ).items():
-        is_outers_own = name.endswith(_ONE_LAUNCH_ONLY) and not is_rank
-        # The first node could not give its launcher a private one, so its choice was only a stand-in.
-        is_stand_in = name == "TMPDIR" and role and "/mpilaunch-" not in (ours or "")
-        if is_outers_own or is_stand_in:
-            undone[name] = (ours, theirs)
-    return undone
-
-
-def _outer_jobs(environ: dict[str, str], here: Host) -> list[str]:
-    jobs = marker.jobs(environ)
-    job = record.find(jobs[-1]) if jobs else None
-    ours = (here.boot, here.name, host.allocation(environ))
-    is_live = job and any((each.boot, each.hostname, each.allocation) == ours for each in job.launches)
-    return jobs if is_live else []
-
-
-def _job_id(key: str, here: Host) -> str:
-    """The ranks of one job on one node all arrive at the same id."""
-    return text.digest(f"{key} {here.boot} {here.name} {here.pid_namespace}") if key else os.urandom(6).hex()
-
-
-def _user(environ: dict[str, str]) -> str:
+def _user(environ: Mapping[str, str]) -> str:
     """As getpass.getuser() in the job will see it."""
     named = [environ[name] for name in ("LOGNAME", "USER", "LNAME", "USERNAME") if environ.get(name)]
     with suppress(KeyError):

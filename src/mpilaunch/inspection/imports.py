@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mpilaunch.inspection.targets import CERTAIN, POSSIBLE, UNUSED
+from mpilaunch.inspection import python_source
+from mpilaunch.inspection.python_source import Import
+from mpilaunch.model.enums import MpiUse
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 
-_INITIALISERS = ("mpi4py.MPI", "mpi4py.futures", "mpi4py.util", "horovod")
+_WITH_OTHER_TRANSPORT = ("horovod",)
+_INITIALISERS = ("mpi4py.MPI", "mpi4py.futures", "mpi4py.util", *_WITH_OTHER_TRANSPORT)
 _MAY_USE = ("mpi4py", "petsc4py", "dolfinx", "firedrake", "schwimmbad", "mpi4jax")
 # These have their own way of finding each other, so beside them an import of MPI may be idle.
 _FRAMEWORKS = ("torch", "jax", "lightning", "pytorch_lightning", "deepspeed", "accelerate", "tensorflow")
@@ -19,64 +22,82 @@ _MAX_BYTES = 2**18
 
 
 class Use(NamedTuple):
-    level: str = UNUSED
+    level: MpiUse = MpiUse.UNUSED
     evidence: str = ""
+    has_other_transport: bool = False
 
 
-class Import(NamedTuple):
-    name: str  # with leading dots if it is relative
-    always: bool
-    idle: bool  # the name that it binds is never used
+class _Source(NamedTuple):
+    label: str  # its path, unless the text is given
+    text: bytes | None = None
+    is_reached: bool = True  # it runs whatever the program's arguments are
+    is_main: bool = True
+
+
+def of_script(path: str, roots: Sequence[str], cache: Cache) -> Use:
+    """The roots are the directories in which the program's own modules may be."""
+    return _use([_Source(path)], roots, cache)
+
+
+def of_code(code: str, roots: Sequence[str], cache: Cache) -> Use:
+    return _use([_Source("-c", os.fsencode(code))], roots, cache)
+
+
+def of_module(name: str, roots: Sequence[str], cache: Cache) -> Use:
+    if _within(name, ("mpi4py",)):
+        return Use(MpiUse.CERTAIN, f"it runs -m {name}")
+    paths = _module_files(f"{name}.__main__", roots)
+    sources = [_Source(path, is_main=path == paths[-1]) for path in paths]
+    return _use(sources or [_Source(f"-m {name}", os.fsencode(f"import {name}"))], roots, cache)
 
 
 def _within(name: str, packages: Sequence[str]) -> bool:
     return any(name == package or name.startswith(package + ".") for package in packages)
 
 
-def use(label: str, source: bytes | None, roots: Sequence[str], cache: Cache) -> Use:
-    """Without a source, the label is its file. Roots are the directories in which its own modules may be."""
-    queue, seen = [(source, label, True)], {label}
-    hits: list[tuple[Import, str]] = []
+def _use(queue: list[_Source], roots: Sequence[str], cache: Cache) -> Use:
+    seen = {source.label for source in queue}
+    hits: list[tuple[Import, str, bool]] = []
     has_framework = False
-    for text, path, reached in queue:
-        for each in _imports(path, text, cache):
+    for source in queue:
+        for each in _imports(source, cache):
+            is_certain = source.is_reached and (each.as_main if source.is_main else each.always)
             has_framework |= _within(each.name, _FRAMEWORKS)
             if _within(each.name, _INITIALISERS + _MAY_USE):
-                hits.append((each._replace(always=each.always and reached), path))
+                hits.append((each, source.label, is_certain))
                 continue
-            for module in module_files(each.name, roots, path):
-                if module not in seen and len(seen) < _MAX_FILES:
-                    seen.add(module)
-                    queue.append((None, module, reached and each.always))
-    for each, path in hits:
-        if each.always and _within(each.name, _INITIALISERS) and not (each.idle and has_framework):
-            return Use(CERTAIN, f"{path} imports {each.name}")
-    return Use(POSSIBLE, f"{hits[0][1]} may use {hits[0][0].name}") if hits else Use()
+            for path in _module_files(each.name, roots, source.label):
+                if path not in seen and len(seen) < _MAX_FILES:
+                    seen.add(path)
+                    queue.append(_Source(path, is_reached=is_certain, is_main=False))
+    for each, label, is_certain in hits:
+        if is_certain and _within(each.name, _INITIALISERS) and not (each.idle and has_framework):
+            return Use(MpiUse.CERTAIN, f"{label} imports {each.name}", _within(each.name, _WITH_OTHER_TRANSPORT))
+    return Use(MpiUse.POSSIBLE, f"{hits[0][1]} may use {hits[0][0].name}") if hits else Use()
 
 
-def module_files(name: str, roots: Sequence[str], importer: str = "") -> list[str]:
+def _module_files(name: str, roots: Sequence[str], importer: str = "") -> list[str]:
     """The files that importing it would run, as far as they are under the roots."""
     dots = len(name) - len(name.lstrip("."))
     if dots:
-        roots = [os.path.join(os.path.dirname(importer), *[".."] * (dots - 1))]
+        roots = [os.path.join(os.path.dirname(importer), "../" * (dots - 1))]
     for root in roots:
         found, stem = [], root
         for part in name[dots:].split("."):
             stem = os.path.normpath(os.path.join(stem, part))
-            found += [path for path in (f"{stem}/__init__.py", f"{stem}.py") if os.path.isfile(path)][:1]
+            found += [path for path in (f"{stem}/__init__.py", f"{stem}.py") if files.is_file(path)][:1]
         if found:
             return found
     return []
 
 
-def _imports(path: str, source: bytes | None, cache: Cache) -> list[Import]:
-    """Parsing a large program would cost every launch, and every rank, more than all else."""
+def _imports(source: _Source, cache: Cache) -> list[Import]:
+    if source.text is not None:
+        return python_source.imports(source.text, _MAY_USE)
+    path = os.path.abspath(source.label)
 
-    def parse() -> tuple[Sequence[object], list[str]]:
-        from mpilaunch.inspection import python_source
+    def parse() -> tuple[list[Import], list[str]]:
+        return python_source.imports(files.head(path, _MAX_BYTES), _MAY_USE), [path, python_source.__file__]
 
-        text = files.head(path, _MAX_BYTES) if source is None else source
-        return python_source.imports(text, _MAY_USE), [os.path.abspath(path), python_source.__file__]
-
-    found: Any = cache.ask(["imports", os.path.abspath(path)], parse, patience=1) if source is None else parse()[0]
-    return [Import(*each) for each in found]
+    # Parsing a large program would cost every launch, and every rank, more than all else.
+    return [Import(*each) for each in cache.ask(["imports", Import._fields, path], parse, timeout=1)]

@@ -1,12 +1,23 @@
-"""The imports in one Python source."""
+"""Reading one Python source: its imports, and its text without comments and docstrings."""
 
 from __future__ import annotations
 
 import ast
+import io
+import tokenize
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-Import = tuple[str, bool, bool]  # the fields of imports.Import
+_EXITS = ("exit", "_exit", "quit", "abort")
+_STATEMENT_STARTS = (tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
+
+
+class Import(NamedTuple):
+    name: str  # with leading dots if it is relative
+    always: bool  # whenever the file is imported
+    as_main: bool  # whenever it is run as the main program
+    idle: bool  # the name that it binds is never used
 
 
 def imports(source: bytes, suspects: Sequence[str]) -> list[Import]:
@@ -17,9 +28,8 @@ def imports(source: bytes, suspects: Sequence[str]) -> list[Import]:
             tree = ast.parse(source)
     except (MemoryError, RecursionError, SyntaxError, ValueError):
         # It may be written for a newer Python than ours.
-        return [(name, False, False) for name in suspects if name.encode() in source]
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    always = set(_certain(tree.body, functions))
+        return [Import(name, False, False, False) for name in suspects if name.encode() in source]
+    always, as_main = _certain(tree, is_main=False), _certain(tree, is_main=True)
     nodes = list(ast.walk(tree))
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     found = []
@@ -30,17 +40,86 @@ def imports(source: bytes, suspects: Sequence[str]) -> list[Import]:
                 base = "." * node.level + (f"{node.module}." if node.module else "")
             for alias in node.names:
                 bound = alias.asname or alias.name.partition(".")[0]
-                found.append((base + alias.name, node in always, bound not in used))
+                found.append(Import(base + alias.name, node in always, node in as_main, bound not in used))
     return found
 
 
-def _certain(body: list[ast.stmt], functions: dict[str, ast.FunctionDef]) -> Iterator[ast.stmt]:
+def _certain(tree: ast.Module, *, is_main: bool) -> set[ast.stmt]:
     """The statements that run whatever the program's arguments are."""
-    for node in body:
-        yield node
-        if isinstance(node, (ast.Try, ast.With)) or (isinstance(node, ast.If) and "__main__" in ast.dump(node.test)):
-            yield from _certain(node.body, functions)
-        elif isinstance(node, ast.Expr):  # main(), or sys.exit(main())
-            for call in ast.walk(node):
-                if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id in functions:
-                    yield from _certain(functions.pop(call.func.id).body, functions)
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    certain = set()
+    waiting = tree.body[::-1]
+    while waiting:
+        node = waiting.pop()
+        certain.add(node)
+        inner: list[ast.stmt] = []
+        if isinstance(node, ast.If) and _is_main_test(node.test):
+            inner = node.body if is_main else node.orelse
+        elif isinstance(node, ast.With) or (isinstance(node, ast.Try) and not node.handlers):
+            inner = node.body
+        elif isinstance(node, ast.Try):
+            inner = node.body[:1]  # any statement may raise, and so skip the rest
+        elif _called(node) in functions:
+            inner = functions.pop(_called(node)).body
+        elif _may_leave(node):
+            break
+        waiting += inner[::-1]
+    return certain
+
+
+def _is_main_test(test: ast.expr) -> bool:
+    if not (isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], ast.Eq)):
+        return False
+    sides = [test.left, *test.comparators]
+    has_name = any(isinstance(side, ast.Name) and side.id == "__name__" for side in sides)
+    return has_name and any(isinstance(side, ast.Constant) and side.value == "__main__" for side in sides)
+
+
+def _callee(call: ast.Call) -> str:
+    return call.func.id if isinstance(call.func, ast.Name) else getattr(call.func, "attr", "")
+
+
+def _called(node: ast.stmt) -> str:
+    """The function in a statement such as `main()`, `sys.exit(main())` or `raise SystemExit(main())`."""
+    call = node.value if isinstance(node, ast.Expr) else getattr(node, "exc", None)
+    if isinstance(call, ast.Call) and _callee(call) in (*_EXITS, "SystemExit") and call.args:
+        call = call.args[0]
+    return call.func.id if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) else ""
+
+
+def _may_leave(node: ast.stmt) -> bool:
+    """Whether the program can end well here, without running what follows."""
+    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        return False
+    return any(
+        isinstance(inner, (ast.Return, ast.Yield))
+        or (isinstance(inner, ast.Name) and inner.id == "SystemExit")
+        or (isinstance(inner, ast.Call) and (_callee(inner) in _EXITS or _callee(inner).startswith("execv")))
+        for inner in ast.walk(node)
+    )
+
+
+def without_remarks(source: str) -> str:
+    """The text with its comments and docstrings blanked out. From a syntax error on, it stays as it is."""
+    lines = io.StringIO(source).readlines()
+    remarks, previous, string = [], tokenize.NEWLINE, None
+    try:
+        for token in tokenize.generate_tokens(io.StringIO(source).readline):
+            if token.type == tokenize.COMMENT:
+                remarks.append(token)
+            if token.type in (tokenize.COMMENT, tokenize.NL):
+                continue
+            # A docstring is a string that is a whole statement.
+            if string and token.type == tokenize.NEWLINE:
+                remarks.append(string)
+            string = token if token.type == tokenize.STRING and previous in _STATEMENT_STARTS else None
+            previous = token.type
+    except (SyntaxError, ValueError, tokenize.TokenError):
+        pass
+    for token in remarks:
+        for row in range(token.start[0], token.end[0] + 1):
+            line = lines[row - 1]
+            start = token.start[1] if row == token.start[0] else 0
+            end = token.end[1] if row == token.end[0] else len(line)
+            lines[row - 1] = line[:start] + " " * (end - start) + line[end:]
+    return "".join(lines)

@@ -9,33 +9,15 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
+from mpilaunch import units
 from mpilaunch.inspection import library
+from mpilaunch.model.site import Device, Topology
 from mpilaunch.system import cpus, files, linux
 
 SYSTEM_HWLOC = "libhwloc.so.15"
 _PCI_KINDS = {b"0x0302": "gpu", b"0x0300": "gpu", b"0x0380": "gpu", b"0x0200": "nic", b"0x0207": "nic"}
 _GPU_VENDORS = (b"0x10de", b"0x1002")  # others' display controllers are a server's console
-
-
-class Device(NamedTuple):
-    kind: str  # gpu or nic
-    name: str
-    cpus: str
-    numa: str
-
-
-class Topology(NamedTuple):
-    source: str
-    packages: int
-    numa_nodes: int
-    cores: int
-    threads: int
-    binding: str
-    devices: list[Device]
-    hangs: bool = False  # hwloc did not finish
-    culprit: str = ""  # the component without which it does
 
 
 def gather(hwloc: str, environ: Mapping[str, str], seconds: float) -> Topology:
@@ -84,6 +66,6 @@ def _from_sysfs() -> Topology:
         numa_nodes=len(cpus.read_list("/sys/devices/system/node/online")) or 1,
         cores=cpus.distinct("thread_siblings_list"),
         threads=len(cpus.read_list(f"{cpus.SYSFS}/online")),
-        binding=cpus.format_list(os.sched_getaffinity(0)),
+        binding=units.format_ranges(os.sched_getaffinity(0)),
         devices=devices,
     )

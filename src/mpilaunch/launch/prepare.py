@@ -6,48 +6,47 @@ import fcntl
 import os
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
 from mpilaunch.clean import job, kinds
 from mpilaunch.clean.remove import Remover
-from mpilaunch.model.facts import HOOK, Facts
+from mpilaunch.model.enums import DirectoryKind, Position
+from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Directory, Plan
 from mpilaunch.model.profile import Profile
 from mpilaunch.state import state_dirs
 from mpilaunch.state.record import Launch, Record, Unreadable
-from mpilaunch.system import host, linux, processes
-from mpilaunch.system.host import Host
-
-
-class Prepared(NamedTuple):
-    record: Record
-    launch: Launch
-    host: Host
-    segments: tuple[kinds.Segment, ...]
-    locks: list[int]
+from mpilaunch.supervise.prepared import Prepared
+from mpilaunch.system import linux, processes
 
 
 def prepare(facts: Facts, plan: Plan, profile: Profile) -> Prepared:
-    """Raises OSError with nothing of the job's own left behind."""
-    if plan.home:
-        state_dirs.make(plan.home)
-    held = Record.join(plan.home, facts.job)
-    prepared = Prepared(held, _describe(facts, plan, profile), facts.host, kinds.segments(profile), [])
+    """If it raises, nothing of the job's own is left behind."""
+    launch = _describe(facts, plan, profile)
+    if plan.state_dir:
+        state_dirs.make(plan.state_dir)
+    held = Record.join(plan.state_dir, facts.job)
+    prepared = Prepared(held, launch, facts.host, kinds.segments(profile), [])
     try:
         # A hook runs for every task, and would make the record grow without end.
-        if facts.position != HOOK or not _is_recorded(held, prepared.launch):
-            held.add("launch", **prepared.launch._asdict())
+        if facts.position is not Position.HOOK or not _is_recorded(held, launch):
+            held.add("launch", **launch._asdict())
         for directory in plan.directories:
             _create(directory, prepared.locks)
-    except OSError:
-        held.note("end", pid=os.getpid(), success=True)
-        if held.take():
-            job.finish(held, Remover(), facts.host, (), survivors=[])
-        for fd in (*prepared.locks, held.fd):
-            with suppress(OSError):
-                os.close(fd)
+    except Exception:
+        discard(prepared)
         raise
     return prepared
+
+
+def discard(prepared: Prepared) -> None:
+    """Undo the preparations for a job that will not run with them."""
+    held = prepared.record
+    held.note("end", pid=os.getpid(), success=True)
+    if held.take():
+        job.finish(held, Remover(), prepared.host, (), survivors=[])
+    held.close()
+    for fd in prepared.locks:
+        os.close(fd)
 
 
 def _is_recorded(held: Record, launch: Launch) -> bool:
@@ -67,7 +66,7 @@ def _describe(facts: Facts, plan: Plan, profile: Profile) -> Launch:
         hostname=facts.host.name,
         boot=facts.host.boot,
         pid_namespace=facts.host.pid_namespace,
-        allocation=host.allocation(plan.environ),
+        allocation=facts.allocation.id,
         pid=us.pid,
         start=us.start,
         ancestors=[ancestor.pid for ancestor in processes.ancestors()],
@@ -75,16 +74,17 @@ def _describe(facts: Facts, plan: Plan, profile: Profile) -> Launch:
         program=os.path.basename(program[0]),  # its arguments may hold secrets
         position=facts.position,
         stderr=linux.read_link("/proc/self/fd/2"),
-        directories=[each.path for each in plan.directories if each.kind != "lasting"],
+        directories=[each.path for each in plan.directories if each.kind is not DirectoryKind.LASTING],
         tmpdir=links.get(tmpdir) or (facts.disks[tmpdir].path if tmpdir in facts.disks else tmpdir),
         keep=profile["tmpdir.keep"],
         processes=profile["cleanup.processes"],
         grace=profile["cleanup.grace"],
+        global_job=facts.global_job,
     )
 
 
 def _create(directory: Directory, locks: list[int]) -> None:
-    if directory.kind == "lasting":
+    if directory.kind is DirectoryKind.LASTING:
         state_dirs.make_private(directory.path)
         return
     state_dirs.make(os.path.dirname(directory.path))

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 import sys
 import warnings
 
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.injected import sitecustomize
-from mpilaunch.inspection import rank
-from mpilaunch.launch import sequence
-from mpilaunch.launch.prepare import Prepared
+from mpilaunch.integrations import mpi
+from mpilaunch.launch import fallback, sequence
+from mpilaunch.launch.fallback import Trouble
+from mpilaunch.launch.judge import Judged
+from mpilaunch.model.finding import errors
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
-from mpilaunch.plan import python
+from mpilaunch.output import messages
 from mpilaunch.profile import lookup
 from mpilaunch.state import marker, record
-from mpilaunch.supervise import cleanup_daemon, execute
+from mpilaunch.supervise import execute
+from mpilaunch.supervise.prepared import Prepared
 from mpilaunch.system import processes
 
 _TOO_LATE = (
@@ -35,7 +37,8 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
     if _has_started_mpi():
         warnings.warn(_TOO_LATE, RuntimeWarning, stacklevel=3)
         return {}
-    # With its script named, MPI's start-up is tried first. That needs children's statuses.
+    # If its script is named, MPI's start-up is tried first. That needs the statuses of children, which an
+    # ignored SIGCHLD loses.
     can_wait = signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL
     script = [path for path in sys.argv[:1] if can_wait and os.path.isfile(path)]
     request = Request([sys.executable, *script], environ, lookup.load(os.fspath(profile or ""), environ), exec=True)
@@ -45,10 +48,9 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
             warnings.simplefilter("ignore", DeprecationWarning)  # of fork() beside a notebook's threads
             judged, prepared = sequence.begin(request)
             if judged.refused:
-                errors = [each for each in judged.findings if each.severity == "error"]
-                raise Error(*(line for each in errors for line in each.lines()), status=REFUSED)
+                raise Error(*(line for each in errors(judged.findings) for line in each.lines()), status=REFUSED)
             if prepared:
-                _hand_to_watcher(prepared, under_hydra=judged.facts.is_hydra_rank)
+                judged = _hand_over(request, judged, prepared)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     _apply(judged.plan)
@@ -56,28 +58,34 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
 
 
 def _has_started_mpi() -> bool:
-    mpi = sys.modules.get("mpi4py.MPI")
-    return bool((mpi and mpi.Is_initialized()) or re.search(rank.INITIALISED, processes.maps(os.getpid())))
+    module = sys.modules.get("mpi4py.MPI")
+    return bool(module and module.Is_initialized()) or mpi.is_initialised(processes.maps(os.getpid()))
 
 
-def _hand_to_watcher(prepared: Prepared, *, under_hydra: bool) -> None:
-    cleanup_daemon.start(prepared, detach=True, under_hydra=under_hydra)
+def _hand_over(request: Request, judged: Judged, prepared: Prepared) -> Judged:
+    try:
+        sequence.hand_over(prepared, outlive_launcher=sequence.needs_exec(request, judged.facts))
+    except Trouble as trouble:
+        messages.plainly([trouble.finding], request.verbosity)
+        return fallback.without_directories(request, judged)
     prepared.record.close()
-    # /proc shows no marker for our forks. A lock of our own, which they inherit, keeps their directories.
+    # /proc shows the environment that a process started with, so our forks will lack the job's marker.
+    # They inherit this new lock instead, which keeps the directories for as long as any of them lives.
     record.Record.join(os.path.dirname(prepared.record.path), prepared.record.id)
+    return judged
 
 
 def _apply(plan: Plan) -> None:
     execute.raise_limits(plan.limits)
     tempfile, before = sys.modules.get("tempfile"), os.environ.get("TMPDIR")
-    for name, change in plan.changes.items():
-        _applied[name] = change.value
+    for change in plan.changes:
+        _applied[change.name] = change.value
         if change.value is None:
-            os.environ.pop(name, None)
+            os.environ.pop(change.name, None)
         else:
-            os.environ[name] = change.value
+            os.environ[change.name] = change.value
     # tempfile remembers its first choice. One that the program made itself stays.
-    if tempfile and "TMPDIR" in plan.changes and tempfile.tempdir in (before, "/tmp", "/var/tmp", os.getcwd()):
+    if tempfile and "TMPDIR" in _applied and tempfile.tempdir in (before, "/tmp", "/var/tmp", os.getcwd()):
         tempfile.tempdir = None  # type: ignore[attr-defined]
-    if python.ABORT in plan.changes:
+    if marker.ABORT in _applied:
         sitecustomize.abort_on_exception()

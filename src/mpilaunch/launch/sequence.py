@@ -1,142 +1,159 @@
-"""The launch sequence: inspect, plan, verify, prepare, run, clean."""
+"""The sequence of a launch: sweep, inspect, plan, try the start-up, prepare, run, clean.
+
+Every step before the job goes through `fallback.attempt`, so that none can keep the job from running.
+"""
 
 from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import suppress
 
-from mpilaunch import plan as planning
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.errors import REFUSED, Error
-from mpilaunch.inspection import gather
-from mpilaunch.launch import prepare
-from mpilaunch.launch.prepare import Prepared
-from mpilaunch.model import finding
+from mpilaunch.integrations import launchers
+from mpilaunch.launch import fallback, judge, prepare, verify
+from mpilaunch.launch.fallback import Trouble, attempt
+from mpilaunch.launch.judge import Judged
+from mpilaunch.model.enums import Verbosity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
-from mpilaunch.model.plan import Plan
-from mpilaunch.model.profile import Profile
-from mpilaunch.model.request import QUIET, VERBOSE, Request
-from mpilaunch.output import messages
-from mpilaunch.rules import startup
-from mpilaunch.state import state_dirs
-from mpilaunch.state.cache import Cache
-from mpilaunch.supervise import cleanup_daemon, execute, forks, parent
-from mpilaunch.system import host
+from mpilaunch.model.outcome import Outcome
+from mpilaunch.model.request import Request
+from mpilaunch.output import documents, messages
+from mpilaunch.supervise import cleanup_daemon, execute, parent
+from mpilaunch.supervise.prepared import Prepared
+from mpilaunch.system import host, linux
 from mpilaunch.text import say
 
-
-class Judged(NamedTuple):
-    facts: Facts
-    plan: Plan
-    findings: list[Finding]
-
-    @property
-    def refused(self) -> bool:
-        return any(each.severity == "error" for each in self.findings)
-
-
-def judge(request: Request, *, contested: bool = False, dry_run: bool = False) -> Judged:
-    """A dry run changes nothing, and so cannot try MPI's start-up."""
-    profile = request.profile
-    facts = gather.facts(
-        request.argv,
-        request.environ,
-        profile,
-        expect=request.expect,
-        role=request.role,
-        contested=contested,
-        dry_run=dry_run,
-    )._replace(has_limit=request.has_limit)
-    plan = planning.make(facts, profile)
-    execute.locate(request.argv[0], plan.environ)
-    if request.stall_timeout and not facts.stays_here and not facts.command.container:
-        raise Error("--stall-timeout sees only this node's processes; put mpilaunch inside the launcher instead")
-
-    def weighed(found: list[Finding]) -> Judged:
-        return Judged(facts, plan, finding.weigh(found, profile.table("rules"), strict=request.strict))
-
-    found = profile.findings + plan.findings + startup.check(facts, plan.environ)
-    if facts.node:
-        from mpilaunch.rules import node
-
-        found += node.check(facts, facts.node, facts.variables(plan.environ), plan.soft_limits(facts.host))
-    if dry_run or weighed(found).refused or not any(each.target.python or each.libmpi for each in facts.subjects):
-        return weighed(found)
-    from mpilaunch.launch import trial_run
-
-    return weighed(found + trial_run.verify(facts, plan.environ, profile, Cache(plan.home), trial_starter(profile)))
-
-
-def trial_starter(profile: Profile) -> Callable[[list[str], dict[str, str]], int]:
-    from mpilaunch.launch import trial_run
-
-    changed = trial_run.profile_for_trial(profile)
-    return lambda argv, environ: run(Request(argv, environ, changed, verbosity=QUIET), execute.take_signals())
-
-
-def begin(request: Request) -> tuple[Judged, Prepared | None]:
-    """All that comes before the job. Where there is something to clean up after, signals are left blocked."""
-    here = host.gather()
-    if here.supervised:
-        # First, since a dead job's files may be why a directory is full.
-        messages.cleaned(sweep.run(here, kinds.segments(request.profile)), request.verbosity, earlier=True)
-    judged, prepared = _prepare(request)
-    facts, plan, _ = judged
-    if request.verbosity == VERBOSE and not (facts.position == "rank" and facts.place.info.local_rank):
-        say(*messages.plan_lines(facts, plan, request.profile.name))
-    messages.findings(judged.findings, facts, plan.home, request.verbosity)
-    if judged.refused and request.role:
-        raise Error("this node is unfit")
-    return judged, prepared
+_STAYING = "stay with the job, so it runs without time limits and is not cleaned up after"
 
 
 def run(request: Request, signals: execute.Signals) -> int:
     """Return the exit status, or minus the signal to die of. With --exec, return only on failure."""
     began = time.monotonic()
     judged, prepared = begin(request)
-    facts, plan, _ = judged
     ready = time.monotonic()
-    outcome = parent.Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, signals)
-    if request.report and not (facts.position == "rank" and facts.place.info.rank):
-        from mpilaunch.output import documents
-
+    outcome = Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, signals)
+    facts, plan, findings = judged
+    if request.report and not (facts.is_rank and facts.rank.info.rank):
         timings = {"launch": ready - began, "job": outcome.seconds, "total": time.monotonic() - began}
-        fields = documents.of_plan(facts, plan, request.profile.name, [*outcome.findings, *judged.findings])
+        fields = documents.of_plan(facts, plan, request.profile.name, [*outcome.findings, *findings])
         fields |= {"command": request.argv, "refused": judged.refused, "timings": timings}
-        fields |= documents.of_outcome(outcome.status, outcome.items)
-        documents.write(request.report, fields, {**request.environ, **plan.environ})
+        fields |= documents.of_outcome(outcome)
+        documents.write(request.report, fields, {**request.environ, **plan.environ}, request.profile)
     return outcome.status
 
 
-def _start(request: Request, judged: Judged, prepared: Prepared | None, signals: execute.Signals) -> parent.Outcome:
-    facts, plan, _ = judged
-    # With a parent between Hydra and a rank, a rank's exit status can turn into 9.
-    under_hydra = facts.is_hydra_rank and not request.needs_parent
-    if prepared and not (request.exec or under_hydra):
-        return parent.attend(request, facts, plan, prepared, signals)
-    if prepared:
-        cleanup_daemon.start(prepared, detach=True, under_hydra=under_hydra)
-    return execute.become(plan.argv, plan.environ, signals, plan.limits)
+def begin(request: Request) -> tuple[Judged, Prepared | None]:
+    """All that comes before the job. Where there is something to clean up after, signals are left blocked."""
+    troubles: list[Finding] = []
+    try:
+        # This comes first, since a dead job's files may be why a directory is full.
+        attempt("clean up after earlier jobs", lambda: _sweep(request))
+    except Trouble as trouble:
+        troubles.append(trouble.finding)
+    prepared = None
+    judged, is_planned = inspect_and_plan(request)
+    if is_planned:
+        judged = _verify(request, judged).adding(request, troubles)
+    if is_planned and not judged.refused:
+        judged, prepared = _prepare(request, judged)
+    _announce(request, judged)
+    if judged.refused and request.role:
+        raise Error("this node is unfit")
+    return judged, prepared
 
 
-def _prepare(request: Request) -> tuple[Judged, Prepared | None]:
-    for contested in (False, True):
-        judged = judge(request, contested=contested)
-        if judged.refused:
-            return judged, None
-        try:
-            if judged.facts.host.supervised:
-                # From here on a signal must wait until there is someone to clean up after it.
-                signal.pthread_sigmask(signal.SIG_BLOCK, forks.ALL_SIGNALS)
-                return judged, prepare.prepare(judged.facts, judged.plan, request.profile)
+def inspect_and_plan(request: Request) -> tuple[Judged, bool]:
+    """Also return whether that worked. If not, the plan leaves the job untouched."""
+    try:
+        return attempt("inspect and plan this launch, so the job runs untouched", lambda: judge.judge(request)), True
+    except Trouble as trouble:
+        return fallback.untouched(request).adding(request, [fallback.unchecked(request, trouble)]), False
+
+
+def _sweep(request: Request) -> None:
+    here = host.gather()
+    if here.supervised:
+        messages.cleaned(sweep.run(here, kinds.segments(request.profile)), request.verbosity, earlier=True)
+
+
+def _verify(request: Request, judged: Judged) -> Judged:
+    if judged.refused:
+        return judged
+    try:
+        return attempt("try MPI's start-up", lambda: verify.verify(request, judged))
+    except Trouble as trouble:
+        return judged.adding(request, [fallback.unchecked(request, trouble)])
+
+
+def _prepare(request: Request, judged: Judged) -> tuple[Judged, Prepared | None]:
+    step = "create the job's directories, so it runs without them and is not cleaned up after"
+    try:
+        if not judged.facts.host.supervised:
             if request.needs_parent:
                 raise Error("time limits, --fail-on-leak and --report need Linux, with /proc mounted")
-            for directory in judged.plan.directories:
-                state_dirs.make_private(directory.path)
+            attempt(step, lambda: fallback.make_lasting_directories(judged.plan))
             return judged, None
-        except OSError as error:
-            problem = f"cannot create {error.filename}: {error.strerror}"
-    raise Error(f"{problem}; point TMPDIR, tmpdir.candidates or session_dir.candidates elsewhere")
+        # From here on, a signal must wait until there is someone to clean up after it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
+        return attempt(step, lambda: _prepare_uncontested(request, judged))
+    except Trouble as trouble:
+        return fallback.without_directories(request, judged).adding(request, [trouble.finding]), None
+
+
+def _prepare_uncontested(request: Request, judged: Judged) -> tuple[Judged, Prepared]:
+    try:
+        return judged, prepare.prepare(judged.facts, judged.plan, request.profile)
+    except OSError:
+        # Someone may have taken one of the names since we looked, so look again and choose fresh ones.
+        fresh = judge.judge(request, contested=True).facts
+        facts = fresh._replace(changes_break_mpi=judged.facts.changes_break_mpi)
+        judged = judge.from_facts(request, facts)._replace(findings=judged.findings)
+        return judged, prepare.prepare(facts, judged.plan, request.profile)
+
+
+def _announce(request: Request, judged: Judged) -> None:
+    facts, plan, findings = judged
+    if request.verbosity is Verbosity.VERBOSE and not (facts.is_rank and facts.rank.info.local_rank):
+        say(*messages.plan_lines(facts, plan, request.profile.name))
+    try:
+        if findings:
+            attempt("print", lambda: messages.findings(findings, facts, plan.state_dir, request.verbosity))
+    except Trouble:
+        messages.plainly(findings, request.verbosity)
+
+
+def _start(request: Request, judged: Judged, prepared: Prepared | None, signals: execute.Signals) -> Outcome:
+    facts, plan, said = judged
+    try:
+        if not prepared and request.needs_parent:  # the plan has no files, so its record is kept in memory
+            signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
+            prepared = attempt(_STAYING, lambda: prepare.prepare(facts, plan, request.profile))
+        if prepared and not (request.exec or needs_exec(request, facts)):
+            return parent.supervise(request, facts, plan, prepared, signals)
+        if prepared:
+            hand_over(prepared, outlive_launcher=needs_exec(request, facts))
+    except (Trouble, parent.NotStarted) as error:
+        trouble = Trouble(_STAYING, error.__cause__ or error)
+        judged = fallback.without_directories(request, judged).adding(request, [trouble.finding])
+        messages.plainly([each for each in judged.findings if each not in said], request.verbosity)
+        if judged.refused:
+            return Outcome(REFUSED)
+    return execute.exec_job(judged.plan.argv, judged.plan.environ, signals, judged.plan.limits)
+
+
+def needs_exec(request: Request, facts: Facts) -> bool:
+    """Whether this is a rank whose launcher would report another status with a parent in between."""
+    return facts.is_rank and launchers.of(facts).ranks_need_exec and not request.needs_parent
+
+
+def hand_over(prepared: Prepared, *, outlive_launcher: bool) -> None:
+    """Leave the cleaning to the daemon, since this process will be the job."""
+    try:
+        attempt(_STAYING, lambda: cleanup_daemon.start(prepared, detach=True, outlive_launcher=outlive_launcher))
+    except Trouble:
+        with suppress(Trouble):
+            attempt("clean up", lambda: prepare.discard(prepared))
+        raise

@@ -1,7 +1,5 @@
 """Every kind of launch failure that has a name. Ids are permanent: profiles and scripts use them."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 
@@ -89,6 +87,22 @@ RULES = {
         "A profile that might match this machine is not used.",
         "Its file has a fault.",
         "correct that file, or choose a profile with --profile",
+    ),
+    "own-trouble": Rule(
+        "The job runs without some or all of mpilaunch's policies.",
+        "A step of mpilaunch's own failed or took too long, which is no reason to stop a job.",
+        "correct what the message names; if it names a bug, please report it",
+    ),
+    "filesystem-stalled": Rule(
+        "Any program that touches a certain path hangs.",
+        "The server of a network or FUSE file system has stopped answering.",
+        "have the file system repaired; until then, keep its paths out of PATH, HOME and TMPDIR",
+        ("nfs: server...not responding",),
+    ),
+    "changes-dropped": Rule(
+        "The job runs without mpilaunch's policies.",
+        "A trial of MPI's start-up failed with the planned changes, and passed without them.",
+        "list the changes with --dry-run, and correct the profile key behind the one that MPI names",
     ),
     "run-as-root": Rule(
         "Open MPI's mpirun refuses to start.",

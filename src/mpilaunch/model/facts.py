@@ -1,168 +1,99 @@
 """Everything that planning a launch needs to know."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Optional
 
-from mpilaunch.inspection import launchers, targets
-from mpilaunch.inspection.command import Command
-from mpilaunch.inspection.library import Library
-from mpilaunch.inspection.mca import Parameter
-from mpilaunch.inspection.rank import Place
-from mpilaunch.inspection.slurm import Plugins
-from mpilaunch.inspection.targets import CERTAIN, Target
-from mpilaunch.state import marker
-from mpilaunch.system import host
-from mpilaunch.system.disks import Disk
-from mpilaunch.system.host import Host
+from mpilaunch.model.command import Command
+from mpilaunch.model.enums import Hint, MpiUse, Position, Reach
+from mpilaunch.model.machine import Allocation, Disk, Host, Node
+from mpilaunch.model.program import InspectedProgram, Library, Parameter, Plugins
+from mpilaunch.model.rank import Rank
 
-if TYPE_CHECKING:
-    from mpilaunch.inspection.node import Node
-
-# Words in a script which suggest that part of the job will run where this node's paths are missing.
-_SPREAD_WORDS = ("srun", "ssh", "-host", " -H ", "machinefile")
-_SUBMIT_WORDS = ("sbatch", "salloc", "qsub", "bsub", "submitit")
-_DEFAULT_HOSTS = [f"{side}_default_{name}" for side in ("orte", "prte") for name in ("hostfile", "dash_host")]
-
-HOOK = "slurm"  # the position of Slurm's task prolog
-
-
-class Subject(NamedTuple):
-    """A program whose start-up is checked."""
-
-    target: Target
-    libmpi: str = ""  # of a compiled program
-    library: Library | None = None  # looked up only where no trial is possible
+# For each variable: the value that mpilaunch gave it, and the one that it had before.
+Replaced = dict[str, tuple[Optional[str], Optional[str]]]
 
 
 class Facts(NamedTuple):
-    job: str
-    environ: dict[str, str]  # as mpilaunch received it
-    outer: list[str]  # the wrapped jobs on this node that this launch is a part of
-    undone: marker.Replaced  # an earlier launch's values that do not hold here
+    job: str  # names the job's record and directories on this node
+    global_job: str  # the same on all of the job's nodes
+    position: Position
     command: Command
-    text: str  # the command line and its scripts
-    place: Place
+    environ: dict[str, str]  # as mpilaunch received it
     host: Host
     disks: dict[str, Disk]
-    mca: dict[str, Parameter]
-    has_ssh: bool
-    user: str
-    expect: int | None = None  # --expect; a singleton is 1
-    subjects: tuple[Subject, ...] = ()
+    rank: Rank = Rank()
+    allocation: Allocation = Allocation()
+    outer: tuple[str, ...] = ()  # the wrapped jobs on this node that this launch is a part of
+    inherited: Replaced = {}  # noqa: RUF012 (an earlier launch's node-local values; never changed)
+    undone: tuple[str, ...] = ()  # those of them that do not hold here
+    size: Optional[int] = None  # the number of ranks in the whole job
+    local_size: Optional[int] = None  # and on this node
+    reach: Reach = Reach.HERE
+    has_other_nodes: bool = False  # the environment offers other nodes to any launcher
+    hints: frozenset[Hint] = frozenset()
+    parameters: dict[str, Parameter] = {}  # noqa: RUF012 (those that are set already; never changed)
+    named_parameters: frozenset[str] = frozenset()  # those that a script mentions, and so may set later
+    programs: tuple[InspectedProgram, ...] = ()
     plugins: Plugins = Plugins()
-    mpirun: str = ""  # whose it is: "orte" (Open MPI 4), "prte" (5), "hydra" or unknown
-    role: str = ""  # "rank" or "daemon" if the first node started this launch, or HOOK
-    wrapper: str = ""  # mpilaunch's own command, for other nodes
-    unfound: tuple[int, ...] = ()  # where the launcher's programs begin that PATH does not lead to
-    has_limit: bool = False  # --timeout or --stall-timeout
-    node: Node | None = None  # only for a job that may be parallel
+    node: Optional[Node] = None  # only for a job that may be parallel
     gpu: str = ""  # the one that this rank has claimed
+    has_ssh: bool = True
+    user: str = ""
+    wrapper: str = ""  # mpilaunch's own command, for other nodes
+    injected: str = ""  # the directory of the files that the job's own Python runs
+    unfound: tuple[int, ...] = ()  # where the launcher's programs begin that PATH does not lead to
+    expect: Optional[int] = None  # --expect; a singleton is 1
+    stalled: tuple[str, ...] = ()  # paths that did not answer
+    trouble: str = ""  # an error of mpilaunch's own, after which a part of these facts is missing
+    changes_break_mpi: bool = False  # a trial failed with the plan's changes, and passed without them
+    has_limit: bool = False  # --timeout or --stall-timeout
 
     @property
-    def position(self) -> str:
-        return self.role if self.role in ("daemon", HOOK) else position(self.command, self.place)
-
-    @property
-    def size(self) -> int | None:
-        """The number of ranks in the whole job, if it is known."""
-        if not self.command.launcher:
-            return self.place.info.size
-        tasks = self.environ.get("SLURM_NTASKS", "")
-        narrowed = self.command.option("N", "nodes", "ntasks-per-node", "w", "nodelist", "multi-prog")
-        if self.command.family == "srun" and tasks.isascii() and tasks.isdigit() and not narrowed:
-            return self.command.ranks or int(tasks)
-        return self.command.ranks
-
-    @property
-    def local_size(self) -> int | None:
-        """The number of ranks on this node, if it is known."""
-        if not self.command.launcher:
-            return self.place.info.local_size
-        if self.command.launcher.python:
-            count = self.command.value(*self.command.launcher.ranks.split())
-            return int(count) if count.isascii() and count.isdigit() and len(count) < 10 else None
-        return self.command.ranks if self.stays_here else None
-
-    @property
-    def is_hydra_rank(self) -> bool:
-        return self.position == "rank" and self.place.launcher == "hydra"
+    def is_rank(self) -> bool:
+        return self.position is Position.RANK
 
     @property
     def is_visible(self) -> bool:
-        return bool(self.subjects) and all(each.target.visible for each in self.subjects)
+        return bool(self.programs) and all(each.visible for each in self.programs)
 
     @property
-    def parameter_files(self) -> list[str]:
-        """Those of the job's Open MPI libraries, where these are known."""
-        return [each.library.parameters for each in self.subjects if each.library and each.library.parameters]
+    def libraries(self) -> list[Library]:
+        return [each.library for each in self.programs if each.library]
 
     @property
     def uses_mpi(self) -> bool:
-        return any(each.target.use == CERTAIN for each in self.subjects)
-
-    def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """What the first program gets, with the command line's own additions."""
-        return targets.environment(self.command, self.command.programs[0], environ)
-
-    def wraps_ranks(self, *, on_one_node: bool) -> bool:
-        """Whether mpilaunch has to start again behind the launcher."""
-        return self.command.family == "srun" or (self.command.family == "mpirun" and (self.spans_nodes or on_one_node))
-
-    def starter(self, environ: Mapping[str, str]) -> str:
-        """What MPI_Init will have to talk to: a launcher, or one of srun's plugins."""
-        if self.command.family == "srun":
-            return self.plugins.chosen or environ.get("SLURM_MPI_TYPE") or self.plugins.default
-        if self.command.launcher:
-            return "openmpi" if self.mpirun in ("orte", "prte") else self.mpirun
-        if self.place.launcher != "srun":
-            return self.place.launcher
-        plugin = {("pmix",): "pmix", ("pmi",): "pmi2", (): "none"}.get(self.place.protocols, "")
-        return "" if "PMI_CONTROL_PORT" in environ else plugin  # Cray's plugin
+        return any(each.use is MpiUse.CERTAIN for each in self.programs)
 
     @property
     def spans_nodes(self) -> bool:
-        """Whether this command starts processes on other nodes."""
-        if self.command.family in launchers.REMOTE_FAMILIES:
-            return not host.allocation(self.environ) or host.spans_nodes(self.environ)
-        if self.command.names_other_nodes(self.host.name):
-            return True
-        return self.command.family == "mpirun" and (host.spans_nodes(self.environ) or self.has_default_hosts)
+        return self.reach is Reach.OTHER_NODES
 
     @property
-    def has_default_hosts(self) -> bool:
-        """Whether Open MPI's parameters name hosts for an mpirun that is given none."""
-        values = [self.mca[name].value for name in _DEFAULT_HOSTS if name in self.mca]
-        is_overruled = self.mpirun == "hydra" or host.allocation(self.environ) or "none" in values
-        return any(values) and not is_overruled
+    def is_confined(self) -> bool:
+        return self.reach is Reach.HERE
 
     @property
     def stays_here(self) -> bool:
         """Whether all of the command, as far as its own words show, sees this node's paths."""
-        elsewhere = self.command.container or self.command.submits or self.spans_nodes
-        return not elsewhere and self.command.family not in launchers.REMOTE_FAMILIES
-
-    @property
-    def _scripts(self) -> str:
-        """A launcher's own words have been parsed, so only what it starts is left to guess from."""
-        return self.text.partition("\n")[2] if self.command.launcher or self.position == "daemon" else self.text
+        command = self.command
+        return self.is_confined and not (command.container or command.submits or command.is_remote)
 
     @property
     def may_submit(self) -> bool:
-        return any(word in self._scripts for word in _SUBMIT_WORDS)
+        return Hint.SUBMITS_JOBS in self.hints
 
     @property
     def may_spread(self) -> bool:
-        """More cautious than spans_nodes, for settings that do harm on another node."""
-        if self.position in ("rank", "daemon"):
+        """More cautious than the command's reach, for settings that do harm on another node."""
+        if self.position in (Position.RANK, Position.DAEMON):
             return False
-        is_hinted = any(word in self._scripts for word in _SPREAD_WORDS)
-        return self.position == HOOK or self.spans_nodes or host.spans_nodes(self.environ) or is_hinted
+        is_hinted = Hint.OTHER_NODES in self.hints
+        return self.position is Position.HOOK or not self.is_confined or self.has_other_nodes or is_hinted
 
-    def mentions_container(self, more: list[str]) -> bool:
-        return self.command.container or any(word in self._scripts for word in (*launchers.CONTAINERS, *more))
+    @property
+    def may_start_container(self) -> bool:
+        return self.command.container or Hint.CONTAINER in self.hints
 
-
-def position(command: Command, place: Place) -> str:
-    return "launcher" if command.launcher else "rank" if place.launcher else "singleton"
+    def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """What the first program gets, with the command line's own additions."""
+        return {**environ, **self.command.added_variables(self.command.programs[0])}

@@ -1,21 +1,20 @@
 """What a check reports, and how profiles and options change its severity."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from mpilaunch.model.catalogue import RULES
-
-SEVERITIES = ("error", "warning", "info")
+from mpilaunch.model.enums import Severity
 
 
 class Finding(NamedTuple):
     rule: str
-    severity: str
+    severity: Severity
     message: str
     fix: str
     evidence: tuple[str, ...]
+    hosts: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
 
     def lines(self) -> list[str]:
         return [
@@ -25,15 +24,22 @@ class Finding(NamedTuple):
         ]
 
 
-def finding(rule: str, severity: str, message: str, *evidence: str, fix: str = "") -> Finding:
-    return Finding(rule, severity, message, fix or RULES[rule].fix, evidence)
+def finding(rule: str, severity: Severity, message: str, *evidence: str, fix: str = "") -> Finding:
+    """Without a fix of its own, a finding gets its rule's. Empty evidence is left out."""
+    return Finding(rule, severity, message, fix or RULES[rule].fix, tuple(line for line in evidence if line))
 
 
 def weigh(findings: Iterable[Finding], levels: Mapping[str, str], *, strict: bool = False) -> list[Finding]:
     """Apply the chosen levels, drop what is switched off, and put the gravest first."""
     weighed = []
     for each in dict.fromkeys(findings):
-        severity = levels.get(each.rule, each.severity)
-        if severity != "off":
-            weighed.append(each._replace(severity="error" if strict and severity == "warning" else severity))
-    return sorted(weighed, key=lambda each: SEVERITIES.index(each.severity))
+        level = levels.get(each.rule, each.severity)
+        if level == "off":
+            continue
+        severity = Severity.ERROR if strict and level == Severity.WARNING else Severity(level)
+        weighed.append(each._replace(severity=severity))
+    return sorted(weighed, key=lambda each: list(Severity).index(each.severity))
+
+
+def errors(findings: Iterable[Finding]) -> list[Finding]:
+    return [each for each in findings if each.severity is Severity.ERROR]

@@ -1,24 +1,23 @@
-"""A plan while it is being made, and the parts that it consists of."""
+"""What a launch will change, and why."""
 
-from __future__ import annotations
+from typing import NamedTuple, Optional
 
-from typing import NamedTuple
-
+from mpilaunch.model.enums import DirectoryKind
 from mpilaunch.model.finding import Finding
-from mpilaunch.system.host import Host
+from mpilaunch.model.machine import Host
 
 
 class Change(NamedTuple):
     name: str
-    value: str | None  # None removes the variable
-    previous: str | None
+    value: Optional[str]  # None removes the variable
+    previous: Optional[str]
     reason: str
     origin: str
-    local: bool  # true only on this node or for this job, so that another job must undo it
+    local: bool  # it holds only on this node or for this job, so another job must undo it
 
 
 class Directory(NamedTuple):
-    kind: str  # one of record.DIRECTORY_KINDS, or "lasting" for one that is made but never removed
+    kind: DirectoryKind
     path: str
     reason: str
     origin: str
@@ -33,18 +32,32 @@ class Limit(NamedTuple):
     origin: str
 
 
-class Plan:
-    def __init__(self, environ: dict[str, str]) -> None:
+class Plan(NamedTuple):
+    argv: tuple[str, ...]
+    environ: dict[str, str]  # with the changes made
+    changes: tuple[Change, ...] = ()
+    directories: tuple[Directory, ...] = ()
+    limits: tuple[Limit, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    state_dir: str = ""  # where the record goes
+
+    def soft_limits(self, host: Host) -> dict[str, int]:
+        return {name: soft for name, (soft, _) in host.limits.items()} | {each.name: each.value for each in self.limits}
+
+
+class Draft:
+    """A plan while the policies are adding to it."""
+
+    def __init__(self, argv: tuple[str, ...], environ: dict[str, str]) -> None:
         self._original = environ
+        self.argv = list(argv)
         self.environ = dict(environ)
-        self.argv: list[str] = []
         self.changes: dict[str, Change] = {}
         self.directories: list[Directory] = []
         self.limits: list[Limit] = []
         self.findings: list[Finding] = []
-        self.home = ""  # where the record goes
 
-    def set(self, name: str, value: str | None, reason: str, origin: str, *, local: bool = False) -> None:
+    def set(self, name: str, value: Optional[str], reason: str, origin: str, *, local: bool = False) -> None:
         if self.environ.get(name) == value:
             return
         if value is None:
@@ -59,5 +72,13 @@ class Plan:
         if name not in self.environ:
             self.set(name, value, reason, origin, local=local)
 
-    def soft_limits(self, here: Host) -> dict[str, int]:
-        return {name: soft for name, (soft, _) in here.limits.items()} | {each.name: each.value for each in self.limits}
+    def finish(self, state_dir: str = "") -> Plan:
+        return Plan(
+            argv=tuple(self.argv),
+            environ=self.environ,
+            changes=tuple(self.changes.values()),
+            directories=tuple(self.directories),
+            limits=tuple(self.limits),
+            findings=tuple(self.findings),
+            state_dir=state_dir,
+        )

@@ -1,12 +1,11 @@
 """A resolved profile: every key's value, and where it came from."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mpilaunch.model.finding import finding
-from mpilaunch.profile import schema
+from mpilaunch.model.finding import Finding
+
+DEFAULT_ORIGIN = "default"
 
 
 class Setting(NamedTuple):
@@ -15,13 +14,11 @@ class Setting(NamedTuple):
 
 
 class Profile:
-    def __init__(self, name: str, settings: dict[str, Setting], faults: tuple[str, ...] = ()) -> None:
-        """The faults are those of files that were passed over in choosing this one."""
-        defaults = {k: Setting(key.default, "default") for k, key in schema.KEYS.items() if not key.names}
+    def __init__(self, name: str, settings: dict[str, Setting], findings: tuple[Finding, ...] = ()) -> None:
+        """The findings are about files that were passed over in choosing it."""
         self.name = name
-        self.settings = defaults | settings
-        message = f"a faulty profile was passed over, and '{name}' is used"
-        self.findings = [finding("profile-skipped", "warning", message, *faults)] if faults else []
+        self.settings = settings
+        self.findings = findings
 
     def __getitem__(self, key: str) -> Any:
         return self.settings[key].value
@@ -30,10 +27,10 @@ class Profile:
         return f"{key}, {self.settings[key].origin}"
 
     def table(self, key: str) -> dict[str, Any]:
+        """The entries of a key such as `mca`, whose names the user chooses."""
         start = key + "."
-        return {k[len(start) :]: each.value for k, each in self.settings.items() if k.startswith(start)}
+        return {name.removeprefix(start): each.value for name, each in self.settings.items() if name.startswith(start)}
 
-    def changed(self, values: Mapping[str, object], origin: str) -> Profile:
-        other = Profile(self.name, self.settings | {key: Setting(value, origin) for key, value in values.items()})
-        other.findings = self.findings
-        return other
+    def changed(self, values: Mapping[str, object], origin: str) -> "Profile":
+        changes = {key: Setting(value, origin) for key, value in values.items()}
+        return Profile(self.name, self.settings | changes, self.findings)

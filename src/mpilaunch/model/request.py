@@ -1,27 +1,26 @@
 """What the caller asks of a launch."""
 
-from __future__ import annotations
+from typing import NamedTuple, Optional
 
-from typing import NamedTuple
-
+from mpilaunch.model.enums import Position, Verbosity
 from mpilaunch.model.profile import Profile
-
-QUIET, NORMAL, VERBOSE = 0, 1, 2
 
 
 class Request(NamedTuple):
     argv: list[str]
     environ: dict[str, str]
     profile: Profile
-    expect: int | None = None
+    expect: Optional[int] = None
     strict: bool = False
     exec: bool = False
-    timeout: float | None = None
-    stall_timeout: float | None = None
+    timeout: Optional[float] = None
+    stall_timeout: Optional[float] = None
     fail_on_leak: bool = False
     report: str = ""
-    verbosity: int = NORMAL
-    role: str = ""  # if the first node started this launch
+    verbosity: Verbosity = Verbosity.NORMAL
+    dry_run: bool = False
+    role: Optional[Position] = None  # given where the job's first node or a scheduler started this launch
+    job: str = ""  # the id that they gave the job
 
     @property
     def has_limit(self) -> bool:

@@ -8,11 +8,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mpilaunch.clean.remove import Item
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
+from mpilaunch.model.outcome import Item, Outcome
 from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.output import report_file
+from mpilaunch.state import marker
 from mpilaunch.text import is_secret, say
 
 _HIDDEN = "(hidden)"
@@ -21,9 +23,10 @@ _HIDDEN = "(hidden)"
 def of_plan(facts: Facts, plan: Plan, profile_name: str, findings: Iterable[Finding]) -> dict[str, Any]:
     return {
         "command": plan.argv,
+        "job": facts.global_job,
         "profile": profile_name,
         "position": facts.position,
-        "changes": [change._asdict() for change in plan.changes.values()],
+        "changes": [change._asdict() for change in plan.changes],
         "directories": [directory._asdict() for directory in plan.directories],
         "limits": [limit._asdict() for limit in plan.limits],
         "findings": [each._asdict() for each in findings],
@@ -32,25 +35,25 @@ def of_plan(facts: Facts, plan: Plan, profile_name: str, findings: Iterable[Find
 
 def of_item(item: Item) -> dict[str, object]:
     fields = item._asdict()
+    del fields["is_spared"]  # its reason says so
     return {"verdict": "removed" if fields.pop("removed") else "kept", **fields}
 
 
-def of_outcome(status: int, items: Iterable[Item]) -> dict[str, Any]:
-    number = max(0, -status)
+def of_outcome(outcome: Outcome) -> dict[str, Any]:
+    number = max(0, -outcome.status)
     return {
-        "status": 128 + number if number else status,
+        "status": 128 + number if number else outcome.status,
         "signal": number or None,
-        "cleanup": list(map(of_item, items)),
+        "cleanup": list(map(of_item, outcome.items)),
     }
 
 
-def write(path: str, fields: dict[str, Any], environ: Mapping[str, str]) -> None:
+def write(path: str, fields: dict[str, Any], environ: Mapping[str, str], profile: Profile) -> None:
     """A report gets passed around. It has no value that the user or a profile's `env` gave a variable."""
+    private = [*profile.table("env.set"), *profile.table("env.default")]
     for change in fields["changes"]:
         del change["previous"]
-        if change["value"] is not None and (
-            change["origin"].startswith("env.") or change["name"] == "MPILAUNCH_REPLACED"
-        ):
+        if change["value"] is not None and change["name"] in (*private, marker.REPLACED):
             change["value"] = _HIDDEN
     secrets = sorted((v for name, v in environ.items() if is_secret(name) and len(v) > 3), key=len, reverse=True)
     fd = report_file.descriptor(path)

@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import fcntl
 import os
+import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 
 from mpilaunch import units
-from mpilaunch.clean.remove import Item
+from mpilaunch.model.enums import ItemKind, Severity, Verbosity
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.finding import Finding
+from mpilaunch.model.finding import Finding, errors
+from mpilaunch.model.outcome import Item
 from mpilaunch.model.plan import Plan
-from mpilaunch.model.request import NORMAL, QUIET, VERBOSE
-from mpilaunch.state import state_dirs
+from mpilaunch.state import marker, state_dirs
 from mpilaunch.system import linux
-from mpilaunch.text import say, shell_line
+from mpilaunch.text import say
 
-_SHOWN = {QUIET: ("error",), NORMAL: ("error", "warning"), VERBOSE: ("error", "warning", "info")}
+_SHOWN = {
+    Verbosity.QUIET: {Severity.ERROR},
+    Verbosity.NORMAL: {Severity.ERROR, Severity.WARNING},
+    Verbosity.VERBOSE: set(Severity),
+}
 _REMEMBERED = 256
 
 
 def plan_lines(facts: Facts, plan: Plan, profile_name: str) -> list[str]:
-    lines = [
-        f"command: {shell_line(plan.argv)}",
-        f"profile: {profile_name}",
-        f"position: {facts.position}",
-    ]
+    heading = [f"command: {shlex.join(plan.argv)}", f"profile: {profile_name}", f"position: {facts.position}"]
+    return heading + change_lines(plan)
+
+
+def change_lines(plan: Plan) -> list[str]:
+    lines = []
     for each in plan.directories:
         what = f"link {each.path} -> {each.target}" if each.target else f"create {each.path}"
         lines.append(f"{what}  # {each.reason} ({each.origin})")
-    for change in plan.changes.values():
-        value = "..." if change.name == "MPILAUNCH_REPLACED" else shell_line([change.value or ""])
+    for change in plan.changes:
+        value = "..." if change.name == marker.REPLACED else shlex.quote(change.value or "")
         what = f"unset {change.name}" if change.value is None else f"set {change.name}={value}"
         lines.append(f"{what}  # {change.reason} ({change.origin})")
     for limit in plan.limits:
@@ -40,26 +46,35 @@ def plan_lines(facts: Facts, plan: Plan, profile_name: str) -> list[str]:
     return lines
 
 
-def findings(found: Iterable[Finding], facts: Facts, home: str, verbosity: int, *, afterwards: bool = False) -> None:
+def findings(
+    found: Iterable[Finding], facts: Facts, state_dir: str, verbosity: Verbosity, *, afterwards: bool = False
+) -> None:
+    """Print each finding once for all launches of a job on this node."""
     shown = [each for each in found if each.severity in _SHOWN[verbosity]]
-    if verbosity != VERBOSE and not afterwards:  # warnings about a job that will not run would only bury the error
-        shown = [each for each in shown if each.severity == "error"] or shown
-    # Wrapped twice, the outer launch has the same warnings.
-    sharers = facts.outer[0] if facts.outer else facts.job
-    if shown and home:
+    # Warnings about a job that will not run would only bury the error.
+    if verbosity is not Verbosity.VERBOSE and not afterwards:
+        shown = errors(shown) or shown
+    # Where a job is wrapped twice, the outer launch has the same warnings.
+    job_id = facts.outer[0] if facts.outer else facts.job
+    if shown and state_dir:
         with suppress(OSError):
-            _once(shown, sharers + "." * afterwards, home)
+            _once(shown, f"{job_id}." if afterwards else job_id, state_dir)
             return
-    if facts.position != "rank" or not facts.place.info.local_rank:
-        say(*(line for each in shown for line in each.lines()))
+    if not (facts.is_rank and facts.rank.info.local_rank):
+        plainly(shown, verbosity)
 
 
-def _once(shown: list[Finding], job_id: str, home: str) -> None:
-    """The first rank on the node speaks, under the lock, so that no other can end the job before it has."""
-    state_dirs.make(home)
-    fd = os.open(os.path.join(home, "said"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+def plainly(found: Iterable[Finding], verbosity: Verbosity) -> None:
+    if lines := [line for each in found if each.severity in _SHOWN[verbosity] for line in each.lines()]:
+        say(*lines)
+
+
+def _once(shown: list[Finding], job_id: str, state_dir: str) -> None:
+    """The first rank on the node prints, under the lock, so that no other can end the job before it has."""
+    state_dirs.make(state_dir)
+    fd = os.open(os.path.join(state_dir, "said"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
-        linux.lock(fd, fcntl.LOCK_EX, patience=5)
+        linux.lock(fd, fcntl.LOCK_EX, timeout=5)
         said = os.read(fd, 2**16).split()
         fresh = {f"{job_id}:{each.rule}:{each.severity}".encode(): each for each in shown}
         fresh = {key: each for key, each in fresh.items() if key not in said}
@@ -72,17 +87,17 @@ def _once(shown: list[Finding], job_id: str, home: str) -> None:
         os.close(fd)
 
 
-def cleaned(items: Iterable[Item], verbosity: int, *, earlier: bool = False) -> None:
+def cleaned(items: Iterable[Item], verbosity: Verbosity, *, earlier: bool = False) -> None:
     """Ended processes and kept files are always named; routine removals only with -v."""
     for item in items:
-        if verbosity == VERBOSE:
+        if verbosity is Verbosity.VERBOSE:
             size = f", {units.format_size(item.bytes)}" if item.bytes else ""
             name = f"{item.name} (pid {item.pid})" if item.pid else item.name
             say(f"{'removed' if item.removed else 'kept'} {name}: {item.reason}{size}")
-        elif verbosity == QUIET or earlier:
+        elif verbosity is Verbosity.QUIET or earlier:
             continue
-        elif item.kind == "process":
+        elif item.kind is ItemKind.PROCESS:
             verb = "ended" if item.removed else "left"
             say(f"{verb} {item.name} (pid {item.pid}): {item.reason} [orphan-processes]")
-        elif item.kind == "job-dir" and item.reason.startswith("kept"):
+        elif item.is_spared:
             say(f"TMPDIR {item.name} is {item.reason}")

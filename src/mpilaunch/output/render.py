@@ -7,10 +7,11 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
+from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding
 from mpilaunch.text import printable
 
-_COLOURS = {"error": "1;31", "warning": "33", "info": "36"}
+_COLOURS = {Severity.ERROR: "1;31", Severity.WARNING: "33", Severity.INFO: "36"}
 
 
 def lines(text: Iterable[str]) -> None:
@@ -35,7 +36,8 @@ def findings(found: Iterable[Finding], environ: Mapping[str, str]) -> None:
         first, *rest = each.lines()
         if coloured:
             sys.stdout.buffer.write(f"\x1b[{_COLOURS[each.severity]}m{each.severity}\x1b[0m".encode())
-        lines([first.removeprefix(each.severity * coloured), *rest])
+            first = first.removeprefix(each.severity)
+        lines([first, *rest])
 
 
 def progress(text: str) -> None:

@@ -26,7 +26,7 @@ def choose(text: str, argv: Iterable[str]) -> str:
     writable = os.access(path if os.path.exists(path) else f"{os.path.dirname(path)}/.", os.W_OK)
     if named or os.path.isdir(path) or not writable:
         raise ValueError(f"cannot write {path}; name a file in a directory that exists and is writable")
-    # Who takes --report for a switch gives it the command's first word.
+    # "mpilaunch --report ./app" would overwrite the program, so refuse programs and inputs.
     start = files.head(path, 4)
     if start.startswith((b"#!", b"\x7fELF")) or (start and any(_is(word, os.stat(path)) for word in argv)):
         raise ValueError(f"{path} is a program or the command's input; name another file: --report report.json")

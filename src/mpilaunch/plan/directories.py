@@ -1,82 +1,75 @@
-"""The session directory, the place for shared-memory segments, and the place for the job's record."""
+"""The session directory, and the place for shared-memory segments."""
 
 from __future__ import annotations
 
 from mpilaunch import units
-from mpilaunch.model.facts import HOOK, Facts
+from mpilaunch.integrations import launchers, mpi
+from mpilaunch.model.enums import DirectoryKind, Hint, Position, Severity
+from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
-from mpilaunch.model.plan import Plan
+from mpilaunch.model.machine import SHM
+from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
-from mpilaunch.plan import mca, places
-from mpilaunch.system.disks import SHM
+from mpilaunch.plan import places
 
-_SESSION = "orte_tmpdir_base"
-_BACKING_PARAMETERS = tuple(f"{user}_backing_directory" for user in ("btl_vader", "osc_sm", "osc_rdma", "osc_ucx"))
-_SHM_USERS = ("DataLoader", "nccl", "lightning", "deepspeed")
-_BACKING_VARIABLES = ("UCX_POSIX_DIR",)
+_UCX_DIRECTORY = "UCX_POSIX_DIR"  # UCX serves several MPI libraries
 
 
-def session(plan: Plan, facts: Facts, profile: Profile) -> None:
-    candidates = profile["session_dir.candidates"]
-    is_mpirun = facts.mpirun in ("orte", "prte") and facts.host.supervised and not facts.command.container
-    if not candidates or not (places.may_own(facts) or (is_mpirun and facts.spans_nodes)):
+def session(plan: Draft, facts: Facts, profile: Profile) -> None:
+    # A launcher whose daemons make session directories has a way to keep this node's to this node.
+    launcher = launchers.get(facts.command.launcher)
+    keeps_it_here = launcher.gives_session_directories and facts.host.supervised and not facts.command.container
+    if not profile["session_dir.candidates"] or not (
+        places.may_own(facts) or (keeps_it_here and not facts.is_confined)
+    ):
         return
-    if facts.position == HOOK and any(each.kind == "tmp" for each in plan.directories):
-        return  # Open MPI will use that, and there is no variable to travel
-    travels = facts.may_spread or facts.position == "daemon"
-    names = [_SESSION, "orte_top_session_dir"] + ["orte_local_tmpdir_base"] * travels
-    if not all(mca.is_free(plan, facts, name) for name in names):
+    if facts.position is Position.HOOK and any(each.kind is DirectoryKind.TMP for each in plan.directories):
+        return  # the library will use the private TMPDIR, and no further variable has to travel
+    users = [library for library in mpi.ALL if library.accepts_session_directory(plan, facts)]
+    if not users:
         return
-    disk, faults = places.first_fit(plan.environ, facts, candidates, profile["session_dir.min_free"], local=True)
+    disk, faults = places.first_fit(places.for_session(profile), facts, plan.environ)
+    names = " and ".join(library.name for library in users)
     if not disk:
-        message = "no candidate can hold a private session directory, so Open MPI will use TMPDIR"
-        plan.findings.append(finding("session-dir-race", "info", message, *faults))
+        message = f"no candidate can hold a private session directory, so {names} will use TMPDIR"
+        plan.findings.append(finding("session-dir-race", Severity.INFO, message, *faults))
         return
     origin = profile.origin("session_dir.candidates")
-    path = places.own(plan, facts, disk, "session", "Open MPI's session directory", origin)
-    reason = "a session directory of the job's own"
-    if not travels:
-        mca.put(plan, facts, _SESSION, path, reason, origin, local=True)
+    path = places.own(plan, facts, disk, DirectoryKind.SESSION, f"{names}'s session directory", origin)
+    for library in users:
+        library.use_session_directory(plan, facts, path, origin)
+
+
+def segments(plan: Draft, facts: Facts, profile: Profile) -> None:
+    if facts.command.container or facts.command.submits or not facts.host.supervised:
         return
-    # The usual parameter would have every daemon create this node's directory, and leave it behind.
-    # Version 5 can set it for one side alone. Version 4 cannot, but removes a top directory itself.
-    side = "remote" if facts.position == "daemon" else "local"
-    plan.set(f"PRTE_MCA_prte_{side}_tmpdir_base", path, reason, origin, local=True)
-    if disk.path == "/tmp" or facts.position == "daemon":
-        plan.set("OMPI_MCA_orte_top_session_dir", path, reason, origin, local=True)
-
-
-def segments(plan: Plan, facts: Facts, profile: Profile) -> None:
-    shm, needed = facts.disks[SHM], profile["shm.min_free"]
-    problem = "it does not exist" if shm.missing else places.fault(shm, needed)
-    elsewhere = facts.command.container or facts.command.submits or not facts.host.supervised
-    if not (elsewhere or problem) and shm.free < profile["shm.wanted"] and any(w in facts.text for w in _SHM_USERS):
+    shm = facts.disks[SHM]
+    problem = places.shm_fault(shm, profile)
+    if not problem and shm.free < profile["shm.wanted"] and Hint.NEEDS_SHARED_MEMORY in facts.hints:
         message = f"{SHM} has only {units.format_size(shm.free)} free, which loader workers and NCCL may exhaust"
-        plan.findings.append(finding("shm-too-small", "warning", message))
-    if elsewhere or not (problem or profile["shm.dir"]):
-        return
-    key = "shm.dir" if profile["shm.dir"] else "shm.min_free"
-    candidates = [profile["shm.dir"]] if profile["shm.dir"] else profile["session_dir.candidates"]
-    disk, faults = places.first_fit(plan.environ, facts, candidates, needed, local=True)
-    evidence = [f"{SHM}: {problem}"] if problem else []
-    if facts.command.launcher and plan.argv != list(facts.command.argv):
-        return  # each node's ranks judge their own
-    if not places.may_own(facts) or facts.may_spread or facts.mentions_container(profile["commands.containers"]):
+        plan.findings.append(finding("shm-too-small", Severity.WARNING, message))
+    has_wrapped_ranks = tuple(plan.argv) != facts.command.argv  # those judge their own node
+    if (problem or profile["shm.dir"]) and not has_wrapped_ranks:
+        _move_segments(plan, facts, profile, problem)
+
+
+def _move_segments(plan: Draft, facts: Facts, profile: Profile, problem: str) -> None:
+    disk, faults = places.first_fit(places.for_segments(profile), facts, plan.environ)
+    evidence = f"{SHM}: {problem}" if problem else ""
+    if not places.may_own(facts) or facts.may_spread or facts.may_start_container:
         disk, faults = None, ["another node or a container may lack any other directory"]
     if not disk:
         message = "shared memory may run out" if problem else "shm.dir is not used"
         fix = "" if problem else "set shm.dir to a local directory, and start the job's containers or nodes outside"
-        plan.findings.append(finding("shm-too-small", "warning", message, *evidence, *faults, fix=fix))
+        plan.findings.append(finding("shm-too-small", Severity.WARNING, message, evidence, *faults, fix=fix))
         return
-    origin, reason = (
-        profile.origin(key),
-        "the profile moves segments" if key == "shm.dir" else f"{SHM} is unfit",
-    )
-    path = places.own(plan, facts, disk, "shm", "shared-memory segments", origin)
-    for parameter in _BACKING_PARAMETERS:
-        mca.put(plan, facts, parameter, path, reason, origin, local=True)
-    for name in _BACKING_VARIABLES:
-        plan.default(name, path, reason, origin, local=True)
-    if key != "shm.dir":
+    if profile["shm.dir"]:
+        origin, reason = profile.origin("shm.dir"), "the profile moves segments"
+    else:
+        origin, reason = profile.origin("shm.min_free"), f"{SHM} is unfit"
         message = f"Open MPI's segments go to {disk.path}, but PyTorch, NCCL and MPICH still need {SHM}"
-        plan.findings.append(finding("shm-too-small", "warning", message, *evidence))
+        plan.findings.append(finding("shm-too-small", Severity.WARNING, message, evidence))
+    path = places.own(plan, facts, disk, DirectoryKind.SHM, "shared-memory segments", origin)
+    for library in mpi.ALL:
+        library.move_segments(plan, facts, path, reason, origin)
+    plan.default(_UCX_DIRECTORY, path, reason, origin, local=True)

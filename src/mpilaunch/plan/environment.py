@@ -1,40 +1,58 @@
-"""The first and the last step of a plan: undoing another job's values, and marking our own."""
+"""The first and the last step of a plan: undoing what was inherited, and marking what is ours."""
 
 from __future__ import annotations
 
-from mpilaunch.inspection.command import Command
-from mpilaunch.inspection.rank import Place
+from mpilaunch.integrations import launchers
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.plan import Plan
+from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
-from mpilaunch.plan import ranks
 from mpilaunch.state import marker
 
 
-def begin(environ: dict[str, str], undone: marker.Replaced, place: Place, command: Command, profile: Profile) -> Plan:
-    """The environment that the other facts are gathered in."""
-    plan = Plan(environ)
-    for name, (_, theirs) in undone.items():
-        plan.set(name, theirs, "it held only for the job that set it", marker.JOB)
-    ranks.scrub(plan, place, command)
+def begin(facts: Facts, profile: Profile) -> Draft:
+    """This needs only the facts about the job's identity. The others are gathered in the environment that it gives."""
+    plan = Draft(facts.command.argv, facts.environ)
+    for name in facts.undone:
+        plan.set(name, facts.inherited[name][1], "it held only for the job that set it", marker.JOB)
+    _remove_stale_rank(plan, facts)
+    apply_profile(plan, profile)
+    return plan
+
+
+def _remove_stale_rank(plan: Draft, facts: Facts) -> None:
+    """Remove rank variables that are not the command's own."""
+    if facts.command.launcher:
+        # A training launcher's workers may well read the variables of the mpirun or srun around it.
+        if not launchers.of(facts).starts_mpi:
+            return
+        rule, reason, stale = "nested-mpi-env", "left by the MPI job around this launcher", []
+    elif facts.rank.stale:
+        rule, reason = facts.rank.stale, facts.rank.evidence
+        stale = [name for each in launchers.ALL for name in each.task_variables]
+    else:
+        return
+    if any(sign in plan.environ for each in launchers.ALL for sign in each.identity_signs):
+        stale += filter(launchers.is_identity, plan.environ)
+    for name in stale:
+        plan.set(name, None, reason, rule)
+
+
+def apply_profile(plan: Draft, profile: Profile) -> None:
     for name in profile["env.unset"]:
         plan.set(name, None, "the profile removes it", profile.origin("env.unset"))
     for name, value in profile.table("env.default").items():
         plan.default(name, value, "the profile's default", profile.origin(f"env.default.{name}"))
     for name, value in profile.table("env.set").items():
         plan.set(name, value, "the profile sets it", profile.origin(f"env.set.{name}"))
-    return plan
 
 
-def mark(plan: Plan, facts: Facts) -> None:
-    earlier = marker.replaced(facts.environ)
-    replaced = {name: pair for name, pair in earlier.items() if name not in facts.undone}
+def mark(plan: Draft, facts: Facts) -> None:
+    # A value that was undone and then set again is no change, but it is still not the user's.
+    replaced = {name: pair for name, pair in facts.inherited.items() if plan.environ.get(name) == pair[0]}
     for change in plan.changes.values():
         if change.local:
-            theirs = earlier[change.name][1] if change.name in earlier else change.previous
+            theirs = facts.inherited[change.name][1] if change.name in facts.inherited else change.previous
             replaced[change.name] = (change.value, theirs)
-    # Undone and then set to the same value again is no change, but the value is still not the user's.
-    replaced |= {name: pair for name, pair in facts.undone.items() if plan.environ.get(name) == pair[0]}
     chain = ":".join(dict.fromkeys([*facts.outer, facts.job]))
     plan.set(marker.JOB, chain, "tells this job's processes from others", "mpilaunch")
     encoded = marker.encode(replaced) if replaced else None

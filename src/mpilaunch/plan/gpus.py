@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mpilaunch.inspection.devices import Gpu
+from mpilaunch.model.machine import Gpu
 
 
 def choose(gpus: Sequence[Gpu], own: frozenset[int], local_rank: int, taken: Sequence[str]) -> str:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.plan import Plan
+from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
 
 COMPONENTS = "HWLOC_COMPONENTS"
 # hwloc 2 ignores these once HWLOC_COMPONENTS is set, unless it names their component. In hwloc's own order.
-_SOURCES = {
+TOPOLOGY_SOURCES = {
     "HWLOC_FSROOT": [],
     "HWLOC_CPUID_PATH": ["x86", "stop"],
     "HWLOC_SYNTHETIC": ["synthetic"],
@@ -22,20 +23,21 @@ def merge(environ: Mapping[str, str], excluded: list[str]) -> str:
     if COMPONENTS in environ:
         items = [item for item in environ[COMPONENTS].split(",") if item]
     else:
-        items = next((components for name, components in _SOURCES.items() if environ.get(name)), [])
+        items = next((components for name, components in TOPOLOGY_SOURCES.items() if environ.get(name)), [])
     added = [f"-{name}" for name in dict.fromkeys(excluded) if name not in items and f"-{name}" not in items]
     at = items.index("stop") if "stop" in items else len(items)
     return ",".join(items[:at] + added + items[at:])
 
 
-def exclude(plan: Plan, facts: Facts, profile: Profile) -> None:
+def exclude(plan: Draft, facts: Facts, profile: Profile) -> None:
     excluded = profile["hwloc.exclude"]
     if not excluded:
         return
     origin = profile.origin("hwloc.exclude")
     reason = "gl hangs on any listener on ports 6000-6009" if excluded == ["gl"] else "the profile excludes them"
-    if COMPONENTS not in plan.environ and any(name in facts.text for name in _SOURCES):
-        # The command sets its topology itself, later. This way works only on plugins, but leaves that alone.
+    if COMPONENTS not in plan.environ and Hint.SETS_TOPOLOGY in facts.hints:
+        # HWLOC_COMPONENTS would switch off the topology that the command sets later. A blacklist does not,
+        # though it affects only components that are built as plugins.
         plugins = [plan.environ.get("HWLOC_PLUGINS_BLACKLIST", ""), *(f"hwloc_{name}" for name in excluded)]
         plan.set("HWLOC_PLUGINS_BLACKLIST", ",".join(filter(None, plugins)), reason, origin, local=True)
     else:

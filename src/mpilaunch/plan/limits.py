@@ -5,9 +5,10 @@ from __future__ import annotations
 from resource import RLIM_INFINITY
 
 from mpilaunch.model.catalogue import RULES
+from mpilaunch.model.enums import Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
-from mpilaunch.model.plan import Limit, Plan
+from mpilaunch.model.plan import Draft, Limit
 from mpilaunch.model.profile import Profile
 
 # Programs that close every possible descriptor stall for minutes under a limit near 2**30.
@@ -18,7 +19,7 @@ def _size(limit: int) -> float:
     return float("inf") if limit == RLIM_INFINITY else limit
 
 
-def lift(plan: Plan, facts: Facts, profile: Profile) -> None:
+def lift(plan: Draft, facts: Facts, profile: Profile) -> None:
     for name, (soft, hard) in facts.host.limits.items():
         asked = profile[f"limits.{name}"]
         if asked is None:
@@ -28,4 +29,4 @@ def lift(plan: Plan, facts: Facts, profile: Profile) -> None:
             plan.limits.append(Limit(name, value, soft, "the profile raises it", profile.origin(f"limits.{name}")))
         if asked != "max" and asked > _size(hard) and f"{name}-low" in RULES:
             message = f"the profile asks for a {name} limit of {asked}, but the hard limit is {hard}"
-            plan.findings.append(finding(f"{name}-low", "info", message))
+            plan.findings.append(finding(f"{name}-low", Severity.INFO, message))

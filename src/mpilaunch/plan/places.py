@@ -4,16 +4,54 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from mpilaunch import units
+from mpilaunch.model.enums import DirectoryKind
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.plan import Directory, Plan
+from mpilaunch.model.machine import SHM, STATE_BASES, Disk
+from mpilaunch.model.plan import Directory, Draft
 from mpilaunch.model.profile import Profile
-from mpilaunch.state import state_dirs
-from mpilaunch.system.disks import SHM, Disk
 
 CHOOSERS = ("TMPDIR", "TEMP", "TMP")
+_VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
+
+
+class Search(NamedTuple):
+    """A list of directories, and what the one that is taken must offer."""
+
+    candidates: Sequence[str]
+    min_free: int
+    local: bool = True
+
+
+FOR_STATE = Search(STATE_BASES, 2**16)
+FOR_LINK = Search(STATE_BASES, 1)
+
+
+def for_tmpdir(profile: Profile) -> Search:
+    return Search(profile["tmpdir.candidates"], profile["tmpdir.min_free"], local=False)
+
+
+def for_session(profile: Profile) -> Search:
+    return Search(profile["session_dir.candidates"], profile["session_dir.min_free"])
+
+
+def for_segments(profile: Profile) -> Search:
+    candidates = [profile["shm.dir"]] if profile["shm.dir"] else profile["session_dir.candidates"]
+    return Search(candidates, profile["shm.min_free"])
+
+
+def searches(profile: Profile, environ: Mapping[str, str], disks: Mapping[str, Disk]) -> Iterator[Search]:
+    """Those that planning may make, given /dev/shm and the chosen temporary directory."""
+    yield FOR_STATE
+    yield for_session(profile)
+    tmpdir = environ.get(chosen(environ), "/tmp")
+    if tmpdir == "/tmp" or fault(disks[tmpdir], profile["tmpdir.min_free"]):  # a scheduler may have chosen /tmp
+        yield for_tmpdir(profile)
+    if profile["shm.dir"] or shm_fault(disks[SHM], profile):
+        yield for_segments(profile)
 
 
 def chosen(environ: Mapping[str, str]) -> str:
@@ -23,25 +61,17 @@ def chosen(environ: Mapping[str, str]) -> str:
 
 def expand(candidate: str, environ: Mapping[str, str]) -> str:
     """Empty if the candidate names a variable that is not set."""
-    path = "$HOME" + candidate[1:] if candidate.partition("/")[0] == "~" else candidate
-    if path.startswith("$") and path[1:].isidentifier():  # the usual case needs no pattern compiled
-        path = environ.get(path[1:], "")
-    elif "$" in path:
-        parts = re.split(r"\$\{(\w+)\}|\$(\w+)", path)
-        values = [environ.get(braced or bare, "") for braced, bare in zip(parts[1::3], parts[2::3])]
-        path = "".join(a + b for a, b in zip(parts[::3], [*values, ""])) if all(values) else ""
+    template = "$HOME" + candidate[1:] if candidate.partition("/")[0] == "~" else candidate
+    if not all(environ.get(braced or bare) for braced, bare in _VARIABLE.findall(template)):
+        return ""
+    path = _VARIABLE.sub(lambda found: environ[found[1] or found[2]], template)
     return path if os.path.isabs(path) else ""
 
 
-def wanted(profile: Profile, environ: Mapping[str, str]) -> list[str]:
-    """Every path that planning may ask about."""
+def all_candidates(profile: Profile, environ: Mapping[str, str]) -> list[str]:
+    """Every directory that a job may have been given."""
     named = [*profile["tmpdir.candidates"], *profile["session_dir.candidates"], profile["shm.dir"] or ""]
-    paths = [
-        environ.get(chosen(environ), ""),
-        *(expand(name, environ) for name in named),
-        SHM,
-        *state_dirs.STATE_BASES,
-    ]
+    paths = [environ.get(chosen(environ), ""), *(expand(name, environ) for name in named), SHM, *STATE_BASES]
     return [path for path in dict.fromkeys(paths) if path]
 
 
@@ -53,48 +83,57 @@ def fault(disk: Disk, min_free: int) -> str:
     return ""
 
 
-def first_fit(
-    environ: Mapping[str, str], facts: Facts, candidates: list[str], min_free: int, *, local: bool = False
-) -> tuple[Disk | None, list[str]]:
+def shm_fault(shm: Disk, profile: Profile) -> str:
+    return "it does not exist" if shm.missing else fault(shm, profile["shm.min_free"])
+
+
+def unfitness(candidate: str, disk: Disk, search: Search, uid: int) -> str:
+    """Why a candidate cannot be taken, if it cannot."""
+    # /local/$USER is ours to make; a missing /scratch or $SCRATCH means that this node has no such disk.
+    is_personal = "$" in os.path.basename(candidate.rstrip("/"))
+    may_create = 1 if is_personal and not candidate.startswith("$") else 0
+    if disk.missing > may_create:
+        return "it does not exist"
+    if is_personal and not disk.missing and disk.owner not in (0, uid):
+        return "it belongs to another user"
+    if search.local and disk.shared and not disk.stalled:
+        return "it is on a shared file system"
+    return fault(disk, search.min_free)
+
+
+def first_fit(search: Search, facts: Facts, environ: Mapping[str, str]) -> tuple[Disk | None, list[str]]:
     """The first usable candidate, and what is wrong with each one before it."""
     faults: list[str] = []
-    for candidate in candidates:
-        disk = facts.disks.get(candidate) or facts.disks.get(expand(candidate, environ))
+    for candidate in search.candidates:
+        disk = facts.disks.get(expand(candidate, environ))
         if not disk:
             continue
-        # /local/$USER is ours to make; a missing /scratch means that this node has no such disk.
-        personal = "$" in os.path.basename(candidate.rstrip("/"))
-        problem = fault(disk, min_free)
-        if disk.missing > (personal and not candidate.startswith("$")):
-            problem = "it does not exist"
-        elif personal and not disk.missing and disk.owner not in (0, facts.host.uid):
-            problem = "it belongs to another user"
-        elif local and disk.shared:
-            problem = "it is on a shared file system"
+        problem = unfitness(candidate, disk, search, facts.host.uid)
         if not problem:
             return disk, faults
         faults.append(f"{disk.path}: {problem}")
     return None, faults
 
 
-def home(facts: Facts) -> str:
+def state_dir(facts: Facts) -> str:
     """Where records and caches go; empty if there is no such place."""
-    disk, _ = first_fit({}, facts, list(state_dirs.STATE_BASES), 2**16, local=True)
-    return disk.home if disk and facts.host.supervised else ""
+    disk, _ = first_fit(FOR_STATE, facts, {})
+    return disk.state_dir if disk and facts.host.supervised else ""
 
 
-def ensure(plan: Plan, disk: Disk, origin: str) -> None:
+def ensure(plan: Draft, disk: Disk, origin: str) -> None:
     if disk.missing and all(each.path != disk.path for each in plan.directories):
-        plan.directories.append(Directory("lasting", disk.path, "it does not exist yet", origin))
+        plan.directories.append(Directory(DirectoryKind.LASTING, disk.path, "it does not exist yet", origin))
 
 
-def own(plan: Plan, facts: Facts, disk: Disk, kind: str, reason: str, origin: str, target: str = "") -> str:
+def own(plan: Draft, facts: Facts, disk: Disk, kind: DirectoryKind, reason: str, origin: str, target: str = "") -> str:
     """Plan a directory, or a link, that belongs to this job and goes with it."""
     ensure(plan, disk, origin)
-    path = os.path.join(disk.home, f"{facts.job}.{kind}")
+    path = os.path.join(disk.state_dir, f"{facts.job}.{kind}")
     plan.directories.append(Directory(kind, path, reason, origin, target))
     return path
 
 
 def may_own(facts: Facts) -> bool:
+    """Whether the job can be given a path that exists only on this node, and only while the command runs."""
     return facts.host.supervised and facts.stays_here and not facts.may_submit

@@ -2,35 +2,22 @@
 
 from __future__ import annotations
 
-from mpilaunch.inspection import devices
-from mpilaunch.inspection.node import TORCH_PORT, Node
+from mpilaunch.integrations import mpi
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.plan import Plan
+from mpilaunch.model.machine import Node
+from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
-from mpilaunch.plan import fabrics, mca, threads
+from mpilaunch.plan import fabrics, threads
 
 
-def apply(plan: Plan, facts: Facts, node: Node, profile: Profile) -> None:
+def apply(plan: Draft, facts: Facts, node: Node, profile: Profile) -> None:
     threads.decide(plan, facts, node.cpus, profile)
     fabrics.skip(plan, facts, node, profile)
     if facts.gpu:
-        origin = profile.origin("gpus.one_per_rank")
-        plan.set(devices.VISIBLE, facts.gpu, "the nearest free GPU", origin, local=True)
-    if any(each.library and each.library.vendor == "Open MPI" for each in facts.subjects):
-        plan.default("HOME", node.home, "Open MPI cannot start without it", "no-home", local=True)
-    if not facts.stays_here or facts.may_submit:
-        return
-    if node.cma_denied and not facts.may_spread:
-        reason = f"{node.cma_denied} forbids reading another rank's memory"
-        mca.put(plan, facts, "btl_vader_single_copy_mechanism", "none", reason, "cma-denied", local=True)
-        plan.default("MPIR_CVAR_CH4_CMA_ENABLE", "0", reason, "cma-denied", local=True)
-    if facts.command.family != "torchrun":
-        return
-    if node.addresses == () and not facts.command.option("local-addr"):
-        plan.default(
-            "PET_LOCAL_ADDR", "127.0.0.1", "the host's name does not resolve", "hostname-unresolvable", local=True
-        )
-    # Only when it is taken: a program may have the usual port written into it.
-    if node.port and not node.port.chosen and node.port.spare and str(TORCH_PORT) not in facts.text:
-        reason = f"port {node.port.number} is in use"
-        plan.set("PET_MASTER_PORT", str(node.port.spare), reason, "master-port-in-use", local=True)
+        plan.set(node.gpu_variable, facts.gpu, "the nearest free GPU", profile.origin("gpus.one_per_rank"), local=True)
+    for library in facts.libraries:
+        if mpi.get(library.vendor).needs_home:
+            plan.default("HOME", node.home, f"{library.vendor} cannot start without it", "no-home", local=True)
+    if node.cma_denied and facts.stays_here and not (facts.may_submit or facts.may_spread):
+        for each in mpi.ALL:
+            each.disable_single_copy(plan, facts, f"{node.cma_denied} forbids reading another rank's memory")

@@ -4,55 +4,66 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch.model.facts import HOOK, Facts
+from mpilaunch.integrations import launchers, schedulers
+from mpilaunch.model.enums import DirectoryKind, Position, Severity
+from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
-from mpilaunch.model.plan import Plan
+from mpilaunch.model.machine import Disk
+from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
 from mpilaunch.plan import places
-from mpilaunch.state import state_dirs
-from mpilaunch.system import host
-from mpilaunch.system.disks import Disk
 
 _RAY_MAX_LENGTH = 39  # Ray adds up to 68 bytes, and a socket's path holds 107
 
 
-def choose(plan: Plan, facts: Facts, profile: Profile) -> None:
+def choose(plan: Draft, facts: Facts, profile: Profile) -> None:
     variable = places.chosen(plan.environ)
-    if facts.position == HOOK and plan.environ.get(variable) == "/tmp":  # Slurm's own default
-        variable = ""
-    rejected = []
-    if variable:
-        disk = facts.disks[plan.environ[variable]]
-        problem = places.fault(disk, profile["tmpdir.min_free"])
-        # A container or a submitted job may well find it usable where it runs.
-        if not problem or facts.command.container or facts.command.submits:
-            if not problem:
-                places.ensure(plan, disk, variable)
-            plan.set("TMPDIR", plan.environ[variable], f"{variable} names it", variable)
-            _shorten(plan, facts, profile, disk.path, shared=disk.shared)
-            return
-        rejected = [f"{variable}={plan.environ[variable]}: {problem}"]
-    _from_candidates(plan, facts, profile, rejected)
+    default = schedulers.get(facts.allocation.scheduler).default_tmpdir
+    if not variable or (facts.position is Position.HOOK and plan.environ[variable] == default):
+        _from_candidates(plan, facts, profile, rejected="")
+        return
+    chosen = plan.environ[variable]
+    disk = facts.disks[chosen]
+    problem = places.fault(disk, profile["tmpdir.min_free"])
+    # It may be usable where the job runs. One that does not answer may only be slow, and may hold staged data.
+    if problem and not (_runs_unseen(facts) or disk.stalled):
+        _from_candidates(plan, facts, profile, rejected=f"{variable}={chosen}: {problem}")
+        return
+    if not problem:
+        places.ensure(plan, disk, variable)
+    plan.set("TMPDIR", chosen, f"{variable} names it", variable)
+    if not disk.stalled:
+        _shorten(plan, facts, profile, disk.path, shared=disk.shared)
 
 
-def _from_candidates(plan: Plan, facts: Facts, profile: Profile, rejected: list[str]) -> None:
+def _runs_unseen(facts: Facts) -> bool:
+    """Whether the job may run with our variables where no mpilaunch judges the directories."""
+    command = facts.command
+    is_unwrapped = not launchers.of(facts).wraps_ranks and (command.is_remote or not facts.is_confined)
+    return command.container or command.submits or bool(command.unknown) or is_unwrapped
+
+
+def _from_candidates(plan: Draft, facts: Facts, profile: Profile, rejected: str) -> None:
     origin = profile.origin("tmpdir.candidates")
-    if facts.command.container or facts.command.submits:
+    disk, faults = places.first_fit(places.for_tmpdir(profile), facts, plan.environ)
+    is_elsewhere = facts.command.container or facts.command.submits
+    if is_elsewhere or (_runs_unseen(facts) and not places.fault(facts.disks["/tmp"], profile["tmpdir.min_free"])):
         plan.set("TMPDIR", "/tmp", "the one directory that exists wherever this runs", "mpilaunch", local=True)
         return
-    disk, faults = places.first_fit(plan.environ, facts, profile["tmpdir.candidates"], profile["tmpdir.min_free"])
     if not disk:
-        evidence = rejected + faults or ["tmpdir.candidates names no directory"]
-        plan.findings.append(finding("tmpdir-unusable", "error", "there is no usable temporary directory", *evidence))
+        evidence = [rejected, *faults] if rejected or faults else ["tmpdir.candidates names no directory"]
+        # A directory that does not answer is not known to be unusable.
+        severity = Severity.WARNING if facts.stalled else Severity.ERROR
+        plan.findings.append(finding("tmpdir-unusable", severity, "there is no usable temporary directory", *evidence))
         return
     path = disk.path
     if rejected:
         message = f"the chosen temporary directory is unusable, so the job gets {path}"
-        plan.findings.append(finding("tmpdir-unusable", "warning", message, *rejected))
+        plan.findings.append(finding("tmpdir-unusable", Severity.WARNING, message, rejected))
     if profile["tmpdir.mode"] == "private" and not rejected and places.may_own(facts):
         origin = profile.origin("tmpdir.mode")
         _pin_caches(plan, facts, origin)
-        path = places.own(plan, facts, disk, "tmp", "the job's private TMPDIR", origin)
+        path = places.own(plan, facts, disk, DirectoryKind.TMP, "the job's private TMPDIR", origin)
         plan.set("TMPDIR", path, "private to this job", origin, local=True)
     else:
         places.ensure(plan, disk, origin)
@@ -60,7 +71,7 @@ def _from_candidates(plan: Plan, facts: Facts, profile: Profile, rejected: list[
     _shorten(plan, facts, profile, path, shared=disk.shared)
 
 
-def _pin_caches(plan: Plan, facts: Facts, origin: str) -> None:
+def _pin_caches(plan: Draft, facts: Facts, origin: str) -> None:
     """PyTorch keeps compiled kernels under TMPDIR, and would compile them again for every job."""
     tmp = facts.disks["/tmp"]
     if not tmp.problem and not tmp.missing and facts.user:
@@ -68,33 +79,33 @@ def _pin_caches(plan: Plan, facts: Facts, origin: str) -> None:
         plan.default("TORCHINDUCTOR_CACHE_DIR", path, "this cache must outlast the job", origin, local=True)
 
 
-def _shorten(plan: Plan, facts: Facts, profile: Profile, path: str, *, shared: bool) -> None:
+def _shorten(plan: Draft, facts: Facts, profile: Profile, path: str, *, shared: bool) -> None:
     length, limit = len(os.fsencode(path)), profile["tmpdir.max_length"]
     for_ray = length > _RAY_MAX_LENGTH and "RAY_TMPDIR" not in plan.environ
     if length <= limit and not for_ray:
         return
-    base, obstacle = _link_base(plan, facts, limit, shared=shared)
+    base, obstacle = _link_base(facts, limit, shared=shared)
     if not base:
-        # Under a launcher that spans nodes, each node's ranks get a link of their own.
+        # Where mpilaunch starts again on each node, the ranks there get a link of their own.
         if length > limit and (shared or not (facts.wrapper and profile["nodes.wrap"])):
             message = f"TMPDIR has {length} bytes, over the {limit} that Unix sockets leave room for"
-            plan.findings.append(finding("tmpdir-too-long", "warning", message, f"no short link: {obstacle}"))
+            plan.findings.append(finding("tmpdir-too-long", Severity.WARNING, message, f"no short link: {obstacle}"))
         return
     origin = profile.origin("tmpdir.max_length")
-    link = places.own(plan, facts, base, "link", "a short way to the temporary directory", origin, path)
+    link = places.own(plan, facts, base, DirectoryKind.LINK, "a short way to the temporary directory", origin, path)
     if length > limit:
         plan.set("TMPDIR", link, f"its {length} bytes leave no room for a socket's name", origin, local=True)
-    elif for_ray:
+    else:
         plan.set("RAY_TMPDIR", link, "Ray's sockets need a shorter path", "tmpdir-too-long", local=True)
 
 
-def _link_base(plan: Plan, facts: Facts, limit: int, *, shared: bool) -> tuple[Disk | None, str]:
+def _link_base(facts: Facts, limit: int, *, shared: bool) -> tuple[Disk | None, str]:
     if not places.may_own(facts):
         return None, "it would not exist everywhere that this job runs"
-    size, here = facts.place.info.size, facts.place.info.local_size
-    if shared and (host.spans_nodes(facts.environ) or (size and here and here < size)):
+    size, here = facts.rank.info.size, facts.rank.info.local_size
+    if shared and (facts.has_other_nodes or (size and here and here < size)):
         return None, "the directory is shared, and other nodes may be told paths in it"
-    disk, _ = places.first_fit(plan.environ, facts, list(state_dirs.STATE_BASES), 1, local=True)
-    if not disk or len(os.fsencode(f"{disk.home}/{facts.job}.link")) > limit:
+    disk, _ = places.first_fit(places.FOR_LINK, facts, {})
+    if not disk or len(os.fsencode(f"{disk.state_dir}/{facts.job}.{DirectoryKind.LINK}")) > limit:
         return None, "there is no writable directory with a name short enough"
     return disk, ""

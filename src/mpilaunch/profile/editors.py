@@ -33,5 +33,5 @@ def _value(kind: Kind) -> dict[str, Any]:
     """YAML 1.1 reads `off` as false and `64` as a number, so text is checked only where it is text."""
     one = {**_SCALAR, **(kind.json or {})}
     if "enum" in one:
-        one["enum"] = [*one["enum"], *[False] * ("off" in one["enum"]), None]
+        one["enum"] = [*one["enum"], False, None] if "off" in one["enum"] else [*one["enum"], None]
     return {"anyOf": [{"type": "array", "items": one}, _SCALAR]} if kind.many else one

@@ -6,8 +6,10 @@ import os
 from collections.abc import Iterable, Mapping
 
 from mpilaunch.errors import Error
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.finding import finding
 from mpilaunch.model.profile import Profile, Setting
-from mpilaunch.profile import schema, sources
+from mpilaunch.profile import match, schema, sources
 from mpilaunch.profile.sources import Reading, is_built_in
 from mpilaunch.system import files
 from mpilaunch.text import suggestion
@@ -23,10 +25,30 @@ def load(
     overrides: Iterable[tuple[str, str, str]] = (),
     reading: Reading = Reading(),  # noqa: B008 (it is immutable)
 ) -> Profile:
-    """Overrides are (key, text, origin)."""
+    """Overrides are (key, text, origin). Only a fault in what the user named raises Error.
+
+    Any other faulty file is passed over with a warning: it may be a site's, or meant for another machine.
+    """
     named, faults = chosen or environ.get("MPILAUNCH_PROFILE"), list[str]()
     name = named or _matching(environ, reading, faults) or "default"
-    settings = _resolve(name, "MPILAUNCH_PROFILE: " if named and not chosen else "", environ, [], reading)
+    try:
+        settings = _resolve(name, "MPILAUNCH_PROFILE: " if named and not chosen else "", environ, [], reading, faults)
+    except Error as error:
+        if named:
+            raise
+        faults += error.lines
+        name, settings = "default", _resolve(f"{sources.BUILT_INS}/default.yaml", "", environ, [], reading, faults)
+    message = f"a faulty file was passed over, and the profile '{name}' is used"
+    findings = [finding("profile-skipped", Severity.WARNING, message, *dict.fromkeys(faults))] if faults else []
+    return Profile(name, schema.DEFAULTS | _overridden(settings, overrides), tuple(findings))
+
+
+def from_defaults(name: str, settings: Settings, overrides: Iterable[tuple[str, str, str]] = ()) -> Profile:
+    """A profile for which no file is read."""
+    return Profile(name, schema.DEFAULTS | _overridden(settings, overrides))
+
+
+def _overridden(settings: Settings, overrides: Iterable[tuple[str, str, str]]) -> Settings:
     for key, text, origin in overrides:
         try:
             if key.startswith(_FILE_ONLY):
@@ -34,16 +56,14 @@ def load(
             settings = _overlay(settings, {key: Setting(schema.convert(key, text), origin)})
         except ValueError as error:
             raise Error(f"{origin}: {error}") from None
-    return Profile(name, settings, tuple(faults))
+    return settings
 
 
 def _matching(environ: Mapping[str, str], reading: Reading, faults: list[str]) -> str:
-    """A faulty file is passed over: nobody chose it, and it may be meant for another machine."""
     for name, (path, *_) in sources.available(environ).items():
+        # Most files have no conditions, and need not be parsed. The NUL bytes are those of UTF-16.
         if is_built_in(path) or b"match" not in files.head(path, sources.MAX_BYTES).replace(b"\0", b""):
             continue
-        from mpilaunch.profile import match
-
         try:
             if match.fits(reading.read(path), match.gather(environ)):
                 return name
@@ -52,14 +72,19 @@ def _matching(environ: Mapping[str, str], reading: Reading, faults: list[str]) -
     return ""
 
 
-def _resolve(name: str, asker: str, environ: Mapping[str, str], chain: list[str], reading: Reading) -> Settings:
+def _resolve(
+    name: str, asker: str, environ: Mapping[str, str], chain: list[str], reading: Reading, faults: list[str]
+) -> Settings:
     path = _find(name, asker, environ, chain)
     settings = reading.read(path, asker)
     if parent := settings.get("extends"):
-        inherited = _resolve(parent.value, f"{parent.origin}: ", environ, [*chain, path], reading)
+        inherited = _resolve(parent.value, f"{parent.origin}: ", environ, [*chain, path], reading, faults)
         settings = _overlay({k: each for k, each in inherited.items() if not k.startswith(_NOT_INHERITED)}, settings)
-    if is_built_in(path) and not any(map(is_built_in, chain)) and os.path.lexists(sources.SITE):
-        return _overlay(settings, site(sources.SITE, reading))
+    if is_built_in(path) and not any(map(is_built_in, chain)) and files.exists(sources.SITE):
+        try:
+            return _overlay(settings, site(sources.SITE, reading))
+        except Error as error:
+            faults += error.lines
     return settings
 
 
@@ -87,10 +112,10 @@ def _find(name: str, asker: str, environ: Mapping[str, str], chain: list[str]) -
         paths = [f"{sources.BUILT_INS}/{name}.yaml"]
     else:
         paths = [f"{place}/{name}{ending}" for place in sources.directories(environ) for ending in sources.ENDINGS]
-        paths = [path for path in paths if os.path.isfile(path)]
+        paths = [path for path in paths if files.is_file(path)]
     if not paths:
         known = sorted(sources.available(environ))
-        nearby = [name + ending for ending in ("", *sources.ENDINGS) if os.path.isfile(name + ending)]
+        nearby = [name + ending for ending in ("", *sources.ENDINGS) if files.is_file(name + ending)]
         hint = f"; for the file here, write ./{nearby[0]}" if nearby else suggestion(name, known)
         raise Error(f"{asker}there is no profile '{name}'{hint or '; the profiles are ' + ', '.join(known)}")
     # Skipping the files already in the chain lets a site's gpu-node extend the built-in of that name.

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from mpilaunch.inspection import devices
+from mpilaunch.integrations import gpus, schedulers
 from mpilaunch.model.profile import Setting
+from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import host
 
 
@@ -20,8 +21,9 @@ class Machine(NamedTuple):
 
 
 def gather(environ: Mapping[str, str]) -> Machine:
-    has_gpu = not set(devices.hardware()).isdisjoint(devices.GPUS)
-    return Machine(os.uname().nodename, environ.get(host.PARTITION, ""), has_gpu, host.in_container(environ))
+    partition = next(iter(schedulers.queue_variables(environ).values()), "")
+    has_gpu = bool(gpus.present(LocalMachine(environ)))
+    return Machine(os.uname().nodename, partition, has_gpu, host.in_container(environ))
 
 
 def fits(settings: Mapping[str, Setting], machine: Machine) -> bool:

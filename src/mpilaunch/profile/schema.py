@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from mpilaunch.inspection import launchers
-from mpilaunch.model import catalogue
+from mpilaunch.integrations import launchers, schedulers
+from mpilaunch.model import catalogue, machine
+from mpilaunch.model.profile import DEFAULT_ORIGIN, Setting
 from mpilaunch.profile import values
 from mpilaunch.profile.values import BOOLEAN, DURATION, NUMBER, PATH, SIZE, TEXT, Kind, choice
-from mpilaunch.system import host
 from mpilaunch.text import suggestion
 
 VERSION = 1
@@ -39,7 +39,7 @@ KEYS = {
     ),
     "tmpdir.candidates": Key(
         PATH.as_list(),
-        ["$SLURM_TMPDIR", "$FLUX_JOB_TMPDIR", "$__LSF_JOB_TMPDIR__", "/tmp", "/var/tmp", "/dev/shm"],
+        [*(f"${each.tmpdir_variable}" for each in schedulers.ALL if each.tmpdir_variable), *machine.STATE_BASES],
         "Tried in order for TMPDIR.",
     ),
     "tmpdir.min_free": Key(SIZE, 2**20, "With less free space a directory counts as full, even a chosen one."),
@@ -72,12 +72,12 @@ KEYS = {
     "env.unset": Key(values.VARIABLE.as_list(), [], "Variables to remove."),
     **{
         f"limits.{name}": Key(values.LIMIT, None, f"Raise the soft {name} limit, at most to the hard one.")
-        for name in host.LIMITS
+        for name in machine.LIMITS
     },
     "verify.mode": Key(choice("auto", "always", "never"), "auto", "When MPI's start-up is tried before the job."),
     "verify.timeout": Key(DURATION, 20.0, "How long that trial may take."),
     "commands.launchers": Key(
-        choice(*launchers.LAUNCHERS, label="launcher"),
+        choice(*launchers.COMMANDS, label="launcher"),
         None,
         "More launchers, each with the known one whose options it takes.",
         TEXT,
@@ -105,6 +105,7 @@ KEYS = {
     "rules": Key(choice("error", "warning", "info", "off"), None, "A severity for each rule id.", RULE),
 }
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key} | {k for k, key in KEYS.items() if key.names}
+DEFAULTS = {name: Setting(key.default, DEFAULT_ORIGIN) for name, key in KEYS.items() if not key.names}
 
 
 def convert(dotted: str, typed: str | list[str]) -> Any:

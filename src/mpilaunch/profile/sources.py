@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from mpilaunch.errors import Error
 from mpilaunch.model.profile import Setting
+from mpilaunch.profile import schema, values
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import files
+from mpilaunch.system import files, mounts
 
 ENDINGS = (".yaml", ".yml")
 SITE = "/etc/mpilaunch/site.yaml"
@@ -37,9 +38,9 @@ def available(environ: Mapping[str, str]) -> dict[str, list[str]]:
     """Each name with its files, in the order of lookup; a name's first file shadows its others."""
     found: dict[str, list[str]] = {}
     for directory in directories(environ):
-        for entry in sorted(os.listdir(directory)) if os.access(f"{directory}/.", os.R_OK) else ():
+        for entry in sorted(files.entries(directory)):
             name, ending = os.path.splitext(entry)
-            if ending in ENDINGS and os.path.isfile(path := os.path.join(directory, entry)):
+            if ending in ENDINGS and files.is_file(path := os.path.join(directory, entry)):
                 found.setdefault(name, []).append(path)
     return found
 
@@ -59,6 +60,8 @@ class Reading(NamedTuple):
     def read(self, path: str, asker: str = "") -> dict[str, Setting]:
         if self.trusted and files.not_roots(path):
             raise Error(f"{asker}others can change {files.not_roots(path)}; a hook's profile must be root's alone")
+        if not mounts.answers(path):
+            raise Error(f"{asker}cannot read the profile {path}: its file system does not answer")
         try:
             with open(path, "rb") as file:
                 data = file.read(MAX_BYTES + 1)
@@ -70,7 +73,7 @@ class Reading(NamedTuple):
         known = self.cache.get(key)
         if known is not None:
             return {name: Setting(*setting) for name, setting in known.items()}
-        from mpilaunch.profile import reader, schema, values
+        from mpilaunch.profile import reader  # only a file that is not in the cache needs PyYAML
 
         settings = reader.parse(data, f"<built-in>/{os.path.basename(path)}" if is_built_in(path) else path)
         self.cache.put(key, settings, [module.__file__ or "" for module in (reader, schema, values)])

@@ -2,79 +2,92 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from mpilaunch import units
-from mpilaunch.inspection.library import Library
-from mpilaunch.model.facts import Facts, Subject
+from mpilaunch.integrations import launchers, mpi
+from mpilaunch.model.enums import Hint, Severity
+from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
-from mpilaunch.rules import pairing, startup
-from mpilaunch.system.disks import SHM
+from mpilaunch.model.machine import SHM
+from mpilaunch.model.program import InspectedProgram
+from mpilaunch.model.trial import Trial
+from mpilaunch.rules import startup
 
-# A program that names one of these may put right, before MPI_Init, what the trial ran into.
-_SELF_TUNING = ("OMPI_MCA_", "PMIX_MCA_", "HWLOC_", "UCX_", "FI_PROVIDER", "I_MPI_", "MPIR_CVAR_", "mpi4py.rc")
 _NO_SHM, _ENOUGH_SHM = 2**20, 2**28
 
 
-class Trial(NamedTuple):
-    status: int | None  # None if it had to be ended
-    seconds: float = 0
-    asked: int = 1  # the number of ranks
-    faithful: bool = True  # false if it ran here while the job will run elsewhere
-    sizes: tuple[int, ...] = ()  # the size of the world that each finished rank saw
-    library: Library | None = None  # known once a rank has come as far as MPI_Init
-    absent: str = ""  # why MPI could not even be loaded
-    remarks: tuple[str, ...] = ()
-    x_waits: tuple[str, ...] = ()  # connections to ports that hwloc takes for X servers
-    waits: tuple[str, ...] = ()
-    idle: bool = False
-    launcher_only: bool = False  # no rank had been started
-
-    @property
-    def stuck(self) -> bool:
-        """In MPI itself. An interpreter that is still importing may just be on a slow file system."""
-        return self.idle and (bool(self.library) or self.launcher_only)
-
-
-def judge(facts: Facts, subject: Subject, trial: Trial, environ: Mapping[str, str]) -> Finding | None:
-    """None is a pass."""
-    if trial.status == 0 and trial.sizes == (trial.asked,) * trial.asked:
+def judge(facts: Facts, inspected: InspectedProgram, trial: Trial, environ: Mapping[str, str]) -> Finding | None:
+    """None is a pass. An error needs a trial that was the job's own launch in all that bears on that error."""
+    if trial.passed:
         return None
-    from mpilaunch.diagnose import logs
+    # Which hosts a launcher uses has no bearing on whether it fits the library, or accepts root.
+    if found := _mismatch(facts, inspected, trial, environ) or _refused_root(facts, inspected, trial):
+        return found if trial.has_all_options or facts.expect else found._replace(severity=Severity.WARNING)
+    # A program that sets MPI's variables may put right what the trial ran into, unless the launcher failed first.
+    may_mend = Hint.SETS_MPI_VARIABLES in facts.hints and (trial.library or not facts.command.launcher)
+    level = startup.severity(facts, inspected) if trial.faithful and not may_mend else Severity.WARNING
+    return _from_node(facts, trial, level) or _from_output(facts, trial, level)
 
-    level = startup.severity(facts, subject)
-    if trial.library and trial.asked > 1 and facts.command.family == "mpirun":
-        if 1 in trial.sizes:
-            return startup.launcher_mismatch(facts, subject, trial.library, "in a trial, each rank was rank 0 of 1")
-        if trial.status is not None and pairing.works(trial.library, facts.starter(environ), environ) is False:
-            return startup.launcher_mismatch(facts, subject, trial.library, "in a trial, MPI_Init failed")
-    known = logs.likeliest(trial.remarks) if trial.status else None
-    if known and known.rule == "run-as-root":
-        return finding("run-as-root", level, "Open MPI's mpirun refuses to run as root")
-    # Only the launcher is past the program's influence.
-    tunes = any(word in facts.text.partition("\n")[2] + " ".join(subject.target.program.argv) for word in _SELF_TUNING)
-    if not trial.faithful or (tunes and (trial.library or not facts.command.launcher)):
-        level = "warning"
+
+def _mismatch(facts: Facts, inspected: InspectedProgram, trial: Trial, environ: Mapping[str, str]) -> Finding | None:
+    launcher = launchers.of(facts)
+    if not (trial.library and trial.asked > 1 and launcher.is_mpirun):
+        return None
+    if 1 in trial.sizes:
+        return startup.mismatch(facts, inspected, trial.library, environ, "in a trial, each rank was rank 0 of 1")
+    if trial.status is not None and mpi.works(trial.library, launcher.starter(facts, environ), environ) is False:
+        return startup.mismatch(facts, inspected, trial.library, environ, "in a trial, MPI_Init failed")
+    return None
+
+
+def _refused_root(facts: Facts, inspected: InspectedProgram, trial: Trial) -> Finding | None:
+    if not trial.recognised or trial.recognised.rule != "run-as-root":
+        return None
+    return finding("run-as-root", startup.severity(facts, inspected), "Open MPI's mpirun refuses to run as root")
+
+
+def _from_node(facts: Facts, trial: Trial, level: Severity) -> Finding | None:
     if trial.x_waits:
         return finding("hwloc-gl", level, "MPI's start-up hangs on a listener that is no X server", *trial.x_waits)
     if trial.status != 0 and facts.node and not facts.node.has_address:
         return finding("no-network-interface", level, "MPI cannot start while no network interface is up")
     shm = facts.disks[SHM]
-    # Hydra may report the TERM that it sent to the other rank instead.
-    is_bus_error = trial.status == 128 + signal.SIGBUS or any("Bus error" in line for line in trial.remarks)
-    if trial.status and trial.library and not shm.missing and shm.free < (_ENOUGH_SHM if is_bus_error else _NO_SHM):
+    if (
+        trial.status
+        and trial.library
+        and not shm.missing
+        and shm.free < (_ENOUGH_SHM if trial.had_bus_error else _NO_SHM)
+    ):
         message = f"a trial of MPI's start-up dies while {SHM} has only {units.format_size(shm.free)} free"
         return finding("shm-too-small", level, message)
-    if known and (trial.faithful or facts.expect):
-        return known._replace(severity=level, message="a trial of MPI's start-up failed", evidence=trial.remarks[:8])
+    return None
+
+
+def _from_output(facts: Facts, trial: Trial, level: Severity) -> Finding:
+    counts = trial.faithful or facts.expect
+    if trial.recognised and counts:
+        message = "a trial of MPI's start-up failed"
+        return trial.recognised._replace(severity=level, message=message, evidence=trial.remarks[:8])
     if trial.status is None:
         message = f"a trial of MPI's start-up did not finish in {units.format_duration(trial.seconds)}"
         if trial.stuck or not facts.expect:
-            return finding("startup-hang", level if trial.stuck else "warning", message, *trial.waits)
+            return finding("startup-hang", level if trial.stuck else Severity.WARNING, message, *trial.waits)
         return startup.unverified(facts, message)
-    if trial.library and not trial.absent and (trial.faithful or facts.expect):
+    if trial.library and not trial.absent and counts:
         message = f"a minimal program fails with {trial.library.label}"
-        return finding("startup-failure", "error" if facts.expect else level, message, *trial.remarks[:24])
+        return finding("startup-failure", Severity.ERROR if facts.expect else level, message, *trial.remarks[:24])
     return startup.unverified(facts, trial.absent or " ".join(trial.remarks[:3]) or "the trial did not start")
+
+
+def needs_control(trial: Trial) -> bool:
+    """Whether the failure could be ours. One that was only slow, or never came to MPI, would just cost time."""
+    if trial.status is None:
+        return trial.stuck or bool(trial.x_waits)
+    return not trial.absent
+
+
+def changes_dropped(failure: Finding) -> Finding:
+    """For a trial that failed with the plan's changes, and passed without them."""
+    message = "MPI starts only without mpilaunch's changes, so the job runs without them"
+    return finding("changes-dropped", Severity.WARNING, message, f"with them, {failure.message}", *failure.evidence)

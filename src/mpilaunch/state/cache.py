@@ -12,13 +12,15 @@ from typing import Any
 
 from mpilaunch import text
 from mpilaunch.state import state_dirs
-from mpilaunch.system import linux
+from mpilaunch.system import deadline, linux, mounts
 
 _ENTRIES = 200
 _BRIEFLY = 60
 
 
 def _stamp(path: str) -> list[int]:
+    if not mounts.answers(path):
+        return []
     try:
         found = os.stat(path)
     except (OSError, ValueError):
@@ -27,19 +29,20 @@ def _stamp(path: str) -> list[int]:
 
 
 class Cache:
-    def __init__(self, home: str, *, writable: bool = True) -> None:
-        self._home, self._writable = home, writable and bool(home)
+    def __init__(self, state_dir: str, *, writable: bool = True) -> None:
+        self._state_dir = state_dir
+        self._writable = writable and bool(state_dir)
 
     @classmethod
     def existing(cls, *, writable: bool = True) -> Cache:
-        """For use before a launch has judged the disks. Until one has made a home, it keeps nothing."""
-        return cls("".join(state_dirs.state_homes(os.geteuid())[:1]), writable=writable)
+        """For use before a launch has judged the disks. It keeps nothing until a state directory exists."""
+        return cls(next(iter(state_dirs.of_user(os.geteuid())), ""), writable=writable)
 
     def _path(self, key: object) -> str:
-        return f"{self._home}/cache/{text.digest(json.dumps(key))}"
+        return f"{self._state_dir}/cache/{text.digest(json.dumps(key))}"
 
     def get(self, key: object) -> Any:
-        if not state_dirs.is_home(self._home, os.geteuid()):
+        if not state_dirs.is_state_dir(self._state_dir, os.geteuid()):
             return None
         with suppress(KeyError, TypeError, ValueError):
             entry = json.loads(linux.read(self._path(key)))
@@ -59,12 +62,12 @@ class Cache:
                 with open(self._path(key), "w") as file:
                     json.dump({"key": json.dumps(key), "value": value, "files": stamps, "until": until}, file)
 
-    def ask(self, key: object, work: Callable[[], tuple[Any, Iterable[str] | None]], patience: float) -> Any:
+    def ask(self, key: object, work: Callable[[], tuple[Any, Iterable[str] | None]], timeout: float) -> Any:
         """Of many ranks that ask at once, one does the work."""
         value = self.get(key)
         if value is not None:
             return value
-        with self.turn(key, patience):
+        with self.turn(key, timeout):
             value = self.get(key)
             if value is None:
                 value, files = work()
@@ -72,13 +75,14 @@ class Cache:
             return value
 
     @contextmanager
-    def turn(self, key: object, patience: float) -> Iterator[None]:
+    def turn(self, key: object, timeout: float) -> Iterator[None]:
         fd = -1
         try:
             with suppress(OSError):
                 if self._open():
                     fd = os.open(self._path(key), os.O_RDONLY | os.O_CREAT, 0o600)
-                    linux.lock(fd, fcntl.LOCK_EX, patience)
+                    with deadline.extended(timeout):
+                        linux.lock(fd, fcntl.LOCK_EX, timeout)
             yield
         finally:
             if fd >= 0:
@@ -86,12 +90,12 @@ class Cache:
 
     def _open(self) -> bool:
         if self._writable:
-            state_dirs.make(self._home)
-            state_dirs.make_private(f"{self._home}/cache")
+            state_dirs.make(self._state_dir)
+            state_dirs.make_private(f"{self._state_dir}/cache")
         return self._writable
 
     def _prune(self) -> None:
-        entries = list(os.scandir(f"{self._home}/cache"))
+        entries = list(os.scandir(f"{self._state_dir}/cache"))
         if len(entries) > _ENTRIES:
             for entry in sorted(entries, key=lambda each: each.stat().st_mtime)[: _ENTRIES // 2]:
                 os.unlink(entry.path)

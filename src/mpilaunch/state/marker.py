@@ -9,10 +9,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
+from mpilaunch.model.facts import Replaced
+
 JOB = "MPILAUNCH_JOB"
 REPLACED = "MPILAUNCH_REPLACED"
-
-Replaced = dict[str, "tuple[str | None, str | None]"]
+# injected/sitecustomize.py acts on these two.
+ABORT = "MPILAUNCH_ABORT"
+STACKS = "MPILAUNCH_STACKS"
 
 
 def jobs(environ: Mapping[str, str]) -> list[str]:

@@ -14,13 +14,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from mpilaunch.model.enums import DirectoryKind
 from mpilaunch.state import marker, state_dirs
-from mpilaunch.system import linux
+from mpilaunch.system import deadline, linux
 
 VERSION = 1
 RUNNING = ".job"
 KEPT = ".kept"
-DIRECTORY_KINDS = ("session", "tmp", "shm", "link")
+_LOCK_SECONDS = 10
 _MAX_BYTES = 16 * 2**20
 
 
@@ -43,6 +44,8 @@ class Launch(NamedTuple):
     keep: str
     processes: str
     grace: float
+    # A field that was added later needs a default, since earlier versions' records lack it.
+    global_job: str = ""  # the job's id on all of its nodes
 
 
 _TYPES: dict[str, Any] = dict.fromkeys(Launch._fields, str) | {
@@ -64,16 +67,21 @@ class Job(NamedTuple):
     succeeded: bool
 
     @property
+    def global_id(self) -> str:
+        """The id under which all of the job's nodes know it."""
+        return next((launch.global_job for launch in self.launches if marker.is_job_id(launch.global_job)), self.id)
+
+    @property
     def directories(self) -> list[str]:
-        """Only the job's own names in the user's own homes, whatever the record claims."""
-        names = [f"{self.id}.{kind}" for kind in DIRECTORY_KINDS]
+        """Only the job's own names in the user's own state directories, whatever the record claims."""
+        names = [f"{self.id}.{kind}" for kind in DirectoryKind if kind is not DirectoryKind.LASTING]
         paths = sorted({path for launch in self.launches for path in launch.directories})
         return [
             path
             for path in paths
             if os.path.isabs(path)
             and os.path.basename(path) in names
-            and state_dirs.is_home(os.path.dirname(path), self.uid)
+            and state_dirs.is_state_dir(os.path.dirname(path), self.uid)
         ]
 
 
@@ -89,15 +97,17 @@ class Record:
         self._lines = b""
 
     @classmethod
-    def join(cls, home: str, job_id: str) -> Record:
+    def join(cls, state_dir: str, job_id: str) -> Record:
         """Create the record, or share it with the job's other ranks."""
-        if not home:
+        if not state_dir:
             return cls(job_id, os.geteuid())
-        path = os.path.join(home, job_id + RUNNING)
+        path = os.path.join(state_dir, job_id + RUNNING)
         while True:
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
             os.fchmod(fd, 0o600)
-            if not linux.lock(fd, fcntl.LOCK_SH, patience=10):
+            with deadline.extended(_LOCK_SECONDS):
+                is_locked = linux.lock(fd, fcntl.LOCK_SH, _LOCK_SECONDS)
+            if not is_locked:
                 os.close(fd)
                 raise FileExistsError(0, "it is locked", path)
             record = cls(job_id, os.geteuid(), path, fd)
@@ -137,7 +147,7 @@ class Record:
 
     def share(self) -> None:
         if self.path:
-            linux.lock(self.fd, fcntl.LOCK_SH, patience=10)
+            linux.lock(self.fd, fcntl.LOCK_SH, _LOCK_SECONDS)
 
     def _is_current(self) -> bool:
         try:
@@ -170,8 +180,8 @@ class Record:
 
 
 def _launch(event: dict[str, Any]) -> Launch:
-    launch = Launch(**{name: event[name] for name in Launch._fields})
-    if not all(isinstance(event[name], kind) for name, kind in _TYPES.items()):
+    launch = Launch(**{name: event[name] for name in Launch._fields if name in event})
+    if not all(isinstance(getattr(launch, name), kind) for name, kind in _TYPES.items()):
         raise TypeError
     for path in (launch.tmpdir, *launch.directories):
         if b"\0" in os.fsencode(path):
@@ -182,16 +192,16 @@ def _launch(event: dict[str, Any]) -> Launch:
 
 
 def each(directories: list[str], uid: int, suffixes: tuple[str, ...] = (RUNNING,)) -> Iterator[Record]:
-    """Open every record in these homes in turn; each is closed, and so unlocked, before the next."""
-    for home in directories:
+    """Open every record in these state directories in turn; each is closed, and so unlocked, before the next."""
+    for state_dir in directories:
         try:
-            names = sorted(os.listdir(home))
+            names = sorted(os.listdir(state_dir))
         except OSError:
             continue
         for name in names:
             job_id, suffix = os.path.splitext(name)
             if suffix in suffixes and marker.is_job_id(job_id):
-                record = Record.open(os.path.join(home, name), uid)
+                record = Record.open(os.path.join(state_dir, name), uid)
                 if record:
                     try:
                         yield record
@@ -201,8 +211,8 @@ def each(directories: list[str], uid: int, suffixes: tuple[str, ...] = (RUNNING,
 
 def find(job_id: str) -> Job | None:
     """This user's job of that id on this node, if it has not been cleaned up."""
-    for home in state_dirs.state_homes(os.geteuid()):
-        record = Record.open(os.path.join(home, job_id + RUNNING), os.geteuid())
+    for state_dir in state_dirs.of_user(os.geteuid()):
+        record = Record.open(os.path.join(state_dir, job_id + RUNNING), os.geteuid())
         if record:
             try:
                 with suppress(Unreadable):

@@ -9,15 +9,16 @@ import os
 import stat
 from contextlib import suppress
 
-# Records go in the first of these that works, whatever the profile, so that any later run finds them.
-STATE_BASES = ("/tmp", "/var/tmp", "/dev/shm")
+from mpilaunch.model.machine import STATE_BASES
+from mpilaunch.state import marker
+from mpilaunch.system import mounts
 
 
 def _plain_name(uid: int) -> str:
     return f"mpilaunch-{uid}"
 
 
-def is_home(path: str, uid: int) -> bool:
+def is_state_dir(path: str, uid: int) -> bool:
     if os.path.basename(path).partition(".")[0] != _plain_name(uid):
         return False
     try:
@@ -27,19 +28,25 @@ def is_home(path: str, uid: int) -> bool:
     return stat.S_ISDIR(found.st_mode) and found.st_uid == uid and not found.st_mode & 0o022
 
 
+def is_job_path(path: str) -> bool:
+    """Whether this is, by its name, one of the directories that some job has for itself."""
+    state_dir, name = os.path.split(path)
+    return os.path.basename(state_dir).startswith("mpilaunch-") and marker.is_job_id(name.partition(".")[0])
+
+
 def existing(base: str, uid: int, *, thorough: bool = False) -> list[str]:
-    """This user's homes in base. Unless thorough, base is listed only if the plain name is taken."""
+    """This user's state directories in base. Unless thorough, base is listed only if the plain name is taken."""
     plain = os.path.join(base, _plain_name(uid))
-    found = [plain] if is_home(plain, uid) else []
+    found = [plain] if is_state_dir(plain, uid) else []
     if thorough or (not found and os.path.lexists(plain)):
         with suppress(OSError):
             names = sorted(name for name in os.listdir(base) if name.startswith(_plain_name(uid) + "."))
-            found += [path for name in names if is_home(path := os.path.join(base, name), uid)]
+            found += [path for name in names if is_state_dir(path := os.path.join(base, name), uid)]
     return found
 
 
 def choose(base: str, *, contested: bool = False) -> str:
-    """The home to use in base, which may not exist yet."""
+    """The state directory to use in base, which may not exist yet."""
     uid = os.geteuid()
     found = existing(base, uid, thorough=contested)
     if found:
@@ -48,8 +55,9 @@ def choose(base: str, *, contested: bool = False) -> str:
     return f"{plain}.{os.urandom(4).hex()}" if contested or os.path.lexists(plain) else plain
 
 
-def state_homes(uid: int, *, thorough: bool = False) -> list[str]:
-    return [home for base in STATE_BASES for home in existing(base, uid, thorough=thorough)]
+def of_user(uid: int, *, thorough: bool = False) -> list[str]:
+    """Those that may hold records, which are never put on a shared file system."""
+    return [path for base in filter(mounts.is_local, STATE_BASES) for path in existing(base, uid, thorough=thorough)]
 
 
 def make_private(path: str) -> None:
@@ -61,8 +69,8 @@ def make_private(path: str) -> None:
         os.umask(umask)
 
 
-def make(home: str) -> None:
+def make(path: str) -> None:
     """Raises FileExistsError if someone else got there first."""
-    make_private(home)
-    if not is_home(home, os.geteuid()):
-        raise FileExistsError(0, "it belongs to someone else, or others may write to it", home)
+    make_private(path)
+    if not is_state_dir(path, os.geteuid()):
+        raise FileExistsError(0, "it belongs to someone else, or others may write to it", path)

@@ -13,59 +13,66 @@ from contextlib import suppress
 
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Remover
-from mpilaunch.launch.prepare import Prepared
+from mpilaunch.integrations import launchers
 from mpilaunch.state.record import Unreadable
 from mpilaunch.supervise import forks
-from mpilaunch.system import linux, processes
+from mpilaunch.supervise.prepared import Prepared
+from mpilaunch.system import linux, mounts, processes
 from mpilaunch.system.processes import Process
 
 _POLL_SECONDS = 0.25  # only where there is no pidfd
+_USERS_POLL_MILLISECONDS = 1000
 _WATCHED = 32
 _PROXY_SECONDS = 10
 
 
-def start(prepared: Prepared, *, detach: bool, under_hydra: bool = False) -> Process | None:
-    """Without detach it is our child, which we can reap even where pid 1 reaps nothing.
+def start(prepared: Prepared, *, detach: bool, outlive_launcher: bool = False) -> Process | None:
+    """With --exec the daemon must be detached, or the job would have a child that it knows nothing about.
 
-    With --exec it must be detached, or the job would have a child that it knows nothing about.
-    Hydra waits for a rank's stderr to close, so holding that keeps Slurm from ending the step, and
-    the watcher with it, too early.
+    Otherwise it is our child, so that we can reap it even where pid 1 reaps nothing.
+
+    Inside a rank, Slurm would kill the daemon as soon as the launcher's proxy ends. The proxy waits for its
+    ranks' stderr to close, so with outlive_launcher the daemon keeps that open until it has cleaned up.
     """
     pidfd = linux.open_pidfd(os.getpid())
     ready, tell = os.pipe()
-    proxies = [each for each in processes.ancestors() if each.name in kinds.DAEMONS] if under_hydra else []
+    kept = [prepared.record.fd, *prepared.locks]
+    if pidfd is not None:
+        kept.append(pidfd)
+    proxy = None
+    if outlive_launcher:
+        kept.append(2)
+        proxy = next((each for each in processes.ancestors() if each.name in kinds.DAEMONS), None)
 
-    def watch() -> None:
+    def serve() -> None:
         os.setsid()
         os.write(tell, b"%d" % os.getpid())
-        forks.withdraw(
-            kinds.WATCHER, (prepared.record.fd, -1 if pidfd is None else pidfd, *prepared.locks, *[2] * under_hydra)
-        )
-        if _watch(prepared, pidfd) and proxies:
-            _after_proxy(proxies[0])
+        forks.become_helper(kinds.CLEANUP_DAEMON, kept)
+        if _watch(prepared, pidfd) and proxy:
+            _after_proxy(proxy)
 
     try:
         if detach:
-            with suppress(ChildProcessError):  # a program that calls sanitize() may ignore SIGCHLD
-                os.waitpid(forks.fork(lambda: forks.fork(watch) * 0), 0)
+            forks.fork_detached(serve)
         else:
-            forks.fork(watch)
+            forks.fork(serve)
     finally:
-        for fd in filter(None, (tell, pidfd)):
-            os.close(fd)
+        os.close(tell)
+        if pidfd is not None:
+            os.close(pidfd)
     # Until it has left our process group, a SIGKILL to the group would take it too.
     answer = os.read(ready, 32)
     os.close(ready)
     return processes.read(int(answer)) if answer else None
 
 
-def dismiss(watcher: Process | None) -> None:
-    if watcher:
-        remove.send(watcher.pid, watcher.start, signal.SIGKILL)
-        if watcher.ppid == os.getpid():
+def dismiss(daemon: Process | None) -> None:
+    if daemon:
+        remove.send(daemon.pid, daemon.start, signal.SIGKILL)
+        if daemon.ppid == os.getpid():
             with suppress(ChildProcessError):
-                os.waitpid(watcher.pid, 0)
-        processes.wait_gone([watcher], 1)
+                os.waitpid(daemon.pid, 0)
+        processes.wait_gone([daemon], 1)
 
 
 def _wait(pid: int, start: int, pidfd: int | None) -> int | None:
@@ -84,29 +91,29 @@ def _wait(pid: int, start: int, pidfd: int | None) -> int | None:
 
 
 def _outlive_any(users: tuple[Process, ...]) -> None:
-    """Any of them may be a daemon, whose end turns its ranks into leftovers."""
+    """Wait until one of them has ended. It may be a launcher's daemon, whose end turns its ranks into leftovers."""
     roots = [each for each in users if all(each.ppid != other.pid for other in users)][:_WATCHED]
     pidfds = [fd for each in roots if (fd := linux.open_pidfd(each.pid)) is not None]
     while roots and all(processes.is_alive(each.pid, each.start) for each in roots):
         ended = select.poll()
         for fd in pidfds:
             ended.register(fd, select.POLLIN)
-        ended.poll(None if len(pidfds) == len(roots) else 4000 * _POLL_SECONDS)
+        ended.poll(None if len(pidfds) == len(roots) else _USERS_POLL_MILLISECONDS)
     for fd in pidfds:
         os.close(fd)
 
 
 def _after_proxy(proxy: Process) -> None:
-    """Hydra's proxy makes a file before its first rank, holds it past its last, and leaves it if cancelled."""
+    """A proxy holds a file from before its first rank until after its last, and leaves it if it is cancelled."""
     os.dup2(0, 2)
     since = time.time() - proxy.age - 0.02  # file times lag by a tick
     processes.wait_gone([proxy], _PROXY_SECONDS)
-    found = survey_files.segments("/tmp", kinds.TMP_SEGMENTS)
+    found = survey_files.segments(kind for launcher in launchers.ALL for kind in launcher.segments)
     leftovers.files(Remover(), [f for f in found if f.stat.st_uid == os.geteuid() and f.stat.st_mtime >= since], [])
 
 
 def _watch(prepared: Prepared, pidfd: int | None) -> bool:
-    """Return whether it fell to this watcher to finish the job."""
+    """Return whether it fell to this daemon to finish the job."""
     held, launch = prepared.record, prepared.launch
     status = _wait(launch.pid, launch.start, pidfd)
     with suppress(Unreadable):
@@ -118,11 +125,12 @@ def _watch(prepared: Prepared, pidfd: int | None) -> bool:
             held.note("end", pid=launch.pid, success=status == 0)
     remover = Remover()
     while held.take():
-        remains = job.finish(held, remover, prepared.host, prepared.segments, pids=[launch.pid])
-        if not remains.users and remains.seconds <= 0:
+        mounts.refresh()
+        left = job.finish(held, remover, prepared.host, prepared.segments, pids=[launch.pid])
+        if not left.users and left.seconds <= 0:
             return True
         held.share()
         os.dup2(0, 2)
-        _outlive_any(remains.users)
-        time.sleep(0.05 if remains.users else remains.seconds)
+        _outlive_any(left.users)
+        time.sleep(0.05 if left.users else left.seconds)
     return False

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
-from mpilaunch.errors import NOT_EXECUTABLE, NOT_FOUND, Error
+from mpilaunch.errors import NOT_EXECUTABLE, NOT_FOUND, CommandNotFound, Error
 from mpilaunch.model.plan import Limit
 from mpilaunch.system import files, host
 
@@ -29,10 +29,10 @@ def take_signals() -> Signals:
 
 
 def locate(word: str, environ: Mapping[str, str]) -> str:
-    path = files.which(word, environ)
+    path = files.which(word, environ, may_hang=True)
     if not path:
         problem = "no such file" if "/" in word else "command not found"
-        raise Error(f"{word}: {problem}; {_way_forward(word, environ)}", status=NOT_FOUND)
+        raise CommandNotFound(word, f"{word}: {problem}; {_way_forward(word, environ)}")
     if os.path.isdir(path):
         raise Error(f"{path} is a directory; name a program in it", status=NOT_EXECUTABLE)
     if os.path.exists(path) and not os.access(path, os.X_OK):
@@ -57,12 +57,17 @@ def raise_limits(limits: Iterable[Limit]) -> None:
             resource.setrlimit(which, (limit.value, resource.getrlimit(which)[1]))
 
 
-def become(argv: Sequence[str], environ: Mapping[str, str], signals: Signals, limits: Iterable[Limit] = ()) -> NoReturn:
+def exec_job(
+    argv: Sequence[str], environ: Mapping[str, str], signals: Signals, limits: Iterable[Limit] = ()
+) -> NoReturn:
     """Raises Error if the program cannot be run."""
     path = locate(argv[0], environ)
     raise_limits(limits)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores these two before our code runs
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    # Python ignores these two before our code runs. One may be pending, because a write of ours failed while
+    # it was blocked. Ignoring it once more discards it, or it would kill the job.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, signal.SIG_DFL)
     if signals.ignores_children:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, signals.mask)

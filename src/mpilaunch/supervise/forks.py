@@ -10,8 +10,6 @@ from contextlib import suppress
 
 from mpilaunch.system import linux, processes
 
-ALL_SIGNALS = frozenset(range(1, signal.NSIG)) - {32, 33}  # glibc keeps two for itself
-
 
 def fork(work: Callable[[], int | None]) -> int:
     """Run work in a child that never returns into the caller's code."""
@@ -26,12 +24,23 @@ def fork(work: Callable[[], int | None]) -> int:
         os._exit(status)
 
 
-def withdraw(name: str, keep: Iterable[int]) -> None:
-    """Hold nothing of the job's: no pipe that a reader waits on, no directory, and not its name.
+def fork_detached(work: Callable[[], int | None]) -> None:
+    """Run work in a grandchild, which passes to init because the child in between ends at once."""
 
-    With mpilaunch's name, `pkill mpilaunch` would hit the helpers too.
+    def in_between() -> None:
+        fork(work)
+
+    child = fork(in_between)
+    with suppress(ChildProcessError):  # a program that calls sanitize() may ignore SIGCHLD
+        os.waitpid(child, 0)
+
+
+def become_helper(name: str, keep: Iterable[int]) -> None:
+    """Let go of the job's descriptors and working directory, block all signals, and take another name.
+
+    A reader of the job's output would wait for us otherwise, and `pkill mpilaunch` would hit the helpers too.
     """
-    signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
     linux.rename_self(name)
     os.chdir("/")
     close_all_but(keep)

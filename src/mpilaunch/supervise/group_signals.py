@@ -2,7 +2,7 @@
 
 The job stays in mpilaunch's group, since a group of its own would break pipelines, Ctrl-Z in scripts
 and group-wide STOP and KILL. So it gets a group signal directly, and must not get it again from us.
-siginfo does not say how a signal was addressed. The witness does: it is an idle member of the group
+siginfo does not say how a signal was addressed. A helper process does: it is an idle member of the group
 with every signal blocked, and a signal that it has too went to the group.
 """
 
@@ -17,7 +17,7 @@ from mpilaunch.clean import kinds
 from mpilaunch.supervise import forks
 from mpilaunch.system import linux
 
-# Slurm signals a job's processes one by one, so the witness may get its copy just after ours.
+# Slurm signals a job's processes one by one, so the helper may get its copy just after ours.
 _LAG_SECONDS = 0.02
 _ANSWER_SECONDS = 0.5
 
@@ -31,10 +31,10 @@ class GroupSignalDetector:
         os.close(questions)
         os.close(reply)
 
-    def saw(self, number: int, sender: int, *, patient: bool = True) -> bool:
-        """If the witness has died the answer is no: twice is better than never."""
+    def saw(self, number: int, sender: int, *, wait: bool = True) -> bool:
+        """If the helper has died the answer is no: twice is better than never."""
         with suppress(OSError):
-            os.write(self._ask, bytes([number, patient]))
+            os.write(self._ask, bytes([number, wait]))
             answer = select.poll()
             answer.register(self._answers, select.POLLIN)
             while not answer.poll(_ANSWER_SECONDS * 1000):
@@ -45,7 +45,7 @@ class GroupSignalDetector:
     def dismiss(self) -> None:
         os.close(self._ask)
         os.close(self._answers)
-        # Only while it is our unreaped child is the pid still the witness's.
+        # Only while it is our unreaped child is the pid still the helper's.
         with suppress(ChildProcessError):
             if os.waitpid(self.pid, os.WNOHANG)[0] == 0:
                 os.kill(self.pid, signal.SIGKILL)
@@ -54,9 +54,9 @@ class GroupSignalDetector:
 
 def _serve(parent: int, questions: int, reply: int) -> None:
     linux.die_with(parent)
-    forks.withdraw(kinds.WITNESS, (questions, reply))
+    forks.become_helper(kinds.SIGNAL_DETECTOR, (questions, reply))
     while question := os.read(questions, 2):
-        number, patient = question
+        number, wait = question
         # Real-time signals queue up, and waiting for each would hold back a long burst.
-        seen = signal.sigtimedwait([number], _LAG_SECONDS if patient and number < signal.SIGRTMIN else 0)
+        seen = signal.sigtimedwait([number], _LAG_SECONDS if wait and number < signal.SIGRTMIN else 0)
         os.write(reply, b"%d" % seen.si_pid if seen else b"no")

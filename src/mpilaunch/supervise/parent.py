@@ -2,123 +2,167 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TypeVar
 
 from mpilaunch import units
-from mpilaunch.clean.remove import Item
-from mpilaunch.errors import REFUSED, TIME_LIMIT, Error
-from mpilaunch.launch.prepare import Prepared
+from mpilaunch.diagnose import postmortem
+from mpilaunch.diagnose.resources import ResourceMonitor
+from mpilaunch.errors import REFUSED, TIME_LIMIT, Error, describe
+from mpilaunch.integrations import mpi, schedulers
+from mpilaunch.model.enums import Hint, Position, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding, weigh
+from mpilaunch.model.machine import SHM
+from mpilaunch.model.outcome import Outcome
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.output import messages
+from mpilaunch.rules import launch as rules
 from mpilaunch.supervise import execute, forks, teardown
-from mpilaunch.supervise.monitor import ResourceMonitor, Stall
+from mpilaunch.supervise.prepared import Prepared
 from mpilaunch.supervise.signal_loop import Supervisor
-from mpilaunch.system import linux, processes
-from mpilaunch.system.disks import SHM
+from mpilaunch.supervise.stall import Stall
+from mpilaunch.supervise.teardown import JobProcesses
+from mpilaunch.system import deadline, linux, mounts, processes
 from mpilaunch.text import say
 
-
-class Outcome(NamedTuple):
-    status: int  # negative for a signal to die of
-    findings: Sequence[Finding] = ()
-    items: Sequence[Item] = ()
-    seconds: float = 0  # from the command's start to its end
+Result = TypeVar("Result")
+_STEP_SECONDS = 10
 
 
-def attend(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signals: execute.Signals) -> Outcome:
-    # A shared file system could hang the loop that passes signals on.
-    tmpdirs = [disk.path for disk in facts.disks.values() if not disk.shared and _holds(disk.path, prepared)]
-    vitals, began = ResourceMonitor([SHM, *tmpdirs[:1]]), time.monotonic()
-    job, custody = _start(plan, prepared, signals, request)
-    limit = _wait(job, custody, vitals, request)
+class NotStarted(Exception):
+    """mpilaunch could not become the job's parent. What was prepared for the job has been removed."""
+
+
+def supervise(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signals: execute.Signals) -> Outcome:
+    began = time.monotonic()
+    job, members, monitor = _start(request, facts, plan, prepared, signals)
+    limit = _wait(job, members, monitor, request)
     seconds = time.monotonic() - began
-    job.witness.dismiss()
+    job.detector.dismiss()
+    mounts.refresh()
     status = TIME_LIMIT if job.status is None else os.waitstatus_to_exitcode(job.status)
-    found: list[Finding] = []
-    if status:
-        from mpilaunch.diagnose import postmortem
-
-        found = postmortem.causes(vitals, status, is_rank=facts.position == "rank")
-        found += [limit._replace(evidence=tuple(postmortem.whereabouts(custody.members())))] if limit else []
-        found = weigh(found, request.profile.table("rules"))
-        messages.findings(found, facts, plan.home, request.verbosity, afterwards=True)
+    found = _explain(request, facts, plan, status, limit, members, monitor) if status else []
     if limit:
-        custody.end_processes(whole=True)
-    elif status < 0 and facts.position == "daemon" and _is_slurms_task():
-        custody.end_inner_daemon()
-    custody.remover.items.clear()  # what was ended here did not leak
+        members.end_processes(whole=True)
+    elif status < 0 and facts.position is Position.DAEMON and _is_schedulers_task():
+        members.end_inner_daemon()
+    members.remover.items.clear()  # what was ended here did not leak
     job.reap()
-    items = custody.close(success=status == 0, pids=job.reaped)
+    _after_the_job("clean up", lambda: members.close(success=status == 0, pids=job.reaped), request)
     job.reap()
+    items = tuple(members.remover.items)
     messages.cleaned(items, request.verbosity)
     leaks = teardown.leaks(items) if request.fail_on_leak and not limit else []
     if leaks:
         say(f"--fail-on-leak: the job left {', '.join(item.name for item in leaks)}")
-    return Outcome(status or (REFUSED if leaks else 0), found, items, seconds)
-
-
-def _is_slurms_task() -> bool:
-    """A signal ends only the outer of PRRTE's two daemons. Slurm kills the rest, and our watcher, as we exit."""
-    parent = processes.read(os.getppid())
-    return bool(parent and parent.name == "slurmstepd")
-
-
-def _holds(path: str, prepared: Prepared) -> bool:
-    return prepared.launch.tmpdir == path or prepared.launch.tmpdir.startswith(f"{path}/mpilaunch-")
+    return Outcome(status or (REFUSED if leaks else 0), tuple(found), items, seconds)
 
 
 def _start(
-    plan: Plan, prepared: Prepared, signals: execute.Signals, request: Request
-) -> tuple[Supervisor, teardown.JobProcesses]:
-    def become_job() -> int:
+    request: Request, facts: Facts, plan: Plan, prepared: Prepared, signals: execute.Signals
+) -> tuple[Supervisor, JobProcesses, ResourceMonitor]:
+    def exec_job() -> int:
         try:
-            execute.become(plan.argv, plan.environ, signals, plan.limits)
+            execute.exec_job(plan.argv, plan.environ, signals, plan.limits)
         except Error as error:
             say(*error.lines)
             return error.status or REFUSED
 
-    inherited = {fd: to for fd, to in processes.descriptors("self").items() if f"/dev/fd/{fd}" != request.report}
-    custody = teardown.JobProcesses(prepared)
-    linux.adopt_orphans()
+    members = JobProcesses(prepared)
     try:
-        job = Supervisor(become_job, request.profile["mpi.term_wait"] or 0)
-    except OSError:
-        custody.close(success=True)
-        raise
-    custody.command = job.pid
+        inherited = processes.descriptors("self")
+        monitor = deadline.within(_STEP_SECONDS, lambda: ResourceMonitor(_watched_directories(facts, prepared)))
+        members.start_cleanup_daemon()
+        linux.adopt_orphans()
+        job = Supervisor(exec_job, request.profile["mpi.term_wait"] or 0, apart=_may_kill_its_group(facts))
+    except Exception as error:
+        _after_the_job("clean up", lambda: members.close(success=True), request, quietly=True)
+        raise NotStarted from error
+    members.command = job.pid
     started = processes.read(job.pid)
     prepared.record.note("command", parent=os.getpid(), pid=job.pid, start=started.start if started else 0)
     job.release()
-    if prepared.launch.position != "rank":
-        _let_go(inherited)
-    return job, custody
+    if not facts.is_rank:  # a launcher takes the end of PMI_FD for the end of its rank
+        _close_pipes({fd: target for fd, target in inherited.items() if f"/dev/fd/{fd}" != request.report})
+    return job, members, monitor
 
 
-def _wait(job: Supervisor, custody: teardown.JobProcesses, vitals: ResourceMonitor, request: Request) -> Finding | None:
-    """Return the limit that was reached, if the job is still running."""
-    deadline = time.monotonic() + (request.timeout or float("inf"))
-    stall = Stall(request.stall_timeout) if request.stall_timeout else None
-    while job.wait(min(vitals.look(), deadline - time.monotonic(), stall.pause if stall else 60)) is None:
-        if time.monotonic() >= deadline:
-            message = f"the time limit of {units.format_duration(request.timeout or 0)} is over; ending the job"
-            return finding("time-limit", "error", message)
-        if stall and stall.is_due and stall.is_over(custody.members()):
-            message = f"the job has done nothing for {units.format_duration(stall.seconds)}; ending it"
-            return finding("stalled", "error", message)
-    return None
+def _watched_directories(facts: Facts, prepared: Prepared) -> list[str]:
+    """A shared file system is left out, since it could hang the loop that passes signals on."""
+    tmpdir = prepared.launch.tmpdir
+    local = [disk.path for disk in facts.disks.values() if not disk.shared and mounts.is_local(disk.path)]
+    return [SHM, *(path for path in local if tmpdir == path or tmpdir.startswith(f"{path}/mpilaunch-"))][:2]
 
 
-def _let_go(inherited: dict[int, str]) -> None:
-    """When the job closes a pipe, its other end must see that. Closing a file could drop a lock."""
+def _may_kill_its_group(facts: Facts) -> bool:
+    is_spawning_singleton = facts.position is Position.SINGLETON and Hint.SPAWNS in facts.hints
+    return is_spawning_singleton and any(mpi.get(each.vendor).singleton_kills_group for each in facts.libraries)
+
+
+def _close_pipes(inherited: dict[int, str]) -> None:
+    """When the job closes a pipe, its other end must see that. Files stay open: closing one could drop a lock."""
     for fd, target in inherited.items():
         if fd != 2 and target.startswith(("pipe:", "socket:")):
             with suppress(OSError):
                 os.close(fd)
     forks.fill_standard_descriptors()
+
+
+def _wait(job: Supervisor, members: JobProcesses, monitor: ResourceMonitor, request: Request) -> Finding | None:
+    """Return the limit that was reached, if the job is still running."""
+    until = time.monotonic() + (request.timeout or math.inf)
+    stall = Stall(request.stall_timeout) if request.stall_timeout else None
+    while job.wait(min(monitor.look(), until - time.monotonic(), stall.pause if stall else math.inf)) is None:
+        if time.monotonic() >= until:
+            message = f"the time limit of {units.format_duration(request.timeout or 0)} is over; ending the job"
+            return finding("time-limit", Severity.ERROR, message)
+        if stall and stall.is_due and stall.is_over(members.current()):
+            message = f"the job has done nothing for {units.format_duration(stall.seconds)}; ending it"
+            return finding("stalled", Severity.ERROR, message)
+    return None
+
+
+def _explain(
+    request: Request,
+    facts: Facts,
+    plan: Plan,
+    status: int,
+    limit: Finding | None,
+    members: JobProcesses,
+    monitor: ResourceMonitor,
+) -> list[Finding]:
+    """Say why the job failed. This comes before cleaning, which takes evidence away."""
+
+    def examine() -> list[Finding]:
+        causes = postmortem.causes(monitor, status, is_rank=facts.is_rank)
+        if not limit:
+            return causes
+        return [*causes, limit._replace(evidence=tuple(postmortem.whereabouts(members.current())))]
+
+    found = _after_the_job("examine the failed job", examine, request) or ([limit] if limit else [])
+    found = weigh(rules.located(found, facts), request.profile.table("rules"))
+    messages.findings(found, facts, plan.state_dir, request.verbosity, afterwards=True)
+    return found
+
+
+def _after_the_job(step: str, work: Callable[[], Result], request: Request, *, quietly: bool = False) -> Result | None:
+    """Whatever goes wrong now, the caller must get the job's status."""
+    try:
+        return deadline.within(_STEP_SECONDS, work)
+    except Exception as error:
+        if not quietly:
+            trouble = weigh([rules.own_trouble(step, describe(error))], request.profile.table("rules"))
+            messages.plainly(trouble, request.verbosity)
+        return None
+
+
+def _is_schedulers_task() -> bool:
+    """A scheduler kills what is left of a task as soon as we exit, our clean-up daemon included."""
+    parent = processes.read(os.getppid())
+    return any(parent and parent.name == scheduler.task_parent for scheduler in schedulers.ALL)

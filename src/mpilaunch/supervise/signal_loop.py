@@ -21,8 +21,8 @@ _TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
 class Supervisor:
-    def __init__(self, become_job: Callable[[], int], term_wait: float) -> None:
-        """Fork the job, which waits for `release`: until there is a witness, signals would double."""
+    def __init__(self, exec_job: Callable[[], int], term_wait: float, *, apart: bool = False) -> None:
+        """Fork the job, which waits for `release`: without the detector, it would get group signals twice."""
         self.status: int | None = None
         self.reaped: list[int] = []
         self._term_wait, self._term_due = term_wait, math.inf
@@ -32,12 +32,12 @@ class Supervisor:
         def child() -> int:
             linux.die_with(parent)
             os.close(self._gate)
-            return become_job() if os.read(gate, 1) else 1
+            return exec_job() if os.read(gate, 1) else 1
 
         self.pid = forks.fork(child)
         os.close(gate)
         try:
-            self.witness = GroupSignalDetector()
+            self.detector = GroupSignalDetector()
         except OSError:
             os.close(self._gate)
             os.waitpid(self.pid, 0)
@@ -75,7 +75,7 @@ class Supervisor:
         if signal.SIGCONT in signal.sigpending():
             return
         if signal.sigtimedwait([number], 0):
-            self.witness.saw(number, 0, patient=False)
+            self.detector.saw(number, 0, wait=False)
         os.kill(os.getpid(), number)
         # A CONT from now on cancels the pending stop; one that came earlier shows in the job's state.
         job = processes.read(self.pid)
@@ -88,11 +88,11 @@ class Supervisor:
     def _pass_on(self, number: int, code: int, sender: int) -> None:
         if sender == os.getpid() or (number == signal.SIGCHLD and code > 0):
             return
-        to_group = self.witness.saw(number, sender)
+        to_group = self.detector.saw(number, sender)
         if to_group and number < signal.SIGRTMIN:
             # `timeout` signals the pid and then the group. Bare, the job would see one signal.
             twin = signal.sigtimedwait([number], 0)
-            if twin and not self.witness.saw(number, twin.si_pid, patient=False) and twin.si_pid != sender:
+            if twin and not self.detector.saw(number, twin.si_pid, wait=False) and twin.si_pid != sender:
                 to_group = False
         with suppress(OSError):
             if sender == self.pid and not to_group:

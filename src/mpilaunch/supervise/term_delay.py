@@ -9,19 +9,23 @@ import signal
 
 from mpilaunch.clean import kinds, remove
 from mpilaunch.clean.snapshot import ProcessSnapshot
-from mpilaunch.inspection import rank
+from mpilaunch.integrations import launchers
 
 
 def warn_ranks(command: int) -> bool:
-    """Return whether the command is Open MPI's, and had ranks to send TERM to."""
+    """Return whether the command is such a launcher, and had ranks to send TERM to."""
     snapshot = ProcessSnapshot()
     queue = [snapshot.processes[command]] if command in snapshot.processes else []
     ranks = []
     for each in queue:
         if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS):  # prted runs below a second prted
             queue += snapshot.children(each.pid)
-        elif each.pid != command and rank.locate(snapshot.environ(each.pid)).launcher == "openmpi":
+        elif each.pid != command and _needs_warning(snapshot, each.pid):
             ranks.append(each)
     for each in ranks:
         remove.send_to_group(each, signal.SIGTERM)
     return bool(ranks)
+
+
+def _needs_warning(snapshot: ProcessSnapshot, pid: int) -> bool:
+    return launchers.get(launchers.read_rank(snapshot.environ(pid)).launcher).kills_ranks_on_term

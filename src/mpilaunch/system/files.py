@@ -1,27 +1,33 @@
-"""Finding the file behind a command word, and reading a script's text without running it."""
+"""Finding and reading files. A file on a mount that does not answer counts as missing."""
 
 from __future__ import annotations
 
 import os
+import re
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
-from mpilaunch.system import linux
+from mpilaunch.system import linux, mounts
 
 # Files that the job's own Python runs.
 INJECTED = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "injected")
-_SCRIPT_BYTES = 2**18
-_SCRIPT_ENDINGS = (".sh", ".bash", ".csh", ".py", ".slurm", ".sbatch")
+_STREAM = re.compile(r"/dev/std|/dev/fd/|/proc/[^/]+/fd/")
 
 
-def which(word: str, environ: Mapping[str, str]) -> str:
-    """The file that a shell would try to run: an executable if there is one, else any of that name."""
+def which(word: str, environ: Mapping[str, str], *, may_hang: bool = False) -> str:
+    """The file that a shell would try to run: an executable if there is one, else any of that name.
+
+    A directory that does not answer may hold the program, so the search ends there without a result.
+    Only for starting the job is it right to wait for it, as a shell would.
+    """
     if "/" in word:
-        return word if os.path.lexists(word) else ""
+        return word if (may_hang or mounts.answers(word)) and os.path.lexists(word) else ""
     fallback = ""
     for directory in environ.get("PATH", os.defpath).split(":") if word else ():
         path = os.path.join(directory or ".", word)
+        if not (may_hang or mounts.answers(path)):
+            return ""
         if os.path.isfile(path):
             if os.access(path, os.X_OK):
                 return path
@@ -29,13 +35,28 @@ def which(word: str, environ: Mapping[str, str]) -> str:
     return fallback
 
 
+def exists(path: str) -> bool:
+    return mounts.answers(path) and os.path.exists(path)
+
+
+def is_file(path: str) -> bool:
+    return mounts.answers(path) and os.path.isfile(path)
+
+
+def real_path(path: str) -> str:
+    return os.path.realpath(path) if mounts.answers(path) else path
+
+
+def entries(directory: str) -> list[str]:
+    try:
+        return os.listdir(directory) if mounts.answers(directory) else []
+    except OSError:
+        return []
+
+
 def head(path: str, limit: int) -> bytes:
     """The start of a regular file. Reading `/dev/stdin` or `<(...)` would take the job's input."""
-    try:
-        regular = stat.S_ISREG(os.stat(path).st_mode) and not path.startswith(("/dev/std", "/dev/fd/", "/proc/"))
-    except (OSError, ValueError):
-        return b""
-    return linux.read(path, limit) if regular else b""
+    return linux.read(path, limit) if not _STREAM.match(path) and is_file(path) else b""
 
 
 def shebang(path: str) -> list[str]:
@@ -55,15 +76,3 @@ def not_roots(path: str) -> str:
                     return part
             part = os.path.dirname(part)
     return ""
-
-
-def visible_text(argv: Sequence[str], programs: Sequence[Sequence[str]], environ: Mapping[str, str]) -> str:
-    """The command line and the scripts that it names: the only hints of what the job will do later."""
-    parts = [" ".join(argv)]
-    for words in filter(None, programs):
-        path = which(words[0], environ)
-        scripts = [path] if shebang(path) else []
-        scripts += [word for word in words[1:4] if word.endswith(_SCRIPT_ENDINGS) or shebang(word)][:1]
-        lines = (line for script in scripts for line in os.fsdecode(head(script, _SCRIPT_BYTES)).split("\n"))
-        parts += [line for line in lines if not line.lstrip().startswith("#")]
-    return "\n".join(parts)

@@ -8,11 +8,15 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
+import select
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+
+ALL_SIGNALS = frozenset(range(1, signal.NSIG)) - {32, 33}  # glibc keeps two for itself
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
@@ -127,9 +131,9 @@ def is_held(fd: int) -> bool | None:
     return False
 
 
-def lock(fd: int, mode: int, patience: float = 0) -> bool:
+def lock(fd: int, mode: int, timeout: float = 0) -> bool:
     """flock with a bound on the wait, because the holder may be stopped."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     pause = 0.0005
     while True:
         try:
@@ -162,8 +166,6 @@ def memory_file() -> int:
     fd = _libc.memfd_create(b"mpilaunch", 1) if hasattr(_libc, "memfd_create") else -1  # 1 is close-on-exec
     if fd >= 0:
         return int(fd)
-    import tempfile
-
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -204,6 +206,9 @@ def in_child(work: Callable[[], str], seconds: int) -> str | None:
     if not (child := os.fork()):
         try:
             forbid_core_dump()
+            # A child that cannot be killed must hold no lock, and no pipe whose reader waits for its end.
+            os.closerange(0, writer)
+            os.closerange(writer + 1, 2**16)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
             signal.alarm(seconds)
@@ -211,10 +216,13 @@ def in_child(work: Callable[[], str], seconds: int) -> str | None:
         finally:
             os._exit(0)
     os.close(writer)
-    with open(reader, "rb") as pipe:
-        answer = os.fsdecode(pipe.read())
+    ended = select.poll()
+    ended.register(reader, select.POLLIN)
+    has_ended = bool(ended.poll((seconds + 1) * 1000))
+    answer = os.fsdecode(os.read(reader, 2**16)) if has_ended else ""
+    os.close(reader)
     with suppress(ChildProcessError):
-        os.waitpid(child, 0)
+        os.waitpid(child, 0 if has_ended else os.WNOHANG)
     return answer[1:] if answer else None
 
 

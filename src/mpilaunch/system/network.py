@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import socket
 
-from mpilaunch.system import linux
+from mpilaunch.system import deadline, linux
 
 _BRIDGES = ("docker", "virbr", "podman", "cni", "lxcbr", "lxdbr")  # these have the same address on every host
 _RESOLVER_SECONDS = 3
@@ -23,7 +25,6 @@ def private_bridges() -> tuple[str, ...]:
 
 def addresses(hostname: str) -> tuple[str, ...] | None:
     """Empty if the name does not resolve; None if the resolver did not answer in time."""
-    import socket
 
     def ask() -> str:
         try:
@@ -31,15 +32,13 @@ def addresses(hostname: str) -> tuple[str, ...] | None:
         except (OSError, UnicodeError):
             return ""
 
-    answer = linux.in_child(ask, _RESOLVER_SECONDS)
+    with deadline.extended(_RESOLVER_SECONDS + 1):
+        answer = linux.in_child(ask, _RESOLVER_SECONDS)
     return None if answer is None else tuple(answer.split())
 
 
 def free_port(port: int = 0) -> int | None:
     """That port, or with 0 any, if a server could listen on it as PyTorch's does."""
-    import errno
-    import socket
-
     for family in (socket.AF_INET6, socket.AF_INET):
         try:
             with socket.create_server(("", port), family=family, dualstack_ipv6=family == socket.AF_INET6) as server:

@@ -1,6 +1,7 @@
 """Processes, read from /proc.
 
-psutil is not used here: a launch cannot afford its import, and the proofs need fields that it lacks.
+Every rank runs this code, so it does without psutil, whose import takes longer than starting Python.
+The proofs also need fields that psutil lacks, such as a process's flags.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mpilaunch.system import linux
+from mpilaunch.system import deadline, linux
 
 _EXITING, _FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 0x4, 0x40, 0x200000
 _ENVIRON_BYTES = 2**23
@@ -31,7 +32,7 @@ class Process(NamedTuple):
     start: int
     ignores_hangup: bool
     status: int
-    lacks_environ: bool  # it is empty, or not ours to read
+    lacks_environ: bool  # its environment is empty, or not ours to read
 
     @property
     def alive(self) -> bool:
@@ -80,7 +81,8 @@ def read(pid: int) -> Process | None:
         start=int(field[19]),
         ignores_hangup=bool(int(field[30]) & 1),
         status=int(field[49]),
-        lacks_environ=field[23] != b"0" and field[47] == field[48],  # its code is loaded last
+        # The environment's bounds are equal during an exec too, but the end of the code is set only after it.
+        lacks_environ=field[23] != b"0" and field[47] == field[48],
     )
 
 
@@ -89,12 +91,13 @@ def is_alive(pid: int, start: int) -> bool:
     return found is not None and found.start == start and found.alive
 
 
-def wait_gone(waited: Iterable[Process], patience: float) -> list[Process]:
-    """Return those that are still alive when patience has run out."""
-    deadline = time.monotonic() + patience
+def wait_gone(waited: Iterable[Process], timeout: float) -> list[Process]:
+    """Return those that are still alive after the timeout."""
+    until = time.monotonic() + timeout
     pause = 0.001
     left = list(waited)
-    while (left := [each for each in left if is_alive(each.pid, each.start)]) and time.monotonic() < deadline:
+    while (left := [each for each in left if is_alive(each.pid, each.start)]) and time.monotonic() < until:
+        deadline.renew()
         time.sleep(pause)
         pause = min(pause * 1.2, 0.1)
     return left

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch.system import linux, processes
@@ -35,3 +36,15 @@ def of(pid: int) -> list[Socket]:
 def count() -> int:
     """How many IPv4 sockets there are; far cheaper than the table."""
     return int(linux.read("/proc/net/sockstat").partition(b"TCP: inuse ")[2].partition(b" ")[0] or 0)
+
+
+def listener(port: int) -> str:
+    """Who listens on a port, if it is a process that we may look at."""
+    import psutil  # only a launch that has found a fault pays for this import
+
+    with suppress(psutil.Error, OSError):
+        for each in psutil.net_connections("tcp"):
+            if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr[1] == port:
+                process = processes.read(each.pid) if each.pid else None
+                return process.label if process else ""
+    return ""

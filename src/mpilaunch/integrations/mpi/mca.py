@@ -1,13 +1,13 @@
-"""Open MPI parameters: spelled for versions 4 and 5, and never against what the user has set."""
+"""Setting Open MPI's parameters: spelled for versions 4 and 5, and never against what the user has set."""
 
 from __future__ import annotations
 
-from mpilaunch.inspection.mca import PREFIXES
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.plan import Plan
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.plan import Draft
 
-_OMPI, _PRTE = PREFIXES
+_OMPI, _PRTE = PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
+# Among a job's parameters, this name stands for a source that could not be read. Any parameter may be set there.
+UNREAD = "?"
 # How a name begins in version 4 and in version 5, and which variable prefix version 5 reads it under.
 _RENAMED = (
     ("btl_vader_", "btl_sm_", _OMPI),
@@ -32,7 +32,7 @@ _TRANSLATED = {
         },
     ),
 }
-# Open MPI stops if a parameter is set beside one of its rivals; so it does for any *_include and *_exclude.
+# Open MPI stops if a parameter is set beside one of its rivals. Any *_include and *_exclude are rivals too.
 _RIVALS = {
     "orte_tmpdir_base": ("orte_local_tmpdir_base", "orte_remote_tmpdir_base"),
     "orte_local_tmpdir_base": ("orte_tmpdir_base",),
@@ -62,30 +62,30 @@ def _rivals(name: str) -> list[str]:
     return [spelling for rival in rivals for spelling in _names(rival)]
 
 
-def current(plan: Plan, facts: Facts, name: str) -> str | None:
+def current(plan: Draft, facts: Facts, name: str) -> str | None:
     for variable, spelling in _spellings(name).items():
-        if spelling in facts.mca:
-            return facts.mca[spelling].value
+        if spelling in facts.parameters:
+            return facts.parameters[spelling].value
         if variable in plan.environ:
             return plan.environ[variable]
     return None
 
 
-def _has_rival(plan: Plan, facts: Facts, name: str) -> bool:
+def _has_rival(plan: Draft, facts: Facts, name: str) -> bool:
     """A script's own mpirun line counts: Open MPI would stop there just the same."""
-    return any(
-        current(plan, facts, rival) is not None or (f" {rival} " if rival == "-x" else rival) in facts.text
-        for rival in _rivals(name)
-    )
+    return any(current(plan, facts, rival) is not None or rival in facts.named_parameters for rival in _rivals(name))
 
 
-def is_free(plan: Plan, facts: Facts, name: str) -> bool:
-    return current(plan, facts, name) is None and not _has_rival(plan, facts, name)
+def is_free(plan: Draft, facts: Facts, name: str) -> bool:
+    """Whether it is certain that setting it neither overrides the user nor conflicts with them."""
+    return UNREAD not in facts.parameters and current(plan, facts, name) is None and not _has_rival(plan, facts, name)
 
 
-def put(plan: Plan, facts: Facts, name: str, value: str, reason: str, origin: str, *, local: bool = False) -> None:
+def put(plan: Draft, facts: Facts, name: str, value: str, reason: str, origin: str, *, local: bool = False) -> None:
     """Set a parameter unless the user has. Two lists of exclusions are merged."""
     theirs = current(plan, facts, name)
+    if UNREAD in facts.parameters:
+        return
     if theirs is not None:
         if not (theirs.startswith("^") and value.startswith("^")):
             return
@@ -101,8 +101,3 @@ def put(plan: Plan, facts: Facts, name: str, value: str, reason: str, origin: st
     successor, translations = _TRANSLATED.get(_names(name)[0], ("", {}))
     if value in translations:
         put(plan, facts, successor, translations[value], reason, origin, local=local)
-
-
-def from_profile(plan: Plan, facts: Facts, profile: Profile) -> None:
-    for name, value in profile.table("mca").items():
-        put(plan, facts, name, value, "the profile's parameter", profile.origin(f"mca.{name}"))

@@ -14,18 +14,26 @@ import psutil
 from mpilaunch.clean import kinds, survey_files, survey_processes, verdict
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.diagnose import waits
-from mpilaunch.inspection import rank
+from mpilaunch.integrations import launchers, mpi
+from mpilaunch.model.enums import Word
+from mpilaunch.model.leftovers import Role, Segment, Whereabouts
+from mpilaunch.model.machine import Host
 from mpilaunch.state import record, state_dirs
-from mpilaunch.system import disks, processes, sockets
-from mpilaunch.system.host import Host
+from mpilaunch.system import processes, sockets
 from mpilaunch.system.processes import Process
 
 
+class State(Word):
+    LIVE = "live"
+    ORPHANED = "orphaned"
+    LINGERING = "lingering"  # its command has ended, but not what that left running
+
+
 class JobView(NamedTuple):
-    id: str | None  # None for a job that mpilaunch did not start
+    id: str | None  # the same on all of its nodes; None for a job that mpilaunch did not start
     pid: int | None
     command: list[str]
-    state: str  # live, orphaned, or lingering: its command has ended, but not what that left running
+    state: State
     ranks: int
     daemons: int
     age: float
@@ -35,8 +43,8 @@ class JobView(NamedTuple):
     waits: list[waits.Wait]
 
 
-def jobs(here: Host, known: Iterable[kinds.Segment]) -> list[JobView]:
-    sizes = {found.path: found.stat.st_size for found in survey_files.segments(disks.SHM, known)}
+def jobs(here: Host, known: Iterable[Segment]) -> list[JobView]:
+    sizes = {found.path: found.stat.st_size for found in survey_files.segments(known)}
     snapshot = ProcessSnapshot()
     views = list(_wrapped(snapshot, here, sizes))
     # A job that is wrapped twice shows once, as the outer one.
@@ -45,21 +53,21 @@ def jobs(here: Host, known: Iterable[kinds.Segment]) -> list[JobView]:
     own = snapshot.owned_by(here.uid)
     named = [p for p in own if p.name.startswith(kinds.LAUNCHERS) or p.name in kinds.DAEMONS]
     ranks = [p for p in own if survey_processes.looks_adopted(snapshot, p) and _is_rank(snapshot, p)]
-    with_mpi = snapshot.having_loaded(kinds.MPI_LIBRARY, here.uid)
+    with_mpi = snapshot.having_loaded(mpi.LIBRARY_MAPPING, here.uid)
     seeds = {p.pid: p for p in named + ranks + with_mpi if p.pid not in taken}
     below = {p.pid for seed in seeds.values() for p in snapshot.with_descendants(snapshot.children(seed.pid))}
     for root in (seed for seed in seeds.values() if seed.pid not in below):
         members = [each for each in snapshot.with_descendants([root]) if each.pid not in taken]
-        state = "orphaned" if _is_orphan(snapshot, root, survey_processes.looks_adopted(snapshot, root)) else "live"
-        views.append(_view(snapshot, members, state, sizes))
+        is_orphan = _is_orphan(snapshot, root, survey_processes.looks_adopted(snapshot, root))
+        views.append(_view(snapshot, members, State.ORPHANED if is_orphan else State.LIVE, sizes))
     return sorted(views, key=lambda view: -view.age)
 
 
 def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> Iterator[JobView]:
-    for held in record.each(state_dirs.state_homes(here.uid, thorough=True), here.uid):
+    for held in record.each(state_dirs.of_user(here.uid, thorough=True), here.uid):
         with suppress(record.Unreadable):
             job = held.read()
-            if not job.launches or verdict.whereabouts(job, here) != "here":
+            if not job.launches or verdict.whereabouts(job, here) is not Whereabouts.HERE:
                 continue
             # With --exec the launch itself is the command.
             commands = [job.commands.get(pid, (pid, start)) for pid, start in job.unended]
@@ -71,30 +79,31 @@ def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> It
             proven, doubtful = survey_processes.marked_roots(snapshot, job)
             roots = [each for each in proven + doubtful if each.name not in kinds.HELPER_NAMES]
             orphaned = not roots or any(_is_orphan(snapshot, each, True) for each in roots)
-            state = "live" if running else "orphaned" if orphaned else "lingering"
+            ended = State.ORPHANED if orphaned else State.LINGERING
+            state = State.LIVE if running else ended
             view = _view(snapshot, snapshot.with_descendants(running + roots), state, sizes)
             first = job.launches[0]
-            yield view._replace(id=job.id, command=view.command or [first.program], age=time.time() - first.time)
+            yield view._replace(id=job.global_id, command=view.command or [first.program], age=time.time() - first.time)
 
 
 def _is_rank(snapshot: ProcessSnapshot, process: Process) -> bool:
-    return survey_processes.examine(snapshot, process, adopted=True).role == "rank"
+    return survey_processes.examine(snapshot, process, adopted=True).role is Role.RANK
 
 
 def _is_orphan(snapshot: ProcessSnapshot, process: Process, adopted: bool) -> bool:
     return verdict.process(survey_processes.examine(snapshot, process, adopted=adopted), wrapped=True).remove
 
 
-def _view(snapshot: ProcessSnapshot, members: list[Process], state: str, sizes: dict[str, int]) -> JobView:
-    members = [each for each in members if each.name not in (kinds.WATCHER, kinds.WITNESS)]
+def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes: dict[str, int]) -> JobView:
+    members = [each for each in members if each.name not in (kinds.CLEANUP_DAEMON, kinds.SIGNAL_DETECTOR)]
     maps = {each.pid: processes.maps(each.pid) for each in members}
     daemons = [each for each in members if each.name in kinds.DAEMONS]
     others = [each for each in members if each not in daemons and not each.name.startswith(kinds.LAUNCHERS)]
-    places = {place.info.rank for each in others if (place := rank.locate(snapshot.environ(each.pid))).launcher}
-    singletons = [each for each in others if not each.is_fork and re.search(kinds.MPI_LIBRARY, maps[each.pid])]
+    places = {place.info.rank for each in others if (place := launchers.read_rank(snapshot.environ(each.pid))).launcher}
+    singletons = [each for each in others if not each.is_fork and re.search(mpi.LIBRARY_MAPPING, maps[each.pid])]
     mapped = {os.fsdecode(path) for text in maps.values() for path in re.findall(rb" (/dev/shm/\S+)\n", text)}
     starting = [each for each in members if b"/hwloc_gl" in maps[each.pid] or b"/libXNVCtrl" in maps[each.pid]]
-    started = any(re.search(rank.INITIALISED, maps[each.pid]) for each in others)
+    started = any(mpi.is_initialised(maps[each.pid]) for each in others)
     return JobView(
         id=None,
         pid=members[0].pid if members else None,

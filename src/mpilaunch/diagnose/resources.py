@@ -1,0 +1,52 @@
+"""What the parent notes while the job runs: how full its file systems get, and whether memory runs out."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+
+from mpilaunch.system import cgroups
+
+_FILL_RATE = 2**31  # bytes a second; a file system is looked at about as often as it could fill up
+
+
+class Space:
+    """The least free space that a directory had. A failed job frees its files as it exits."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.size = path, 0
+        self.least = self.last = self._free()
+
+    def _free(self) -> int:
+        with suppress(OSError):
+            found = os.statvfs(self.path)
+            self.size = found.f_blocks * found.f_frsize
+            if self.size:
+                has_inodes = found.f_favail or not found.f_files
+                return found.f_bavail * found.f_frsize if has_inodes else 0
+        return 2**62
+
+    def look(self) -> None:
+        self.last = self._free()
+        self.least = min(self.least, self.last)
+
+    @property
+    def ran_full(self) -> bool:
+        return self.least < min(self.size // 50, 2**24)
+
+
+class ResourceMonitor:
+    def __init__(self, paths: list[str]) -> None:
+        self.began, self._since = time.time(), time.monotonic()
+        self.spaces = [Space(path) for path in dict.fromkeys(paths)]
+        self.oom_kills = cgroups.oom_kills()
+        streams = ("/proc/self/fd/2", "/proc/self/fd/1")
+        self.outputs = {path: os.path.getsize(path) for path in streams if os.path.isfile(path)}
+
+    def look(self) -> float:
+        """Return how long the next look can wait."""
+        for space in self.spaces:
+            space.look()
+        shortest = 0.02 if time.monotonic() - self._since < 30 else 0.2
+        return min(2, max(shortest, min((space.last for space in self.spaces), default=2**62) / _FILL_RATE))

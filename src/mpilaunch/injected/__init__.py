@@ -1,0 +1,1 @@
+"""Files that the job's own Python or shell runs. They import nothing of mpilaunch."""

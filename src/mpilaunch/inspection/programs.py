@@ -1,0 +1,102 @@
+"""What each program of a command is, and which MPI it uses. None of them is ever run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+
+from mpilaunch.inspection import imports, library
+from mpilaunch.inspection.command import is_python
+from mpilaunch.integrations import launchers
+from mpilaunch.model.command import Command, Program
+from mpilaunch.model.enums import MpiUse, Position
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.profile import Profile
+from mpilaunch.model.program import InspectedProgram
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import files
+
+_PATH_FLAGS = "IEsSP"  # the interpreter's flags that change which mpi4py it finds
+_LINK_TABLE_BYTES = 2**18
+
+
+def gather(facts: Facts, profile: Profile, environ: Mapping[str, str], cache: Cache) -> tuple[InspectedProgram, ...]:
+    """A subprocess is started only for a program that may use MPI, and its answer is cached."""
+    command, launcher, timeout = facts.command, launchers.of(facts), profile["verify.timeout"]
+    insists = bool(facts.expect) or profile["verify.mode"] == "always"
+    # Under an mpirun, MPI is simply tried. In a rank or under a scheduler's launcher, its library has to tell.
+    is_paired = launcher.starts_mpi if facts.is_rank else command.is_remote and launcher.wraps_ranks
+    is_local = facts.stays_here and (launcher.is_mpirun or not command.launcher)
+    found = []
+    for program in command.programs:
+        given = {**environ, **command.added_variables(program)}
+        each = _identify(command, program, given, cache)
+        if each.binary and (each.use is not MpiUse.UNUSED or facts.position is not Position.SINGLETON or insists):
+            libmpi = library.linked(each.binary, given, cache, timeout)
+            each = each._replace(libmpi=libmpi, use=MpiUse.CERTAIN if libmpi else MpiUse.UNUSED)
+        is_wanted = is_paired or (is_local and each.use is MpiUse.CERTAIN)
+        if is_wanted and each.can_be_tried and (insists or each.use is not MpiUse.UNUSED):
+            each = each._replace(library=library.of(command, each, given, cache, timeout))
+        found.append(each)
+    return tuple(found)
+
+
+def _identify(command: Command, program: Program, environ: Mapping[str, str], cache: Cache) -> InspectedProgram:
+    argv = program.argv
+    if program.hidden or not argv:
+        return InspectedProgram(program, evidence=program.hidden or "the launcher is given no program")
+    if command.container or command.submits:
+        return InspectedProgram(program, evidence=f"{argv[0]} runs the program somewhere else")
+    if words := launchers.get(command.launcher).python_words(command, program, environ):
+        return _python(program, "python", words, environ, cache)
+    if is_python(argv[0]):
+        return _python(program, argv[0], argv[1:], environ, cache)
+    if program.selectors or (command.launcher and command.head.selectors):
+        # A script is the same file inside that environment, unless it has uv make one of its own.
+        if argv[0].endswith(".py") and b"# /// script" not in files.head(argv[0], 4096):
+            return _python(program, "python", argv, environ, cache)
+        return InspectedProgram(program, evidence=f"{argv[0]} is looked up in another environment")
+    path = files.which(argv[0], environ) or (files.which(f"./{argv[0]}", environ) if command.launcher else "")
+    start = files.head(path, _LINK_TABLE_BYTES)
+    if start.startswith(b"\x7fELF"):
+        # This is a hint only; the loader is asked when it matters.
+        return InspectedProgram(program, binary=path, use=MpiUse.POSSIBLE if b"libmpi" in start else MpiUse.UNUSED)
+    line = files.shebang(path)
+    while line and (os.path.basename(line[0]) == "env" or line[0] == "-S"):
+        line.pop(0)
+    if line and is_python(line[0]):
+        return _python(program, line[0], (*line[1:], path), environ, cache)
+    return InspectedProgram(program, evidence=f"{argv[0]} is {'a script' if start else 'no program that can be read'}")
+
+
+def _python(
+    program: Program, interpreter: str, words: Sequence[str], environ: Mapping[str, str], cache: Cache
+) -> InspectedProgram:
+    flags, mode, operand = _python_arguments(words)
+    paths = [path for path in environ.get("PYTHONPATH", "").split(":") if path]
+    if not operand:
+        use = imports.Use()
+    elif mode == "m":
+        use = imports.of_module(operand, [".", *paths], cache)
+    elif mode == "c":
+        use = imports.of_code(operand, [".", *paths], cache)
+    else:
+        use = imports.of_script(operand, [os.path.dirname(files.real_path(operand)), *paths], cache)
+    return InspectedProgram(program, (interpreter, *flags), "", use.level, use.evidence, use.has_other_transport)
+
+
+def _python_arguments(words: Sequence[str]) -> tuple[list[str], str, str]:
+    """The flags that bear on imports; "c", "m" or nothing; and the code, the module or the script."""
+    rest, flags = list(words), []
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        word = rest.pop(0)
+        letters = "" if word.startswith("--") else word[1:]
+        for at, letter in enumerate(letters, 1):
+            if letter in _PATH_FLAGS:
+                flags.append(f"-{letter}")
+            elif letter in "cmWX":
+                value = letters[at:] or (rest.pop(0) if rest else "")
+                if letter in "cm":
+                    return flags, letter, value
+                break
+    return flags, "", rest[0] if rest and rest[0] != "-" else ""

@@ -1,0 +1,97 @@
+"""The registry of launchers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from mpilaunch.integrations.launchers import (
+    accelerate,
+    deepspeed,
+    flux,
+    horovod,
+    hydra,
+    jsrun,
+    mpiexec,
+    mvapich,
+    open_mpi,
+    pals,
+    pmi,
+    srun,
+    torchrun,
+)
+from mpilaunch.integrations.launchers.base import Launcher
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.model.command import Command, Program
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.rank import Rank
+
+# A process has the variables of every launcher above it, and counts as a rank of the first one here.
+# So the innermost come first: torchrun runs under srun, and mpirun starts its daemons through srun.
+ALL: tuple[Launcher, ...] = (
+    torchrun.Torchrun(),
+    deepspeed.DeepSpeed(),
+    accelerate.Accelerate(),
+    open_mpi.OpenMpiRanks(),
+    open_mpi.Orte(),
+    open_mpi.Prte(),
+    open_mpi.Prun(),
+    mvapich.Mvapich(),
+    horovod.Horovodrun(),
+    hydra.Hydra(),
+    mpiexec.Mpiexec(),
+    pals.Pals(),
+    jsrun.Jsrun(),
+    flux.FluxRun(),
+    srun.Srun(),
+    pmi.Pmi(),
+    pmi.Pmix(),
+)
+_BY_NAME = {each.name: each for each in ALL}
+_NONE = Launcher()
+
+COMMANDS = tuple(dict.fromkeys(command for each in ALL for command in each.commands))
+PROCESS_NAMES = tuple(name for each in ALL for name in each.process_names)
+DAEMON_NAMES = tuple(name for each in ALL for name in each.daemon_names)
+RANK_IDENTITY = pmi.RANK_IDENTITY
+
+
+def get(name: str) -> Launcher:
+    """Without a name, one that claims nothing and changes nothing."""
+    return _BY_NAME.get(name, _NONE)
+
+
+def of(facts: Facts) -> Launcher:
+    """The one that the job's MPI will meet: the command, or else the one that started this rank."""
+    return get(facts.command.launcher or facts.rank.launcher)
+
+
+def behind(command: str, path: str, machine: Machine) -> Launcher:
+    """The launcher that a command stands for. Where several share it, its file tells; the path may be empty."""
+    candidates = [each for each in ALL if command in each.commands]
+    if len(candidates) > 1 and path:
+        directory, name = os.path.split(machine.real_path(path))
+        named = [each for each in candidates if each.real_name and each.real_name in name]
+        beside = [each for each in candidates if each.companion and machine.exists(f"{directory}/{each.companion}")]
+        if named or len(beside) == 1:
+            return (named or beside)[0]
+    return next((each for each in candidates if not each.companion), candidates[0])
+
+
+def alone(command: Command, program: Program, environ: Mapping[str, str]) -> list[str]:
+    """The words that start one of a command's programs without its launcher."""
+    arguments = get(command.launcher).python_words(command, program, environ)
+    return ["python", *arguments] if arguments else command.words_of(program)
+
+
+def read_rank(environ: Mapping[str, str]) -> Rank:
+    """What the variables alone say. Any child of a rank has them too."""
+    for launcher in ALL:
+        if info := launcher.read_rank(environ):
+            return Rank(launcher.name, info, pmi.protocols(environ))
+    return Rank()
+
+
+def is_identity(variable: str) -> bool:
+    """Whether it tells a process which rank of which job it is."""
+    return any(variable in each.identity_variables or variable.startswith(each.identity_prefixes) for each in ALL)

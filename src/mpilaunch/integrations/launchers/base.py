@@ -1,0 +1,237 @@
+"""The interface of a launcher. Lists of options are names without dashes, separated by white space.
+
+The defaults claim as little as possible, so a new launcher needs only its name, its commands and its syntax.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from mpilaunch.integrations.machine import Machine, is_this_host
+from mpilaunch.integrations.mpi.base import Starter
+from mpilaunch.integrations.syntax import Syntax
+from mpilaunch.model.command import Command, Option, Program, Variables
+from mpilaunch.model.enums import Hint, Reach
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.leftovers import Segment
+from mpilaunch.model.machine import Node
+from mpilaunch.model.plan import Draft
+from mpilaunch.model.program import Library, Plugins
+from mpilaunch.model.rank import Ancestor, Rank, RankInfo
+from mpilaunch.text import whole_number
+
+
+class RankVariables(NamedTuple):
+    sign: str  # tells this launcher's ranks from others'
+    rank: str
+    size: str = ""
+    local_rank: str = ""
+    local_size: str = ""
+
+    @classmethod
+    def beginning(cls, prefix: str) -> RankVariables:
+        return cls(*(prefix + name for name in ("RANK", "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
+
+
+class Forwarding(NamedTuple):
+    """What it takes to start mpilaunch in front of a launcher's daemons."""
+
+    payload: str  # the argument of --forwarded
+    reason: str
+    origin: str
+    dropped: list[Option]  # the launcher adds those of its options that must leave the command line
+
+
+class TrialLaunch(NamedTuple):
+    """How a launcher starts a trial in place of the job."""
+
+    options: list[str]
+    ranks: int  # 0 if the launcher decides
+    has_all_options: bool = True  # none that may matter was left out
+
+
+class Mismatch(NamedTuple):
+    rule: str
+    message: str
+    evidence: tuple[str, ...]
+    fix: str
+
+
+class Launcher:
+    name = ""  # in facts and recorded cases
+    title = ""  # in messages
+
+    # Its command line
+    commands: tuple[str, ...] = ()  # such as "srun", "flux run", or a module for `python -m`
+    syntax = Syntax()
+    size_options = ""
+    host_options = ""  # name other hosts, or may lead to them
+    remote_options = ""  # say how other hosts are reached
+    program_file_options = ""  # list the programs in a file
+    own_lookup_options = ""  # have it look up, copy or wrap the program in a way of its own
+    separates_programs = False  # it takes several programs, with `:` between them
+    runs_python = False  # its program is a script for its own interpreter
+    # Where several launchers share a command, they are told apart by their files.
+    real_name = ""  # a part of its executable's real name
+    companion = ""  # a program that is installed beside it
+
+    # What it does
+    starts_mpi = True  # false for a training launcher, which also chooses threads and devices itself
+    may_start_mpirun = False  # it starts no MPI, but a setting can have it start an mpirun
+    is_remote = False  # it hands the job to a scheduler or a server
+    is_mpirun = False  # it starts the ranks itself, so MPI's start-up can be tried here
+    wraps_ranks = False  # mpilaunch can be put in front of its programs
+    own_starter: Starter | None = None
+    gives_session_directories = False  # its daemons make one on each node
+    hint_words: Mapping[Hint, tuple[str, ...]] = {}
+    variable_prefixes: tuple[str, ...] = ()  # of the variables that tune it
+    one_launch_variables: tuple[str, ...] = ()  # the endings of variables that hold for no inner launch
+
+    # Its ranks
+    rank_variables: RankVariables | None = None
+    identity_signs: tuple[str, ...] = ()  # with one of these set, a process has inherited a rank's identity
+    identity_variables: tuple[str, ...] = ()  # they make up that identity; tuning variables are not among them
+    identity_prefixes: tuple[str, ...] = ()
+    task_variables: tuple[str, ...] = ()  # they make a singleton look like one of its tasks
+    job_variables: tuple[str, ...] = ()  # together they are the same for all ranks of a job
+    node_variables: tuple[str, ...] = ()  # and with these, for those on one node
+    rank_parents: tuple[str, ...] = ()  # its processes that stand in for a job id, where the variables are not enough
+    ranks_need_exec = False  # a process between it and a rank can change the status that it reports
+    ranks_lead_sessions = True  # else each leads only a process group
+    ranks_share_stderr = False  # else each writes to a pipe
+    leaves_orphans = True  # its ranks may outlive it
+    kills_ranks_on_term = False  # it gives them no time to save their work
+
+    # Its processes
+    process_names: tuple[str, ...] = ()  # how their names begin
+    daemon_names: tuple[str, ...] = ()
+    inner_daemon = ""  # runs below another daemon, and survives when that one is killed
+    carries_daemons = False  # other launchers start their daemons through it
+    death_pipe_options: tuple[str, ...] = ()  # a daemon's option whose value is a pipe from its owner
+    link_arguments: tuple[str, ...] = ()  # a daemon with one of these has a connection to its launcher
+    local_daemon_variables: tuple[str, ...] = ()  # a daemon with one of these is the launcher's own child
+    segments: tuple[Segment, ...] = ()
+
+    # Reading its command line
+
+    def exported(self, options: Sequence[Option]) -> Variables:
+        """The variables that its options give the ranks."""
+        return ()
+
+    def starts_container(self, command: Command) -> bool:
+        return False
+
+    def python_words(self, command: Command, program: Program, environ: Mapping[str, str]) -> tuple[str, ...] | None:
+        """The arguments for its own interpreter; None if the program is a command."""
+        if not self.runs_python or command.option("no-python"):
+            return None
+        return ("-m", *program.argv) if command.option("m", "module") else program.argv
+
+    def size(self, command: Command, environ: Mapping[str, str]) -> int | None:
+        return command.ranks
+
+    def local_size(self, facts: Facts, environ: Mapping[str, str]) -> int | None:
+        return facts.size if facts.stays_here else None
+
+    def reach(self, facts: Facts, machine: Machine) -> Reach:
+        """HERE takes proof: a launcher that says so must know every place that it takes hosts from."""
+        if self.is_remote:
+            return Reach.HERE if facts.allocation.id and not facts.has_other_nodes else Reach.OTHER_NODES
+        return Reach.OTHER_NODES if self.names_other_hosts(facts.command, machine.hostname) else Reach.UNKNOWN
+
+    def names_other_hosts(self, command: Command, hostname: str) -> bool:
+        values = ("".join(option.values) for option in command.options if option.name in self.host_options.split())
+        return not all(is_this_host(host, hostname) for value in values for host in value.split(","))
+
+    def offers_other_nodes(self, environ: Mapping[str, str]) -> bool:
+        """Whether these variables would give it other hosts, if a script started it later."""
+        return False
+
+    # Reading a rank
+
+    def read_rank(self, environ: Mapping[str, str]) -> RankInfo | None:
+        if not self.rank_variables or self.rank_variables.sign not in environ:
+            return None
+        rank, size, local_rank, local_size = (whole_number(environ.get(name)) for name in self.rank_variables[1:])
+        return None if rank is None else RankInfo(rank, size, local_rank, local_size)
+
+    def stale_rank(self, environ: Mapping[str, str], rank: Rank, ancestors: Sequence[Ancestor]) -> Rank | None:
+        """If its variables are here, but were only inherited: a Rank that says why."""
+        return None
+
+    def job_key(self, environ: Mapping[str, str], parent: Ancestor | None) -> list[str]:
+        """What all ranks of one job have in common, on all nodes. The parent is the nearest of `rank_parents`."""
+        return [environ.get(name, "") for name in self.job_variables]
+
+    # Inspecting
+
+    def plugins(self, command: Command, machine: Machine) -> Plugins:
+        return Plugins()
+
+    def needs_host_address(self, facts: Facts) -> bool:
+        """Whether it looks up this host's name."""
+        return False
+
+    def inspect_node(self, facts: Facts, node: Node, machine: Machine) -> Node:
+        return node
+
+    # Judging. It is asked as the command, and also from inside one of its ranks.
+
+    def starter(self, facts: Facts, environ: Mapping[str, str]) -> Starter | None:
+        return self.own_starter
+
+    def mismatch(self, facts: Facts, library: Library, environ: Mapping[str, str], relaunch: str) -> Mismatch:
+        """Say that the library cannot reach it. `relaunch` is the fix that uses the library's own launcher."""
+        seen = [f"{self.title} started this process"] if facts.is_rank else []
+        message = "the launcher and the program's MPI library cannot talk to each other"
+        return Mismatch("launcher-mismatch", message, (f"it loads {library.label}", *seen), relaunch)
+
+    def check(self, facts: Facts, node: Node, environ: Mapping[str, str]) -> Iterator[Finding]:
+        yield from ()
+
+    def is_given_address(self, command: Command, environ: Mapping[str, str]) -> bool:
+        """Whether the user has told it how other nodes reach this one."""
+        return False
+
+    def trial(self, facts: Facts, *, everywhere: bool) -> TrialLaunch | None:
+        """None if it cannot be tried. Unless everywhere, the trial must stay on this node."""
+        return None
+
+    def leads_off_node(self, variable: str) -> bool:
+        """Whether a trial that must stay on this node has to do without the variable."""
+        return False
+
+    # Planning
+
+    def repair(self, plan: Draft, facts: Facts) -> None:
+        """Make changes without which the job could not start."""
+
+    def places_ranks(self, plan: Draft, facts: Facts) -> bool:
+        """Whether the user has told it where ranks go, or what they are bound to."""
+        return False
+
+    def binds_to_one_core(self, ranks: int) -> bool:
+        """Whether it does so by default."""
+        return False
+
+    def unbind(self, plan: Draft, facts: Facts, reason: str, origin: str) -> None:
+        pass
+
+    def wrap_daemons(self, plan: Draft, facts: Facts, forwarding: Forwarding) -> bool:
+        """Start mpilaunch in front of its daemons. Return whether their ranks will get the profile that way."""
+        return False
+
+    def lookup_obstacle(self, command: Command, environ: Mapping[str, str]) -> str:
+        """What has it start the program in a way of its own, so that nothing may be put in front."""
+        option = command.option(*self.own_lookup_options.split(), *self.program_file_options.split())
+        return option.words[0] if option else ""
+
+    def options_for_wrapped(self, command: Command, program: Program, environ: Mapping[str, str]) -> list[str]:
+        """Options that keep it from noticing that its program is now a wrapper."""
+        return []
+
+    def without_parameters(self, daemon_argv: Sequence[str], values: Sequence[str]) -> list[str]:
+        """Its daemon's command line, without the forwarded parameters that have one of these values."""
+        return list(daemon_argv)

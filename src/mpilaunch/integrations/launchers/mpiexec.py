@@ -1,0 +1,49 @@
+"""An mpirun or mpiexec of unknown make: Cray's PALS, a site's script, or one that `uv run` looks up.
+
+Its command line is read as far as all known ones agree. It is never rewritten, nor known to stay on this node.
+"""
+
+from __future__ import annotations
+
+from mpilaunch.integrations.launchers.hydra import Hydra
+from mpilaunch.integrations.launchers.mpirun import Mpirun
+from mpilaunch.integrations.launchers.open_mpi import Orte, Prte
+from mpilaunch.integrations.syntax import Style, Syntax
+
+_KNOWN = (Orte, Prte, Hydra)
+# Cray PALS, as far as sites' guides show it. The MPI standard gives -soft a value, and Open MPI 5 does not.
+_OTHERS = Syntax(values="n d ppn depth cpu-bind soft")
+
+
+def _agreed(*syntaxes: Syntax) -> Syntax:
+    """The options that take the same number of words in every one of these that has them."""
+    switches = {name for each in syntaxes for name in f"{each.switches} {each.optional}".split()}
+    values = {name for each in syntaxes for name in each.values.split()}
+    pairs = {name for each in syntaxes for name in each.pairs.split()}
+    unreadable = {name for each in syntaxes for name in each.unreadable.split()}
+    unreadable |= (switches & values) | (switches & pairs) | (values & pairs)
+    return Syntax(
+        switches=" ".join(switches - unreadable),
+        values=" ".join(values - unreadable),
+        pairs=" ".join(pairs - unreadable),
+        unreadable=" ".join(unreadable),
+        style=Style(any_dashes=True, assignments=True),
+    )
+
+
+class Mpiexec(Mpirun):
+    name = "mpiexec"
+    title = "mpiexec"
+    commands = ("mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.openmpi")
+    syntax = _agreed(*(each.syntax for each in _KNOWN), _OTHERS)
+    size_options = "n np c"
+    host_options = " ".join(each.host_options for each in _KNOWN)
+    program_file_options = " ".join(each.program_file_options for each in _KNOWN)
+    export_options = " ".join(each.export_options for each in _KNOWN)
+    start_up_options = " ".join(each.start_up_options for each in _KNOWN)
+    remote_options = " ".join(each.remote_options for each in _KNOWN)
+    binding_options = " ".join(each.binding_options for each in _KNOWN)
+    harmless_options = " ".join(each.harmless_options for each in _KNOWN)
+
+    def leads_off_node(self, variable: str) -> bool:
+        return any(each().leads_off_node(variable) for each in _KNOWN)

@@ -1,0 +1,48 @@
+"""What all launchers called mpirun or mpiexec have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from mpilaunch.integrations.launchers.base import Launcher, TrialLaunch
+from mpilaunch.model.command import Option, Variables
+from mpilaunch.model.enums import Hint
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Draft
+
+
+class Mpirun(Launcher):
+    is_mpirun = True
+    separates_programs = True
+    process_names: tuple[str, ...] = ("mpirun", "mpiexec")
+    hint_words: Mapping[Hint, tuple[str, ...]] = {Hint.OTHER_NODES: ("-host", " -H ", "machinefile")}
+
+    export_options = ""  # give the ranks a variable
+    binding_options = ""
+    start_up_options = ""  # bear on whether start-up works, so a trial keeps them
+    harmless_options = ""  # only place ranks or direct their output, so a trial can do without them
+
+    def exported(self, options: Sequence[Option]) -> Variables:
+        pairs = ("=".join(each.values).partition("=") for each in options if each.name in self.export_options.split())
+        return tuple((name, value) for name, equals, value in pairs if name and equals)
+
+    def places_ranks(self, plan: Draft, facts: Facts) -> bool:
+        return bool(facts.command.option(*self.binding_options.split()))
+
+    def trial(self, facts: Facts, *, everywhere: bool) -> TrialLaunch:
+        """Two ranks. Any option that is left out and is not known to be harmless is owned up to."""
+        words: list[str] = []
+        has_all_options = True
+        for option in facts.command.options:
+            if self.is_about_other_hosts(option):
+                if everywhere:
+                    words += option.words
+            elif option.name in self.start_up_options.split():
+                words += option.words
+            elif option.name not in f"{self.size_options} {self.binding_options} {self.harmless_options}".split():
+                has_all_options = False
+        ranks = 1 if facts.size == 1 else 2
+        return TrialLaunch([*words, "-n", str(ranks)], ranks, has_all_options)
+
+    def is_about_other_hosts(self, option: Option) -> bool:
+        return option.name in f"{self.host_options} {self.remote_options}".split()

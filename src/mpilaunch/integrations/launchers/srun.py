@@ -1,0 +1,182 @@
+"""Slurm's srun."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from mpilaunch.integrations import mpi
+from mpilaunch.integrations.launchers.base import Launcher, Mismatch, RankVariables, TrialLaunch
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.integrations.mpi.base import Starter
+from mpilaunch.integrations.mpi.open_mpi import OpenMpi
+from mpilaunch.integrations.schedulers import slurm
+from mpilaunch.integrations.syntax import Syntax, occupied
+from mpilaunch.model.command import Command, Program
+from mpilaunch.model.enums import Hint, MpiUse, WireProtocol
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.plan import Draft
+from mpilaunch.model.program import Library, Plugins
+from mpilaunch.model.rank import Ancestor, Rank, RankInfo
+from mpilaunch.text import whole_number
+
+# Slurm 22.05 to 26.05 and the development branch, with the container options of the pyxis plugin.
+# A site's other SPANK plugins add options that are unknown here.
+SRUN = Syntax(
+    switches="""E H O Q V X Z h l s u v async consolidate-segments contiguous debugger-test disable-status exact help
+        hold interactive label multi-prog no-allocate overcommit oversubscribe parsable preserve-env quiet
+        quit-on-interrupt reboot spread-job spread-segments stepmgr test-only unbuffered usage use-min-nodes verbose
+        version wait-for-children whole container-mount-home no-container-mount-home container-remap-root
+        no-container-remap-root container-entrypoint no-container-entrypoint container-entrypoint-log
+        container-writable container-readonly""",
+    values="""A B C D F G J L M N S T W b c d e i m n o p q r t w x accel-bind account acctg-freq autocomplete bb bbf
+        bcast-exclude begin chdir cluster cluster-constraint clusters comment constraint container container-id
+        container-type context core-spec cores-per-socket cpu-bind cpu-freq cpus-per-gpu cpus-per-task deadline
+        delay-boot dependency distribution epilog error exclude export extra extra-node-info gid gpu-bind gpu-freq
+        gpus gpus-per-node gpus-per-socket gpus-per-task gres gres-flags het-group hint ignore-signals input job-name
+        jobid licenses mail-type mail-user mcs-label mem mem-bind mem-per-cpu mem-per-gpu mem-update mincpus mpi
+        msg-timeout network nodefile nodelist nodes ntasks ntasks-per-core ntasks-per-gpu ntasks-per-node
+        ntasks-per-socket ntasks-per-tres open-mode output pack-group partition power prefer priority profile prolog
+        qos relative reservation resources runtime segment signal slurmd-debug sockets-per-node switches task-epilog
+        task-prolog tasks-per-node thread-spec threads threads-per-core time time-min tmp treewidth tres-bind
+        tres-per-task uid wait wckey container-image container-mounts container-workdir container-name container-save
+        container-env container-unshare""",
+    optional="""I K k bcast compress exclusive external-launcher immediate kill-on-bad-exit nice no-kill oom-kill-step
+        overlap propagate pty resv-ports send-libs x11""",
+)
+
+_PLUGIN_VARIABLE = "SLURM_MPI_TYPE"
+_PLUGINS = {"none": Starter.NONE, "openmpi": Starter.NONE, "pmi2": Starter.PMI2, "pmix": Starter.PMIX}
+_PLUGINS_BY_PROTOCOLS = {(): Starter.NONE, (WireProtocol.PMI,): Starter.PMI2, (WireProtocol.PMIX,): Starter.PMIX}
+_NARROWING_OPTIONS = """N nodes w nodelist F nodefile multi-prog ntasks-per-node tasks-per-node ntasks-per-core
+    ntasks-per-socket ntasks-per-gpu ntasks-per-tres jobid het-group pack-group"""
+_UNTRIED_OPTIONS = "o output e error i input pty l label J job-name"
+_LAST_REAL_STEP = 0xFFFFFFF0  # a batch script and salloc's shell have higher numbers
+
+
+class Srun(Launcher):
+    name = title = "srun"
+    commands = process_names = ("srun",)
+    syntax = SRUN
+    size_options = "n ntasks"
+    program_file_options = "multi-prog"
+    own_lookup_options = "bcast send-libs container container-id container-type runtime container-image container-name"
+    separates_programs = True
+    is_remote = True
+    wraps_ranks = True
+    carries_daemons = True
+    hint_words: Mapping[Hint, tuple[str, ...]] = {Hint.OTHER_NODES: ("srun",)}
+
+    rank_variables = RankVariables("SLURM_STEP_ID", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+    task_variables = ("SLURM_STEP_ID", "SLURM_STEPID")
+    job_variables = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+    node_variables = ("SLURMD_NODENAME",)
+    leaves_orphans = False  # Slurm ends a step's tasks
+
+    def starts_container(self, command: Command) -> bool:
+        return any(option.name.startswith("container") for option in command.options)
+
+    def size(self, command: Command, environ: Mapping[str, str]) -> int | None:
+        if command.ranks or command.option(*_NARROWING_OPTIONS.split()) or len(command.programs) > 1:
+            return command.ranks
+        return whole_number(environ.get("SLURM_NTASKS"))
+
+    def read_rank(self, environ: Mapping[str, str]) -> RankInfo | None:
+        info, step = super().read_rank(environ), whole_number(environ.get("SLURM_STEP_ID"))
+        if not info or step is None or step > _LAST_REAL_STEP:
+            return None
+        size = info.size or whole_number(environ.get("SLURM_NTASKS"))
+        return info._replace(size=size, local_size=_tasks_on_node(environ))
+
+    def stale_rank(self, environ: Mapping[str, str], rank: Rank, ancestors: Sequence[Ancestor]) -> Rank | None:
+        if not rank.launcher and "SLURM_STEP_ID" in environ:
+            return Rank(stale="singleton-in-slurm-step", evidence="this is not a task of an srun")
+        # SLURM_PTY_PORT is not enough: real tasks inherit it from the shell that ran their srun.
+        may_be_shell = rank.launcher == self.name and "SLURM_PTY_PORT" in environ and not rank.info.rank
+        if may_be_shell and ancestors and ancestors[0].has_terminal and ancestors[0].name != slurm.Slurm.task_parent:
+            return Rank(stale="singleton-in-slurm-step", evidence="this was started from an srun --pty shell")
+        return None
+
+    def plugins(self, command: Command, machine: Machine) -> Plugins:
+        srun = os.path.abspath(machine.which(command.head.argv[0]))
+        path = slurm.configuration(srun, machine)
+        listing = machine.output([srun, "--mpi=list"], depends_on=[srun, path])
+        default = slurm.setting(path, "MpiDefault", machine).rpartition("/")[2].lower() or "none"
+        return Plugins(
+            chosen=command.value("mpi") or machine.environ.get(_PLUGIN_VARIABLE, ""),
+            default=default if path else "",
+            offered=tuple(re.findall(r"^(?:srun:)?\s+(\w+)$", listing, re.MULTILINE)),
+        )
+
+    def starter(self, facts: Facts, environ: Mapping[str, str]) -> Starter | None:
+        if facts.is_rank:
+            is_crays = "PMI_CONTROL_PORT" in environ
+            return None if is_crays else _PLUGINS_BY_PROTOCOLS.get(facts.rank.protocols)
+        plugin = facts.plugins.chosen or environ.get(_PLUGIN_VARIABLE) or facts.plugins.default
+        return _PLUGINS.get(plugin.partition("_v")[0])
+
+    def mismatch(self, facts: Facts, library: Library, environ: Mapping[str, str], relaunch: str) -> Mismatch:
+        wanted, command = _plugin_for(library), facts.command
+        if facts.is_rank:
+            words = ["srun", f"--mpi={wanted}", "-n", str(facts.size or 2), "mpilaunch", *command.argv]
+            fix = f"run: {shlex.join(words)}"
+        elif wanted in facts.plugins.offered:
+            words, option = list(command.argv), command.option("mpi")
+            after_name = len(words) - len(command.head.argv) + 1
+            place = occupied(option, command.options) if option else range(after_name, after_name)
+            words[place.start : place.stop] = [f"--mpi={wanted}"]
+            fix = f"run: {shlex.join(['mpilaunch', *words])}"
+        else:
+            fix = f"this srun has no {wanted} plugin; in an allocation, {relaunch}"
+        plugin = self.starter(facts, environ)
+        message = f"with srun's '{plugin}' plugin, this program's MPI would abort or run as singletons"
+        return Mismatch("srun-pmi-mismatch", message, (f"it loads {library.label}, which needs {wanted}",), fix)
+
+    def trial(self, facts: Facts, *, everywhere: bool) -> TrialLaunch | None:
+        if not everywhere or len(facts.programs) > 1:
+            return None
+        kept = [option for option in facts.command.options if option.name not in _UNTRIED_OPTIONS.split()]
+        return TrialLaunch([word for option in kept for word in option.words], facts.size or 0)
+
+    def repair(self, plan: Draft, facts: Facts) -> None:
+        used = [
+            each.library for each in facts.programs if each.library and (each.use is MpiUse.CERTAIN or facts.expect)
+        ]
+        # Where the site's default is unknown, naming the right plugin does no harm.
+        is_unset = not facts.is_rank and not (facts.plugins.chosen or facts.plugins.default)
+        starter = Starter.NONE if is_unset else self.starter(facts, plan.environ)
+        cut_off = [library for library in used if mpi.works(library, starter, plan.environ) is False]
+        if facts.is_rank:
+            if facts.size == 1 and any(library.vendor == OpenMpi.name for library in cut_off):
+                for name in self.task_variables:
+                    plan.set(name, None, "a single task is a singleton", "singleton-in-slurm-step")
+            return
+        wanted = {_plugin_for(library) for library in cut_off}
+        if not facts.plugins.chosen and cut_off == used and len(wanted) == 1 and wanted <= set(facts.plugins.offered):
+            plan.set(_PLUGIN_VARIABLE, wanted.pop(), f"{used[0].label} needs it", "srun-pmi-mismatch", local=True)
+
+    def lookup_obstacle(self, command: Command, environ: Mapping[str, str]) -> str:
+        variables = [name for name in ("SLURM_BCAST", "SRUN_CONTAINER", "SRUN_MULTI_PROG") if name in environ]
+        return super().lookup_obstacle(command, environ) or "".join(variables[:1])
+
+    def options_for_wrapped(self, command: Command, program: Program, environ: Mapping[str, str]) -> list[str]:
+        """Slurm names a new job after its program, which would now be bash."""
+        if command.option("J", "job-name") or "SLURM_JOB_NAME" in environ:
+            return []
+        return [f"--job-name={os.path.basename(command.argv[program.at])}"]
+
+
+def _plugin_for(library: Library) -> str:
+    return str(mpi.get(library.vendor).starters[0])
+
+
+def _tasks_on_node(environ: Mapping[str, str]) -> int | None:
+    """Slurm writes "2(x3),1" for two tasks on each of three nodes and one on a fourth."""
+    node = whole_number(environ.get("SLURM_NODEID")) or 0
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
+        node -= int(nodes or 1)
+        if node < 0:
+            return int(tasks)
+    return None

@@ -1,0 +1,104 @@
+"""The interface of an MPI library.
+
+Which library a job will load is often unknown, so most policies are offered to every library. Each
+sets only variables that the others ignore.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.model.command import Command
+from mpilaunch.model.enums import Hint, Word
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.leftovers import Segment, Sessions
+from mpilaunch.model.machine import Node
+from mpilaunch.model.plan import Draft
+from mpilaunch.model.profile import Profile
+from mpilaunch.model.program import Library, Parameter
+
+
+class Starter(Word):
+    """What MPI_Init has to talk to. The first three are also the names of srun's plugins."""
+
+    NONE = "none"
+    PMI2 = "pmi2"
+    PMIX = "pmix"
+    OPEN_MPI = "openmpi"
+    HYDRA = "hydra"
+
+
+class MpiLibrary:
+    name = ""
+    version_pattern = ""  # matches the start of MPI_Get_library_version; its group is the major version
+    launcher_names: tuple[str, ...] = ("mpirun.mpich", "mpiexec")  # its own launcher, beside it; the best first
+    info_command = ""  # a program beside that launcher which links the library
+    starters: tuple[Starter, ...] = ()  # those that a plain build works with, the best plugin first
+    variable_prefixes: tuple[str, ...] = ()  # of the variables that tune it
+    one_launch_variables: tuple[str, ...] = ()  # the endings of variables that hold for no inner launch
+    hint_words: Mapping[Hint, tuple[str, ...]] = {}
+    parameter_pattern = ""  # finds the names of parameters in a script, as its one group
+    needs_home = False
+    singleton_kills_group = False  # after it has started a launcher, MPI_Abort kills its whole process group
+    lost_message_sign = ""  # in its output when it has lost its own error message, so that another try may tell more
+    initialised_mappings: tuple[bytes, ...] = ()  # how the names of files begin that MPI_Init maps
+    segments: tuple[Segment, ...] = ()
+    sessions: Sessions | None = None
+
+    # Inspection
+
+    def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:
+        """Whether it was built with nothing beyond its usual ways of reaching a launcher."""
+        return True
+
+    def own_parameter_file(self, library: Library, machine: Machine) -> str:
+        return ""
+
+    def parameter_files(self, command: Command, libraries: Sequence[Library], machine: Machine) -> list[str]:
+        """The files that it will read its settings from."""
+        return []
+
+    def parameters(self, command: Command, libraries: Sequence[Library], machine: Machine) -> dict[str, Parameter]:
+        """The settings that the user or the site has made, by any means."""
+        return {}
+
+    def inspect_node(self, node: Node, machine: Machine) -> Node:
+        return node
+
+    # Judging
+
+    def works_with(self, library: Library, starter: Starter, environ: Mapping[str, str]) -> bool | None:
+        """None means that only trying would tell."""
+        return starter in self.starters if library.plain else None
+
+    def check(self, facts: Facts, node: Node) -> Iterator[Finding]:
+        yield from ()
+
+    def has_chosen_transports(self, plan: Draft, facts: Facts) -> bool:
+        return False
+
+    def accepts_session_directory(self, plan: Draft, facts: Facts) -> bool:
+        """Whether it uses a session directory, and the user has not said where."""
+        return False
+
+    # Planning
+
+    def apply_profile(self, plan: Draft, facts: Facts, profile: Profile) -> None:
+        """Carry out the profile's keys that are about this library. They must hold on any node."""
+
+    def repair(self, plan: Draft, facts: Facts) -> None:
+        """Make changes without which it could not start here."""
+
+    def use_session_directory(self, plan: Draft, facts: Facts, path: str, origin: str) -> None:
+        pass
+
+    def move_segments(self, plan: Draft, facts: Facts, path: str, reason: str, origin: str) -> None:
+        pass
+
+    def disable_single_copy(self, plan: Draft, facts: Facts, reason: str) -> None:
+        """Keep ranks from reading each other's memory, which this node forbids."""
+
+    def skip_fabrics(self, plan: Draft, facts: Facts, library: Library, reason: str, origin: str) -> None:
+        """Spare it the search for fabrics. This is asked only of the library that the job loads."""

@@ -1,0 +1,42 @@
+"""MPICH."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.integrations.mpi.base import MpiLibrary, Starter
+from mpilaunch.model.enums import Hint
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.leftovers import Segment
+from mpilaunch.model.plan import Draft
+from mpilaunch.model.program import Library
+
+_MEMORY_HOOKS = "UCX_MEM_EVENTS"  # its UCX patches libc to watch memory that is registered with a device
+
+
+class Mpich(MpiLibrary):
+    name = "MPICH"
+    version_pattern = r"MPICH Version:\s+(\d+)"
+    info_command = "mpichversion"
+    starters = (Starter.PMI2, Starter.HYDRA)
+    variable_prefixes = ("MPIR_", "MPICH_", "MV2_")
+    one_launch_variables = (_MEMORY_HOOKS,)
+    hint_words: Mapping[Hint, tuple[str, ...]] = {Hint.SETS_MPI_VARIABLES: ("MPIR_CVAR_",)}
+    singleton_kills_group = True
+    initialised_mappings = (b"mpich_sh",)
+    segments = (
+        Segment("MPICH", r"mpich_shar_tmp\w{6}|mpich_(?:shm|vci)_[0-9a-f]+_\d+"),
+        Segment("MPICH", r"mpich_shar_tmp\w{6}", directory="/tmp"),  # whatever TMPDIR says
+    )
+
+    def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:
+        is_configured = re.search(r"--with-pmi|--with-pm=(?:no|slurm)", version)
+        return not is_configured and not any("/libpmi" in path for path in loaded)
+
+    def disable_single_copy(self, plan: Draft, facts: Facts, reason: str) -> None:
+        plan.default("MPIR_CVAR_CH4_CMA_ENABLE", "0", reason, "cma-denied", local=True)
+
+    def skip_fabrics(self, plan: Draft, facts: Facts, library: Library, reason: str, origin: str) -> None:
+        plan.set(_MEMORY_HOOKS, "no", reason, origin, local=True)

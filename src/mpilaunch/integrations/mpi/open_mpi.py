@@ -1,0 +1,187 @@
+"""The library of Open MPI 4 and 5. `mca` and `mca_sources` know its parameters; its mpirun is among the launchers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.integrations.mpi import mca, mca_sources
+from mpilaunch.integrations.mpi.base import MpiLibrary, Starter
+from mpilaunch.model.command import Command
+from mpilaunch.model.enums import Hint, Position, Severity
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.leftovers import Segment, Sessions
+from mpilaunch.model.machine import Node
+from mpilaunch.model.plan import Draft
+from mpilaunch.model.profile import Profile
+from mpilaunch.model.program import Library, Parameter
+
+_ROOT_CONSENT = ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM")
+_SESSION_BASE = "orte_tmpdir_base"
+_SEGMENT_USERS = ("btl_vader", "osc_sm", "osc_rdma", "osc_ucx")
+_SSH_PARAMETERS = ("plm", "plm_rsh_agent", "orte_rsh_agent")
+# By major version. Other components give up at once without their hardware.
+_SLOW_COMPONENTS = {4: {"mtl": "^psm,psm2,ofi", "btl": "^ofi"}, 5: {"mtl": "^ofi", "btl": "^ofi"}}
+_TRANSPORT_FRAMEWORKS = ("pml", "mtl", "btl", "osc")
+_USUAL_TRANSPORTS = {"ob1", "self", "sm", "vader", "tcp"}
+# libfabric and PSM also work without a fabric, for those who ask.
+_TUNED_PARAMETERS = ("mtl_ofi_", "mtl_psm", "btl_ofi_", "pml_cm_", "opal_common_ofi_", mca_sources.TUNED, mca.UNREAD)
+
+
+class OpenMpi(MpiLibrary):
+    name = "Open MPI"
+    version_pattern = r"Open MPI v(\d+)"
+    launcher_names = ("mpirun.openmpi", "mpirun")  # Debian gives each MPI's launcher a suffix
+    info_command = "ompi_info"
+    starters = (Starter.PMIX, Starter.OPEN_MPI)
+    variable_prefixes = ("OMPI_", "OPAL_", "PRTE_")
+    one_launch_variables = ("_tmpdir_base", "_session_dir", "_MCA_mtl", "_MCA_btl")
+    hint_words: Mapping[Hint, tuple[str, ...]] = {
+        Hint.SETS_TRANSPORTS: ("OMPI_MCA_",),
+        Hint.SETS_MPI_VARIABLES: ("OMPI_MCA_",),
+        Hint.FORBIDS_OVERSUBSCRIPTION: ("nooversubscribe", "NOOVERSUBSCRIBE", "NoOversubscribe"),
+    }
+    # Only those that have rivals, and those that choose how other nodes are reached.
+    parameter_pattern = r"(?:_MCA_|(?<![\w-]))([a-z]\w*_(?:include|exclude|tmpdir_base|rsh_agent)|plm|-x)\b"
+    needs_home = True
+    # Version 4 with PMIx 4 can lose a message on the way to its daemon, above all on a busy node.
+    lost_message_sign = "orte/util/show_help.c"
+    initialised_mappings = (b"vader_segment.", b"sm_segment.", b"smseg-", b"pmix-gds-shmem")
+    segments = (
+        Segment("Open MPI 4", r"vader_segment\..+\.[0-9a-f]+\.\d+"),
+        # Version 5 leaves the segment of every singleton, whose job number ends in 0000.
+        Segment("Open MPI 5", r"sm_segment\..+\.[0-9a-f]+\.\d+", routine=r"sm_segment\..+0000\.0"),
+        Segment("Open MPI", r"osc_(?:sm|rdma|ucx)\..+\.[0-9a-f]+\..+|open_mpi\.\d{4}"),
+    )
+    sessions = Sessions(
+        prefixes=("ompi.", "prte", "prtrn.", "mpirun.", "mpiexec.", "pmix"),
+        shared=r"(?:ompi|prte)\.(?P<host>.+)\.{uid}",
+        shared_name="ompi.{host}.{uid}",
+        inner=r"(?:pid|dvm)\.(?P<pid>\d+)|jf\.\d+|dvm",
+        singletons="jf.0",
+        singleton_segment=r"sm_segment\..+\.([0-9a-f]+)\.\d+",
+        owned=r"(?:prterun|prte|prted|mpirun|mpiexec)\.(?P<host>.+)\.(?P<pid>\d+)\.{uid}",
+        terse=r"(?:ompi\.|prte\.|prtrn\.|prted\.|pmix-|pmix_dstor_(?:ds\d\d_)?)(?P<pid>\d+)",
+        contact_file="contact.txt",
+        held_files=("hwloc.sm", "pmix-gds-shmem", "smseg-", "smdataseg-", "initial-pmix_shared-segment"),
+        other_files=("contact.txt", "pmix."),
+        output_files="output-",
+        runtime_libraries=rb"/lib(?:open-pal|prrte|pmix)[-.]",
+    )
+
+    def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:
+        """Version 4 may have components for Slurm's or Cray's own PMI."""
+        if library.major >= 5:
+            return True
+        directory = os.path.dirname(library.path)
+        places = (f"{directory}/openmpi", f"{directory}/openmpi3", f"{directory}/openmpi/lib/openmpi3")
+        names = [name for place in places for name in machine.entries(place)]
+        components = [name for name in names if name.startswith("mca_pmix_") and name.endswith(".so")]
+        return bool(components) and not any(name.endswith(("_s1.so", "_s2.so", "_cray.so")) for name in components)
+
+    def own_parameter_file(self, library: Library, machine: Machine) -> str:
+        prefix = os.path.dirname(os.path.dirname(library.launcher))
+        etc = mca_sources.install_directory(prefix, machine) if library.launcher else ""
+        return f"{etc}/{mca_sources.FILE}" if etc else ""
+
+    def parameter_files(self, command: Command, libraries: Sequence[Library], machine: Machine) -> list[str]:
+        return mca_sources.files(command, _own_files(libraries), machine)
+
+    def parameters(self, command: Command, libraries: Sequence[Library], machine: Machine) -> dict[str, Parameter]:
+        return mca_sources.read(command, _own_files(libraries), machine)
+
+    def inspect_node(self, node: Node, machine: Machine) -> Node:
+        prefix = machine.environ.get("OPAL_PREFIX")
+        return node._replace(library_prefix=machine.real_path(prefix)) if prefix else node
+
+    def works_with(self, library: Library, starter: Starter, environ: Mapping[str, str]) -> bool | None:
+        if starter in (Starter.OPEN_MPI, Starter.HYDRA):  # however it was built
+            return starter is Starter.OPEN_MPI
+        return super().works_with(library, starter, environ)
+
+    def check(self, facts: Facts, node: Node) -> Iterator[Finding]:
+        if node.library_prefix and node.launcher_prefix and node.library_prefix != node.launcher_prefix:
+            evidence = f"OPAL_PREFIX leads to {node.library_prefix}, but mpirun is from {node.launcher_prefix}"
+            message = "parts of two Open MPI installs may load together"
+            yield finding("mixed-install", Severity.WARNING, message, evidence)
+
+    def has_chosen_transports(self, plan: Draft, facts: Facts) -> bool:
+        """Exclusions are no choice, unless they leave the job to rely on what would be skipped."""
+        for framework in _TRANSPORT_FRAMEWORKS:
+            listed = mca.current(plan, facts, framework) or "^"
+            if not listed.startswith("^") or _USUAL_TRANSPORTS.intersection(listed[1:].split(",")):
+                return True
+        exported = [name for name, _ in facts.command.exported if name.startswith(mca.PREFIXES)]
+        variables = [name.removeprefix("OMPI_MCA_") for name in facts.variables(plan.environ)]
+        names = [*facts.parameters, *variables]
+        return bool(exported) or any(name.startswith(_TUNED_PARAMETERS) or "hostfile" in name for name in names)
+
+    def accepts_session_directory(self, plan: Draft, facts: Facts) -> bool:
+        names = [_SESSION_BASE, "orte_top_session_dir"]
+        if _may_travel(facts):
+            names.append("orte_local_tmpdir_base")
+        return all(mca.is_free(plan, facts, name) for name in names)
+
+    def use_session_directory(self, plan: Draft, facts: Facts, path: str, origin: str) -> None:
+        reason = "a session directory of the job's own"
+        if not _may_travel(facts):
+            mca.put(plan, facts, _SESSION_BASE, path, reason, origin, local=True)
+            return
+        # The usual parameter would have every daemon create this node's directory, and leave it behind.
+        # Version 5 can set it for one side alone. Version 4 cannot, but removes a top directory itself.
+        is_daemon = facts.position is Position.DAEMON
+        plan.set(f"PRTE_MCA_prte_{'remote' if is_daemon else 'local'}_tmpdir_base", path, reason, origin, local=True)
+        if is_daemon or os.path.dirname(os.path.dirname(path)) == "/tmp":  # every node can make a directory there
+            plan.set("OMPI_MCA_orte_top_session_dir", path, reason, origin, local=True)
+
+    def apply_profile(self, plan: Draft, facts: Facts, profile: Profile) -> None:
+        if profile["mpi.allow_root"] and facts.host.uid == 0:
+            for name in _ROOT_CONSENT:
+                plan.default(name, "1", "the profile allows root", profile.origin("mpi.allow_root"))
+        if profile["mpi.oversubscribe"]:
+            _oversubscribe(plan, facts, profile.origin("mpi.oversubscribe"))
+        for name, value in profile.table("mca").items():
+            mca.put(plan, facts, name, value, "the profile's parameter", profile.origin(f"mca.{name}"))
+
+    def repair(self, plan: Draft, facts: Facts) -> None:
+        """Version 4 fails without ssh, even where it has no use for it."""
+        if facts.has_ssh or not facts.stays_here or facts.position not in (Position.SINGLETON, Position.LAUNCHER):
+            return
+        if all(mca.is_free(plan, facts, name) and name not in facts.named_parameters for name in _SSH_PARAMETERS):
+            plan.set("OMPI_MCA_plm", "^rsh", "there is no ssh, and one node needs none", "no-ssh-agent", local=True)
+
+    def move_segments(self, plan: Draft, facts: Facts, path: str, reason: str, origin: str) -> None:
+        for user in _SEGMENT_USERS:
+            mca.put(plan, facts, f"{user}_backing_directory", path, reason, origin, local=True)
+
+    def disable_single_copy(self, plan: Draft, facts: Facts, reason: str) -> None:
+        mca.put(plan, facts, "btl_vader_single_copy_mechanism", "none", reason, "cma-denied", local=True)
+
+    def skip_fabrics(self, plan: Draft, facts: Facts, library: Library, reason: str, origin: str) -> None:
+        if not library.parameters:  # the exclusions in its own file could not be merged with ours
+            return
+        for framework, excluded in _SLOW_COMPONENTS.get(library.major, {}).items():
+            mca.put(plan, facts, framework, excluded, reason, origin, local=True)
+
+
+def _own_files(libraries: Sequence[Library]) -> list[str]:
+    return [library.parameters for library in libraries if library.parameters]
+
+
+def _may_travel(facts: Facts) -> bool:
+    return facts.may_spread or facts.position is Position.DAEMON
+
+
+def _oversubscribe(plan: Draft, facts: Facts, origin: str) -> None:
+    if Hint.FORBIDS_OVERSUBSCRIPTION in facts.hints or not mca.is_free(plan, facts, "rmaps_base_no_oversubscribe"):
+        return
+    reason = "the profile allows more ranks than cores"
+    mca.put(plan, facts, "rmaps_base_oversubscribe", "1", reason, origin)
+    mca.put(plan, facts, "mpi_yield_when_idle", "1", "ranks that share a core must not spin", origin)
+    # Version 5 has it as a modifier of the mapping policy.
+    theirs = facts.parameters.get("rmaps_default_mapping_policy")
+    policy = theirs.value if theirs else ""
+    if "oversubscribe" not in policy.lower():
+        plan.set("PRTE_MCA_rmaps_default_mapping_policy", f"{policy}:oversubscribe", reason, origin)

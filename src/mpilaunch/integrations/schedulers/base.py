@@ -1,0 +1,79 @@
+"""The interface of a batch scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.plan import Change, Draft
+
+
+class Scheduler:
+    name = ""
+    job_variables: tuple[str, ...] = ()  # the first that is set holds the job's id
+    node_count_variables: tuple[str, ...] = ()
+    host_variables: tuple[str, ...] = ()  # launchers take their hosts from these
+    variable_prefixes: tuple[str, ...] = ()  # of all variables by which a launcher notices it
+    queue_variable = ""
+    tmpdir_variable = ""  # names a directory that it makes for the job, where that is not TMPDIR
+    default_tmpdir = ""  # the TMPDIR that it sets where the user has chosen none
+    submit_commands: tuple[str, ...] = ()  # these return while the job goes on, or has not begun
+    submit_hints: tuple[str, ...] = ()  # words in a script which suggest that it submits a job
+    task_parent = ""  # its process that starts a task, and kills all that is left when the task ends
+    node_daemon = ""  # its daemon on each node, if that loads hwloc
+    node_daemon_settings = ""  # where that daemon's environment is set
+    hooks: Hooks | None = None
+
+    def job_id(self, environ: Mapping[str, str]) -> str:
+        return next((environ[name] for name in self.job_variables if environ.get(name)), "")
+
+    def has_other_nodes(self, environ: Mapping[str, str]) -> bool:
+        """Whether a launcher that is given no hosts may still use other nodes."""
+        count = next((environ[name] for name in self.node_count_variables if environ.get(name)), None)
+        if count is not None:
+            return count != "1"
+        return any(environ.get(name) for name in self.host_variables)
+
+    def can_submit(self, machine: Machine) -> bool:
+        """Whether a job could be submitted from this machine."""
+        return any(machine.which(command.split()[0]) for command in self.submit_commands)
+
+    def repair(self, plan: Draft, facts: Facts) -> None:
+        """Undo what an outer job left in the environment that would break this command."""
+
+    def check(self, facts: Facts, environ: Mapping[str, str]) -> Iterator[Finding]:
+        yield from ()
+
+
+class HookedJob(NamedTuple):
+    """The job that a prolog or an epilog runs for."""
+
+    uid: int
+    allocations: tuple[str, ...]  # the ids under which its launches know it
+    records: tuple[str, ...]  # the ids of the records that its task prolog may have made
+
+
+class Hooks:
+    """How a scheduler runs a prolog, a task prolog and an epilog. Its methods raise Error outside a hook."""
+
+    settings: Mapping[str, str] = {}  # for each hook, the key in the scheduler's configuration
+    configuration_name = ""
+    advice: tuple[str, ...] = ()  # printed after an installation
+
+    def configured(self, hook: str, machine: Machine) -> str:
+        """The file that the scheduler runs as that hook now."""
+        raise NotImplementedError
+
+    def task_record(self, environ: Mapping[str, str], machine: Machine) -> str:
+        """The id of the job's record, for its task prolog. It is the same on every node."""
+        raise NotImplementedError
+
+    def job(self, environ: Mapping[str, str]) -> HookedJob:
+        raise NotImplementedError
+
+    def task_command(self, change: Change) -> str | None:
+        """The line with which a task prolog makes a change; None if it cannot."""
+        raise NotImplementedError

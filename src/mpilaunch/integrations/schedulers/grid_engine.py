@@ -1,0 +1,22 @@
+"""Grid Engine, from its manual."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from mpilaunch.integrations.schedulers.base import Scheduler
+
+
+class GridEngine(Scheduler):
+    name = "grid-engine"
+    job_variables = ("JOB_ID",)
+    node_count_variables = ("NHOSTS",)
+    host_variables = ("PE_HOSTFILE",)
+    variable_prefixes = ("SGE_", "PE_HOSTFILE")
+    submit_commands = ("qsub", "qrsh", "qlogin", "qsh")
+    submit_hints = ("qsub", "qrsh", "qlogin")
+
+    def job_id(self, environ: Mapping[str, str]) -> str:
+        # JOB_ID is a common name, and SGE_ROOT is set in login shells too. These are set only in a job.
+        is_job = any(name in environ for name in ("SGE_TASK_ID", "SGE_JOB_SPOOL_DIR", "PE_HOSTFILE"))
+        return super().job_id(environ) if is_job else ""

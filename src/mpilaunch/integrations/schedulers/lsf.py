@@ -1,0 +1,13 @@
+"""LSF, from its documentation."""
+
+from mpilaunch.integrations.schedulers.base import Scheduler
+
+
+class Lsf(Scheduler):
+    name = "lsf"
+    job_variables = ("LSB_JOBID",)
+    host_variables = ("LSB_MCPU_HOSTS", "LSB_HOSTS", "LSB_DJOB_HOSTFILE")
+    variable_prefixes = ("LSB_", "LSF_")
+    tmpdir_variable = "__LSF_JOB_TMPDIR__"
+    submit_commands = ("bsub", "blaunch", "lsrun")
+    submit_hints = ("bsub", "blaunch")

@@ -1,0 +1,144 @@
+"""Slurm: its allocations, its configuration and its hooks. srun has a file among the launchers.
+
+Nothing here contacts the controller.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+
+from mpilaunch.errors import Error
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.integrations.schedulers.base import HookedJob, Hooks, Scheduler
+from mpilaunch.model.enums import Hint, Severity
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.plan import Change, Draft
+from mpilaunch.text import whole_number
+
+_CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+_CREDENTIALS = ("/run/munge/munge.socket.2", "/run/slurm/sack.socket")
+_MEMORY_VARIABLES = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NODE")
+_MAX_INCLUDE_DEPTH = 4
+
+
+def configuration(command: str, machine: Machine) -> str:
+    """The slurm.conf that one of Slurm's commands would read."""
+    prefix = os.path.dirname(os.path.dirname(machine.real_path(command or "/usr/bin/srun")))
+    candidates = [machine.environ.get("SLURM_CONF", ""), f"{prefix}/etc/slurm.conf", *_CONFIGURATIONS]
+    return next(filter(machine.is_file, candidates), "")
+
+
+def setting(path: str, key: str, machine: Machine, depth: int = 0) -> str:
+    """The last value of a key in slurm.conf, or in the files that it includes."""
+    found = ""
+    pattern = rf"^[ \t]*(?:{key}[ \t]*=[ \t]*([^\s#]+)|Include\s+(\S+))"
+    for value, include in re.findall(pattern, machine.text(path), re.IGNORECASE | re.MULTILINE):
+        if include and depth < _MAX_INCLUDE_DEPTH:
+            found = setting(os.path.join(os.path.dirname(path), include), key, machine, depth + 1) or found
+        found = value or found
+    return found
+
+
+class SlurmHooks(Hooks):
+    settings: Mapping[str, str] = {"prolog": "Prolog", "task-prolog": "TaskProlog", "epilog": "Epilog"}
+    configuration_name = "slurm.conf"
+    advice = (
+        "# slurmstepd loads hwloc before any hook runs, and hangs on a listener on ports 6000-6009.",
+        "# Put this in slurmd's own environment (/etc/default/slurmd or /etc/sysconfig/slurmd), and restart it:",
+        "#   HWLOC_COMPONENTS=-gl",
+    )
+
+    def configured(self, hook: str, machine: Machine) -> str:
+        return setting(configuration("", machine), self.settings[hook], machine)
+
+    def task_record(self, environ: Mapping[str, str], machine: Machine) -> str:
+        number = _number(environ, "SLURM_JOB_ID")
+        if "SLURM_HET_SIZE" not in environ:
+            return _record_id(number)
+        # A heterogeneous job's tasks all see the leader's id, but each component has its own epilog.
+        component = re.search(r"/job_(\d+)/step_", machine.text("/proc/self/cgroup"))
+        return _record_id(component[1]) if component else _record_id(number, kind="heterogeneous job")
+
+    def job(self, environ: Mapping[str, str]) -> HookedJob:
+        uid, number = _number(environ, "SLURM_JOB_UID"), _number(environ, "SLURM_JOB_ID")
+        leader = environ.get("SLURM_HET_JOB_ID", number)
+        return HookedJob(int(uid), (number, leader), (_record_id(number), _record_id(leader, kind="heterogeneous job")))
+
+    def task_command(self, change: Change) -> str | None:
+        # Slurm takes values literally, so a newline would begin another command.
+        if "\n" in (change.value or "") or change.name.split() != [change.name]:
+            return None
+        return f"unset {change.name}" if change.value is None else f"export {change.name}={change.value}"
+
+
+def _record_id(number: str, kind: str = "job") -> str:
+    """This formula is part of the stored format, and must not change.
+
+    The id is in the name of the job's TMPDIR. A job outlives an upgrade, its nodes may have different
+    versions, and Hydra gives all of them the first node's TMPDIR.
+    """
+    phrase = os.fsencode(f"the directories of Slurm's {kind} {number}")
+    return f"{int.from_bytes(phrase, 'big') % 0xD6E8FEB8668F:012x}"
+
+
+def _number(environ: Mapping[str, str], name: str) -> str:
+    if whole_number(environ.get(name)) is None:
+        raise Error(f"{name} is not set to a number; only Slurm should run this hook")
+    return environ[name]
+
+
+class Slurm(Scheduler):
+    name = "slurm"
+    job_variables = ("SLURM_JOB_ID", "SLURM_JOBID")
+    node_count_variables = ("SLURM_JOB_NUM_NODES", "SLURM_NNODES")
+    host_variables = ("SLURM_NODELIST", "SLURM_JOB_NODELIST")
+    variable_prefixes = ("SLURM_",)
+    queue_variable = "SLURM_JOB_PARTITION"
+    tmpdir_variable = "SLURM_TMPDIR"
+    default_tmpdir = "/tmp"
+    submit_commands = ("sbatch", "salloc")
+    submit_hints = ("sbatch", "salloc", "submitit")
+    task_parent = "slurmstepd"
+    node_daemon = "slurmd"
+    node_daemon_settings = "/etc/default/slurmd or /etc/sysconfig/slurmd"
+    hooks = SlurmHooks()
+
+    def has_other_nodes(self, environ: Mapping[str, str]) -> bool:
+        # A heterogeneous job's count is that of its first component.
+        return bool(environ.get("SLURM_HET_SIZE")) or super().has_other_nodes(environ)
+
+    def can_submit(self, machine: Machine) -> bool:
+        """The distribution's sbatch needs a configuration, or a credential to fetch one. Another may have its own."""
+        sbatch = machine.which("sbatch")
+        return bool(
+            (sbatch and machine.real_path(sbatch) != "/usr/bin/sbatch")
+            or configuration(sbatch, machine)
+            or any(map(machine.environ.get, ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")))
+            or any(map(machine.exists, _CREDENTIALS))
+        )
+
+    def repair(self, plan: Draft, facts: Facts) -> None:
+        """Slurm's commands read the variables of the job around them as options."""
+        command = facts.command
+        if command.launcher != "srun" and os.path.basename(command.head.argv[0]) not in self.submit_commands:
+            return
+        # A user may set SLURM_CPU_BIND on purpose, but only a step sets the list.
+        if "SLURM_STEP_ID" in facts.environ and "SLURM_CPU_BIND_LIST" in facts.environ:
+            for name in [name for name in plan.environ if name.startswith("SLURM_CPU_BIND")]:
+                plan.set(name, None, "it is the binding of the step around this one", "slurm-nested")
+        rivals = [name for name in _MEMORY_VARIABLES if name in plan.environ]
+        if len(rivals) > 1 and not command.unknown and not command.option("mem", "mem-per-cpu", "mem-per-gpu"):
+            message, fix = "Slurm refuses rival memory variables", f"unset all but one of {' '.join(rivals)}"
+            plan.findings.append(finding("slurm-nested", Severity.WARNING, message, fix=fix))
+
+    def check(self, facts: Facts, environ: Mapping[str, str]) -> Iterator[Finding]:
+        gpus = len(facts.node.gpus or ()) if facts.node and not facts.gpu else 0
+        # Under Slurm, Lightning starts no processes itself, unless the job has one of these names.
+        is_managed = environ.get("SLURM_NTASKS") and environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
+        is_alone = facts.local_size == 1 and not facts.command.launcher and facts.rank.launcher in ("", "srun")
+        if Hint.LIGHTNING in facts.hints and is_managed and is_alone and gpus > 1:
+            message = f"Lightning expects a Slurm task for each GPU, but this node has one task and {gpus} GPUs"
+            yield finding("slurm-task-count", Severity.WARNING, message, fix=f"use srun --ntasks-per-node={gpus}")

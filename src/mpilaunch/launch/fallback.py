@@ -1,0 +1,69 @@
+"""How a job runs when a step before it has failed: with what is known, and at worst untouched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from mpilaunch.errors import Error, describe
+from mpilaunch.inspection import gather
+from mpilaunch.launch import judge
+from mpilaunch.launch.judge import Judged
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.request import Request
+from mpilaunch.rules import launch as rules
+from mpilaunch.state import state_dirs
+from mpilaunch.system import deadline
+
+Result = TypeVar("Result")
+STEP_SECONDS = 8
+
+
+class Trouble(Exception):
+    """A step of mpilaunch's own has raised or stalled."""
+
+    def __init__(self, step: str, cause: BaseException) -> None:
+        super().__init__(step)
+        self.finding = rules.own_trouble(step, describe(cause))
+
+
+def attempt(step: str, work: Callable[[], Result]) -> Result:
+    """The step completes "mpilaunch could not ...". An Error is the user's to mend, and passes through."""
+    try:
+        return deadline.within(STEP_SECONDS, work)
+    except Error:
+        raise
+    except Exception as error:
+        raise Trouble(step, error) from error
+
+
+def unchecked(request: Request, trouble: Trouble) -> Finding:
+    """For a step that would have checked the launch. --expect never takes that for a pass."""
+    return trouble.finding._replace(severity=Severity.ERROR) if request.expect else trouble.finding
+
+
+def untouched(request: Request) -> Judged:
+    """It needs no look at any file."""
+    return Judged(gather.least(request), Plan(tuple(request.argv), request.environ), [])
+
+
+def without_directories(request: Request, judged: Judged) -> Judged:
+    """The plan for a machine on which nothing can be cleaned: variables and limits, but no files of the job's own."""
+
+    def plan_again() -> Plan:
+        host = judged.facts.host._replace(supervised=False)
+        plan = judge.from_facts(request, judged.facts._replace(host=host)).plan
+        make_lasting_directories(plan)
+        return plan
+
+    try:
+        return judged._replace(plan=attempt("plan again", plan_again))
+    except Trouble:
+        return judged._replace(plan=untouched(request).plan)
+
+
+def make_lasting_directories(plan: Plan) -> None:
+    for directory in plan.directories:
+        state_dirs.make_private(directory.path)

@@ -1,0 +1,93 @@
+"""Checking MPI's start-up before the job, and deciding what a failed trial means.
+
+A failure refuses the job only with a control: the same trial, without mpilaunch's changes, must fail too.
+"""
+
+from __future__ import annotations
+
+from mpilaunch.inspection import library
+from mpilaunch.integrations import launchers, mpi
+from mpilaunch.launch import judge, trial
+from mpilaunch.launch.judge import Judged
+from mpilaunch.model.enums import MpiUse, Position
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.program import InspectedProgram
+from mpilaunch.model.request import Request
+from mpilaunch.rules import trial as rules
+from mpilaunch.state.cache import Cache
+from mpilaunch.state.machine import LocalMachine
+from mpilaunch.system import linux, sockets
+
+_TUNING_PREFIXES = (
+    *("HWLOC_", "UCX_", "FI_", "PSM", "MPI4PY_", "MPI_"),
+    *(prefix for each in mpi.ALL for prefix in each.variable_prefixes),
+    *(prefix for each in launchers.ALL for prefix in each.variable_prefixes),
+)
+
+
+def verify(request: Request, judged: Judged) -> Judged:
+    facts, plan, _ = judged
+    everywhere, cache = request.profile["verify.mode"] == "always", Cache(plan.state_dir)
+    found: list[Finding] = []
+    for inspected in facts.programs:
+        launch = (
+            trial.design(facts, inspected, everywhere=everywhere) if _is_wanted(facts, inspected, request) else None
+        )
+        if not launch:
+            continue
+        key = _key(judged, inspected, launch.argv)
+        if not everywhere and cache.get(key):
+            continue
+        result, output = trial.run(facts, launch, request.profile)
+        fault = rules.judge(facts, inspected, result, plan.environ)
+        if not fault:
+            _remember_pass(judged, inspected, launch.argv, output, cache, key)
+        elif rules.needs_control(result) and trial.run(facts, launch, request.profile, bare=True)[0].passed:
+            # That is a new fact, so the plan is made once more.
+            again = judge.from_facts(request, facts._replace(changes_break_mpi=True))
+            return again.adding(request, [rules.changes_dropped(fault)])
+        else:
+            found.append(fault)
+    return judged.adding(request, found)
+
+
+def _is_wanted(facts: Facts, inspected: InspectedProgram, request: Request) -> bool:
+    """Never inside a rank, where MPI_Init can be called only once; nor where it could hang beyond killing."""
+    if not inspected.can_be_tried or facts.is_rank or facts.stalled:
+        return False
+    if request.profile["verify.mode"] == "always" or (facts.expect or 0) > 1:
+        return True
+    return inspected.use is MpiUse.CERTAIN or (inspected.use is MpiUse.POSSIBLE and facts.position is Position.LAUNCHER)
+
+
+def _key(judged: Judged, inspected: InspectedProgram, argv: list[str]) -> list[object]:
+    """A pass holds only while all of this, and the files that it loaded, stay the same."""
+    facts, environ = judged.facts, judged.plan.environ
+    own = {change.name: change.previous for change in judged.plan.changes if change.name.endswith(trial.ONE_JOB_ONLY)}
+    tuning = sorted(
+        (name, own.get(name, value.replace(facts.job, "")))
+        for name, value in environ.items()
+        if name.startswith(_TUNING_PREFIXES)
+    )
+    listeners = []
+    if "-gl" not in environ.get("HWLOC_COMPONENTS", "").split(","):
+        listeners = [each for each in sockets.table() if each.port in sockets.X_PORTS and each.state == sockets.LISTEN]
+    machine = [facts.host.boot, facts.host.name, linux.read_link("/proc/self/ns/net"), listeners]
+    project = bool(library.selectors(facts.command, inspected))
+    return ["pass", library.lookup_key(argv, environ, project=project), tuning, machine]
+
+
+def _remember_pass(
+    judged: Judged, inspected: InspectedProgram, argv: list[str], output: str, cache: Cache, key: object
+) -> None:
+    facts, environ = judged.facts, judged.plan.environ
+    # srun cuts long lines and may interleave the pieces. Without this line, the pass cannot be kept.
+    loaded = next((each for each in library.reports(output) if each["stage"] == "loaded"), None)
+    if not loaded:
+        return
+    files = library.dependencies(loaded, environ, project=bool(library.selectors(facts.command, inspected)))
+    files += library.programs_among(argv, environ)
+    for each in mpi.ALL:
+        files += each.parameter_files(facts.command, facts.libraries, LocalMachine(environ))
+    cache.put(key, True, files)

@@ -1,0 +1,94 @@
+"""The small closed sets of words. Their values appear in JSON and in job records, so they never change."""
+
+from enum import Enum, IntEnum
+
+
+class Word(str, Enum):
+    """Prints as its value, like the StrEnum of Python 3.11."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Position(Word):
+    """Where mpilaunch stands in a job."""
+
+    SINGLETON = "singleton"
+    LAUNCHER = "launcher"
+    RANK = "rank"
+    DAEMON = "daemon"
+    HOOK = "slurm"  # a scheduler's task prolog
+
+
+class Severity(Word):
+    """The gravest comes first."""
+
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
+
+
+class Verbosity(IntEnum):
+    QUIET = 0
+    NORMAL = 1
+    VERBOSE = 2
+
+
+class MpiUse(Word):
+    CERTAIN = "certain"
+    POSSIBLE = "possible"
+    UNUSED = "unused"
+
+
+class Reach(Word):
+    """Where a command starts processes."""
+
+    HERE = "here"  # provably on this node alone
+    UNKNOWN = "unknown"
+    OTHER_NODES = "other-nodes"
+
+
+class WireProtocol(Word):
+    """How MPI_Init can reach a launcher."""
+
+    PMIX = "pmix"
+    PMI = "pmi"
+
+
+class Hint(Word):
+    """What the words of a command line and its scripts suggest. A hint is never proof."""
+
+    OTHER_NODES = "other-nodes"
+    SUBMITS_JOBS = "submits-jobs"
+    CONTAINER = "container"
+    SPAWNS = "spawns"
+    GPU_PER_RANK = "gpu-per-rank"
+    NEEDS_SHARED_MEMORY = "needs-shared-memory"
+    LIGHTNING = "lightning"
+    SETS_TRANSPORTS = "sets-transports"
+    SETS_MPI_VARIABLES = "sets-mpi-variables"
+    SETS_TOPOLOGY = "sets-topology"
+    SETS_THREADS = "sets-threads"
+    SETS_VISIBLE_GPUS = "sets-visible-gpus"
+    FORBIDS_OVERSUBSCRIPTION = "forbids-oversubscription"
+    NAMES_RENDEZVOUS_PORT = "names-rendezvous-port"
+
+
+class DirectoryKind(Word):
+    """All but the last belong to one job, and are the endings of its directories' names."""
+
+    SESSION = "session"
+    TMP = "tmp"
+    SHM = "shm"
+    LINK = "link"
+    LASTING = "lasting"  # created if it is missing, and never removed
+
+
+class ItemKind(Word):
+    """What cleaning judges."""
+
+    PROCESS = "process"
+    SEGMENT = "segment"
+    SESSION_DIRECTORY = "session-dir"
+    JOB_DIRECTORY = "job-dir"
+    RECORD = "record"

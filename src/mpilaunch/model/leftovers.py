@@ -1,0 +1,73 @@
+"""Descriptions of what jobs leave behind, which integrations give and cleaning uses."""
+
+from typing import NamedTuple
+
+from mpilaunch.model.enums import Word
+from mpilaunch.model.machine import SHM
+
+
+class Proof(Word):
+    """What shows that a segment is dead."""
+
+    HELD = "held"  # its creator keeps it open or mapped from the start, so it is dead once nobody does
+    OWNED = "owned"  # the pid in its name must be dead too
+    NEVER = "never"
+
+
+class Role(Word):
+    """What a process is, as far as cleaning is concerned."""
+
+    DAEMON = "daemon"
+    DVM = "dvm"
+    RANK = "rank"
+    WORKER = "worker"  # of multiprocessing, or of a data loader
+    HELPER = "helper"  # it cleans up after others, and ends by itself
+    CARRIER = "carrier"  # the ssh or srun through which a daemon was started
+    EXITING = "exiting"
+    OTHER = "other"
+
+
+class Shape(Word):
+    """Which of the patterns in `Sessions` a directory fits."""
+
+    SHARED = "shared"
+    OWNED = "owned"
+    TERSE = "terse"
+    SINGLETON = "singleton"
+
+
+class Whereabouts(Word):
+    """Where a recorded job ran. Its pids mean something to us only if that was here."""
+
+    HERE = "here"
+    EARLIER_BOOT = "earlier boot"
+    OTHER_NAMESPACE = "namespace"
+    OTHER_HOST = "host"
+
+
+class Segment(NamedTuple):
+    library: str
+    pattern: str  # for OWNED kinds, its one group is the owner's pid
+    proof: Proof = Proof.HELD
+    readers: bytes = b""  # a library that any process which may yet open it has loaded
+    directory: str = SHM
+    routine: str = ""  # the pattern of those that even a healthy job leaves
+    is_sized_first: bool = False  # its size is set before its pages are reserved, so a full disk leaves it hollow
+
+
+class Sessions(NamedTuple):
+    """A library's session directories. Patterns may hold `{uid}`, and the groups `host` and `pid`."""
+
+    prefixes: tuple[str, ...]  # how all their names begin
+    shared: str  # one directory for all of a user's jobs
+    shared_name: str  # the same as a template, with `{host}` and `{uid}`
+    inner: str  # one job's directory in that
+    singletons: str  # the name of the inner directory that holds a directory for each singleton
+    singleton_segment: str  # a singleton's segment; its group is that directory's number, in hex
+    owned: str  # one job's directory
+    terse: str  # the same, under a name that a person could have chosen too
+    contact_file: str  # its second line is the owner's pid
+    held_files: tuple[str, ...]  # how the names of files begin that the owner keeps open or mapped
+    other_files: tuple[str, ...]
+    output_files: str  # debugging output, which the library itself keeps
+    runtime_libraries: bytes  # one of these is loaded by any process that may use such a directory

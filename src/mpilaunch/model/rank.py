@@ -1,0 +1,32 @@
+"""Which rank of which job a process is."""
+
+from typing import NamedTuple, Optional
+
+from mpilaunch.model.enums import WireProtocol
+
+
+class RankInfo(NamedTuple):
+    rank: int
+    size: Optional[int]
+    local_rank: Optional[int]
+    local_size: Optional[int]
+
+
+class Rank(NamedTuple):
+    launcher: str = ""  # its name in integrations.launchers; empty for a process that is no rank
+    info: RankInfo = RankInfo(0, 1, 0, 1)
+    protocols: tuple[WireProtocol, ...] = ()
+    node_key: str = ""  # the same for all ranks of one job on one node
+    job_key: str = ""  # the same on all nodes
+    stale: str = ""  # the rule under which inherited rank variables are not this process's own
+    evidence: str = ""
+
+
+class Ancestor(NamedTuple):
+    """A process above ours."""
+
+    pid: int
+    start: int
+    name: str
+    has_terminal: bool
+    argv: tuple[str, ...] = ()  # read only for a launcher's own processes

@@ -1,0 +1,42 @@
+"""What the first node tells mpilaunch on another, as one word of its command line.
+
+The nodes may have different versions, so the format stays. Settings that a version does not know do no harm.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from typing import Any, NamedTuple
+
+from mpilaunch.errors import Error
+from mpilaunch.model.enums import Position
+from mpilaunch.state import marker
+
+_VERSION = "1"
+_JOB = "job"  # travels as one more setting
+
+
+class Payload(NamedTuple):
+    role: Position
+    job: str  # empty from a version that did not send it
+    profile_name: str
+    settings: dict[str, Any]
+
+
+def encode(payload: Payload) -> str:
+    """Letters, digits and dots only: it passes through shells, and launchers that split and quote."""
+    text = json.dumps([payload.profile_name, {**payload.settings, _JOB: payload.job}], separators=(",", ":"))
+    return f"{payload.role}.{_VERSION}.{zlib.compress(text.encode()).hex()}"
+
+
+def decode(word: str) -> Payload:
+    try:
+        role, version, packed = word.split(".")
+        name, settings = json.loads(zlib.decompress(bytes.fromhex(packed)))
+        if role not in (Position.RANK, Position.DAEMON) or version != _VERSION:
+            raise ValueError
+        job = settings.pop(_JOB, "")
+        return Payload(Position(role), job if marker.is_job_id(job) else "", name, settings)
+    except (AttributeError, TypeError, ValueError, zlib.error):
+        raise Error("cannot read the first node's profile; install the same mpilaunch on every node") from None
