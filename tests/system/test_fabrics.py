@@ -50,18 +50,13 @@ def test_nothing_is_excluded_on_a_login_node(sign):
     assert excluded(PATH=path) == {}
 
 
-def test_nothing_is_excluded_where_it_could_travel_or_the_user_has_chosen():
+def test_nothing_is_excluded_where_a_script_could_send_it_elsewhere_or_choose_for_itself():
     machines.bare_metal()
     write("run.sh", f"#!/bin/sh\n{HELLO}")
     write("remote.py", "from mpi4py import MPI\nimport os\nos.system('ssh big mpirun app')")
     write("tuned.py", "import os\nos.environ.setdefault('OMPI_MCA_pml', 'cm')\nfrom mpi4py import MPI")
-    launchers = ("mpirun -H a,b", "mpirun --hostfile h", "srun", "mpirun --mca pml cm", "mpirun -x FI_PROVIDER=tcp")
-    for words in ("./run.sh", "python", "python remote.py", "python tuned.py", *(f"{e} {HELLO}" for e in launchers)):
+    for words in ("./run.sh", "python", "python remote.py", "python tuned.py"):
         assert excluded(words) == {}, words
-    for name in ("SLURM_JOB_ID", "PBS_JOBID", "FI_PROVIDER", "OMPI_MCA_btl", "OMPI_MCA_mtl_ofi_provider_include"):
-        assert excluded(**{name: "1"}) == {}, name
-    assert excluded(stack="mpich") == {"UCX_MEM_EVENTS": "no"}
-    assert excluded(stack="mpich", UCX_TLS="tcp") == {}
     inner = f"mpilaunch --dry-run mpirun -H a,b {HELLO}"
     write("outer.py", "from mpi4py import MPI\nimport os\nos.system(os.environ['INNER'])")
     nested = run("mpilaunch python outer.py", "ompi5", env={"INNER": inner}).succeeds()

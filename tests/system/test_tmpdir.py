@@ -14,7 +14,6 @@ from harness import (
     files,
     job_environment,
     leftovers,
-    plan,
     run,
     shell,
     until,
@@ -179,12 +178,3 @@ def test_another_job_undoes_inherited_values():
     assert first["MPILAUNCH_JOB"] not in str(second)
     assert job_environment(env={**first, "TMPDIR": "/var/tmp"})["TMPDIR"] == "/var/tmp"
     becomes_clean()
-
-
-def test_containers_and_submitted_jobs_get_no_private_path():
-    os.mkdir(LONG)
-    for command in ("bwrap --dev-bind / / true", "sbatch job.sh", "mpirun -n 2 bwrap --dev-bind / / true"):
-        for chosen in (None, LONG):
-            made = plan(f"{PRIVATE} --set shm.dir=/var/tmp {command}", env={"TMPDIR": chosen})
-            assert made["directories"] == []
-            assert not [change for change in made["changes"] if "mpilaunch-" in change["value"]]

@@ -72,7 +72,7 @@ class _Parser:
             reading = read_options(launcher.syntax, argv, at, end)
             options += reading.options
             if reading.unknown:
-                hidden = Program(hidden=f"mpilaunch does not know {launcher.title}'s option {reading.unknown}")
+                hidden = Program(hidden=f"{reading.unknown} is no option of {launcher.title} that mpilaunch knows")
                 return command._replace(options=tuple(options), programs=(hidden,), unknown=reading.unknown)
             sizes.append(whole_number(command._replace(options=reading.options).value(*launcher.size_options.split())))
             whole = Program(argv[reading.at : end], reading.at, end)
