@@ -56,6 +56,7 @@ LAUNCHES = {
     "torchrun": Launch("mpilaunch -p gpu-node torchrun --nproc-per-node 2 $JOBS/ddp.py", "torch"),
     "torchrun-two-nodes": Launch("hostname nowhere; PET_NNODES=2 mpilaunch torchrun $JOBS/ddp.py", "torch"),
     "torchrun-with-mpi4py": Launch("mpilaunch torchrun --nproc-per-node 2 $JOBS/hello.py", stand_ins=("torchrun",)),
+    "charmrun": Launch(f"mpilaunch {OWN_PLACES} charmrun +n4 ++nodelist hosts /bin/true", stand_ins=("charmrun",)),
     # A transport that the user has chosen is left alone.
     "transport-flag": Launch(f"mpilaunch mpirun --mca pml cm {HELLO}"),
     "transport-exported": Launch(f"mpilaunch mpirun -x FI_PROVIDER=tcp {HELLO}"),

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from mpilaunch.integrations.launchers import (
     accelerate,
+    charmrun,
     deepspeed,
     flux,
     horovod,
@@ -41,6 +42,7 @@ ALL: tuple[Launcher, ...] = (
     hydra.Hydra(),
     mpiexec.Mpiexec(),
     pals.Pals(),
+    charmrun.Charmrun(),
     jsrun.Jsrun(),
     flux.FluxRun(),
     srun.Srun(),
