@@ -157,11 +157,12 @@ def test_a_failing_init_is_refused_unless_the_program_may_mend_it():
     ids=["lost", "whole"],
 )
 def test_a_trial_is_repeated_only_if_open_mpi_lost_its_message(message, repeated):
-    """The real loss comes by chance, so the first trial imitates it, with the real words."""
-    first = "os.environ.get('PMIX_RANK') == '0' and not os.path.exists('once')"
-    write("site/sitecustomize.py", f"import os\nif {first}: os.mkdir('once'); os.write(2, b'{message}'); os._exit(1)")
+    """The real loss comes by chance, so two trials imitate it, with the real words. The second may be a control."""
+    is_early = "os.environ.get('PMIX_RANK') == '0' and not os.path.exists('twice')"
+    fail = f"os.mkdir('twice' if os.path.exists('once') else 'once'); os.write(2, b'{message}'); os._exit(1)"
+    write("site/sitecustomize.py", f"import os\nif {is_early}: {fail}")
     job = run(f"mpilaunch --expect 2 mpirun -n 2 {HELLO}", env={"PYTHONPATH": "/mnt/work/site"})
-    assert Path("once").exists() and (job.status, worlds(job)) == ((0, TWO) if repeated else (125, [])), job
+    assert Path("twice").exists() and (job.status, worlds(job)) == ((0, TWO) if repeated else (125, [])), job
 
 
 def test_a_trial_leaves_the_jobs_stdin_and_output_files_alone():

@@ -4,14 +4,16 @@ import os
 import pty
 import select
 
-from harness import MODES, environment, files, until, write
+import pytest
+
+from harness import MODES, environment, files, named, until, write
 
 
 class Terminal:
-    def __init__(self):
+    def __init__(self, stack="ompi4"):
         self.pid, self.fd = pty.fork()
         if not self.pid:
-            os.execve("/bin/bash", ["bash", "--norc", "--noediting", "-i"], environment(PS1="outer> "))
+            os.execve("/bin/bash", ["bash", "--norc", "--noediting", "-i"], environment(stack, PS1="outer> "))
         self.seen = self.unread = ""
         self.expect("outer> ")
 
@@ -76,3 +78,14 @@ def test_pdb(mode):
     write("bug.py", "answer = 6 * 7\nbreakpoint()\nprint('do' + 'ne')")
     terminal = Terminal().type(f"mpilaunch {mode} python bug.py\n").expect("(Pdb) ")
     terminal.type("p answer\n").expect("42").expect("(Pdb) ").type("c\n").expect("done").expect("outer> ")
+
+
+@pytest.mark.slow
+def test_ctrl_z_fg_and_ctrl_c_where_mpilaunch_has_left_the_jobs_group():
+    terminal = Terminal("mpich").type("mpilaunch python $JOBS/abort.py never\n").expect("universe")
+    (wrapper,) = named("mpilaunch")
+    for _ in range(2):
+        until(lambda: os.getpgid(wrapper.pid) != wrapper.pid)
+        terminal.type("\x1a").expect("Stopped").expect("outer> ").type("fg\n").expect("abort.py")
+        until(lambda: all(each.status() != "stopped" for each in [wrapper, *wrapper.children()]))
+    terminal.type("\x03").expect("KeyboardInterrupt").expect("outer> ")

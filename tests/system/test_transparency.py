@@ -1,5 +1,6 @@
 """The job, and its caller, must see what they would see without mpilaunch."""
 
+import json
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import MODES, Job, alive, becomes_clean, job_environment, leftovers, run, shell, until, write
+from harness import MODES, Job, alive, becomes_clean, job_environment, leftovers, named, run, shell, until, write
 
 HARMLESS = {signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH}
 STOPS = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
@@ -183,4 +184,20 @@ def test_a_script_without_a_shebang_runs_as_in_a_shell():
 def test_as_pid_1():
     job = run("unshare --pid --fork --mount-proc mpilaunch sh -c 'kill $$'")
     assert (job.status, job.err) == (128 + signal.SIGTERM, "")
+    becomes_clean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("caller", ["exec {}", "set -m; {}; exit"], ids=["session", "shell"])
+def test_mpichs_abort_kills_its_process_group_but_not_the_status(caller):
+    line = "python $JOBS/abort.py"
+    # Bare, the singleton races with the KILL that it has asked for, and nearly always wins.
+    until(lambda: shell(caller.format(line), "mpich").wait().status == 3)
+    run("mpilaunch clean --older-than 0").succeeds()
+    until(lambda: shell(caller.format(f"mpilaunch --report r.json {line}"), "mpich").wait().status == 3)
+    assert json.loads(Path("r.json").read_text())["status"] == 3
+    waiting = shell(caller.format(f"mpilaunch {line} never"), "mpich").says("universe")
+    (wrapper,) = named("mpilaunch")
+    os.killpg(wrapper.pid, signal.SIGTERM)
+    assert waiting.wait().status in (-signal.SIGTERM, 128 + signal.SIGTERM)
     becomes_clean()

@@ -43,12 +43,12 @@ def verify(request: Request, judged: Judged) -> Judged:
         fault = rules.judge(facts, inspected, result, plan.environ)
         if not fault:
             _remember_pass(judged, inspected, launch.argv, output, cache, key)
-        elif rules.needs_control(result) and trial.run(facts, launch, request.profile, bare=True)[0].passed:
+        elif not (rules.needs_control(result) and trial.run(facts, launch, request.profile, bare=True)[0].passed):
+            found.append(fault)
+        elif result.status is None or not trial.run(facts, launch, request.profile)[0].passed:  # else it was chance
             # That is a new fact, so the plan is made once more.
             again = judge.from_facts(request, facts._replace(changes_break_mpi=True))
             return again.adding(request, [rules.changes_dropped(fault)])
-        else:
-            found.append(fault)
     return judged.adding(request, found)
 
 

@@ -22,7 +22,10 @@ _TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 class Supervisor:
     def __init__(self, exec_job: Callable[[], int], term_wait: float, *, apart: bool = False) -> None:
-        """Fork the job, which waits for `release`: without the detector, it would get group signals twice."""
+        """Fork the job, which waits for `release`: without the detector, it would get group signals twice.
+
+        With `apart`, the job may kill its own process group, so we must be in another to report its status.
+        """
         self.status: int | None = None
         self.reaped: list[int] = []
         self._term_wait, self._term_due = term_wait, math.inf
@@ -42,6 +45,21 @@ class Supervisor:
             os.close(self._gate)
             os.waitpid(self.pid, 0)
             raise
+        self._group = os.getpgrp()  # the one that our caller knows
+        self._has_left = self._has_moved_job = False
+        if apart:
+            self._separate()
+
+    def _separate(self) -> None:
+        """It is least felt if we are the one who leaves, but a session's leader cannot."""
+        with suppress(OSError):
+            if os.getsid(0) != os.getpid():
+                os.setpgid(self.detector.pid, self.detector.pid)
+                os.setpgid(0, self.detector.pid)
+                self._has_left = True
+            elif (us := processes.read(os.getpid())) and not us.terminal:  # else the job would lose its terminal
+                os.setpgid(self.pid, self.pid)
+                self._has_moved_job = True
 
     def release(self) -> None:
         with suppress(BrokenPipeError):
@@ -76,6 +94,7 @@ class Supervisor:
             return
         if signal.sigtimedwait([number], 0):
             self.detector.saw(number, 0, wait=False)
+        self._join(self._group)  # the shell will continue that group
         os.kill(os.getpid(), number)
         # A CONT from now on cancels the pending stop; one that came earlier shows in the job's state.
         job = processes.read(self.pid)
@@ -84,6 +103,14 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
             signal.pthread_sigmask(signal.SIG_BLOCK, [number])
             signal.signal(number, previous)
+        self._join(self.detector.pid)
+        if self._has_left and (job := processes.read(self.pid)) and job.state != "T":
+            signal.sigtimedwait([signal.SIGCONT], 0)  # it went to the group, so the job has had it
+
+    def _join(self, group: int) -> None:
+        if self._has_left:
+            with suppress(OSError):
+                os.setpgid(0, group)
 
     def _pass_on(self, number: int, code: int, sender: int) -> None:
         if sender == os.getpid() or (number == signal.SIGCHLD and code > 0):
@@ -98,7 +125,11 @@ class Supervisor:
             if sender == self.pid and not to_group:
                 if os.getppid():
                     os.kill(os.getppid(), number)  # the job means its caller
-            elif not to_group or (os.getpgid(self.pid) != os.getpgrp() and sender != self.pid):
+            elif not to_group:
+                self._send(number)
+            elif self._has_moved_job and sender != self.pid:
+                os.killpg(self.pid, number)
+            elif os.getpgid(self.pid) != self._group and sender != self.pid:
                 self._send(number)
 
     def _send(self, number: int) -> None:
