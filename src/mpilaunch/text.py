@@ -21,6 +21,11 @@ def _escape(char: str) -> str:
     return char if char.isprintable() else char.encode("unicode_escape").decode()
 
 
+def shortened(text: str, limit: int = 300) -> str:
+    """Without its middle, where a message quotes something very long."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
+
+
 def digest(text: str) -> str:
     """Twelve hex digits that stand for the text."""
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]

@@ -1,6 +1,7 @@
 import os
 import random
 import re
+import time
 
 import jsonschema
 import pytest
@@ -75,7 +76,7 @@ def _anchored(text):
 def _respelled(text):
     for old, new in ((r"(\d)([MG])\b", r"\1 \2iB"), ("10m", "10 min"), (": true", ": On"), (r"\[(DISPLAY)]", r"\1")):
         text = re.sub(old, new, text)
-    return text
+    return re.sub(r"\b(mode|keep|processes): ([\w-]+)", lambda found: f"{found[1]}: {found[2].upper()}", text)
 
 
 FORMS = {
@@ -173,6 +174,79 @@ def test_all_faults_are_reported_at_once(load):
     with pytest.raises(Error) as caught:
         load("a: 1\nshm: {min_free: x}\nb: 2")
     assert len(caught.value.lines) == 3
+
+
+def test_a_choice_may_be_in_any_case(load):
+    profile = load("tmpdir: {mode: PRIVATE, keep: On-Failure}\nrules: {HWLOC-GL: Error}", ("verify.mode", "Never"))
+    assert (profile["tmpdir.mode"], profile["tmpdir.keep"], profile["verify.mode"]) == (
+        "private",
+        "on-failure",
+        "never",
+    )
+    assert profile.table("rules") == {"hwloc-gl": "error"}
+    with pytest.raises(Error, match=r"did you mean 'tmpdir\.mode'"):
+        load("tmpdir: {MODE: auto}")
+
+
+@pytest.mark.parametrize(
+    "line", ["  mode:{}private", "  mode{}: private", " {} mode: private", "  mo{}de: auto", "  candidates: [/tmp{}]"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_an_invisible_character_is_named_with_its_line(load, line, encoding):
+    # YAML takes these two for line breaks, which do harm only between a key and its value.
+    breaks = "\u2028\x85" if line.startswith("  mo") else ""
+    for char in "\xa0\u2009\u202f\u3000\u200b\u200e\u2060\ufeff\xad\x0c\x1b\u3164\ufe0f" + breaks:
+        text = f"# a\xa0comment\ndescription: 8\xa0GPUs\ntmpdir:\n{line.format(char)}\n\n  keep: never\nshm: {{}}\n"
+        with pytest.raises(Error) as caught:
+            load(text.encode(encoding))
+        (message,) = caught.value.lines
+        assert "p.yaml:4: " in message and f"U+{ord(char):04X}" in message
+
+
+def test_unusual_spaces_stay_where_they_are_meant(load):
+    profile = load("env.set.A: a\xa0b\u200b\nshm.min_free: 1\xa0GiB\nshm.dir: /a\xa0b")
+    assert (profile["env.set.A"], profile["shm.min_free"], profile["shm.dir"]) == ("a\xa0b\u200b", 2**30, "/a\xa0b")
+
+
+LONG = "x" * 400_000
+HUGE = {
+    "aliased scalar": f"x-a: &a /{LONG}\ntmpdir.candidates: [{'*a,' * 40_000}]",
+    "aliased variable": f"x-a: &a {LONG[:99_000]}\nenv.set:\n" + "".join(f" V{n}: *a\n" for n in range(20_000)),
+    "aliased key": f"x-a: &a {LONG}\nenv:\n" + " *a : 1\n" * 20_000,
+    "unknown keys": "".join(f"tmpdir_{n}: 1\n" for n in range(20_000)),
+    "unknown rules": "rules:\n" + "".join(f" rule-{n}: off\n" for n in range(20_000)),
+    "repeated keys": "description: a\n" * 20_000,
+    "invisible keys": "".join(f"key\xa0{n}: 1\n" for n in range(20_000)),
+    "merges": "<<: [" + "".join(f"{{k{n}: 1}}," for n in range(12_000)) + "]",
+    "long key": f"? {LONG}\n: 1",
+    "long choice": f"tmpdir.mode: {LONG}",
+    "long name": f"extends: {LONG[:4000]}",
+    "long alias": f"description: *{LONG}",
+    "long duration": f"cleanup.grace: {'.1' * 400_000}",
+    "long list": f"tmpdir.candidates: {'/a,' * 300_000}",
+    "wildcards": f"cleanup.held_segments: [abc{'*a' * 30}b]",
+    "directives": "".join(f"%TAG !t{n}! x\n" for n in range(50_000)) + "---\na: 1",
+    "long tag": f"%TAG !t! {LONG}\n---\nx-a: [{'!t!a a,' * 40_000}]",
+}
+
+
+def is_refused_briefly(load, text):
+    began = time.process_time()
+    with pytest.raises(Error) as caught:
+        load(text)
+    return time.process_time() - began < 3 and len(str(caught.value)) < 6000
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_a_huge_profile_gets_a_quick_and_short_refusal(load, name):
+    assert is_refused_briefly(load, HUGE[name])
+
+
+def test_a_chain_of_extends_has_an_end(load, tmp_path):
+    for number in range(1200):
+        (tmp_path / f"{number}.yaml").write_text(f"extends: {number - 1}.yaml" if number else "description: a")
+    load("extends: 20.yaml")
+    assert is_refused_briefly(load, "extends: 1199.yaml")
 
 
 def test_lookup_order_and_extending_the_same_name(tmp_path, monkeypatch):

@@ -33,5 +33,8 @@ def _value(kind: Kind) -> dict[str, Any]:
     """YAML 1.1 reads `off` as false and `64` as a number, so text is checked only where it is text."""
     one = {**_SCALAR, **(kind.json or {})}
     if "enum" in one:
+        # The reader takes any case, but a schema has to list each spelling.
+        words = [word for word in one["enum"] if isinstance(word, str) and word.islower()]
+        one["enum"] = [*one["enum"], *map(str.capitalize, words), *map(str.upper, words)]
         one["enum"] = [*one["enum"], False, None] if "off" in one["enum"] else [*one["enum"], None]
     return {"anyOf": [{"type": "array", "items": one}, _SCALAR]} if kind.many else one

@@ -12,11 +12,12 @@ from mpilaunch.model.profile import Profile, Setting
 from mpilaunch.profile import match, schema, sources
 from mpilaunch.profile.sources import Reading, is_built_in
 from mpilaunch.system import files
-from mpilaunch.text import suggestion
+from mpilaunch.text import shortened, suggestion
 
 Settings = dict[str, Setting]
 _NOT_INHERITED = ("description", "match.")
 _FILE_ONLY = ("extends", "version", "match.")
+_MAX_CHAIN = 32
 
 
 def load(
@@ -53,7 +54,7 @@ def _overridden(settings: Settings, overrides: Iterable[tuple[str, str, str]]) -
         try:
             if key.startswith(_FILE_ONLY):
                 raise ValueError(f"'{key}' can be set only in a file; choose a profile with --profile")
-            settings = _overlay(settings, {key: Setting(schema.convert(key, text), origin)})
+            settings = _overlay(settings, {schema.canonical(key): Setting(schema.convert(key, text), origin)})
         except ValueError as error:
             raise Error(f"{origin}: {error}") from None
     return settings
@@ -75,6 +76,8 @@ def _matching(environ: Mapping[str, str], reading: Reading, faults: list[str]) -
 def _resolve(
     name: str, asker: str, environ: Mapping[str, str], chain: list[str], reading: Reading, faults: list[str]
 ) -> Settings:
+    if len(chain) >= _MAX_CHAIN:
+        raise Error(f"{asker}'extends' leads through more than {_MAX_CHAIN} profiles from {chain[0]}; merge some")
     path = _find(name, asker, environ, chain)
     settings = reading.read(path, asker)
     if parent := settings.get("extends"):
@@ -116,11 +119,17 @@ def _find(name: str, asker: str, environ: Mapping[str, str], chain: list[str]) -
     if not paths:
         known = sorted(sources.available(environ))
         nearby = [name + ending for ending in ("", *sources.ENDINGS) if files.is_file(name + ending)]
-        hint = f"; for the file here, write ./{nearby[0]}" if nearby else suggestion(name, known)
-        raise Error(f"{asker}there is no profile '{name}'{hint or '; the profiles are ' + ', '.join(known)}")
+        hint = f"; for the file here, write ./{nearby[0]}" if nearby else suggestion(name.lower(), known)
+        hint = hint or f"; the profiles are {shortened(', '.join(known))}"
+        raise Error(f"{asker}there is no profile '{shortened(name)}'{hint}")
     # Skipping the files already in the chain lets a site's gpu-node extend the built-in of that name.
-    seen = [os.path.realpath(path) for path in chain]
+    seen = {_identity(path) for path in chain}
     for path in paths:
-        if not seen or os.path.realpath(path) not in seen:
+        if not seen or _identity(path) not in seen:
             return path
     raise Error(f"{asker}'extends' goes in a circle: {' -> '.join([*chain, paths[0]])}; remove one link")
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    found = os.stat(path) if files.exists(path) else None
+    return (found.st_dev, found.st_ino) if found else None

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model import catalogue, machine
 from mpilaunch.model.profile import DEFAULT_ORIGIN, Setting
-from mpilaunch.profile import values
+from mpilaunch.profile import invisible, values
 from mpilaunch.profile.values import BOOLEAN, DURATION, NUMBER, PATH, SIZE, TEXT, Kind, choice
 from mpilaunch.text import suggestion
 
 VERSION = 1
+_MAX_KEY_LENGTH = 255
+_MAX_ITEMS = 1000
 RULE = choice(*catalogue.RULES, label="rule")
 
 
@@ -25,7 +27,11 @@ class Key(NamedTuple):
 KEYS = {
     "version": Key(NUMBER, VERSION, "The profile format."),
     "description": Key(TEXT, "", "One line for people."),
-    "extends": Key(TEXT, None, "The profile to start from: a name, or a path relative to this file."),
+    "extends": Key(
+        TEXT._replace(max_length=values.MAX_PATH),
+        None,
+        "The profile to start from: a name, or a path relative to this file.",
+    ),
     "match.hostname": Key(
         values.WORD.as_list(), None, "Be chosen on hosts with such a name; `*`, `?` and `[a-z]` work."
     ),
@@ -115,12 +121,22 @@ def convert(dotted: str, typed: str | list[str]) -> Any:
         raise ValueError(f"{dotted}: a NUL byte cannot be passed to a program")
     if isinstance(typed, list) and not kind.many:
         raise ValueError(f"{dotted}: takes one value ({kind.label}), not a list")
+    if isinstance(typed, str):
+        typed = _split(typed) if kind.many else [typed]
+    if len(typed) > _MAX_ITEMS:
+        raise ValueError(f"{dotted}: a list may have at most {_MAX_ITEMS} entries")
+    if any(len(item) > kind.max_length for item in typed):
+        raise ValueError(f"{dotted}: a value may have at most {kind.max_length} characters")
     try:
-        if isinstance(typed, list):
-            return [kind.parse(item) for item in typed]
-        return [kind.parse(item) for item in _split(typed)] if kind.many else kind.parse(typed)
+        parsed = [kind.parse(item) for item in typed]
     except ValueError as error:
         raise ValueError(f"{dotted}: {error}") from None
+    return parsed if kind.many else parsed[0]
+
+
+def canonical(dotted: str) -> str:
+    """The key as the rest of mpilaunch spells it. A rule's id may be typed in any case."""
+    return dotted.lower() if dotted.startswith("rules.") else dotted
 
 
 def show(dotted: str, value: Any) -> str:
@@ -135,6 +151,10 @@ def _split(text: str) -> list[str]:
 
 
 def kind_of(dotted: str) -> Kind:
+    if len(dotted) > _MAX_KEY_LENGTH:
+        raise ValueError(f"a key may have at most {_MAX_KEY_LENGTH} characters")
+    if char := invisible.first(dotted):
+        raise ValueError(f"the key '{dotted}' has {invisible.advice(char)}")
     if dotted in SECTIONS:
         example = next((key for key in KEYS if key.startswith(dotted + ".")), dotted + ".NAME")
         raise ValueError(f"'{dotted}' holds keys such as {example}, not a value")
@@ -154,7 +174,8 @@ def _unknown(dotted: str) -> str:
     # A key in the wrong section is a likelier slip than a wholly new spelling.
     section, _, last = dotted.rpartition(".")
     if section in ("", "env") and last.isupper():
-        return f"unknown key '{dotted}'; did you mean 'env.set.{last}'?"
-    moved = [key for key in KEYS if key.rpartition(".")[2] == last]
-    hint = suggestion(dotted, [*KEYS, *SECTIONS]) or (f"; did you mean '{moved[0]}'?" if moved else "")
+        other = f" or '{dotted.lower()}'" if dotted.lower() in (*KEYS, *SECTIONS) else ""
+        return f"unknown key '{dotted}'; did you mean 'env.set.{last}'{other}?"
+    moved = [key for key in KEYS if key.rpartition(".")[2] == last.lower()]
+    hint = suggestion(dotted.lower(), [*KEYS, *SECTIONS]) or (f"; did you mean '{moved[0]}'?" if moved else "")
     return f"unknown key '{dotted}'{hint or '; `mpilaunch profile show` lists the keys'}"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mpilaunch.errors import Error
 from mpilaunch.model.profile import Setting
-from mpilaunch.profile import schema, values
+from mpilaunch.profile import invisible, schema, values
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files, mounts
 
@@ -76,5 +76,5 @@ class Reading(NamedTuple):
         from mpilaunch.profile import reader  # only a file that is not in the cache needs PyYAML
 
         settings = reader.parse(data, f"<built-in>/{os.path.basename(path)}" if is_built_in(path) else path)
-        self.cache.put(key, settings, [module.__file__ or "" for module in (reader, schema, values)])
+        self.cache.put(key, settings, [module.__file__ or "" for module in (invisible, reader, schema, values)])
         return settings

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpilaunch import units
+from mpilaunch.profile import invisible
 from mpilaunch.text import suggestion
 
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
+_MAX_WILDCARDS = 4  # each one multiplies the time that matching a name can take
+MAX_PATH = 4096
 
 
 class Kind(NamedTuple):
@@ -19,6 +22,7 @@ class Kind(NamedTuple):
     many: bool = False
     show: Callable[[Any], str] = str
     json: dict[str, Any] | None = None  # what JSON Schema can say of one value
+    max_length: int = 255
 
     def as_list(self) -> Kind:
         return self._replace(label=f"list of {self.label}s", many=True)
@@ -46,13 +50,21 @@ def _limit(text: str) -> int | str:
 
 
 def _path(text: str) -> str:
+    # A directory's name may have an unusual space inside it.
+    _refuse_invisible(text[:1] + "".join(text.split()) + text[-1:])
     if not text.startswith(("/", "$", "~")):
         raise ValueError(f"'{text}' is a relative path; begin it with /, ~ or a $VARIABLE")
     return text
 
 
+def _refuse_invisible(text: str) -> None:
+    if char := invisible.first(text):
+        raise ValueError(f"it has {invisible.advice(char)}")
+
+
 def _matching(label: str, pattern: str, hint: str = "") -> Kind:
     def parse(text: str) -> str:
+        _refuse_invisible(text)
         if not re.fullmatch(pattern, text):
             raise ValueError(f"'{text}' is not a valid {label}{hint}")
         return text
@@ -60,18 +72,32 @@ def _matching(label: str, pattern: str, hint: str = "") -> Kind:
     return Kind(label, parse, json={"pattern": f"^(?:{pattern})$"})
 
 
-def choice(*words: str, label: str = "") -> Kind:
+def _file_pattern(pattern: str, hint: str) -> Kind:
+    kind = _matching("pattern", pattern, hint)
+
     def parse(text: str) -> str:
-        word = "off" if "off" in words and text.lower() in _FALSE else text
-        if word not in words:
+        if len(re.findall(r"\*+", text)) > _MAX_WILDCARDS:
+            raise ValueError(f"'{text}' has * in more than {_MAX_WILDCARDS} places")
+        return str(kind.parse(text))
+
+    return kind._replace(parse=parse)
+
+
+def choice(*words: str, label: str = "") -> Kind:
+    """One of these words, in any case."""
+    by_lower_case = {word.lower(): word for word in words}
+
+    def parse(text: str) -> str:
+        word = "off" if "off" in words and text.lower() in _FALSE else by_lower_case.get(text.lower())
+        if word is None:
             wanted = f"a known {label}" if label else f"one of {', '.join(words)}"
-            raise ValueError(f"'{text}' is not {wanted}{suggestion(text, words)}")
+            raise ValueError(f"'{text}' is not {wanted}{suggestion(text.lower(), words)}")
         return word
 
     return Kind(label or ", ".join(words), parse, json={"enum": list(words)})
 
 
-TEXT = Kind("text", str)
+TEXT = Kind("text", str, max_length=2**17)  # Linux passes no longer variable to a program
 WORD = _matching("word", r"\S+")
 BOOLEAN = Kind(
     "true or false",
@@ -85,10 +111,10 @@ DURATION = Kind(
     "duration", units.parse_duration, show=units.format_duration, json={"pattern": r"^[0-9.][0-9.:\sA-Za-z-]*$"}
 )
 LIMIT = Kind("number, size or max", _limit)
-PATH = Kind("path", _path, json={"pattern": "^[/$~]"})
+PATH = Kind("path", _path, json={"pattern": "^[/$~]"}, max_length=MAX_PATH)
 VARIABLE = _matching("variable name", r"[^=\s]+")
 PARAMETER = _matching("parameter name", r"[A-Za-z]\w*")
 COMPONENT = _matching("component name", r"\w+(:\w+)?")
 # Three fixed characters at least, so that no slip can match everything in /dev/shm.
-FILE_PATTERN = _matching("pattern", r"[^/*?{]{3}[^/]*", "; begin it with three fixed characters")
-OWNED_PATTERN = _matching("pattern", r"[^/*?{]{3}[^/]*\{pid\}[^/]*", "; write it like name_{pid}_*")
+FILE_PATTERN = _file_pattern(r"[^/*?{]{3}[^/]*", "; begin it with three fixed characters")
+OWNED_PATTERN = _file_pattern(r"[^/*?{]{3}[^/]*\{pid\}[^/]*", "; write it like name_{pid}_*")
