@@ -45,8 +45,8 @@ def session(user="alice"):
     return path
 
 
-def segment(name, user="root", age=3600):
-    path = write(f"/dev/shm/{name}", "data", 0o600)
+def segment(name, user="root", age=3600, data="data"):
+    path = write(f"/dev/shm/{name}", data, 0o600)
     os.utime(path, (time.time() - age,) * 2)
     if user != "root":
         own(user, path)
@@ -123,14 +123,14 @@ def test_other_users_things_need_all_users():
             job = Job("python $JOBS/hello.py", user=user)
             (daemons[user],) = until(lambda: hanging_on_6006() - set(daemons.values()))
             kill([psutil.Process(job.pid)])
-            session(user), segment(f"nccl-{user:_<6}", user)
+            session(user), segment(f"nccl-aB{USERS[user] % 10}dE9", user)
         before = leftovers()
         assert clean() == [] and leftovers() == before
         refused = run("mpilaunch clean --all-users", user="alice")
         assert refused.status == 2 and "for root" in refused.err
         assert {item["uid"] for item in clean(user="alice")} == {USERS["alice"]}
         assert (alive(daemons["alice"]), alive(daemons["bob"])) == (False, True)
-        assert [path for path in before if "bob" in path or "2002" in path] == files()
+        assert [path for path in before if "aB2dE9" in path or "2002" in path] == files()
         assert {item["uid"] for item in clean(ALL)} == {USERS["bob"]}
         assert leftovers() == []
 
@@ -239,7 +239,7 @@ def test_deep_and_read_only_trees():
 
 
 def test_control_characters_are_escaped():
-    segment("psm2_shm.\x1b[2J\r\udcff")
+    segment("psm2_shm.\x1b[2J\r\udcff", data="\0" * 4096)
     out = run("mpilaunch clean").quietly_succeeds().out
     assert r"psm2_shm.\x1b[2J\r\xff" in out and "\x1b" not in out
     assert out.splitlines()[-1] == "Removed 1 (4 KiB), kept 0."

@@ -162,10 +162,10 @@ def test_the_epilog_twice_without_a_prolog_and_on_a_tree_of_links():
     shutil.copytree("/etc/default", "/mnt/system")
     before = sorted(os.listdir("/mnt/system"))
     shell(f"cd {tmp}; ln -s /mnt/system d; ln -s /mnt/system/* {other} .; touch /tmp/notes", user="alice").succeeds()
-    shell("echo x >/dev/shm/nccl-bobbob", user="bob").succeeds()
+    shell("echo x >/dev/shm/nccl-bO8b0B", user="bob").succeeds()
     for _ in range(2):
         assert hook("epilog") == ""
-        assert files() == ["/dev/shm/nccl-bobbob", other.replace(".tmp", ".job"), other, "/tmp/notes"]
+        assert files() == ["/dev/shm/nccl-bO8b0B", other.replace(".tmp", ".job"), other, "/tmp/notes"]
         assert sorted(os.listdir("/mnt/system")) == before
 
     # The directory itself, swapped for a link.

@@ -268,9 +268,9 @@ def test_fail_on_leak():
 
 @MODES
 def test_only_segments_that_are_provably_the_jobs_own_go(mode):
-    old = write("/dev/shm/nccl-before", "x")
+    old = write("/dev/shm/nccl-bE4f0R", "x")
     os.utime(old, (1, 1))
-    ours, theirs = "torch_$$_1_0 nccl-during", f"psm_0123abcd unknown torch_{os.getpid()}_1_0"
+    ours, theirs = "torch_$$_1_0 nccl-dU3r1G", f"psm_0123abcd unknown torch_{os.getpid()}_1_0"
     run(f"mpilaunch {mode} sh -c 'cd /dev/shm; for name in {ours} {theirs}; do echo x >$name; done'").quietly_succeeds()
     until(lambda: not named("mpl-watcher"))
     assert sorted(os.listdir("/dev/shm")) == sorted([old.name, *theirs.split()])

@@ -31,6 +31,7 @@ class Scope(NamedTuple):
     older_than: float
     keep_failed: float
     grace: float
+    discards_damaged: bool = False
 
 
 def scope(profile: Profile, environ: Mapping[str, str]) -> Scope:
@@ -49,7 +50,7 @@ def clean(here: Host, scope: Scope, *, dry_run: bool) -> list[Item]:
     bases = _distinct(filter(mounts.is_local, scope.bases))
     uids = _users(bases) if scope.all_users else [here.uid]
     for uid in uids:
-        _wrapped_jobs(remover, here, scope, uid)
+        _wrapped_jobs(remover, here, scope, bases, uid)
     snapshot = ProcessSnapshot()
     for uid in uids:
         leftovers.daemons(remover, snapshot, uid, scope.older_than, scope.grace)
@@ -84,18 +85,33 @@ def _users(bases: list[str]) -> list[int]:
     return sorted(uid for uid in found if uid is not None)
 
 
-def _wrapped_jobs(remover: Remover, here: Host, scope: Scope, uid: int) -> None:
+def _wrapped_jobs(remover: Remover, here: Host, scope: Scope, bases: list[str], uid: int) -> None:
     for held in record.each(state_dirs.of_user(uid, thorough=True), uid, (record.RUNNING, record.KEPT)):
-        if held.take():
+        if not held.take():
+            if os.path.lexists(held.path):
+                remover.items.append(Item(ItemKind.RECORD, held.path, False, "its job is running", uid))
+        elif scope.discards_damaged and _is_damaged(held):
+            job.discard(held, remover, _state_directories(bases, uid))
+        else:
             job.finish(held, remover, here, scope.segments, keep_failed=scope.keep_failed)
-        elif os.path.lexists(held.path):
-            remover.items.append(Item(ItemKind.RECORD, held.path, False, "its job is running", uid))
+
+
+def _is_damaged(held: record.Record) -> bool:
+    try:
+        held.read()
+    except record.Unreadable as error:
+        return isinstance(error, record.Damaged)
+    return False
+
+
+def _state_directories(bases: list[str], uid: int) -> list[str]:
+    return [state_dir for base in bases for state_dir in state_dirs.existing(base, uid, thorough=True)]
 
 
 def _strays(remover: Remover, bases: list[str], uid: int, older_than: float) -> None:
     """Jobs' directories without a record: Open MPI makes one again for a job that inherited its name."""
     paths = []
-    for state_dir in (state_dir for base in bases for state_dir in state_dirs.existing(base, uid, thorough=True)):
+    for state_dir in _state_directories(bases, uid):
         with suppress(OSError):
             paths += [
                 os.path.join(state_dir, name) for name in os.listdir(state_dir) if name.endswith((".session", ".shm"))

@@ -7,22 +7,23 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
-from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_processes, verdict
+from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_processes, verdict, walk
 from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
+from mpilaunch.clean.verdict import Verdict
 from mpilaunch.model.enums import DirectoryKind, ItemKind, Position
 from mpilaunch.model.leftovers import Role, Segment, Shape, Whereabouts
 from mpilaunch.model.machine import SHM, Host
 from mpilaunch.model.outcome import Item
 from mpilaunch.state import record
 from mpilaunch.state.record import Job, Launch, Record
-from mpilaunch.system import mounts, processes
+from mpilaunch.system import hidden, mounts, processes
 from mpilaunch.system.processes import Process
 
 _SETTLE_SECONDS = 1.0  # healthy daemons and helpers end by themselves just after their owner
@@ -129,6 +130,21 @@ def finish(
     return _directories(remover, held, job, left, keep_failed)
 
 
+def discard(held: Record, remover: Remover, state_directories: list[str]) -> None:
+    """Remove a damaged record that the caller holds alone, with the directories that bear its id.
+
+    The record says nothing that could be trusted, so no process is ended, and any that may use them keeps them.
+    """
+    kinds_of_own = [kind for kind in DirectoryKind if kind is not DirectoryKind.LASTING]
+    paths = [f"{directory}/{held.id}.{kind}" for directory in state_directories for kind in kinds_of_own]
+    found = _existing(paths, held.uid)
+    surveyor = Surveyor(remover.deadline)
+    users = _users(surveyor.snapshot, remover, held, list(found))
+    gone = [_delete_directory(remover, surveyor, path, status, users) for path, status in found.items()]
+    judged = Verdict(True, "damaged") if all(gone) and not users else verdict.keep("its job may be running")
+    remover.delete(ItemKind.RECORD, held.path, os.fstat(held.fd), judged)
+
+
 def _keep_record(remover: Remover, held: Record, reason: str) -> Leftovers:
     remover.items.append(Item(ItemKind.RECORD, held.path, False, reason, held.uid))
     return Leftovers()
@@ -154,7 +170,7 @@ def _obstacle(job: Job, here: Host, *, is_over: bool) -> str:
     live = [
         pid
         for pid, start in (*job.unended, *job.commands.values())
-        if pid != os.getpid() and processes.is_alive(pid, start)
+        if pid != os.getpid() and hidden.may_be_alive(pid, start)
     ]
     return "its job is running" if place is Whereabouts.HERE and live else ""
 
@@ -168,7 +184,7 @@ def _shared_files(remover: Remover, job: Job, known: Sequence[Segment], own: set
 
     def is_ours(evidence: Evidence, snapshot: ProcessSnapshot) -> bool:
         kind, pid = evidence.found.segment, evidence.found.pid
-        if pid in own or not (own and pid and kind and kind.readers and evidence.sees_all):
+        if pid in own or evidence.is_lookalike or not (own and pid and kind and kind.readers and evidence.sees_all):
             return pid in own
         # Its creator came after our command, and nobody is left who could read it.
         return min(own) < pid <= processes.last_pid() and not snapshot.having_loaded(kind.readers, job.uid)
@@ -210,38 +226,65 @@ def _changed_since(directory: str, since: float) -> bool:
 
 
 def _directories(remover: Remover, held: Record, job: Job, left: Leftovers, keep_failed: float) -> Leftovers:
-    found = {}
-    for path in job.directories:
-        with suppress(OSError):
-            found[path] = os.lstat(path)
-    found = {path: status for path, status in found.items() if status.st_uid == job.uid}
+    found = _existing(job.directories, job.uid)
     surveyor = Surveyor(remover.deadline)
     users = list(left.users)
     # The usual job leaves one empty session directory, which needs no search: Open MPI would make it again.
     if not all(path.endswith(".session") and _is_empty(path, status) for path, status in found.items()):
-        snapshot = surveyor.snapshot
-        gone = {os.getpid(), *(item.pid for item in remover.items if item.removed)}
-        users += [
-            p for p in snapshot.marked(job.id, job.uid) + snapshot.working_in(list(found), job.uid) if p.pid not in gone
-        ]
+        users += _users(surveyor.snapshot, remover, held, list(found))
     wish = verdict.keeps_tmp(job)
     if wish == "on-failure" and held.path and time.time() - os.fstat(held.fd).st_mtime >= keep_failed:
         wish = ""
     done, spared = not users and left.seconds <= 0, False
     for path, status in found.items():
-        kind = DirectoryKind(path.rpartition(".")[2])
-        if kind is DirectoryKind.TMP and (wish == "always" or (wish and not _is_empty(path, status))):
+        if _kind(path) is DirectoryKind.TMP and (wish == "always" or (wish and _may_hold_data(path, status))):
             reason = "kept on request" if wish == "always" else "kept because its job failed"
             remover.items.append(Item(ItemKind.JOB_DIRECTORY, path, False, reason, job.uid, is_spared=True))
             spared = True
             continue
-        contents = surveyor.contents(path, status) if not users else survey_files.Contents()
-        judged = verdict.job_directory(contents, users[0].label if users else "", kind)
-        done &= remover.delete(ItemKind.JOB_DIRECTORY, path, status, judged, contents.bytes)
+        done &= _delete_directory(remover, surveyor, path, status, users)
     if done and held.path and not remover.dry_run:
         with suppress(OSError), remove.as_owner(job.uid):
             remove.retire(held.path, keep=spared)
     return Leftovers(tuple(users), left.seconds)
+
+
+def _existing(paths: list[str], uid: int) -> dict[str, os.stat_result]:
+    found = {}
+    for path in paths:
+        with suppress(OSError):
+            found[path] = os.lstat(path)
+    return {path: status for path, status in found.items() if status.st_uid == uid}
+
+
+def _users(snapshot: ProcessSnapshot, remover: Remover, held: Record, paths: list[str]) -> list[Process]:
+    gone = {os.getpid(), *(item.pid for item in remover.items if item.removed)}
+    found = snapshot.marked(held.id, held.uid) + snapshot.working_in(paths, held.uid)
+    return [each for each in found if each.pid not in gone]
+
+
+def _kind(path: str) -> DirectoryKind:
+    return DirectoryKind(path.rpartition(".")[2])
+
+
+def _delete_directory(
+    remover: Remover, surveyor: Surveyor, path: str, status: os.stat_result, users: list[Process]
+) -> bool:
+    contents = surveyor.contents(path, status) if not users else survey_files.Contents()
+    judged = verdict.job_directory(contents, users[0].label if users else "", _kind(path))
+    return remover.delete(ItemKind.JOB_DIRECTORY, path, status, judged, contents.bytes)
+
+
+def _may_hold_data(path: str, status: os.stat_result) -> bool:
+    """Libraries leave empty directories and sockets in TMPDIR, and those tell nobody why the job failed."""
+    try:
+        with (
+            walk.parent_of(path, status) as (parent, name),
+            closing(walk.below(parent, name, status, math.inf)) as tree,
+        ):
+            return any(stat.S_ISREG(each.st_mode) or stat.S_ISLNK(each.st_mode) for _, _, each in tree)
+    except OSError:
+        return True
 
 
 def _is_empty(path: str, status: os.stat_result) -> bool:

@@ -5,18 +5,34 @@ from __future__ import annotations
 import re
 
 from mpilaunch.integrations import launchers, mpi, prefixes
-from mpilaunch.model.leftovers import Proof, Segment
+from mpilaunch.model.leftovers import MKSTEMP, Proof, Segment
 from mpilaunch.model.profile import Profile
 
 SEGMENTS = (
     *(kind for library in mpi.ALL for kind in library.segments),
     *(kind for launcher in launchers.ALL for kind in launcher.segments),
-    Segment("UCX", r"ucx_shm_posix_[0-9a-f]+"),
-    Segment("PSM", r"psm[23]_shm\..+"),
-    Segment("libfabric", r"\d+:\d+:\d+"),
-    Segment("NCCL", r"nccl-\w{6}"),
-    Segment("PyTorch", r"torch_(\d+)_\d+(?:_\d+)?", Proof.OWNED, readers=b"/libtorch", is_sized_first=True),
-    Segment("joblib", r"joblib_memmapping_folder_(\d+)_.+", Proof.OWNED),
+    Segment("UCX", r"ucx_shm_posix_[0-9a-f]+", telling=r"ucx_shm_posix_[0-9a-f]{4,}"),
+    Segment("PSM", r"psm[23]_shm\..+", telling=r"psm[23]_shm\.{uid}[0-9a-fx.:]{4,}"),
+    # The fields are a pid, the uid and a counter. With a short pid, that could also be a time or a range.
+    Segment("libfabric", r"\d+:\d+:\d+", telling=r"[1-9]\d{3,6}:{uid}:(?:0|[1-9]\d*)"),
+    Segment("NCCL", r"nccl-\w{6}", telling=f"nccl-{MKSTEMP}"),
+    Segment("NCCL", r"nccl-shm-.+", telling=r"nccl-shm-(?:send|recv)-[0-9a-f]+(?:-\d+){2,3}"),  # before 2.12
+    Segment(
+        "PyTorch",
+        r"torch_(\d+)_\d+(?:_\d+)?",
+        Proof.OWNED,
+        readers=b"/libtorch",
+        is_sized_first=True,
+        # The fields are a pid and 32 random bits. Short numbers could be a version, and eight digits a date.
+        telling=r"torch_(?:\d{7}_\d+|\d{1,7}_\d{7,10})(?:_\d+)?",
+    ),
+    Segment(
+        "joblib",
+        r"joblib_memmapping_folder_(\d+)_.+",
+        Proof.OWNED,
+        telling=r"joblib_memmapping_folder_[0-9a-f_]+",
+        may_be_directory=True,
+    ),
     Segment("joblib", r"sem\.loky-(\d+)-.+", Proof.OWNED),
     Segment("OpenMP", r"__KMP_REGISTERED_LIB_(\d+)(?:_\d+)?", Proof.OWNED),
     Segment("Python", r"psm_[0-9a-f]{8}|sem\.mp-.+", Proof.NEVER),
@@ -36,7 +52,8 @@ LOCAL_DAEMON_VARIABLES = tuple(name for launcher in launchers.ALL for name in la
 
 REAPERS = ("systemd", "init", "tini", "dumb-init", "docker-init", "catatonit", "mpilaunch")
 WORKER_NAMES = ("pt_data_worker",)
-WORKER_ARGUMENTS = ("--multiprocessing-fork", "from multiprocessing.forkserver import", "loky.backend.popen_loky")
+FORK_SERVER_ARGUMENT = "from multiprocessing.forkserver import"  # its workers are forks, and so have it too
+WORKER_ARGUMENTS = ("--multiprocessing-fork", FORK_SERVER_ARGUMENT, "loky.backend.popen_loky")
 # The process names of mpilaunch's own helpers.
 CLEANUP_DAEMON, SIGNAL_DETECTOR, TRIAL = "mpl-watcher", "mpl-witness", "mpl-trial"
 # These clean up after their clients and then end; killing them would leak what they look after.
@@ -49,10 +66,13 @@ def segments(profile: Profile) -> tuple[Segment, ...]:
     return (
         *SEGMENTS,
         *(Segment("profile", _from_shell(pattern)) for pattern in profile["cleanup.held_segments"]),
-        *(Segment("profile", _from_shell(pattern), Proof.OWNED) for pattern in profile["cleanup.owned_segments"]),
+        *(
+            Segment("profile", _from_shell(pattern), Proof.OWNED, may_be_directory=True)
+            for pattern in profile["cleanup.owned_segments"]
+        ),
     )
 
 
 def _from_shell(pattern: str) -> str:
-    escaped = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
+    escaped = re.escape(re.sub(r"\*+", "*", pattern)).replace(r"\*", ".*").replace(r"\?", ".")
     return escaped.replace(r"\{pid\}", r"(?<!\d)(\d+)(?!\d)", 1)

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from mpilaunch.clean import kinds
 from mpilaunch.state import marker
-from mpilaunch.system import linux, processes
+from mpilaunch.system import hidden, linux, processes
 from mpilaunch.system.processes import Process
 
 
@@ -91,6 +91,8 @@ class ProcessSnapshot:
         return self._loaded[uid, library]
 
     def running(self, libraries: bytes, uid: int) -> list[Process]:
-        """With any launcher or daemon too, which may be a static build, or have maps that we may not read."""
-        named = [each for each in self.owned_by(uid) if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
-        return named + self.having_loaded(libraries, uid)
+        """With any launcher or daemon too, which may be a static build, and any process whose maps are closed to us."""
+        own = self.owned_by(uid)
+        named = [each for each in own if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
+        closed = [each for each in own if hidden.is_of_another_group(each.pid)]
+        return named + self.having_loaded(libraries, uid) + closed

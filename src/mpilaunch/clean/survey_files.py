@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from mpilaunch.clean import kinds, walk
+from mpilaunch.clean import kinds, recognise, walk
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.model.leftovers import Proof, Segment, Sessions, Shape
 from mpilaunch.state import state_dirs
-from mpilaunch.system import disks, files, linux
+from mpilaunch.system import disks, files, hidden, linux
+from mpilaunch.system.processes import Process
 
 
 class Found(NamedTuple):
@@ -50,6 +51,7 @@ class Evidence(NamedTuple):
     owner: str = ""  # a live process that is, or may be, its owner
     sees_all: bool = False  # no process that can reach it is hidden from us
     ours: bool = False  # it is known to be the ended job's
+    is_lookalike: bool = False  # nothing but a name that anyone could have chosen says that it is a segment
 
 
 def _lstat(path: str) -> os.stat_result | None:
@@ -212,14 +214,14 @@ class Surveyor:
         )
 
     def segment(self, found: Found) -> Evidence:
+        assert found.segment
         evidence = Evidence(found, self.contents(found.path, found.stat), time.time() - found.stat.st_mtime)
+        if evidence.contents.held is False:
+            evidence = evidence._replace(is_lookalike=not recognise.is_segment(found.path, found.stat, found.segment))
         if found.pid is None:
             return evidence
-        # Our own /proc may hide other users' processes, but they are not the owner of this user's file.
-        owners = self.snapshot.known_as(found.pid)
-        return evidence._replace(
-            owner=owners[0].label if owners else "", sees_all=self.sees_all(os.path.dirname(found.path))
-        )
+        owner = _owner(found.pid, self.snapshot.known_as(found.pid))
+        return evidence._replace(owner=owner, sees_all=self.sees_all(os.path.dirname(found.path)))
 
     def session(self, found: Found) -> Evidence:
         assert found.layout
@@ -232,14 +234,23 @@ class Surveyor:
             contents = self.contents(found.path, found.stat)
         if contents.held or (found.shape is Shape.SHARED and contents.files):
             return Evidence(found, contents, age)
-        live, pid = self.snapshot.running(found.layout.runtime_libraries, found.stat.st_uid), found.pid or contents.pid
+        # A process that seems younger than the directory may still have made it: clocks and file times get set.
+        uid, pid = found.stat.st_uid, found.pid or contents.pid
         if pid:
-            owners = [each for each in self.snapshot.known_as(pid) if each in live or each.age > age - 1]
+            owner = _owner(pid, [each for each in self.snapshot.known_as(pid) if self.snapshot.uid(each.pid) == uid])
+        elif users := self.snapshot.running(found.layout.runtime_libraries, uid):
+            owner = users[0].label
+        elif found.shape is not Shape.SHARED and not contents.has_held_files and hidden.may_exist():
+            owner = "a process that /proc hides"
         else:
-            # Only a process that is older can have made it; but any may be about to use a shared one.
-            owners = [each for each in live if found.shape is Shape.SHARED or each.age > age - 1]
-        owner = owners[0].label if owners else ""
+            owner = ""
         return Evidence(found, contents, age, owner, self.sees_all(os.path.dirname(found.path)))
+
+
+def _owner(pid: int, visible: list[Process]) -> str:
+    if visible:
+        return visible[0].label
+    return f"pid {pid}, which /proc hides" if hidden.exists(pid) else ""
 
 
 @contextmanager

@@ -77,6 +77,9 @@ def _role(snapshot: ProcessSnapshot, process: Process, argv: list[str], stderr: 
     line = " ".join(argv[:8])
     if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
         return Role.HELPER
+    # A fork server ends by itself just after its last client. Only workers that were left behind keep it alive.
+    if kinds.FORK_SERVER_ARGUMENT in line and not process.is_fork and not snapshot.children(process.pid):
+        return Role.HELPER
     if process.name in kinds.CARRIERS and any(f"{name} " in " ".join(argv) for name in kinds.DAEMONS):
         return Role.CARRIER
     if _is_worker(process, line):

@@ -13,7 +13,7 @@ from mpilaunch.model.leftovers import Proof, Role, Shape, Whereabouts
 from mpilaunch.model.machine import Host
 from mpilaunch.state.record import Job
 
-# A file that nobody holds may be on its way to a reader, and a directory may still be being filled.
+# A file that nobody holds may be on its way to a reader.
 SETTLING_SECONDS = 60
 
 
@@ -63,14 +63,19 @@ def segment(evidence: Evidence) -> Verdict:
     assert kind
     if kind.proof is Proof.NEVER:
         return keep("it may be persistent on purpose")
-    if not (stat.S_ISREG(status.st_mode) or (stat.S_ISDIR(status.st_mode) and kind.proof is Proof.OWNED)):
+    if not (stat.S_ISREG(status.st_mode) or (stat.S_ISDIR(status.st_mode) and kind.may_be_directory)):
         return keep("not a regular file")
     if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
         return keep("a hard link to another file")
     if _in_use(evidence.contents):
         return keep(_in_use(evidence.contents))
+    if kind.proof is Proof.HELD and not status.st_size:
+        return keep("empty, so perhaps being created")
+    # The pid of one of the ended job's processes is a field that nobody would type.
+    if evidence.is_lookalike and not evidence.ours:
+        return keep(f"it only has a name like those of {kind.library}")
     if kind.proof is Proof.HELD:
-        return Verdict(True, "nobody has it open") if status.st_size else keep("empty, so perhaps being created")
+        return Verdict(True, "nobody has it open")
     if evidence.owner:
         return keep(f"its owner may be {evidence.owner}")
     if evidence.contents.foreign:
@@ -104,9 +109,7 @@ def session(evidence: Evidence) -> Verdict:
     # A dead pid is proof only where no process is hidden from us.
     if evidence.ours or evidence.sees_all or contents.has_held_files:
         return Verdict(True, "owner gone")
-    if contents.files:
-        return keep("its owner may be in a PID namespace that is not visible from here")
-    return aged(Verdict(True, "empty"), evidence.age, SETTLING_SECONDS)
+    return keep("its owner may be in a PID namespace that is not visible from here")
 
 
 def whereabouts(job: Job, here: Host) -> Whereabouts:

@@ -10,7 +10,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 
 from mpilaunch.system import deadline as step_deadline
@@ -61,7 +61,9 @@ def _enter(parent: int, name: str, expected: os.stat_result, mount: bytes, *, un
         os.close(handle)
 
 
-def below(parent: int, name: str, top: os.stat_result, deadline: float, *, unlock: bool = False) -> Iterator[Entry]:
+def below(
+    parent: int, name: str, top: os.stat_result, deadline: float, *, unlock: bool = False
+) -> Generator[Entry, None, None]:
     """Everything inside a directory, contents before their directory. Raises OSError at any obstacle."""
     mount = linux.mount_id(parent)
     fd = _enter(parent, name, top, mount, unlock=unlock)

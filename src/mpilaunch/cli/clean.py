@@ -18,6 +18,7 @@ OPTIONS = (
     Option("--dry-run", "", "show the verdicts and change nothing"),
     Option("--older-than", "DURATION", "keep younger remains of unwrapped jobs (10m)"),
     Option("--all-users", "", "as root, clean up after everyone"),
+    Option("--discard-damaged", "", "also remove damaged records, with their directories"),
     options.JSON,
     options.PROFILE,
     options.HELP,
@@ -43,6 +44,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     profile = lookup.load(given.last("--profile"), environ)
     older_than = given.parsed("--older-than", units.parse_duration)
     scope = clean_all.scope(profile, environ)._replace(all_users="--all-users" in given)
+    scope = scope._replace(discards_damaged="--discard-damaged" in given)
     if older_than is not None:
         # A failed job's TMPDIR may hold its checkpoints, and `--older-than 1h` is meant to be careful.
         keep_failed = max(older_than, scope.keep_failed) if older_than else 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from mpilaunch.model.enums import Word
 from mpilaunch.model.leftovers import Role, Segment, Whereabouts
 from mpilaunch.model.machine import Host
 from mpilaunch.state import record, state_dirs
-from mpilaunch.system import processes, sockets
+from mpilaunch.system import hidden, processes, sockets
 from mpilaunch.system.processes import Process
 
 
@@ -79,11 +78,21 @@ def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> It
             proven, doubtful = survey_processes.marked_roots(snapshot, job)
             roots = [each for each in proven + doubtful if each.name not in kinds.HELPER_NAMES]
             orphaned = not roots or any(_is_orphan(snapshot, each, True) for each in roots)
-            ended = State.ORPHANED if orphaned else State.LINGERING
-            state = State.LIVE if running else ended
+            if running or any(hidden.exists(pid) for pid, _ in commands):
+                state = State.LIVE
+            elif not orphaned or (not roots and _lingers_unseen(held)):
+                state = State.LINGERING
+            else:
+                state = State.ORPHANED
             view = _view(snapshot, snapshot.with_descendants(running + roots), state, sizes)
             first = job.launches[0]
-            yield view._replace(id=job.global_id, command=view.command or [first.program], age=time.time() - first.time)
+            age = processes.age_of(first.start)
+            yield view._replace(id=job.global_id, command=view.command or [first.program], age=age)
+
+
+def _lingers_unseen(held: record.Record) -> bool:
+    """What another group's job has left running shows no marker to us, but its clean-up daemon keeps the lock."""
+    return os.fstat(held.fd).st_gid != os.getegid() and not held.take()
 
 
 def _is_rank(snapshot: ProcessSnapshot, process: Process) -> bool:

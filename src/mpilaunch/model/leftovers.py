@@ -5,6 +5,8 @@ from typing import NamedTuple
 from mpilaunch.model.enums import Word
 from mpilaunch.model.machine import SHM
 
+MKSTEMP = r"(?P<random>[A-Za-z0-9]{6})"
+
 
 class Proof(Word):
     """What shows that a segment is dead."""
@@ -53,6 +55,10 @@ class Segment(NamedTuple):
     directory: str = SHM
     routine: str = ""  # the pattern of those that even a healthy job leaves
     is_sized_first: bool = False  # its size is set before its pages are reserved, so a full disk leaves it hollow
+    # Where a person could choose a name that fits `pattern`: the names that nobody would choose. It may hold
+    # `{uid}` for the file's owner, and a group `random` for what mkstemp fills in. See clean/recognise.py.
+    telling: str = ""
+    may_be_directory: bool = False
 
 
 class Sessions(NamedTuple):

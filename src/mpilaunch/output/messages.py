@@ -15,6 +15,7 @@ from mpilaunch.model.finding import Finding, errors
 from mpilaunch.model.outcome import Item
 from mpilaunch.model.plan import Plan
 from mpilaunch.state import marker, state_dirs
+from mpilaunch.state.cache import Cache
 from mpilaunch.system import linux
 from mpilaunch.text import say
 
@@ -77,14 +78,24 @@ def _once(shown: list[Finding], job_id: str, state_dir: str) -> None:
         linux.lock(fd, fcntl.LOCK_EX, timeout=5)
         said = os.read(fd, 2**16).split()
         fresh = {f"{job_id}:{each.rule}:{each.severity}".encode(): each for each in shown}
-        fresh = {key: each for key, each in fresh.items() if key not in said}
-        text = b"\n".join([*said, *fresh][-_REMEMBERED:])
-        with suppress(OSError):  # the finding may be that this very disk is full
-            os.pwrite(fd, text, 0)
-            os.ftruncate(fd, len(text))
+        cache = Cache(state_dir)
+        fresh = {key: each for key, each in fresh.items() if key not in said and not cache.is_marked(key.decode())}
+        # The finding may be that this very disk is full, and an empty file needs no room.
+        if not _overwrite(fd, b"\n".join([*said, *fresh][-_REMEMBERED:])):
+            for key in fresh:
+                cache.mark(key.decode())
         say(*(line for each in fresh.values() for line in each.lines()))
     finally:
         os.close(fd)
+
+
+def _overwrite(fd: int, text: bytes) -> bool:
+    """Return whether it worked. The end is written first, so that a full disk leaves the old text whole."""
+    with suppress(OSError):
+        if os.pwrite(fd, text[-1:], max(len(text) - 1, 0)) and os.pwrite(fd, text, 0) == len(text):
+            os.ftruncate(fd, len(text))
+            return True
+    return False
 
 
 def cleaned(items: Iterable[Item], verbosity: Verbosity, *, earlier: bool = False) -> None:

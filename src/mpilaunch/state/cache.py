@@ -62,6 +62,14 @@ class Cache:
                 with open(self._path(key), "w") as file:
                     json.dump({"key": json.dumps(key), "value": value, "files": stamps, "until": until}, file)
 
+    def mark(self, key: object) -> None:
+        """Note that something has happened, in a way that works on a full disk. Raises OSError if even that fails."""
+        if self._open():
+            os.close(os.open(self._path(key), os.O_RDONLY | os.O_CREAT, 0o600))
+
+    def is_marked(self, key: object) -> bool:
+        return os.path.lexists(self._path(key))
+
     def ask(self, key: object, work: Callable[[], tuple[Any, Iterable[str] | None]], timeout: float) -> Any:
         """Of many ranks that ask at once, one does the work."""
         value = self.get(key)

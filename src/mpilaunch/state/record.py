@@ -23,6 +23,7 @@ RUNNING = ".job"
 KEPT = ".kept"
 _LOCK_SECONDS = 10
 _MAX_BYTES = 16 * 2**20
+_LINE_START = b'{"version": '  # a string's own quotes are escaped, so this occurs nowhere else
 
 
 class Launch(NamedTuple):
@@ -89,6 +90,10 @@ class Unreadable(Exception):
     """The record proves nothing, so everything that it may name stays."""
 
 
+class Damaged(Unreadable):
+    """No version of mpilaunch could read it."""
+
+
 class Record:
     """An open record. Without a path it lives in memory, for a node that has nowhere to keep one."""
 
@@ -132,6 +137,9 @@ class Record:
         self._lines += line
         if self.path and os.write(self.fd, line) < len(line):
             raise OSError(0, "the disk is full", self.path)
+        if self.path and event == "launch":
+            # The job may fill the disk. A launch's later lines are shorter than its first, so this is room for all.
+            linux.reserve(self.fd, 2 * os.fstat(self.fd).st_size)
 
     def note(self, event: str, **fields: object) -> None:
         """Like add, for use once the job runs: a missing line only makes cleaning more careful."""
@@ -158,16 +166,17 @@ class Record:
     def read(self) -> Job:
         data = os.pread(self.fd, min(os.fstat(self.fd).st_size, _MAX_BYTES), 0) if self.path else self._lines
         try:
-            return self._parse([json.loads(line) for line in data.splitlines()])
+            job = self._parse([event for line in data.splitlines() for event in _events(line)])
         except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
-            raise Unreadable("its record is damaged") from None
+            job = None
+        if not job or (data and not job.launches):
+            raise Damaged("its record is damaged; `mpilaunch clean --discard-damaged` removes it and its directories")
+        return job
 
     def _parse(self, events: list[Any]) -> Job:
         if any(event["version"] != VERSION for event in events):
             raise Unreadable("its record is from another version of mpilaunch")
         launches = [_launch(event) for event in events if event["event"] == "launch"]
-        if events and not launches:
-            raise ValueError
         commands = {e["parent"]: (int(e["pid"]), int(e["start"])) for e in events if e["event"] == "command"}
         ends = {e["pid"]: e["success"] is True for e in events if e["event"] == "end"}
         unended = [(each.pid, each.start) for each in launches if each.pid not in ends]
@@ -177,6 +186,23 @@ class Record:
         if self.fd >= 0:
             os.close(self.fd)
             self.fd = -1
+
+
+def _events(line: bytes) -> list[Any]:
+    """A full disk or a crash cuts a line short, and the next writer goes on where it ends. The torn part is dropped.
+
+    That is safe: a launch whose own line is torn creates nothing, and without an `end` a job counts as failed.
+    """
+    with suppress(ValueError):
+        return [json.loads(line)]
+    first, *rest = line.strip(b"\0").split(_LINE_START)  # after a crash, what was not yet written reads as zeros
+    if not _LINE_START.startswith(first):
+        raise ValueError
+    whole = []
+    for part in rest:
+        with suppress(ValueError):
+            whole.append(json.JSONDecoder().raw_decode((_LINE_START + part).decode())[0])
+    return whole
 
 
 def _launch(event: dict[str, Any]) -> Launch:

@@ -147,6 +147,12 @@ def lock(fd: int, mode: int, timeout: float = 0) -> bool:
             return True
 
 
+def reserve(fd: int, size: int) -> None:
+    """Set room aside for a file to grow to that size, where the file system can."""
+    if hasattr(_libc, "fallocate64"):
+        _libc.fallocate64(fd, 1, ctypes.c_int64(0), ctypes.c_int64(size))  # 1 keeps the file's length
+
+
 def open_pidfd(pid: int) -> int | None:
     """None before Linux 5.3, and where seccomp forbids it."""
     fd = _syscall(_SYS_PIDFD_OPEN, pid, 0)

@@ -50,11 +50,16 @@ class Process(NamedTuple):
 
     @property
     def age(self) -> float:
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.start / _TICKS
+        return age_of(self.start)
 
     @property
     def label(self) -> str:
         return f"{self.name} (pid {self.pid})"
+
+
+def age_of(start: int) -> float:
+    """Seconds since a process started, by a clock that nobody can set."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - start / _TICKS
 
 
 def visible() -> bool:

@@ -81,7 +81,7 @@ class Hydra(Mpirun):
     ranks_need_exec = True  # with a parent in between, a rank's status can turn into 9
     link_arguments = ("--control-port", "--usize")
     local_daemon_variables = ("HYDI_CONTROL_FD", "HYDRA_BSTRAP_UPSTREAM_FD")
-    segments = (Segment("Hydra", r"hydra_hwloc_xmlfile_\w{6}", directory="/tmp"),)  # whatever TMPDIR says
+    segments = (Segment("Hydra", r"hydra_hwloc_xmlfile_[A-Za-z0-9]{6}", directory="/tmp"),)  # whatever TMPDIR says
 
     def reach(self, facts: Facts, machine: Machine) -> Reach:
         if self.names_other_hosts(facts.command, machine.hostname) or facts.has_other_nodes:

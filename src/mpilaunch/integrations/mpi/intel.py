@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from mpilaunch.integrations.mpi.base import MpiLibrary, Starter
 from mpilaunch.model.enums import Hint
-from mpilaunch.model.leftovers import Segment
+from mpilaunch.model.leftovers import MKSTEMP, Segment
 from mpilaunch.model.program import Library
 
 
@@ -20,7 +20,7 @@ class IntelMpi(MpiLibrary):
     hint_words: Mapping[Hint, tuple[str, ...]] = {Hint.SETS_MPI_VARIABLES: ("I_MPI_",)}
     singleton_kills_group = True
     initialised_mappings = (b"Intel_MPI_",)
-    segments = (Segment("Intel MPI", r"Intel_MPI_\w{6}"),)
+    segments = (Segment("Intel MPI", r"Intel_MPI_\w{6}", telling=f"Intel_MPI_{MKSTEMP}"),)
 
     def works_with(self, library: Library, starter: Starter, environ: Mapping[str, str]) -> bool | None:
         if "I_MPI_PMI" in environ or "I_MPI_PMI_LIBRARY" in environ:

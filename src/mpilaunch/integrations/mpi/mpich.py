@@ -27,8 +27,9 @@ class Mpich(MpiLibrary):
     singleton_kills_group = True
     initialised_mappings = (b"mpich_sh",)
     segments = (
-        Segment("MPICH", r"mpich_shar_tmp\w{6}|mpich_(?:shm|vci)_[0-9a-f]+_\d+"),
-        Segment("MPICH", r"mpich_shar_tmp\w{6}", directory="/tmp"),  # whatever TMPDIR says
+        Segment("MPICH", r"mpich_(?:shm|vci)_[0-9a-f]+_\d+"),
+        Segment("MPICH", r"mpich_shar_tmp[A-Za-z0-9]{6}"),
+        Segment("MPICH", r"mpich_shar_tmp[A-Za-z0-9]{6}", directory="/tmp"),  # whatever TMPDIR says
     )
 
     def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:

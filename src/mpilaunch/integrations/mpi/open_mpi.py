@@ -53,7 +53,8 @@ class OpenMpi(MpiLibrary):
         Segment("Open MPI 4", r"vader_segment\..+\.[0-9a-f]+\.\d+"),
         # Version 5 leaves the segment of every singleton, whose job number ends in 0000.
         Segment("Open MPI 5", r"sm_segment\..+\.[0-9a-f]+\.\d+", routine=r"sm_segment\..+0000\.0"),
-        Segment("Open MPI", r"osc_(?:sm|rdma|ucx)\..+\.[0-9a-f]+\..+|open_mpi\.\d{4}"),
+        Segment("Open MPI", r"osc_(?:sm|rdma|ucx)\..+\.[0-9a-f]+\..+", telling=r".+\.[0-9a-f]{5,8}(?:\.\d+)+"),
+        Segment("Open MPI", r"open_mpi\.\d{4}", telling=r"open_mpi\.0\d{3}"),  # a counter, and not a year
     )
     sessions = Sessions(
         prefixes=("ompi.", "prte", "prtrn.", "mpirun.", "mpiexec.", "pmix"),
