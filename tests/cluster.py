@@ -5,6 +5,8 @@ The Slurm is the system's, or the one under the prefix that MPILAUNCH_TEST_SLURM
 """
 
 import os
+import re
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -14,7 +16,7 @@ import psutil
 
 import harness
 from harness import Job, until, write
-from sandbox import USERS, replace
+from sandbox import OTHER_SLURM, USERS, mount, replace
 
 NODES = {"n1": "10.77.0.11", "n2": "10.77.0.12"}
 SLURM = Path("/mnt/slurm")
@@ -30,6 +32,16 @@ BatchMode yes
 # The default key exchange is post-quantum, and takes most of the time of a login.
 KexAlgorithms curve25519-sha256
 """
+# From 23.11, Slurm sets these in every allocation. Its value for the last four is --external-launcher, which an older
+# srun rejects. That option lets a step overlap the others, so --overlap stands in for it.
+_NEWER_VARIABLES = {
+    "HYDRA_BOOTSTRAP": "slurm",
+    "I_MPI_HYDRA_BOOTSTRAP": "slurm",
+    "HYDRA_LAUNCHER_EXTRA_ARGS": "--overlap",
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS": "--overlap",
+    "OMPI_MCA_plm_slurm_args": "--overlap",
+    "PRTE_MCA_plm_slurm_args": "--overlap",
+}
 
 
 @contextmanager
@@ -57,6 +69,20 @@ def _is_listening(port):
     return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in psutil.net_connections("tcp"))
 
 
+def _add_newer_variables():
+    """Have an older Slurm's sbatch and salloc set the variables of a current one."""
+    if OTHER_SLURM:
+        return
+    version = subprocess.getoutput("dpkg-query -Wf '${Version}' slurm-client")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= (23, 11):
+        return
+    exports = " ".join(f'{name}="${{{name}-{value}}}"' for name, value in _NEWER_VARIABLES.items())
+    for command in ("sbatch", "salloc"):
+        real = shutil.copy(f"/usr/bin/{command}", SLURM)
+        script = write(SLURM / f"{command}.sh", f'#!/bin/bash -p\nexport {exports}\nexec {real} "$@"\n')
+        mount("--bind", script, f"/usr/bin/{command}")
+
+
 class Cluster:
     def __init__(self, freezer):
         self.freezer = freezer
@@ -64,6 +90,7 @@ class Cluster:
         replace("/etc/hosts", "127.0.0.1 localhost\n10.77.0.1 head\n" + "".join(f"{a} {n}\n" for n, a in NODES.items()))
         replace("/etc/ssh/ssh_config", _SSH_CONFIG)
         _sh(f"mkdir -p {SLURM}/etc; mount --bind {SLURM}/etc /etc/slurm")
+        _add_newer_variables()
         _sh("ip link add br0 type bridge; ip addr add 10.77.0.1/24 dev br0; ip link set br0 up")
         for name, address in NODES.items():
             self._boot(name, address)

@@ -17,14 +17,14 @@ LAUNCHERS = {
 }
 
 
-def compile_hello(stack):
+def compile_hello(stack, source="hello.c", program="hello"):
     if stack == "ompi4":
-        run("mpicc.openmpi $JOBS/hello.c -o hello").succeeds()
+        run(f"mpicc.openmpi $JOBS/{source} -o {program}").succeeds()
         return
     headers = STACKS / ("mpich" if stack == "impi" else stack) / "include"  # Intel's wheel has MPICH's ABI, no headers
     lib = STACKS / stack / "lib"
     name = "libmpi.so.40" if stack == "ompi5" else "libmpi.so.12"
-    run(f"gcc -I{headers} $JOBS/hello.c -o hello -L{lib} -l:{name} -Wl,-rpath,{lib}").succeeds()
+    run(f"gcc -I{headers} $JOBS/{source} -o {program} -L{lib} -l:{name} -Wl,-rpath,{lib}").succeeds()
 
 
 def row(launcher, stack):
