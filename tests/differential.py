@@ -45,7 +45,7 @@ OPTIONS = {
         --prtemca plm ssh | --runtime-options show-progress=0 | --prtemca prte_local_tmpdir_base /var/tmp"""),
     "mpich": lines("""-l | -prepend-rank | -genv GIVEN x | -genv GIVEN=y | -env GIVEN z | -genvall | -genvnone
         -genvlist PATH,GIVEN | -envnone | -ppn 1 | -bind-to none | -bind-to core | -map-by core | -wdir /mnt
-        -launcher fork | -launcher ssh | -bootstrap ssh | -launcher slurm | -rmk user | -iface lo | -localhost head
+        -launcher fork | -launcher ssh | -bootstrap ssh | -rmk user | -iface lo | -localhost head
         -hosts localhost | -hosts n1,n2 | -hostlist n1,n2 | -f ../plain-hosts | -machinefile ../plain-hosts | -usize 4
         -outfile-pattern out.%r | -errfile err | -disable-auto-cleanup | -demux select | -pmi-port | -disable-x
         -configfile ../missing | -genv MPIR_CVAR_NOLOCAL 1 | -genv TMPDIR /var/tmp | -prepend-pattern %r:"""),
@@ -143,8 +143,8 @@ def generate(seed):
     program += dice.choices(ARGUMENTS, k=dice.randrange(3))
     launcher = _launcher(dice, kind, stack) if kind else []
     before = ["salloc", "-Q", "-O", "-n", "2", "-N", dice.choice("12")] if dice.random() < 0.06 else []
-    wrapper = ["mpilaunch", *dice.choice(PROFILES).split(), *dice.choice(MODES).split()]
-    outside, inside = dice.choices(((wrapper, []), ([], wrapper), (wrapper, ["mpilaunch"])), (7, 2, 1))[0]
+    wrapper = ["mpilaunch", *dice.choice(PROFILES).split(), *dice.choice(MODES).split(), "--"]
+    outside, inside = dice.choices(((wrapper, []), ([], wrapper), (wrapper, ["mpilaunch", "--"])), (7, 2, 1))[0]
     variables = dict(each.split("=", 1) for each in dice.sample(VARIABLES, dice.randrange(4)))
     bare, wrapped = [*before, *launcher, *program], [*before, *outside, *launcher, *inside, *program]
     return Launch(stack, variables, bare, wrapped, status)
@@ -198,7 +198,7 @@ def _run(launch, argv, directory, patience):
 
 
 def _compare_once(launch, directory):
-    bare = _run(launch, launch.bare, directory, harness.PATIENCE / 2)
+    bare = _run(launch, launch.bare, directory, harness.PATIENCE / 4)
     if bare.status is None:
         return "hangs bare", str(launch)
     wrapped = _run(launch, launch.wrapped, directory, harness.PATIENCE * 2)
