@@ -52,7 +52,9 @@ def design(facts: Facts, inspected: InspectedProgram, *, everywhere: bool) -> De
     head = facts.command.head
     program = _env(inspected.program.variables) + library.probe_words(inspected, "start")
     if not facts.command.launcher:
-        return Design(program, 1, everywhere)
+        # If this is a rank after all, a trial would take its place in the job. Stale variables are removed by the plan.
+        may_be_rank = launchers.may_connect(facts.variables(facts.environ)) and not facts.rank.stale
+        return None if may_be_rank else Design(program, 1, everywhere)
     launcher = launchers.of(facts)
     launch = launcher.trial(facts, everywhere=everywhere)
     if not launch:

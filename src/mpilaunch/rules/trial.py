@@ -74,6 +74,8 @@ def _from_output(facts: Facts, trial: Trial, level: Severity) -> Finding:
         if trial.stuck or not facts.expect:
             return finding("startup-hang", level if trial.stuck else Severity.WARNING, message, *trial.waits)
         return startup.unverified(facts, message)
+    if trial.status == 0 and set(trial.sizes) <= {trial.asked} and not trial.absent:
+        return startup.unverified(facts, "the trial succeeded, but the launcher did not pass on all of its output")
     if trial.library and not trial.absent and counts:
         message = f"a minimal program fails with {trial.library.label}"
         return finding("startup-failure", Severity.ERROR if facts.expect else level, message, *trial.remarks[:24])

@@ -56,6 +56,7 @@ COMMANDS = tuple(dict.fromkeys(command for each in ALL for command in each.comma
 PROCESS_NAMES = tuple(name for each in ALL for name in each.process_names)
 DAEMON_NAMES = tuple(name for each in ALL for name in each.daemon_names)
 RANK_IDENTITY = pmi.RANK_IDENTITY
+may_connect = pmi.may_connect
 
 
 def get(name: str) -> Launcher:
@@ -89,7 +90,7 @@ def alone(command: Command, program: Program, environ: Mapping[str, str]) -> lis
 def read_rank(environ: Mapping[str, str]) -> Rank:
     """What the variables alone say. Any child of a rank has them too."""
     for launcher in ALL:
-        if info := launcher.read_rank(environ):
+        if info := launcher.read_rank(pmi.with_rank(environ)):
             return Rank(launcher.name, info, pmi.protocols(environ))
     return Rank()
 

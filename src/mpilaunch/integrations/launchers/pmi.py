@@ -9,7 +9,8 @@ from mpilaunch.model.enums import WireProtocol
 from mpilaunch.model.rank import RankInfo
 
 # Two processes in which these are the same stand for the same rank.
-RANK_IDENTITY = ("PMIX_NAMESPACE", "PMIX_RANK", "PMI_RANK", "PMI_FD")
+RANK_IDENTITY = ("PMIX_NAMESPACE", "PMIX_RANK", "PMI_RANK", "PMI_FD", "PMI_PORT", "PMI_ID")
+_CONNECTION_PREFIXES = ("PMI_", "PMI2_", "PMIX_SERVER_URI")
 
 
 def protocols(environ: Mapping[str, str]) -> tuple[WireProtocol, ...]:
@@ -17,10 +18,20 @@ def protocols(environ: Mapping[str, str]) -> tuple[WireProtocol, ...]:
     return tuple(protocol for protocol, names in signs.items() if any(name in environ for name in names))
 
 
+def may_connect(environ: Mapping[str, str]) -> bool:
+    """Whether MPI_Init might find a launcher through these variables, even one that mpilaunch does not know."""
+    return any(name.startswith(_CONNECTION_PREFIXES) for name in environ)
+
+
+def with_rank(environ: Mapping[str, str]) -> Mapping[str, str]:
+    """A rank that connects to a port, as with Hydra's -pmi-port, has PMI_ID in place of PMI_RANK."""
+    return {"PMI_RANK": environ["PMI_ID"], **environ} if "PMI_PORT" in environ and "PMI_ID" in environ else environ
+
+
 class Pmi(Launcher):
     name = title = "pmi"
     rank_variables = RankVariables("PMI_RANK", "PMI_RANK", "PMI_SIZE")
-    identity_signs = ("PMI_RANK",)
+    identity_signs = ("PMI_RANK", "PMI_ID")
     identity_variables = tuple(
         f"PMI_{name}" for name in ("RANK", "SIZE", "FD", "PORT", "ID", "JOBID", "HOSTNAME", "SPAWNED", "KVSNAME")
     )
