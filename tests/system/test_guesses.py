@@ -90,6 +90,19 @@ def test_changes_that_break_mpi_are_dropped():
     assert run("mpilaunch ./hello", "ompi5", env={"OMPI_MCA_pml": "missing"}).status == 125
 
 
+@pytest.mark.slow
+def test_a_trial_never_takes_the_place_of_a_rank():
+    compile_hello("mpich")
+    # With -pmi-port, ranks have no PMI_RANK. The second line stands for a launcher that gives no rank at all.
+    restore = "import os\nos.environ['PMI_RANK'] = os.environ['MPI_LOCALRANKID']\n"
+    write("app.py", restore + Path("/mnt/jobs/hello.py").read_text())
+    for line in ("mpiexec -pmi-port -n 2 {} ./hello", "mpiexec -n 2 env -u PMI_RANK {} python app.py"):
+        for wrapper in ("", "mpilaunch"):
+            assert worlds(run(line.format(wrapper), "mpich").quietly_succeeds()) == TWO
+    ranks = run("mpiexec -pmi-port -n 1 mpilaunch --dry-run --json ./hello", "mpich")
+    assert ranks.json["position"] == "rank"
+
+
 # Command lines
 
 
@@ -154,10 +167,10 @@ def test_a_docstring_or_a_comment_submits_nothing():
 @pytest.mark.slow
 def test_a_tune_file_is_the_users_choice():
     compile_hello("ompi4", "witness.c", "witness")
-    for words, variables in (("--mca btl self,tcp", {}), ("--mca pml cm --mca mtl ofi", {"FI_PROVIDER": "tcp"})):
+    for words in ("--mca btl self,tcp", "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include tcp"):
         write("tune", f"{words} --mca btl_tcp_if_include lo\n")
         line = "mpirun --tune tune -n 2 ./witness 0"
-        jobs = [run(f"{wrapper} {line}", env=variables).succeeds() for wrapper in ("", "mpilaunch")]
+        jobs = [run(f"{wrapper} {line}").succeeds() for wrapper in ("", "mpilaunch")]
         bare, wrapped = (set(re.findall(r"component \w+ selected|Using \w+ btl", job.err)) for job in jobs)
         assert bare and bare == wrapped
         assert not {"OMPI_MCA_btl", "OMPI_MCA_mtl"} & changes(line).keys()

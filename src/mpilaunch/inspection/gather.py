@@ -189,6 +189,9 @@ def _with_programs(found: Facts, profile: Profile, environ: dict[str, str], cach
     if profile["verify.mode"] == "never":
         return found
     found = found._replace(programs=programs.gather(found, profile, environ, cache))
+    if modules := [path for each in found.programs for path in each.modules]:
+        hinted = hints.of_modules(modules, profile, cache).joined(hints.Found(found.hints, found.named_parameters))
+        found = found._replace(hints=hinted.hints, named_parameters=hinted.parameters)
     if not found.libraries:
         return found
     machine = LocalMachine(environ | dict(found.command.head.variables), cache, profile["verify.timeout"])

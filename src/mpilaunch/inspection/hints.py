@@ -62,6 +62,20 @@ def gather(command: Command, position: Position, profile: Profile, environ: Mapp
     return found
 
 
+def of_modules(paths: Iterable[str], profile: Profile, cache: Cache) -> Found:
+    """A module of the program's own can set a variable or submit a job, just as its main script can."""
+    words, absolute = _all_words(profile), [os.path.abspath(path) for path in paths]
+
+    def ask() -> tuple[list[list[str]], list[str]]:
+        found = Found()
+        for path in absolute:
+            found = found.joined(_in_script(path, words, Cache("")))
+        return [sorted(found.hints), sorted(found.parameters)], [*absolute, python_source.__file__]
+
+    hints, parameters = cache.ask(["module hints", absolute, words], ask, timeout=1)
+    return Found(frozenset(map(Hint, hints)), frozenset(parameters))
+
+
 def _all_words(profile: Profile) -> dict[Hint, list[str]]:
     words = {hint: list(_WORDS.get(hint, ())) for hint in Hint}
     words[Hint.CONTAINER] += profile["commands.containers"]

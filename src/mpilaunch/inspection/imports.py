@@ -25,6 +25,7 @@ class Use(NamedTuple):
     level: MpiUse = MpiUse.UNUSED
     evidence: str = ""
     has_other_transport: bool = False
+    files: tuple[str, ...] = ()  # the program's own sources that were read
 
 
 class _Source(NamedTuple):
@@ -58,9 +59,12 @@ def _within(name: str, packages: Sequence[str]) -> bool:
 def _use(queue: list[_Source], roots: Sequence[str], cache: Cache) -> Use:
     seen = {source.label for source in queue}
     hits: list[tuple[Import, str, bool]] = []
-    has_framework = False
+    has_framework = is_steered = False
     for source in queue:
         for each in _imports(source, cache):
+            if each.name == python_source.STEERING:
+                is_steered = True
+                continue
             is_certain = source.is_reached and (each.as_main if source.is_main else each.always)
             has_framework |= _within(each.name, _FRAMEWORKS)
             if _within(each.name, _INITIALISERS + _MAY_USE):
@@ -70,10 +74,11 @@ def _use(queue: list[_Source], roots: Sequence[str], cache: Cache) -> Use:
                 if path not in seen and len(seen) < _MAX_FILES:
                     seen.add(path)
                     queue.append(_Source(path, is_reached=is_certain, is_main=False))
+    read = tuple(source.label for source in queue if source.text is None)
     for each, label, is_certain in hits:
-        if is_certain and _within(each.name, _INITIALISERS) and not (each.idle and has_framework):
-            return Use(MpiUse.CERTAIN, f"{label} imports {each.name}", _within(each.name, _WITH_OTHER_TRANSPORT))
-    return Use(MpiUse.POSSIBLE, f"{hits[0][1]} may use {hits[0][0].name}") if hits else Use()
+        if is_certain and not is_steered and _within(each.name, _INITIALISERS) and not (each.idle and has_framework):
+            return Use(MpiUse.CERTAIN, f"{label} imports {each.name}", _within(each.name, _WITH_OTHER_TRANSPORT), read)
+    return Use(MpiUse.POSSIBLE, f"{hits[0][1]} may use {hits[0][0].name}", files=read) if hits else Use(files=read)
 
 
 def _module_files(name: str, roots: Sequence[str], importer: str = "") -> list[str]:

@@ -82,7 +82,10 @@ def _python(
         use = imports.of_code(operand, [".", *paths], cache)
     else:
         use = imports.of_script(operand, [os.path.dirname(files.real_path(operand)), *paths], cache)
-    return InspectedProgram(program, (interpreter, *flags), "", use.level, use.evidence, use.has_other_transport)
+    if use.level is MpiUse.CERTAIN and "MPI4PY_RC_INITIALIZE" in environ:  # the import may then start nothing
+        use = use._replace(level=MpiUse.POSSIBLE)
+    found = InspectedProgram(program, (interpreter, *flags), "", use.level, use.evidence, use.has_other_transport)
+    return found._replace(modules=tuple(path for path in use.files if path != operand))
 
 
 def _python_arguments(words: Sequence[str]) -> tuple[list[str], str, str]:

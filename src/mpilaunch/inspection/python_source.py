@@ -9,6 +9,9 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# Among a source's imports, this name stands for a setting of whether, or which, MPI an import of mpi4py starts.
+STEERING = "(steering)"
+_STEERING_VARIABLES = ("MPI4PY_RC_INITIALIZE", "MPI4PY_LIBMPI", "MPI4PY_MPIABI")
 _EXITS = ("exit", "_exit", "quit", "abort")
 _STATEMENT_STARTS = (tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
 
@@ -32,7 +35,7 @@ def imports(source: bytes, suspects: Sequence[str]) -> list[Import]:
     always, as_main = _certain(tree, is_main=False), _certain(tree, is_main=True)
     nodes = list(ast.walk(tree))
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
-    found = []
+    found = [Import(STEERING, False, False, False)] if any(map(_steers, nodes)) else []
     for node in nodes:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             base = ""
@@ -42,6 +45,15 @@ def imports(source: bytes, suspects: Sequence[str]) -> list[Import]:
                 bound = alias.asname or alias.name.partition(".")[0]
                 found.append(Import(base + alias.name, node in always, node in as_main, bound not in used))
     return found
+
+
+def _steers(node: ast.AST) -> bool:
+    """As `mpi4py.rc.initialize = False`, `rc(initialize=False)` and `os.environ["MPI4PY_LIBMPI"] = ...` do."""
+    if isinstance(node, ast.Attribute):
+        return node.attr == "initialize" and isinstance(node.ctx, ast.Store)
+    if isinstance(node, ast.Call):
+        return _callee(node) == "rc" and any(each.arg in ("initialize", None) for each in node.keywords)
+    return isinstance(node, ast.Constant) and node.value in _STEERING_VARIABLES
 
 
 def _certain(tree: ast.Module, *, is_main: bool) -> set[ast.stmt]:

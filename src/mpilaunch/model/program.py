@@ -31,6 +31,7 @@ class InspectedProgram(NamedTuple):
     has_other_transport: bool = False  # it uses MPI through a package that can also do without
     libmpi: str = ""  # of a compiled program
     library: Optional[Library] = None
+    modules: tuple[str, ...] = ()  # the files of its own that a Python program imports
 
     @property
     def visible(self) -> bool:
