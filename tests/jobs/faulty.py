@@ -23,7 +23,7 @@ def fault(*arguments, **options):
 
 
 module, function = target.split(":")
-owner = importlib.import_module(f"mpilaunch.{module}")
+owner = importlib.import_module(module if module == "os" else f"mpilaunch.{module}")
 assert hasattr(owner, function), target
 setattr(owner, function, fault)
 if sys.argv[1:] == ["sanitize"]:

@@ -38,7 +38,8 @@ def ran_with_one_warning(job):
 @pytest.mark.parametrize("mode", ["", "--exec", "--timeout 1h --report report.json"])
 def test_the_job_runs_whichever_step_fails(fault, mode):
     assert run(JOB).status == 3
-    for step in STEPS:
+    # A parent starts its daemon without a deadline, since that takes only a fork.
+    for step in STEPS[:-1] if fault == "stall" and mode != "--exec" else STEPS:
         ran_with_one_warning(Job(f"{FAULTY} {step} {fault} {mode} {JOB}"))
     run("mpilaunch true").quietly_succeeds()
     becomes_clean()
@@ -63,6 +64,11 @@ def test_a_time_limit_and_a_report_outlast_a_failed_plan(fault):
     report = json.loads(Path("report.json").read_text())
     assert (job.status, report["status"]) == (124, 124), job
     assert "own-trouble" in [each["rule"] for each in report["findings"]]
+
+
+def test_a_stalled_mkdir_leaves_the_umask_as_it_was():
+    for wrapper in ("", f"{FAULTY} os:makedirs stall", f"{FAULTY} os:makedirs stall --exec"):
+        assert run(f"{wrapper} sh -c umask").succeeds().out == "0022\n"
 
 
 def test_strict_and_expect_refuse():

@@ -64,7 +64,15 @@ def test_a_stalled_path_in_the_environment_or_the_profile():
     assert names_it(linked, "/mnt/work/link"), linked
 
 
-@pytest.mark.parametrize("path", ["/var/tmp", "/tmp", "/dev/shm"])
+def test_a_stalled_working_directory():
+    server = serve()
+    os.chdir(STALLED)
+    stall(server)
+    (job,) = all_run([("", {})])
+    assert names_it(job), job
+
+
+@pytest.mark.parametrize("path", ["/var/tmp", "/tmp"])
 def test_a_stalled_system_directory(path):
     stall(serve(path))
     commands = [Job(f"mpilaunch {command}") for command in ("clean", "ps", "doctor", "env")]

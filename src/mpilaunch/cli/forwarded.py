@@ -5,7 +5,7 @@ Whatever is wrong here, the command runs: without mpilaunch on this node it woul
 
 from __future__ import annotations
 
-from mpilaunch.errors import Error
+from mpilaunch.errors import Error, describe
 from mpilaunch.integrations import launchers
 from mpilaunch.launch import sequence
 from mpilaunch.model.enums import Position
@@ -20,15 +20,23 @@ from mpilaunch.text import say
 def main(word: str, argv: list[str], environ: dict[str, str]) -> int:
     signals = execute.take_signals()
     try:
-        role, job, name, values = payload.decode(word)
-        profile = lookup.from_defaults(name, {key: Setting(value, "the first node") for key, value in values.items()})
-        words = _without_foreign_paths(argv) if role is Position.DAEMON else argv
-        return sequence.run(Request(words, environ, profile, role=role, job=job), signals)
+        return sequence.run(_request(word, argv, environ), signals)
     except Error as error:
         if error.status:  # the command cannot be run, by us or by anyone
             raise
         say(*error.lines, "running without mpilaunch on this node")
     return execute.exec_job(argv, environ, signals)
+
+
+def _request(word: str, argv: list[str], environ: dict[str, str]) -> Request:
+    """Whatever goes wrong, this raises Error."""
+    try:
+        role, job, name, values = payload.decode(word)
+        profile = lookup.from_defaults(name, {key: Setting(value, "the first node") for key, value in values.items()})
+        words = _without_foreign_paths(argv) if role is Position.DAEMON else argv
+    except Exception as error:
+        raise Error(describe(error)) from error
+    return Request(words, environ, profile, role=role, job=job)
 
 
 def _without_foreign_paths(argv: list[str]) -> list[str]:

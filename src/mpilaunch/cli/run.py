@@ -10,13 +10,9 @@ from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.launch import fallback, sequence
 from mpilaunch.model.enums import Verbosity
-from mpilaunch.model.profile import Profile
 from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages, render, report_file
-from mpilaunch.profile import lookup
-from mpilaunch.profile.sources import Reading
 from mpilaunch.state import marker
-from mpilaunch.state.cache import Cache
 from mpilaunch.supervise import execute, forks
 from mpilaunch.text import whole_number
 
@@ -72,7 +68,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     request = Request(
         argv,
         environ,
-        _profile(given, environ),
+        fallback.profile(given.last("--profile"), environ, _overrides(given), may_cache="--dry-run" not in given),
         expect=given.parsed("--expect", _expectation),
         strict="--strict" in given,
         exec="--exec" in given,
@@ -84,20 +80,6 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         dry_run="--dry-run" in given,
     )
     return _dry_run(request, as_json="--json" in given) if request.dry_run else sequence.run(request, signals)
-
-
-def _profile(given: Given, environ: dict[str, str]) -> Profile:
-    overrides = _overrides(given)
-
-    def load() -> Profile:
-        reading = Reading(cache=Cache.existing(writable="--dry-run" not in given))
-        return lookup.load(given.last("--profile"), environ, overrides, reading)
-
-    try:
-        return fallback.attempt("read the profile, and goes on with the defaults", load)
-    except fallback.Trouble as trouble:
-        defaults = lookup.from_defaults("default", {}, overrides)
-        return Profile(defaults.name, defaults.settings, (trouble.finding,))
 
 
 def _verbosity(given: Given) -> Verbosity:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from mpilaunch.errors import Error, describe
+from mpilaunch.errors import REFUSED, Error, describe
 from mpilaunch.inspection import gather
 from mpilaunch.launch import judge
 from mpilaunch.launch.judge import Judged
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Plan
+from mpilaunch.model.profile import Profile
 from mpilaunch.model.request import Request
+from mpilaunch.output import messages
+from mpilaunch.profile import lookup
+from mpilaunch.profile.sources import Reading
 from mpilaunch.rules import launch as rules
 from mpilaunch.state import state_dirs
+from mpilaunch.state.cache import Cache
 from mpilaunch.system import deadline
 
 Result = TypeVar("Result")
@@ -37,6 +42,33 @@ def attempt(step: str, work: Callable[[], Result]) -> Result:
         raise
     except Exception as error:
         raise Trouble(step, error) from error
+
+
+def profile(
+    name: str, environ: Mapping[str, str], overrides: Sequence[tuple[str, str, str]] = (), *, may_cache: bool = True
+) -> Profile:
+    """The job's profile, or else the defaults with a warning."""
+
+    def load() -> Profile:
+        return lookup.load(name, environ, overrides, Reading(cache=Cache.existing(writable=may_cache)))
+
+    try:
+        return attempt("read the profile, and goes on with the defaults", load)
+    except Trouble as trouble:
+        defaults = lookup.from_defaults("default", {}, overrides)
+        return Profile(defaults.name, defaults.settings, (trouble.finding,))
+
+
+def give_up(request: Request, error: Exception) -> None:
+    """For a fault that has broken the fallbacks too. Warn that the job runs untouched, or raise Error if it may not.
+
+    This must stay so simple that it shares next to no code with them.
+    """
+    if request.strict or request.expect:
+        refusal = rules.own_trouble("check this launch", describe(error))._replace(severity=Severity.ERROR)
+        raise Error(*refusal.lines(), status=REFUSED)
+    warning = rules.own_trouble("work at all, so the job runs untouched and without time limits", describe(error))
+    messages.plainly([warning], request.verbosity)
 
 
 def unchecked(request: Request, trouble: Trouble) -> Finding:

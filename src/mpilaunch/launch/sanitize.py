@@ -16,8 +16,6 @@ from mpilaunch.launch.judge import Judged
 from mpilaunch.model.finding import errors
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
-from mpilaunch.output import messages
-from mpilaunch.profile import lookup
 from mpilaunch.state import marker, record
 from mpilaunch.supervise import execute
 from mpilaunch.supervise.prepared import Prepared
@@ -41,7 +39,8 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
     # ignored SIGCHLD loses.
     can_wait = signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL
     script = [path for path in sys.argv[:1] if can_wait and os.path.isfile(path)]
-    request = Request([sys.executable, *script], environ, lookup.load(os.fspath(profile or ""), environ), exec=True)
+    chosen = fallback.profile(os.fspath(profile or ""), environ)
+    request = Request([sys.executable, *script], environ, chosen, exec=True)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         with warnings.catch_warnings():
@@ -51,6 +50,11 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
                 raise Error(*(line for each in errors(judged.findings) for line in each.lines()), status=REFUSED)
             if prepared:
                 judged = _hand_over(request, judged, prepared)
+    except Error:
+        raise
+    except Exception as error:
+        fallback.give_up(request, error)
+        return {}
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     _apply(judged.plan)
@@ -66,7 +70,7 @@ def _hand_over(request: Request, judged: Judged, prepared: Prepared) -> Judged:
     try:
         sequence.hand_over(prepared, outlive_launcher=sequence.needs_exec(request, judged.facts))
     except Trouble as trouble:
-        messages.plainly([trouble.finding], request.verbosity)
+        sequence.tell(request, judged, [trouble.finding])
         return fallback.without_directories(request, judged)
     prepared.record.close()
     # /proc shows the environment that a process started with, so our forks will lack the job's marker.

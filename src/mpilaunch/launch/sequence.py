@@ -32,7 +32,13 @@ _STAYING = "stay with the job, so it runs without time limits and is not cleaned
 def run(request: Request, signals: execute.Signals) -> int:
     """Return the exit status, or minus the signal to die of. With --exec, return only on failure."""
     began = time.monotonic()
-    judged, prepared = begin(request)
+    try:
+        judged, prepared = begin(request)
+    except Error:
+        raise
+    except Exception as error:
+        fallback.give_up(request, error)
+        execute.exec_job(request.argv, request.environ, signals)
     ready = time.monotonic()
     outcome = Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, signals)
     facts, plan, findings = judged
@@ -118,11 +124,16 @@ def _announce(request: Request, judged: Judged) -> None:
     facts, plan, findings = judged
     if request.verbosity is Verbosity.VERBOSE and not (facts.is_rank and facts.rank.info.local_rank):
         say(*messages.plan_lines(facts, plan, request.profile.name))
+    tell(request, judged, findings)
+
+
+def tell(request: Request, judged: Judged, found: list[Finding]) -> None:
+    """Print findings once for all ranks on this node, if the file through which they agree can be used."""
     try:
-        if findings:
-            attempt("print", lambda: messages.findings(findings, facts, plan.state_dir, request.verbosity))
+        if found:
+            attempt("print", lambda: messages.findings(found, judged.facts, judged.plan.state_dir, request.verbosity))
     except Trouble:
-        messages.plainly(findings, request.verbosity)
+        messages.plainly(found, request.verbosity)
 
 
 def _start(request: Request, judged: Judged, prepared: Prepared | None, signals: execute.Signals) -> Outcome:
@@ -138,7 +149,7 @@ def _start(request: Request, judged: Judged, prepared: Prepared | None, signals:
     except (Trouble, parent.NotStarted) as error:
         trouble = Trouble(_STAYING, error.__cause__ or error)
         judged = fallback.without_directories(request, judged).adding(request, [trouble.finding])
-        messages.plainly([each for each in judged.findings if each not in said], request.verbosity)
+        tell(request, judged, [each for each in judged.findings if each not in said])
         if judged.refused:
             return Outcome(REFUSED)
     return execute.exec_job(judged.plan.argv, judged.plan.environ, signals, judged.plan.limits)

@@ -44,6 +44,8 @@ def segments(plan: Draft, facts: Facts, profile: Profile) -> None:
     if facts.command.container or facts.command.submits or not facts.host.supervised:
         return
     shm = facts.disks[SHM]
+    if shm.stalled and not profile["shm.dir"]:  # it is not known to be unfit, and has a warning of its own
+        return
     problem = places.shm_fault(shm, profile)
     if not problem and shm.free < profile["shm.wanted"] and Hint.NEEDS_SHARED_MEMORY in facts.hints:
         message = f"{SHM} has only {units.format_size(shm.free)} free, which loader workers and NCCL may exhaust"

@@ -8,6 +8,7 @@ caller leaves behind.
 from __future__ import annotations
 
 import errno
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -43,6 +44,8 @@ class _Worker(threading.Thread):
 def within(seconds: float, work: Callable[[], Result]) -> Result:
     """The work's result, or its exception. Raises TimeoutError if it takes that long without a sign of life."""
     worker = _Worker(work, seconds)
+    umask = os.umask(0o077)
+    os.umask(umask)
     # The thread inherits our mask. It must never take a signal that is meant for the caller.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
     try:
@@ -58,6 +61,7 @@ def within(seconds: float, work: Callable[[], Result]) -> Result:
     while worker.is_alive():
         if worker.seconds_left <= 0:
             worker.is_abandoned = True
+            os.umask(umask)  # the work may be stuck in a mkdir, with a umask that the job must not inherit
             raise TimeoutError(errno.ETIMEDOUT, f"the step made no progress for {seconds:g}s")
         worker.join(_TICK)
         worker.seconds_left -= _TICK

@@ -152,7 +152,7 @@ def _probe(mount: Mount, step: str, wanted: str) -> bool:
     with deadline.extended(PROBE_SECONDS + 1):
         answer = linux.in_child(look_up, PROBE_SECONDS)
     if answer is None:
-        _stalled[point] = wanted
+        _stalled[point] = os.path.join(linux.read_link("/proc/self/cwd"), wanted)
         return False
     _answered[point] = time.monotonic()
     return True
