@@ -75,6 +75,7 @@ _REAL_LAUNCHERS = {
     "srun": f"{OTHER_SLURM or '/usr'}/bin/srun",
 }
 _SITE_NAMES = {"ompi4": "orterun", "ompi5": "prterun", "mpich": "mpiexec.hydra", "srun": "srun"}
+_MPILAUNCH = f"{STACKS}/bin/mpilaunch"  # ssh gives a rank another PATH
 _LONG_DIRECTORY = WORK / ("long" * 12)
 VARIABLES = lines(f"""
     GIVEN=outside | TMPDIR=/var/tmp | TMPDIR={_LONG_DIRECTORY} | TMPDIR= | TMP=/dev/shm | HOME=/missing | LANG=C.UTF-8
@@ -121,6 +122,10 @@ class Launch(NamedTuple):
     wrapped: list
     status: int  # with which the program exits
 
+    @property
+    def uses_slurm(self):
+        return bool(re.search("srun|salloc", " ".join(self.bare)))
+
     def __str__(self):
         return f"[{self.stack}] {shlex.join([*map('='.join, self.variables.items()), *self.wrapped])}"
 
@@ -143,9 +148,11 @@ def generate(seed):
     program += dice.choices(ARGUMENTS, k=dice.randrange(3))
     launcher = _launcher(dice, kind, stack) if kind else []
     before = ["salloc", "-Q", "-O", "-n", "2", "-N", dice.choice("12")] if dice.random() < 0.06 else []
-    wrapper = ["mpilaunch", *dice.choice(PROFILES).split(), *dice.choice(MODES).split(), "--"]
-    outside, inside = dice.choices(((wrapper, []), ([], wrapper), (wrapper, ["mpilaunch", "--"])), (7, 2, 1))[0]
+    wrapper = [_MPILAUNCH, *dice.choice(PROFILES).split(), *dice.choice(MODES).split(), "--"]
+    outside, inside = dice.choices(((wrapper, []), ([], wrapper), (wrapper, [_MPILAUNCH, "--"])), (7, 2, 1))[0]
     variables = dict(each.split("=", 1) for each in dice.sample(VARIABLES, dice.randrange(4)))
+    if dice.random() < 0.1:  # as from a job script, where mpilaunch sees no launcher
+        launcher = ["sh", "-c", '"$@"', "sh", *launcher]
     bare, wrapped = [*before, *launcher, *program], [*before, *outside, *launcher, *inside, *program]
     return Launch(stack, variables, bare, wrapped, status)
 
@@ -189,6 +196,8 @@ def _run(launch, argv, directory, patience):
     out = job.out + "".join(path.read_text() for path in directory.glob("out.*"))
     err = job.err + "".join(path.read_text() for path in directory.glob("err"))
     shutil.rmtree(directory)
+    if launch.uses_slurm:  # it passes over a node on which the last job is still ending
+        out = re.sub(r" on n\d ", " on a node ", out)
     # A launcher's own labels hold job numbers and process ids, and ranks print in any order.
     output = sorted(re.findall(r"witness: .*", out))
     transports = sorted(set(re.findall(r"(?:component|Using) (\w+) (?:selected\n|btl)", out + err)))
@@ -220,7 +229,7 @@ def compare(seed):
     Launchers fail now and then by themselves, so a difference that does not come again is only called unsteady.
     """
     launch, directory = generate(seed), Path(WORK, f"launch-{seed}")
-    with _SLURM if re.search("srun|salloc|slurm", " ".join(launch.bare)) else nullcontext():
+    with _SLURM if launch.uses_slurm else nullcontext():
         verdict, report = _compare_once(launch, directory)
         if verdict == "differs" and _compare_once(launch, directory)[0] != "differs":
             verdict = "unsteady"
