@@ -42,7 +42,8 @@ OPTIONS = {
     "ompi5": _OPEN_MPI
     + lines("""--oversub | --map-by :OVERSUBSCRIBE | --bind-to=none | --mca btl self,sm | --output tag | --noprefix
         --prtemca prte_tmpdir_base /var/tmp | --pmixmca gds hash | --tmpdir /var/tmp | --map-by rankfile:file=../ranks
-        --prtemca plm ssh | --runtime-options show-progress=0 | --prtemca prte_local_tmpdir_base /var/tmp"""),
+        --prtemca plm ssh | --rank-by fill
+        --runtime-options show-progress=0 | --prtemca prte_local_tmpdir_base /var/tmp"""),
     "mpich": lines("""-l | -prepend-rank | -genv GIVEN x | -genv GIVEN=y | -env GIVEN z | -genvall | -genvnone
         -genvlist PATH,GIVEN | -envnone | -ppn 1 | -bind-to none | -bind-to core | -map-by core | -wdir /mnt
         -launcher fork | -launcher ssh | -bootstrap ssh | -rmk user | -iface lo | -localhost head

@@ -195,6 +195,14 @@ def test_hosts_that_no_host_option_names(freezer):
         assert "OMPI_MCA_mtl" not in planned and planned["TMPDIR"] == "/tmp"
 
 
+@pytest.mark.slow
+def test_allowing_more_ranks_than_cores_moves_none_to_another_node(freezer):
+    Cluster(freezer).start_sshd()
+    for stack, options in (("ompi4", ""), ("ompi5", ""), ("ompi5", "--rank-by fill")):
+        job = both(f"mpirun {options} -H n1,n2 -n 2 hostname", stack, "--set mpi.oversubscribe=true", user="alice")
+        assert sorted(job.out.split()) == ["n1", "n2"]
+
+
 def test_torchrun_on_several_nodes_gets_no_loopback_address():
     replace("/etc/hosts", "127.0.0.1 localhost\n")
     assert changes(f"{TORCHRUN} train.py")["PET_LOCAL_ADDR"] == "127.0.0.1"

@@ -45,7 +45,11 @@ def attempt(step: str, work: Callable[[], Result]) -> Result:
 
 
 def profile(
-    name: str | None, environ: Mapping[str, str], overrides: Sequence[tuple[str, str, str]] = (), *, may_cache: bool = True
+    name: str | None,
+    environ: Mapping[str, str],
+    overrides: Sequence[tuple[str, str, str]] = (),
+    *,
+    may_cache: bool = True,
 ) -> Profile:
     """The job's profile, or else the defaults with a warning."""
 

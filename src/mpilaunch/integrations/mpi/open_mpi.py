@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from mpilaunch.integrations.machine import Machine
@@ -43,8 +44,8 @@ class OpenMpi(MpiLibrary):
         Hint.SETS_MPI_VARIABLES: ("OMPI_MCA_",),
         Hint.FORBIDS_OVERSUBSCRIPTION: ("nooversubscribe", "NOOVERSUBSCRIBE", "NoOversubscribe"),
     }
-    # Only those that have rivals, and those that choose how other nodes are reached.
-    parameter_pattern = r"(?:_MCA_|(?<![\w-]))([a-z]\w*_(?:include|exclude|tmpdir_base|rsh_agent)|plm|-x)\b"
+    # Only those that have rivals, those that choose how other nodes are reached, and the ranking.
+    parameter_pattern = r"(?:_MCA_|(?<![\w-]))([a-z]\w*_(?:include|exclude|tmpdir_base|rsh_agent)|plm|-x|--?rank-?by)\b"
     needs_home = True
     # Version 4 with PMIx 4 can lose a message on the way to its daemon, above all on a busy node.
     lost_message_sign = "orte/util/show_help.c"
@@ -184,5 +185,12 @@ def _oversubscribe(plan: Draft, facts: Facts, origin: str) -> None:
     # Version 5 has it as a modifier of the mapping policy.
     theirs = facts.parameters.get("rmaps_default_mapping_policy")
     policy = theirs.value if theirs else ""
+    if not policy and facts.may_spread:
+        # The modifier alone ignores the hosts' slots, and piles the ranks onto the first host. Mapping by slot
+        # does not, but it fails with some rankings. So a job that chooses a ranking is mapped as it is bare.
+        names = [*facts.parameters, *facts.named_parameters, *(option.name for option in facts.command.options)]
+        if any(re.search(r"rank-?by|ranking_policy", name) for name in names):
+            return
+        policy = "slot"
     if "oversubscribe" not in policy.lower():
         plan.set("PRTE_MCA_rmaps_default_mapping_policy", f"{policy}:oversubscribe", reason, origin)
