@@ -151,6 +151,8 @@ def generate(seed):
     before = ["salloc", "-Q", "-O", "-n", "2", "-N", dice.choice("12")] if dice.random() < 0.06 else []
     wrapper = [_MPILAUNCH, *dice.choice(PROFILES).split(), *dice.choice(MODES).split(), "--"]
     outside, inside = dice.choices(((wrapper, []), ([], wrapper), (wrapper, [_MPILAUNCH, "--"])), (7, 2, 1))[0]
+    if "--path" in launcher:  # Open MPI 5 would look for mpilaunch there too
+        outside, inside = wrapper, []
     variables = dict(each.split("=", 1) for each in dice.sample(VARIABLES, dice.randrange(4)))
     if dice.random() < 0.1:  # as from a job script, where mpilaunch sees no launcher
         launcher = ["sh", "-c", '"$@"', "sh", *launcher]
