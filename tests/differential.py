@@ -145,8 +145,10 @@ def generate(seed):
     kind = dice.choices((stack, "srun", None), (15, 2, 3))[0]
     status = dice.choices((0, 3), (9, 1))[0]
     programs = ([f"{WORK}/witness-{stack}"], [f"{WORK}/witness.sh"], [f"{STACKS}/{stack}/bin/python", "../witness.py"])
-    program = [*dice.choice(PREFIXES).split(), *dice.choices(programs, (12, 7, 1))[0], str(status)]
-    program += dice.choices(ARGUMENTS, k=dice.randrange(3))
+    prefix, witness = dice.choice(PREFIXES).split(), dice.choices(programs, (12, 7, 1))[0]
+    if kind and witness[0].endswith(".sh"):  # without MPI_Finalize, one rank's failure could cut the other short
+        status = 0
+    program = [*prefix, *witness, str(status), *dice.choices(ARGUMENTS, k=dice.randrange(3))]
     launcher = _launcher(dice, kind, stack) if kind else []
     before = ["salloc", "-Q", "-O", "-n", "2", "-N", dice.choice("12")] if dice.random() < 0.06 else []
     wrapper = [_MPILAUNCH, *dice.choice(PROFILES).split(), *dice.choice(MODES).split(), "--"]
@@ -196,6 +198,8 @@ def _run(launch, argv, directory, patience):
     if status is None:
         with suppress(psutil.NoSuchProcess):
             job.kill_tree()
+        if launch.uses_slurm:  # its allocation would hold up the next launches
+            harness.run("scancel --user alice")
     out = job.out + "".join(path.read_text() for path in directory.glob("out.*"))
     err = job.err + "".join(path.read_text() for path in directory.glob("err"))
     shutil.rmtree(directory)
