@@ -17,8 +17,9 @@ def serve(path=STALLED):
     back = f"/mnt/back-{os.urandom(3).hex()}"
     for directory in (back, path):
         os.makedirs(directory, exist_ok=True)
+    before = os.stat(path).st_dev
     server = Job(f"bindfs -f {back} {path}")
-    until(lambda: os.path.ismount(path), server)
+    until(lambda: os.stat(path).st_dev != before, server)
     return server
 
 
