@@ -73,7 +73,7 @@ def test_a_stalled_working_directory():
     assert names_it(job), job
 
 
-@pytest.mark.parametrize("path", ["/var/tmp", "/tmp"])
+@pytest.mark.parametrize("path", ["/var/tmp", "/tmp", "/dev/shm"])
 def test_a_stalled_system_directory(path):
     stall(serve(path))
     commands = [Job(f"mpilaunch {command}") for command in ("clean", "ps", "doctor", "env")]

@@ -97,7 +97,8 @@ def _watched_directories(facts: Facts, prepared: Prepared) -> list[str]:
     """A shared file system is left out, since it could hang the loop that passes signals on."""
     tmpdir = prepared.launch.tmpdir
     local = [disk.path for disk in facts.disks.values() if not disk.shared and mounts.is_local(disk.path)]
-    return [SHM, *(path for path in local if tmpdir == path or tmpdir.startswith(f"{path}/mpilaunch-"))][:2]
+    holding = [path for path in local if tmpdir == path or tmpdir.startswith(f"{path}/mpilaunch-")]
+    return [*filter(mounts.is_local, [SHM]), *holding[:1]]
 
 
 def _may_kill_its_group(facts: Facts) -> bool:
