@@ -83,6 +83,38 @@ def test_binary_files_and_directories_with_such_names_stay():
     assert files() == before
 
 
+def test_text_stays_even_under_a_name_that_looks_generated():
+    names = ("nccl-dec024", "nccl-Run1v2", "open_mpi.0412", "torch_2024_1700000000", "mpich_shar_tmpbackup")
+    run(f"mpilaunch sh -c 'cd /dev/shm; for name in {' '.join(names)}; do echo data >$name; done'").quietly_succeeds()
+    write("/tmp/hydra_hwloc_xmlfile_backup", "notes\n")
+    set_times(-3600)
+    before = files()
+    assert len(before) == len(names) + 1
+    write("/tmp/hydra_hwloc_xmlfile_aB3dE9", '<?xml version="1.0"?>\n<topology/>\n')
+    clean()
+    assert files() == before
+
+
+def test_a_persons_directory_is_no_session_directory():
+    write("/tmp/pmix-4200/include/pmix.h", "/* a source tree */\n")
+    write("/tmp/ompi.417/contact.txt", "Alice\nRoom 12\n")
+    before = files()
+    write("/tmp/ompi.4000000/pmix.head.tool.4000000", "uri\n")
+    write("/tmp/ompi.4000001/contact.txt", "uri\n4000001\n")
+    clean()
+    assert files() == before
+
+
+def test_a_session_directory_stays_while_a_process_works_in_it():
+    os.mkdir("/tmp/ompi.4000000")
+    job = Job("sleep 600", cwd="/tmp/ompi.4000000")
+    clean()
+    assert files() == ["/tmp/ompi.4000000"]
+    job.kill_tree()
+    clean()
+    assert files() == []
+
+
 def test_a_file_that_is_made_like_a_segment_goes_under_any_of_those_names():
     older_nccl = ("nccl-shm-send-8a4f0c1d22e3b7a9-0-1-2", "nccl-shm-recv-8a4f0c1d22e3b7a9-0-1")
     names = [name for name in CHOSEN_NAMES if not name.startswith("torch")]
@@ -116,7 +148,7 @@ def test_a_live_singleton_of_another_group_keeps_its_directory(hidepid):
     job = Job(f"{OTHER_GROUP} {HOLD}", "ompi5", env={"HOME": "/mnt/home/alice"})
     (pid,) = job.ranks(1)
     assert run(f"cat /proc/{pid}/maps", user="alice").status != 0
-    shell(f"echo data >/dev/shm/__KMP_REGISTERED_LIB_{pid}_2001", user="alice").succeeds()
+    shell(f"head -c 1024 /dev/zero >/dev/shm/__KMP_REGISTERED_LIB_{pid}_2001", user="alice").succeeds()
     set_times(-3600)
     before = files()
     clean(user="alice")

@@ -125,7 +125,7 @@ def test_chained_hooks_count_and_log_only_changes_nothing(freezer):
     site = write("/mnt/site/task-prolog", "#!/bin/sh\necho export FROM_SITE=yes\n")
     epilog = write("/mnt/site/epilog", "#!/bin/sh\ntest ! -e /mnt/work/unhealthy\n")
     cluster = with_hooks(freezer, f" --log-only --chain-task-prolog {site} --chain-epilog {epilog}")
-    script = 'echo "$FROM_SITE $TMPDIR"; echo dead >/dev/shm/nccl-abcdef'
+    script = 'echo "$FROM_SITE $TMPDIR"; head -c 64 /dev/zero >/dev/shm/nccl-abcdef'
     assert completes(submit(script, options="-w n1")) == "yes /tmp\n"
     assert "would remove /dev/shm/nccl-abcdef" in LOG.read_text()
     assert cluster.leftovers() == ["n1: /dev/shm/nccl-abcdef"]
@@ -162,7 +162,7 @@ def test_the_epilog_twice_without_a_prolog_and_on_a_tree_of_links():
     shutil.copytree("/etc/default", "/mnt/system")
     before = sorted(os.listdir("/mnt/system"))
     shell(f"cd {tmp}; ln -s /mnt/system d; ln -s /mnt/system/* {other} .; touch /tmp/notes", user="alice").succeeds()
-    shell("echo x >/dev/shm/nccl-bO8b0B", user="bob").succeeds()
+    shell("head -c 64 /dev/zero >/dev/shm/nccl-bO8b0B", user="bob").succeeds()
     for _ in range(2):
         assert hook("epilog") == ""
         assert files() == ["/dev/shm/nccl-bO8b0B", other.replace(".tmp", ".job"), other, "/tmp/notes"]

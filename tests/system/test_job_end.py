@@ -258,7 +258,7 @@ def test_a_time_limit_ends_the_whole_tree_with_term_then_kill():
 
 
 def test_fail_on_leak():
-    leak = "sh -c 'echo x >/dev/shm/nccl-abc123; exit {}'"
+    leak = "sh -c 'head -c 64 /dev/zero >/dev/shm/nccl-abc123; exit {}'"
     run("mpilaunch " + leak.format(0)).quietly_succeeds()
     job = run("mpilaunch --fail-on-leak " + leak.format(0))
     assert job.status == 125 and "/dev/shm/nccl-abc123" in job.err
@@ -271,7 +271,8 @@ def test_only_segments_that_are_provably_the_jobs_own_go(mode):
     old = write("/dev/shm/nccl-bE4f0R", "x")
     os.utime(old, (1, 1))
     ours, theirs = "torch_$$_1_0 nccl-dU3r1G", f"psm_0123abcd unknown torch_{os.getpid()}_1_0"
-    run(f"mpilaunch {mode} sh -c 'cd /dev/shm; for name in {ours} {theirs}; do echo x >$name; done'").quietly_succeeds()
+    script = f"cd /dev/shm; for name in {ours} {theirs}; do head -c 64 /dev/zero >$name; done"
+    run(f"mpilaunch {mode} sh -c '{script}'").quietly_succeeds()
     until(lambda: not named("mpl-watcher"))
     assert sorted(os.listdir("/dev/shm")) == sorted([old.name, *theirs.split()])
 

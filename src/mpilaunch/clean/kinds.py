@@ -65,9 +65,9 @@ def segments(profile: Profile) -> tuple[Segment, ...]:
     """The built-in kinds come first, so that no profile can make a NEVER kind removable."""
     return (
         *SEGMENTS,
-        *(Segment("profile", _from_shell(pattern)) for pattern in profile["cleanup.held_segments"]),
+        *(Segment("profile", _from_shell(pattern), is_trusted=True) for pattern in profile["cleanup.held_segments"]),
         *(
-            Segment("profile", _from_shell(pattern), Proof.OWNED, may_be_directory=True)
+            Segment("profile", _from_shell(pattern), Proof.OWNED, may_be_directory=True, is_trusted=True)
             for pattern in profile["cleanup.owned_segments"]
         ),
     )

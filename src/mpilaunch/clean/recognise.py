@@ -4,6 +4,8 @@ A name counts only where it has fields that nobody would type, such as the owner
 Any other file must have been made the way that all these libraries make a segment: with mode 0600, as a
 block of zeros into which they write counters and pointers. Neither sign is enough alone, since a person's
 umask may be 077 and a person's array may be full of zeros.
+
+A person can also hit on a telling name, such as `nccl-dec024`. So lines of text never count as a segment.
 """
 
 from __future__ import annotations
@@ -17,11 +19,32 @@ from mpilaunch.model.leftovers import Segment
 
 _HEAD_BYTES = 4096
 _PADDING = bytes(32)  # counters are kept a cache line apart
+_CONTROL = re.compile(rb"[\x00-\x06\x0e-\x1a]")  # bytes that no text has, not even a coloured log
 _SIGNATURE = re.compile(rb"[A-Za-z]{2}")  # as at the start of zip, tar, NumPy, HDF5 and ELF files
 
 
 def is_segment(path: str, status: os.stat_result, kind: Segment) -> bool:
-    return _has_telling_name(os.path.basename(path), status.st_uid, kind) or _is_made_like_one(path, status)
+    if kind.is_trusted:
+        return True
+    try:
+        head = _head(path, status)
+    except OSError:
+        return False
+    if _is_text(head):
+        return False
+    return _has_telling_name(os.path.basename(path), status.st_uid, kind) or _is_made_like_one(head, status)
+
+
+def _head(path: str, status: os.stat_result) -> bytes:
+    if not stat.S_ISREG(status.st_mode):
+        return b""
+    with walk.opened(None, path, status) as fd:
+        return os.read(fd, _HEAD_BYTES)
+
+
+def _is_text(head: bytes) -> bool:
+    """XML is left out, since a launcher shares the node's topology with its ranks in that form."""
+    return b"\n" in head and not _CONTROL.search(head) and not head.startswith(b"<?xml")
 
 
 def _has_telling_name(name: str, uid: int, kind: Segment) -> bool:
@@ -42,12 +65,5 @@ def _looks_generated(text: str) -> bool:
     return is_jumble or is_hexadecimal
 
 
-def _is_made_like_one(path: str, status: os.stat_result) -> bool:
-    if not stat.S_ISREG(status.st_mode) or stat.S_IMODE(status.st_mode) != 0o600:
-        return False
-    try:
-        with walk.opened(None, path, status) as fd:
-            head = os.read(fd, _HEAD_BYTES)
-    except OSError:
-        return False
-    return _PADDING in head and not _SIGNATURE.search(head[:4])
+def _is_made_like_one(head: bytes, status: os.stat_result) -> bool:
+    return stat.S_IMODE(status.st_mode) == 0o600 and _PADDING in head and not _SIGNATURE.search(head[:4])

@@ -37,7 +37,7 @@ class Contents(NamedTuple):
     held: bool | None = False  # whether any file in it is open or mapped; None if that is unknown
     obstacle: str = ""
     files: int = 0
-    has_session_files: bool = False  # it has non-empty files that are named like a session's
+    has_session_files: bool = False  # it has non-empty files that only a session directory would have
     has_held_files: bool = False  # some of those are of a kind that the owner keeps open
     has_output: bool = False  # debugging output, which the library itself would keep
     foreign: bool = False  # it holds something that only another user has
@@ -202,12 +202,14 @@ class Surveyor:
         def has(starts: Callable[[Sessions], tuple[str, ...] | str]) -> bool:
             return any(name.startswith(starts(layout)) for layout in kinds.SESSIONS for name in names)
 
+        has_held_files = has(lambda layout: layout.held_files)
+        has_other_files = any(re.fullmatch(layout.other_files, name) for layout in kinds.SESSIONS for name in names)
         return Contents(
             bytes=size,
             held=next((answer for answer in (True, None) if answer in holds), False),
             files=count,
-            has_session_files=has(lambda layout: layout.held_files + layout.other_files),
-            has_held_files=has(lambda layout: layout.held_files),
+            has_session_files=has_held_files or has_other_files or pid is not None,
+            has_held_files=has_held_files,
             has_output=has(lambda layout: layout.output_files),
             foreign=foreign,
             pid=pid,
@@ -244,6 +246,8 @@ class Surveyor:
             owner = "a process that /proc hides"
         else:
             owner = ""
+        if not owner and (visitors := self.snapshot.working_in([found.path], uid)):
+            owner = visitors[0].label
         return Evidence(found, contents, age, owner, self.sees_all(os.path.dirname(found.path)))
 
 

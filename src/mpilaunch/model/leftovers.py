@@ -59,6 +59,7 @@ class Segment(NamedTuple):
     # `{uid}` for the file's owner, and a group `random` for what mkstemp fills in. See clean/recognise.py.
     telling: str = ""
     may_be_directory: bool = False
+    is_trusted: bool = False  # a profile names it, so its contents do not matter
 
 
 class Sessions(NamedTuple):
@@ -74,6 +75,6 @@ class Sessions(NamedTuple):
     terse: str  # the same, under a name that a person could have chosen too
     contact_file: str  # its second line is the owner's pid
     held_files: tuple[str, ...]  # how the names of files begin that the owner keeps open or mapped
-    other_files: tuple[str, ...]
+    other_files: str  # the pattern of further files that only a session directory has
     output_files: str  # debugging output, which the library itself keeps
     runtime_libraries: bytes  # one of these is loaded by any process that may use such a directory

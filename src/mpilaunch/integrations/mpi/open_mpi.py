@@ -68,7 +68,7 @@ class OpenMpi(MpiLibrary):
         terse=r"(?:ompi\.|prte\.|prtrn\.|prted\.|pmix-|pmix_dstor_(?:ds\d\d_)?)(?P<pid>\d+)",
         contact_file="contact.txt",
         held_files=("hwloc.sm", "pmix-gds-shmem", "smseg-", "smdataseg-", "initial-pmix_shared-segment"),
-        other_files=("contact.txt", "pmix."),
+        other_files=r"pmix\.(?:.+\.tool(?:\..+)?|(?:sys|sysctrlr|sched)\..+)",  # where PMIx servers listen
         output_files="output-",
         runtime_libraries=rb"/lib(?:open-pal|prrte|pmix)[-.]",
     )
