@@ -84,9 +84,9 @@ RULES = {
         "put mpilaunch inside the launcher, as in `srun mpilaunch PROGRAM`",
     ),
     "profile-skipped": Rule(
-        "A profile that might match this machine is not used.",
-        "Its file has a fault.",
-        "correct that file, or choose a profile with --profile",
+        "The site's settings, or a profile that might match this machine, are not used.",
+        "The file has a fault.",
+        "correct that file, or ask whoever keeps it",
     ),
     "own-trouble": Rule(
         "The job runs without some or all of mpilaunch's policies.",
