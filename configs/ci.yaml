@@ -7,3 +7,5 @@ mpi:
   oversubscribe: true
 cleanup:
   processes: all
+watch:
+  rank_failure: end

@@ -8,3 +8,5 @@ threads:
   share: true
 shm:
   wanted: 512M
+watch:
+  rank_failure: end

@@ -104,6 +104,17 @@ class Cluster:
         _sh(f"ip link add {name} type veth peer name eth0 netns {self.pids[name]}; ip link set {name} master br0 up")
         self.on(name, f"ip link set lo up; ip addr add {address}/24 dev eth0; ip link set eth0 up").succeeds()
 
+    def add_login_node(self):
+        """After start_slurm. Unlike the head, it does not see the compute nodes' processes."""
+        with open("/etc/hosts", "a") as hosts:
+            hosts.write("10.77.0.10 login\n")
+        self._boot("login", "10.77.0.10")
+        # Slurm takes a job's submitting host from the munged that vouches for it.
+        self._start_own_munged("login")
+
+    def _start_own_munged(self, name):
+        self.on(name, f"mount -t tmpfs -o mode=755 tmpfs /run/munge && {_START_MUNGE}").succeeds()
+
     def on(self, name, script, user="root", stack="ompi4", env=None):
         """Start a shell line on a node (None is the head), in the working directory that all nodes share."""
         if not name:
@@ -176,7 +187,7 @@ class Cluster:
         until(lambda: _is_listening(_SLURMCTLD_PORT), self.logs)
         for name in NODES:
             # Each node needs its own munged, or the second to check a step's credential would see a replay.
-            self.on(name, f"mount -t tmpfs -o mode=755 tmpfs /run/munge && {_START_MUNGE}").succeeds()
+            self._start_own_munged(name)
             start = ""
             if self.freezer:  # each node sees a part of the real hierarchy as the whole of it
                 (self.freezer / name).mkdir(parents=True)

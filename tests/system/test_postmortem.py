@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from cluster import Cluster
 from harness import MPIS, Job, kill, leftovers, named, run, shell, until, write
 from sandbox import tmpfs
 
@@ -29,10 +30,7 @@ def test_a_deadlock_shows_the_line_that_each_rank_waits_at(stack):
     write("deadlock.py", DEADLOCK)
     job = run("mpilaunch --timeout 7 mpirun -n 2 python deadlock.py", stack)
     assert job.status == 124
-    assert re.findall(r"rank (\d): .*\n.*deadlock.py\", line (\d)", job.err) in (
-        [("0", "4"), ("1", "6")],
-        [("1", "6"), ("0", "4")],
-    ), job
+    assert "rank 0 is in Recv (deadlock.py:4); rank 1 is in Recv (deadlock.py:6)" in job.err, job
     assert leftovers() == []
 
 
@@ -48,9 +46,18 @@ def test_a_stall_is_ended_but_slow_work_is_not():
     assert (writes.status, spins.status) == (None, None)
 
 
-def test_a_stall_limit_is_refused_where_the_work_is_on_other_nodes():
-    job = run("mpilaunch --stall-timeout 1m mpirun -H other true")
-    assert (job.status, "inside the launcher" in job.err) == (125, True)
+def test_a_stall_limit_is_refused_for_a_job_that_is_only_submitted():
+    job = run("mpilaunch --stall-timeout 1m sbatch --wait --wrap true")
+    assert (job.status, "inside the batch script" in job.err) == (125, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["mpirun --bind-to none -H n2:2", "mpirun --bind-to none -H n2", "./start.sh"])
+def test_a_stall_limit_spares_a_job_whose_work_is_all_on_another_node(freezer, command):
+    cluster = Cluster(freezer).start_sshd()
+    write("start.sh", '#!/bin/sh\nexec "$(echo mpi)run" --bind-to none -H n2 "$@"\n')
+    work = "/usr/bin/python3 -c 'import time\nend = time.time() + 8\nwhile time.time() < end: pass'"
+    cluster.on("n1", f"mpilaunch --stall-timeout 3 {command} {work}", "alice").quietly_succeeds()
 
 
 def test_a_full_disk_is_named_although_it_was_freed():

@@ -210,7 +210,7 @@ def test_expect():
     write("job.sh", f"#!/bin/sh\n{HELLO}")
     assert worlds(run("mpilaunch mpirun -n 2 ./job.sh").quietly_succeeds()) == TWO
     assert [each["rule"] for each in plan("mpirun -n 2 ./job.sh")["findings"]] == ["unverified"]
-    refused(run("mpilaunch --expect 2 mpirun -n 2 ./job.sh"), "unverified")
+    assert worlds(run("mpilaunch --expect 2 mpirun -n 2 ./job.sh").quietly_succeeds()) == TWO
     refused(run(f"mpilaunch --expect 4 mpirun -n 2 {HELLO}"), "unexpected-size")
     assert "mpilaunch mpirun -n 2 python" in refused(run(f"mpilaunch --expect 2 {HELLO}"), "unexpected-size")
     assert run(f"mpirun -n 2 mpilaunch --expect singleton {HELLO}").err.count("[unexpected-size]") == 1

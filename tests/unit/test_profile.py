@@ -155,6 +155,7 @@ def test_an_empty_profile_has_the_defaults(load, text):
         ("extends: gpu_node", "p.yaml:1: there is no profile 'gpu_node'; did you mean 'gpu-node'"),
         ("- a", "a profile is a mapping"),
         ("a: [", "not valid YAML"),
+        ("description: a\n---\ndescription: b", "expected a single document in the stream, but found another"),
         (b"\xff\x00\x01", "not a text file"),
         ("a: " + "[" * 100, "nested too deeply"),
         ("x-a: &a [*a]", "too large"),

@@ -62,6 +62,8 @@ def end_processes(
             and (whole or each in orphans)
             and (uid == os.geteuid() or snapshot.uid(each.pid) == uid)
         ]
+        # An ssh ends after its launcher, so it is neither ended nor waited for while that lives.
+        suspects = [s for s in suspects if s.role is not Role.CARRIER or s.process in orphans]
         judged = [(s, verdict.process(s, wrapped=True)) for s in suspects if whole or launch.processes == "mpi"]
         doomed = [(s, v.reason if v.remove else "part of the job") for s, v in judged if v.remove or whole]
         doomed = [(s, reason) for s, reason in doomed if s.role is not Role.HELPER]

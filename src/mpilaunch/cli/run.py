@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 
 from mpilaunch import __version__, units
-from mpilaunch.cli import forwarded, options
+from mpilaunch.cli import forwarded, options, question
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.launch import fallback, sequence
@@ -27,7 +27,7 @@ OPTIONS = (
     Option("--strict", "", "refuse on warnings too"),
     Option("--exec", "", "give the job mpilaunch's own pid"),
     Option("--timeout", "D", "end the job after D (90s, 2h), with status 124"),
-    Option("--stall-timeout", "D", "the same, after D without CPU use or I/O"),
+    Option("--stall-timeout", "D", "the same, once no rank has worked for D"),
     Option("--grace", "D", "the time between TERM and KILL for leftovers"),
     Option("--keep-tmp", "", "keep a private TMPDIR"),
     Option("--fail-on-leak", "", "exit 125 if a job succeeds but leaves something"),
@@ -38,7 +38,7 @@ OPTIONS = (
     options.HELP,
 )
 _RANK_COUNTS = tuple(Option(name, "N", "") for name in ("-n", "-np", "--np"))
-_FORWARDED = Option("--forwarded", "PAYLOAD", "")
+_BETWEEN_NODES = (Option("--forwarded", "PAYLOAD", ""), Option("--question", "WORD", ""))
 _NEED_A_PARENT = ("--timeout", "--stall-timeout", "--fail-on-leak", "--report")
 _SHORTHANDS = {"--verify": "verify.mode", "--grace": "cleanup.grace"}
 USAGE = f"""\
@@ -55,9 +55,11 @@ Start an MPI or distributed-training job right, and leave nothing behind.
 
 def main(words: list[str], environ: dict[str, str]) -> int:
     forks.fill_standard_descriptors()
-    given, argv = options.parse(words, (*OPTIONS, *_RANK_COUNTS, _FORWARDED))
+    given, argv = options.parse(words, (*OPTIONS, *_RANK_COUNTS, *_BETWEEN_NODES))
     if "--forwarded" in given and argv:
         return forwarded.main(given["--forwarded"][-1], argv, environ)
+    if "--question" in given:
+        return question.main(given["--question"][-1])
     if "--help" in given or "--version" in given:
         print(USAGE if "--help" in given else f"mpilaunch {__version__}")
         return 0

@@ -24,6 +24,7 @@ from mpilaunch.system.processes import Process
 
 class State(Word):
     LIVE = "live"
+    DEADLOCKED = "deadlocked"
     ORPHANED = "orphaned"
     LINGERING = "lingering"  # its command has ended, but not what that left running
 
@@ -40,6 +41,7 @@ class JobView(NamedTuple):
     segment_bytes: int
     pids: list[int]
     waits: list[waits.Wait]
+    wrappers: tuple[int, ...] = ()  # the pids of its launches
 
 
 def jobs(here: Host, known: Iterable[Segment]) -> list[JobView]:
@@ -79,7 +81,7 @@ def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> It
             roots = [each for each in proven + doubtful if each.name not in kinds.HELPER_NAMES]
             orphaned = not roots or any(_is_orphan(snapshot, each, True) for each in roots)
             if running or any(hidden.exists(pid) for pid, _ in commands):
-                state = State.LIVE
+                state = State.DEADLOCKED if job.is_deadlocked else State.LIVE
             elif not orphaned or (not roots and _lingers_unseen(held)):
                 state = State.LINGERING
             else:
@@ -87,6 +89,7 @@ def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> It
             view = _view(snapshot, snapshot.with_descendants(running + roots), state, sizes)
             first = job.launches[0]
             age = processes.age_of(first.start)
+            view = view._replace(wrappers=tuple(pid for pid, _ in job.unended))
             yield view._replace(id=job.global_id, command=view.command or [first.program], age=age)
 
 

@@ -45,9 +45,13 @@ def _describe(pid: int | None) -> str:
     return process.label if process else ""
 
 
+def kernel_function(process: Process) -> str:
+    return linux.read(f"/proc/{process.pid}/wchan").decode().strip("0")
+
+
 def sleeping_place(process: Process) -> str:
     """The kernel function that it sleeps in, and the file that the system call is about, if any."""
-    function = linux.read(f"/proc/{process.pid}/wchan").decode().strip("0")
+    function = kernel_function(process)
     call = linux.read(f"/proc/{process.pid}/syscall").split()
     is_on_file = any(word in function for word in _ON_FILES)  # elsewhere the first argument is no descriptor
     file = linux.read_link(f"/proc/{process.pid}/fd/{int(call[1], 16)}") if len(call) > 3 and is_on_file else ""

@@ -7,21 +7,243 @@ import os
 import sys
 
 
-def _offer_stacks(number):  # type: (int) -> None
-    """faulthandler works even while a rank waits inside MPI."""
-    import faulthandler
+def _memory_file(name):  # type: (str) -> int
     import fcntl
 
     if hasattr(os, "memfd_create"):
-        low = os.memfd_create("mpilaunch-stack")
+        low = os.memfd_create(name)
     else:  # conda's Pythons
         import ctypes
 
-        low = ctypes.CDLL(None).memfd_create(b"mpilaunch-stack", 1)
+        low = ctypes.CDLL(None).memfd_create(name.encode(), 1)
     try:
-        faulthandler.register(number, fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 200))  # clear of the job's own numbers
+        return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 200)  # clear of the job's own numbers
     finally:
         os.close(low)
+
+
+def _offer_stacks():  # type: () -> None
+    """faulthandler works even while a rank waits inside MPI."""
+    number = int(os.environ["MPILAUNCH_STACKS"])
+    import faulthandler
+
+    faulthandler.register(number, _memory_file("mpilaunch-stack"))
+
+
+def _stand_in(real, function):  # type: (Any, Any) -> Any
+    """Calls the function, and otherwise passes for the real one. A plain function would become a method in a class."""
+
+    class StandIn:
+        __call__ = staticmethod(function)
+        __doc__, __module__ = real.__doc__, real.__module__
+        __class__ = property(lambda self: type(real))
+
+        def __getattr__(self, name):  # type: (str) -> Any
+            return getattr(real, name)
+
+        def __repr__(self):  # type: () -> str
+            return repr(real)
+
+        def __reduce__(self):  # type: () -> str
+            return str(real.__name__)
+
+    return StandIn()
+
+
+def _is_program(frame):  # type: (Any) -> bool
+    """Whether this is the main program's outermost frame, and not that of a thread or an exit handler."""
+    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
+
+
+def _keep_notes():  # type: () -> None
+    """Note how this process fails, in a file in its memory that mpilaunch reads. Nothing is printed."""
+    if not os.environ["MPILAUNCH_NOTES"] or sys.flags.inspect:
+        return
+    from time import time
+
+    notes, pid = _memory_file("mpilaunch-notes"), os.getpid()
+    identity = os.fstat(notes)
+
+    def is_open():  # type: () -> bool
+        """A fork shares the file, and the program may have closed it and reused the number."""
+        try:
+            return os.getpid() == pid and os.path.samestat(os.fstat(notes), identity)
+        except Exception:
+            return False
+
+    def note(cause, status, frames):  # type: (str, int, list[tuple[str, int]]) -> None
+        if is_open() and not hasattr(sys, "ps1"):
+            os.write(notes, ("\nnote " + ascii((cause[:300], status, frames[:40], time())) + "\n").encode())
+
+    _note_exceptions(note)
+    _note_exits(note)
+    _note_crashes(notes, is_open)
+
+
+def _note_exceptions(note):  # type: (Any) -> None
+    import atexit
+
+    show, noted = sys.excepthook, []  # type: (Any, list[bool])
+
+    def note_if_fatal():  # type: () -> None
+        """Libraries call the hook, and pytest sets last_value, for exceptions that the program survives."""
+        try:
+            error, inner = sys.last_value, sys.last_traceback  # type: (Any, Any)
+            if noted or not _is_program(inner.tb_frame) or isinstance(error, KeyboardInterrupt):
+                return
+            noted.append(True)
+            frames = []  # type: list[tuple[str, int]]
+            while inner:
+                frames.insert(0, (inner.tb_frame.f_code.co_filename, inner.tb_lineno))
+                inner = inner.tb_next
+            text = str(error).strip().split("\n")[0]
+            note(type(error).__name__ + (": " + text if text else ""), 1, frames)
+        except Exception:
+            pass
+
+    def hook(*arguments):  # type: (*Any) -> None
+        note_if_fatal()
+        show(*arguments)
+
+    sys.excepthook = _stand_in(show, hook)
+    if show is sys.__excepthook__:  # `code`, trio and others compare the two, to see if the program has its own hook
+        sys.__excepthook__ = sys.excepthook
+    atexit.register(note_if_fatal)  # for a program that has; mpi4py calls MPI_Finalize after this
+
+
+def _note_exits(note):  # type: (Any) -> None
+    """Python has no hook for a SystemExit that nobody catches, and mpi4py waits in MPI_Finalize before the exit."""
+    leave, current_frame, is_finalizing = sys.exit, sys._getframe, sys.is_finalizing
+    calls = [0]
+
+    class Farewell(dict):  # type: ignore[type-arg]
+        """A SystemExit's __dict__. If no Python code is running when it is dropped, that has ended the program."""
+
+        call, noted = 0, ()  # type: (int, tuple[Any, ...])
+
+        def __del__(self):  # type: () -> None
+            try:
+                if self.call == calls[0] and not is_finalizing() and current_frame().f_back is None:
+                    note(*self.noted)
+            except Exception:
+                pass
+
+        def __reduce__(self):  # type: () -> Any
+            return (dict, (dict(self),))  # the exception may be pickled, for a process that lacks this class
+
+    def attach(error, caller):  # type: (SystemExit, Any) -> None
+        outermost = caller
+        while outermost and outermost.f_back:
+            outermost = outermost.f_back
+        if not outermost or not _is_program(outermost):
+            return
+        calls[0] += 1
+        code = error.code
+        status = 0 if code is None else int(code) % 256 if isinstance(code, int) else 1
+        if status:
+            shown = repr(code) if type(code) in (int, str) else "..."
+            farewell = error.__dict__ = Farewell()
+            farewell.call = calls[0]
+            farewell.noted = ("sys.exit(" + shown + ")", status, [(caller.f_code.co_filename, caller.f_lineno)])
+
+    def exit(*status, **keywords):  # type: (*Any, **Any) -> None
+        try:
+            leave(*status, **keywords)
+        except BaseException as error:
+            if isinstance(error, SystemExit):
+                attach(error, current_frame().f_back)
+            error.__traceback__ = None  # from Python 3.11, this leaves the present frame out
+            raise
+
+    sys.exit = _stand_in(leave, exit)
+
+
+def _note_crashes(notes, is_open):  # type: (int, Any) -> None
+    """Enable faulthandler once the program has imported what makes it a rank.
+
+    Any earlier, Open MPI would find the signals taken, and leave out its own backtrace. A handler that is there
+    before that import may be one that recovers, as Java's does, and faulthandler would end the program in its place.
+    """
+    from _weakref import ref
+
+    # Under a launcher that speaks PMIx, a program that has imported PyTorch may yet start Open MPI.
+    awaited = ["mpi4py.MPI"] if "PMIX_RANK" in os.environ else ["mpi4py.MPI", "torch.distributed"]
+    imports = []
+
+    def after_import(_):  # type: (object) -> None
+        try:
+            mpi = sys.modules.get("mpi4py.MPI")
+            if is_open() and (mpi.Is_initialized() if mpi else "torch.distributed" in sys.modules):
+                _borrow_faulthandler(notes)
+        except Exception:
+            pass
+
+    class Finder:
+        """It finds nothing. An import's lock is dropped when that import is over, which no public hook tells."""
+
+        def find_spec(self, name, path=None, target=None):  # type: (str, object, object) -> None
+            try:
+                if name in awaited:
+                    lock = sys.modules["_frozen_importlib"]._module_locks[name]()
+                    del awaited[:]
+                    if not _handles_crashes():
+                        imports.append(ref(lock, after_import))
+            except Exception:
+                pass
+
+    sys.meta_path.insert(0, Finder())
+
+
+def _crash_signals():  # type: () -> list[int]
+    numbers = sys.modules["_signal"]
+    return [numbers.SIGSEGV, numbers.SIGBUS, numbers.SIGFPE, numbers.SIGILL, numbers.SIGABRT]
+
+
+def _handles_crashes():  # type: () -> bool
+    with open("/proc/self/status", "rb") as status:
+        masks = [int(line.split()[1], 16) for line in status if line.startswith((b"SigIgn:", b"SigCgt:"))]
+    return any(mask >> (number - 1) & 1 for mask in masks for number in _crash_signals())
+
+
+def _borrow_faulthandler(notes):  # type: (int) -> None
+    """To the program it stays disabled, and free to use."""
+    import atexit
+    import ctypes
+    import faulthandler
+
+    if faulthandler.is_enabled():
+        return
+    sigaction = ctypes.CDLL(None).sigaction
+    real = {name: getattr(faulthandler, name) for name in ("enable", "disable", "is_enabled")}
+
+    def action(number):  # type: (int) -> Any
+        found = (ctypes.c_size_t * 32)()  # a struct sigaction, which begins with the handler
+        sigaction(number, None, found)
+        return found
+
+    def give_back():  # type: () -> None
+        """Disabling it, as Python does at exit, also removes any handler that was installed since."""
+        if ours:
+            later = [(number, found) for number in ours for found in [action(number)] if found[0] != ours[number]]
+            ours.clear()
+            real["disable"]()
+            for number, found in later:
+                sigaction(number, found, None)
+
+    def lend(name):  # type: (str) -> None
+        def call(*arguments, **keywords):  # type: (*Any, **Any) -> Any
+            if ours and name != "enable":
+                return False
+            give_back()
+            return real[name](*arguments, **keywords)
+
+        setattr(faulthandler, name, _stand_in(real[name], call))
+
+    faulthandler.enable(notes, all_threads=False)
+    ours = {number: action(number)[0] for number in _crash_signals()}
+    atexit.register(give_back)
+    for name in real:
+        lend(name)
 
 
 def abort_on_exception():  # type: () -> None
@@ -58,10 +280,11 @@ def _make_way():  # type: () -> None
         sys.modules.setdefault(__name__, this)
         if os.environ.get("MPILAUNCH_ABORT"):
             abort_on_exception()
-        try:  # noqa: SIM105 (contextlib would be one more import)
-            _offer_stacks(int(os.environ["MPILAUNCH_STACKS"]))
-        except Exception:
-            pass
+        for offer in (_offer_stacks, _keep_notes):
+            try:  # noqa: SIM105 (contextlib would be one more import)
+                offer()
+            except Exception:  # its variable is not set, or this Python lacks something
+                pass
 
 
 TYPE_CHECKING = False

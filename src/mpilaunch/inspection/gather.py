@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pwd
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -90,7 +89,9 @@ def _identity(request: Request, *, contested: bool) -> Facts:
         inherited=inherited,
         undone=_undone(inherited, is_rank=is_rank, is_forwarded=bool(request.role)) if outer else tuple(inherited),
         injected=files.INJECTED,
-        expect=request.expect,
+        delegated=request.delegated(),
+        expect=None if request.role else request.expect,  # the first node has checked what it could
+        is_watched=here.supervised and not request.exec,
         has_limit=request.has_limit,
     )
 
@@ -174,7 +175,7 @@ def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache:
     if launcher.wraps_ranks and (not found.stays_here or profile["gpus.one_per_rank"]):
         words = {program.at: parsed.argv[program.at] for program in parsed.programs if program.argv}
         unfound = tuple(at for at, word in words.items() if "/" not in word and not machine.which(word))
-        found = found._replace(wrapper=_wrapper(), unfound=unfound)
+        found = found._replace(wrapper=files.own_command(), unfound=unfound)
     return found
 
 
@@ -215,13 +216,6 @@ def _with_node(found: Facts, profile: Profile, environ: dict[str, str], cache: C
         gpu = gpus.choose(here.gpus, here.cpus.own, found.rank.info.local_rank or 0, taken)
         cache.put(key, [*taken, gpu], None)
     return found._replace(node=here, gpu=gpu)
-
-
-def _wrapper() -> str:
-    """The installed command, by the real path that other nodes are likeliest to share."""
-    is_script = os.path.basename(sys.argv[0]) == "mpilaunch"
-    path = os.path.realpath(sys.argv[0]) if is_script else os.path.join(sys.prefix, "bin", "mpilaunch")
-    return path if os.access(path, os.X_OK) else ""
 
 
 def _user(environ: Mapping[str, str]) -> str:

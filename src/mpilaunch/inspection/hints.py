@@ -24,6 +24,10 @@ _WORDS: dict[Hint, tuple[str, ...]] = {
     Hint.OTHER_NODES: prefixes.REMOTE_SHELLS,
     Hint.SUBMITS_JOBS: tuple(word for scheduler in schedulers.ALL for word in scheduler.submit_hints),
     Hint.CONTAINER: prefixes.CONTAINERS,
+    Hint.STARTS_LAUNCHER: tuple(
+        name for name in launchers.COMMANDS if len(name) > 4 or name in launchers.PROCESS_NAMES
+    ),
+    Hint.PYTHON: ("python", ".py", "torchrun"),
     Hint.SPAWNS: ("Spawn", "_spawn", "UNIVERSE_SIZE", "mpi4py.futures", "MPIPoolExecutor"),
     Hint.GPU_PER_RANK: ("nccl", "set_device", "lightning"),
     Hint.NEEDS_SHARED_MEMORY: ("DataLoader", "nccl", "lightning", "deepspeed"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.rank import Ancestor, Rank
@@ -12,7 +12,6 @@ from mpilaunch.system.processes import Process
 
 def gather(environ: Mapping[str, str]) -> Rank:
     rank = launchers.read_rank(environ)
-    launcher = launchers.get(rank.launcher)
     family = list(processes.ancestors()) if rank.launcher else []
     ancestors = [Ancestor(each.pid, each.start, each.name, bool(each.terminal)) for each in family]
     for each in launchers.ALL:
@@ -20,9 +19,19 @@ def gather(environ: Mapping[str, str]) -> Rank:
             return stale
     if rank.protocols and (owner := _initialised_ancestor(environ, family)):
         return Rank(stale="nested-mpi-env", evidence=f"{owner.label} is this rank and has called MPI_Init")
-    parent = next((each for each in ancestors if each.name in launcher.rank_parents), None)
-    if parent:
-        parent = parent._replace(argv=tuple(processes.argv(parent.pid)))
+    return _with_keys(rank, environ, family)
+
+
+def of_process(pid: int, environ: Mapping[str, str]) -> Rank:
+    """Of another process, by its variables."""
+    rank = launchers.read_rank(environ)
+    return _with_keys(rank, environ, processes.ancestors(pid) if launchers.get(rank.launcher).rank_parents else ())
+
+
+def _with_keys(rank: Rank, environ: Mapping[str, str], family: Iterable[Process]) -> Rank:
+    launcher = launchers.get(rank.launcher)
+    above = next((each for each in family if each.name in launcher.rank_parents), None)
+    parent = above and Ancestor(above.pid, above.start, above.name, False, tuple(processes.argv(above.pid)))
     on_all_nodes = launcher.job_key(environ, parent)
     on_this_node = [environ.get(name, "") for name in launcher.node_variables]
     on_this_node.append(f"{parent.pid}@{parent.start}" if parent else "")

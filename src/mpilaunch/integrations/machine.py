@@ -31,8 +31,8 @@ class Machine(Protocol):
     def entries(self, directory: str) -> list[str]:
         """The names in it, sorted."""
 
-    def output(self, argv: Sequence[str], depends_on: Sequence[str]) -> str:
-        """What a helper program prints. The answer is kept until one of those files changes."""
+    def output(self, argv: Sequence[str], depends_on: Sequence[str] | None) -> str:
+        """What a helper program prints. The answer is kept until one of those files changes; with None, not at all."""
 
     def free_port(self, port: int = 0) -> int | None:
         """That port, or with 0 any, if a server could listen on it."""

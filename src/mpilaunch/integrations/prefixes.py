@@ -127,7 +127,7 @@ _SYNTAX = {
 }
 _MPILAUNCH = Syntax(
     switches="h q v dry-run exec fail-on-leak help json keep-tmp quiet strict verbose version",
-    values="p expect forwarded grace profile report set skip stall-timeout timeout verify",
+    values="p expect forwarded grace profile question report set skip stall-timeout timeout verify",
     style=Style(short_equals=True),
 )
 _SELECTORS = ("uv run", "pixi run", "poetry run", "conda run", "mamba run", "micromamba run")

@@ -36,9 +36,8 @@ def judge(request: Request, *, contested: bool = False) -> Judged:
     judged = from_facts(request, gather.facts(request, contested=contested))
     if not judged.facts.stalled:
         execute.locate(request.argv[0], judged.plan.environ)
-    command = judged.facts.command
-    if request.stall_timeout and (judged.facts.spans_nodes or command.is_remote or command.submits):
-        raise Error("--stall-timeout sees only this node's processes; put mpilaunch inside the launcher instead")
+    if request.stall_timeout and judged.facts.command.submits:
+        raise Error("--stall-timeout cannot see a job that is only submitted; put mpilaunch inside the batch script")
     return judged
 
 

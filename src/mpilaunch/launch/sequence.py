@@ -8,6 +8,7 @@ from __future__ import annotations
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.errors import REFUSED, Error
@@ -23,6 +24,7 @@ from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages
 from mpilaunch.supervise import cleanup_daemon, execute, parent
 from mpilaunch.supervise.prepared import Prepared
+from mpilaunch.supervise.watch.thread import Watch
 from mpilaunch.system import host, linux
 from mpilaunch.text import say
 
@@ -42,7 +44,9 @@ def run(request: Request, signals: execute.Signals) -> int:
     ready = time.monotonic()
     outcome = Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, signals)
     facts, plan, findings = judged
-    if request.report and not (facts.is_rank and facts.rank.info.rank):
+    # Of several ranks, the first to fail writes the report, and else rank 0. A forwarded one only tells its failure.
+    speaks_for_job = not facts.is_rank or (facts.rank.info.rank == 0 and not request.role)
+    if request.report and (speaks_for_job or outcome.first_failure):
         timings = {"launch": ready - began, "job": outcome.seconds, "total": time.monotonic() - began}
         fields = documents.of_plan(facts, plan, request.profile.name, [*outcome.findings, *findings])
         fields |= {"command": request.argv, "refused": judged.refused, "timings": timings}
@@ -145,7 +149,10 @@ def _start(request: Request, judged: Judged, prepared: Prepared | None, signals:
         if prepared and not (request.exec or needs_exec(request, facts)):
             return parent.supervise(request, facts, plan, prepared, signals)
         if prepared:
-            hand_over(prepared, outlive_launcher=needs_exec(request, facts))
+            # The daemon can watch only where it keeps the job's stderr.
+            is_rank = needs_exec(request, facts)
+            watch = partial(Watch, request, facts, plan, prepared.record) if is_rank else None
+            hand_over(prepared, outlive_launcher=is_rank, watch=watch)
     except (Trouble, parent.NotStarted) as error:
         trouble = Trouble(_STAYING, error.__cause__ or error)
         judged = fallback.without_directories(request, judged).adding(request, [trouble.finding])
@@ -160,10 +167,13 @@ def needs_exec(request: Request, facts: Facts) -> bool:
     return facts.is_rank and launchers.of(facts).ranks_need_exec and not request.needs_parent
 
 
-def hand_over(prepared: Prepared, *, outlive_launcher: bool) -> None:
+def hand_over(prepared: Prepared, *, outlive_launcher: bool, watch: cleanup_daemon.WatchMaker | None = None) -> None:
     """Leave the cleaning to the daemon, since this process will be the job."""
     try:
-        attempt(_STAYING, lambda: cleanup_daemon.start(prepared, detach=True, outlive_launcher=outlive_launcher))
+        attempt(
+            _STAYING,
+            lambda: cleanup_daemon.start(prepared, detach=True, outlive_launcher=outlive_launcher, watch=watch),
+        )
     except Trouble:
         with suppress(Trouble):
             attempt("clean up", lambda: prepare.discard(prepared))

@@ -24,7 +24,7 @@ from mpilaunch.model.enums import Verbosity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.profile import Profile
 from mpilaunch.model.program import InspectedProgram
-from mpilaunch.model.request import Request
+from mpilaunch.model.request import Delegated, Request
 from mpilaunch.model.trial import Trial
 from mpilaunch.plan import planner
 from mpilaunch.supervise import execute, forks, parent
@@ -76,6 +76,7 @@ def run(facts: Facts, designed: Design, profile: Profile, *, bare: bool = False)
         environ=environ,
         unfound=(),
         has_limit=False,
+        delegated=Delegated(),
         changes_break_mpi=bare,
     )
     request = Request(designed.argv, environ, _profile(profile, is_local=is_local), verbosity=Verbosity.QUIET)
@@ -110,6 +111,8 @@ def _profile(profile: Profile, *, is_local: bool) -> Profile:
         "cleanup.grace": 0,
         "tmpdir.keep": "never",
         "gpus.one_per_rank": False,
+        "watch.deadlock": "off",
+        "watch.rank_failure": "off",
         **{f"rules.{rule}": "off" for rule in catalogue.RULES},
     }
     if is_local:

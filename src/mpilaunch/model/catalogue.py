@@ -318,6 +318,16 @@ RULES = {
         "for a crash, run it again with PYTHONFAULTHANDLER=1 or under gdb",
         hints=("Segmentation fault", "Illegal instruction"),
     ),
+    "rank-failed": Rule(
+        "One rank dies, and the others wait for it or die of its loss.",
+        "It crashed, raised an exception, exited early or was killed.",
+        "look for the fault in that rank; watch.rank_failure=end keeps the others from waiting for it",
+    ),
+    "deadlock": Rule(
+        "The job hangs, though its ranks may keep their cores busy.",
+        "Every rank waits for another, as when they call different collectives.",
+        "make the odd ranks' calls match the others'; --set watch.deadlock=end ends such a job",
+    ),
     "time-limit": Rule(
         "The job was ended by --timeout.",
         "It is slow, or its ranks wait for each other.",

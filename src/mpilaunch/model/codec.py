@@ -4,6 +4,7 @@ from enum import Enum
 from typing import Any, TypeVar, Union, get_args, get_origin
 
 Record = TypeVar("Record")
+_PLAIN = (str, int, float, bool, Any)
 
 
 def encode(value: Any) -> Any:
@@ -30,9 +31,9 @@ def decode(kind: type[Record], value: Any) -> Record:
 
 
 def _decode(kind: Any, value: Any) -> Any:
-    container, inner = get_origin(kind), get_args(kind)
-    if value is None or kind is Any:
+    if value is None or kind in _PLAIN:
         return value
+    container, inner = get_origin(kind), get_args(kind)
     if container is Union:  # only Optional is used
         return _decode(inner[0], value)
     if container is dict:

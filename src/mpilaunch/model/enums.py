@@ -61,6 +61,8 @@ class Hint(Word):
     OTHER_NODES = "other-nodes"
     SUBMITS_JOBS = "submits-jobs"
     CONTAINER = "container"
+    STARTS_LAUNCHER = "starts-launcher"
+    PYTHON = "python"
     SPAWNS = "spawns"
     GPU_PER_RANK = "gpu-per-rank"
     NEEDS_SHARED_MEMORY = "needs-shared-memory"

@@ -8,6 +8,7 @@ from mpilaunch.model.enums import Hint, MpiUse, Position, Reach
 from mpilaunch.model.machine import Allocation, Disk, Host, Node
 from mpilaunch.model.program import InspectedProgram, Library, Parameter, Plugins
 from mpilaunch.model.rank import Rank
+from mpilaunch.model.request import Delegated
 
 # For each variable: the value that mpilaunch gave it, and the one that it had before.
 Replaced = dict[str, tuple[Optional[str], Optional[str]]]
@@ -46,6 +47,8 @@ class Facts(NamedTuple):
     stalled: tuple[str, ...] = ()  # paths that did not answer
     trouble: str = ""  # an error of mpilaunch's own, after which a part of these facts is missing
     changes_break_mpi: bool = False  # a trial failed with the plan's changes, and passed without them
+    is_watched: bool = True  # what cannot be checked before the job will be checked while it runs
+    delegated: Delegated = Delegated()
     has_limit: bool = False  # --timeout or --stall-timeout
 
     @property

@@ -4,6 +4,7 @@ from typing import NamedTuple, Optional
 
 from mpilaunch.model.enums import ItemKind
 from mpilaunch.model.finding import Finding
+from mpilaunch.model.watch import Failure
 
 
 class Item(NamedTuple):
@@ -24,3 +25,4 @@ class Outcome(NamedTuple):
     findings: tuple[Finding, ...] = ()
     items: tuple[Item, ...] = ()
     seconds: float = 0  # from the command's start to its end
+    first_failure: Optional[Failure] = None

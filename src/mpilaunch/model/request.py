@@ -6,6 +6,15 @@ from mpilaunch.model.enums import Position, Verbosity
 from mpilaunch.model.profile import Profile
 
 
+class Delegated(NamedTuple):
+    """The options with which a job's first node has the wrappers of its ranks judge it, in its place."""
+
+    expect: Optional[int] = None
+    strict: bool = False
+    stall_timeout: Optional[float] = None
+    report: str = ""
+
+
 class Request(NamedTuple):
     argv: list[str]
     environ: dict[str, str]
@@ -21,6 +30,13 @@ class Request(NamedTuple):
     dry_run: bool = False
     role: Optional[Position] = None  # given where the job's first node or a scheduler started this launch
     job: str = ""  # the id that they gave the job
+    is_delegated: bool = False
+
+    def delegated(self) -> Delegated:
+        """A report that goes to one of our own descriptors cannot be reached from another node."""
+        return Delegated(
+            self.expect, self.strict, self.stall_timeout, "" if self.report.startswith("/dev/") else self.report
+        )
 
     @property
     def has_limit(self) -> bool:

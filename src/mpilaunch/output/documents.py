@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Item, Outcome
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.profile import Profile
+from mpilaunch.model.watch import Failure
 from mpilaunch.output import report_file
 from mpilaunch.state import marker
+from mpilaunch.system import linux
 from mpilaunch.text import is_secret, say
 
 _HIDDEN = "(hidden)"
+_LOCK_SECONDS = 5
+_REPORT_BYTES = 2**24
 
 
 def of_plan(facts: Facts, plan: Plan, profile_name: str, findings: Iterable[Finding]) -> dict[str, Any]:
@@ -44,8 +51,33 @@ def of_outcome(outcome: Outcome) -> dict[str, Any]:
     return {
         "status": 128 + number if number else outcome.status,
         "signal": number or None,
+        "first_failure": outcome.first_failure and _of_failure(outcome.first_failure),
         "cleanup": list(map(of_item, outcome.items)),
     }
+
+
+def _of_failure(failure: Failure) -> dict[str, Any]:
+    number = max(0, -(failure.status or 0))
+    return {
+        "rank": failure.rank,
+        "host": failure.host,
+        "pid": failure.pid,
+        "status": 128 + number if number else failure.status,
+        "signal": number or None,
+        "where": failure.where or None,
+        "cause": failure.cause or None,
+        "time": failure.time,
+    }
+
+
+def _with_earlier(fields: dict[str, Any], text: str, *, is_rank: bool) -> dict[str, Any]:
+    """Another rank of this job may have written the same file, since it failed first."""
+    with suppress(KeyError, TypeError, ValueError):
+        theirs, ours = json.loads(text), fields["first_failure"]
+        other = theirs["first_failure"] if theirs["job"] == fields["job"] else None
+        if other and (not ours or other["time"] < ours["time"]):
+            return dict(theirs) if is_rank else fields | {"first_failure": other}
+    return fields
 
 
 def write(path: str, fields: dict[str, Any], environ: Mapping[str, str], profile: Profile) -> None:
@@ -58,7 +90,14 @@ def write(path: str, fields: dict[str, Any], environ: Mapping[str, str], profile
     secrets = sorted((v for name, v in environ.items() if is_secret(name) and len(v) > 3), key=len, reverse=True)
     fd = report_file.descriptor(path)
     try:
-        with open(path if fd is None else os.dup(fd), "w") as file:
+        is_file = fd is None and (os.path.isfile(path) or not os.path.lexists(path))
+        with open(path if fd is None else os.dup(fd), "a+" if is_file else "w", errors="replace") as file:
+            if is_file:
+                with suppress(OSError):  # not every shared file system has locks
+                    linux.lock(file.fileno(), fcntl.LOCK_EX, _LOCK_SECONDS)
+                file.seek(0)
+                fields = _with_earlier(fields, file.read(_REPORT_BYTES), is_rank=fields["position"] == Position.RANK)
+                file.truncate(0)
             json.dump({"version": 1, **_without(secrets, fields)}, file, indent=2)
             file.write("\n")
     except OSError as error:

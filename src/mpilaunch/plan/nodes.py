@@ -116,4 +116,6 @@ def _payload(role: Position, plan: Draft, facts: Facts, profile: Profile) -> str
         settings["cleanup.processes"] = "none" if profile["cleanup.processes"] == "none" else "mpi"
         if facts.may_start_container:
             settings |= {"shm.dir": None, "shm.min_free": 0}
-    return payload.encode(payload.Payload(role, facts.global_job, os.path.basename(profile.name), settings))
+    # Under a scheduler's launcher this node may have no rank, and so cannot tell when the job falls silent.
+    delegated = facts.delegated if facts.command.is_remote else None
+    return payload.encode(payload.Payload(role, facts.global_job, os.path.basename(profile.name), settings, delegated))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mpilaunch.model.enums import Hint, Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
@@ -20,5 +21,11 @@ def inject(plan: Draft, facts: Facts, profile: Profile) -> None:
             plan.set("PYTHONPATH", ":".join([facts.injected, *paths]), reason, profile.origin(key), local=True)
 
     ask("python.abort_on_exception", marker.ABORT, "1", "an uncaught exception in one rank must end all ranks")
+    may_have_ranks = facts.position is not Position.SINGLETON or Hint.STARTS_LAUNCHER in facts.hints
+    may_be_python = Hint.PYTHON in facts.hints or facts.position is Position.DAEMON  # a daemon's ranks are unknown
+    # Where a submitted job or a hook's task runs, nobody would read the notes.
+    is_read = facts.is_watched and not facts.command.submits and facts.position is not Position.HOOK
+    if may_have_ranks and may_be_python and is_read:
+        ask("python.stacks", marker.NOTES, "1", "tells which rank failed first, and where")
     if facts.has_limit:
         ask("python.stacks", marker.STACKS, str(STACK_SIGNAL), "shows where each process is when a limit ends the job")

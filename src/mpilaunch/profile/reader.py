@@ -56,7 +56,9 @@ def _parse(data: bytes, path: str) -> dict[str, Setting]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         tab = any(b"\t" in text[: len(text) - len(text.lstrip())] for text in data.splitlines()[line : line + 1])
-        problem = "a tab in the indentation; use spaces" if tab else f"not valid YAML: {shortened(str(error.problem))}"
+        # PyYAML splits its sentence in two, as in "expected a single document" and "but found another".
+        said = ", ".join(shortened(part) for part in (error.context, error.problem) if part)
+        problem = "a tab in the indentation; use spaces" if tab else f"not valid YAML: {said}"
         raise Error(f"{path}:{line + 1}: {problem}") from None
     except yaml.YAMLError:
         raise Error(f"{path}: not a text file; save it as UTF-8") from None

@@ -69,7 +69,9 @@ KEYS = {
     "mpi.skip_absent": Key(BOOLEAN, True, "Keep MPI from probing for fabrics that a local job provably lacks."),
     "nodes.wrap": Key(BOOLEAN, True, "Start mpilaunch on the job's other nodes too."),
     "python.abort_on_exception": Key(BOOLEAN, False, "An uncaught exception in an mpi4py rank aborts the job."),
-    "python.stacks": Key(BOOLEAN, True, "Show each Python process's stack when a time limit ends the job."),
+    "python.stacks": Key(
+        BOOLEAN, True, "Have Python note a rank's exception or crash, and show stacks when a time limit ends the job."
+    ),
     "threads.share": Key(BOOLEAN, False, "Set OMP_NUM_THREADS where ranks would oversubscribe; unbind threaded ranks."),
     "gpus.one_per_rank": Key(BOOLEAN, False, "Show each rank one NVIDIA GPU, the nearest free one, as its device 0."),
     "mca": Key(TEXT, None, "Open MPI parameters, in the spelling of version 4 or 5.", values.PARAMETER),
@@ -82,6 +84,11 @@ KEYS = {
     },
     "verify.mode": Key(choice("auto", "always", "never"), "auto", "When MPI's start-up is tried before the job."),
     "verify.timeout": Key(DURATION, 20.0, "How long that trial may take."),
+    "watch.silence": Key(DURATION, 60.0, "Ranks that all wait for this long, while nothing moves, are deadlocked."),
+    "watch.deadlock": Key(choice("warn", "end", "off"), "warn", "What a deadlock leads to."),
+    "watch.rank_failure": Key(
+        choice("warn", "end", "off"), "warn", "What a failed rank leads to, if others wait for it."
+    ),
     "commands.launchers": Key(
         choice(*launchers.COMMANDS, label="launcher"),
         None,

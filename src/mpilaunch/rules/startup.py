@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from mpilaunch.integrations import launchers, mpi
-from mpilaunch.model.enums import MpiUse, Position, Severity
+from mpilaunch.model.enums import Hint, MpiUse, Position, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.program import InspectedProgram, Library
@@ -22,13 +22,15 @@ def severity(facts: Facts, inspected: InspectedProgram) -> Severity:
 
 
 def unverified(facts: Facts, why: str) -> Finding:
-    """It is no pass, so it fails --expect N; without that, the job may run."""
-    level = Severity.ERROR if facts.expect and facts.expect > 1 else Severity.INFO
+    """It is no pass. It fails --expect N, unless the running job can be checked instead."""
+    level = Severity.ERROR if facts.expect and facts.expect > 1 and not facts.is_watched else Severity.INFO
     return finding("unverified", level, "MPI's start-up is unverified", why)
 
 
 def _size(facts: Facts) -> Iterator[Finding]:
-    if facts.expect is None:
+    # A script may start a launcher, and a launcher may choose the number itself. The watch will see.
+    is_hidden = facts.position is Position.SINGLETON and (not facts.is_visible or Hint.STARTS_LAUNCHER in facts.hints)
+    if facts.expect is None or (facts.is_watched and (facts.size is None or is_hidden)):
         return
     if facts.size is None:
         message = "--expect cannot be checked: the number of ranks is unknown"

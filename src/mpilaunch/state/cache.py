@@ -51,10 +51,10 @@ class Cache:
                 return entry["value"]
         return None
 
-    def put(self, key: object, value: object, files: Iterable[str] | None) -> None:
-        """Without files to depend on, it is kept just long enough to serve a job's other ranks."""
+    def put(self, key: object, value: object, files: Iterable[str] | None, seconds: float = _BRIEFLY) -> None:
+        """Without files to depend on, it is kept for that time: by default, enough for a job's other ranks."""
         stamps = [[path, _stamp(path)] for path in dict.fromkeys(files or ())]
-        until = time.time() + _BRIEFLY if files is None else None
+        until = time.time() + seconds if files is None else None
         with suppress(OSError):
             if self._open():
                 self._prune()

@@ -46,7 +46,10 @@ class LocalMachine:
     def entries(self, directory: str) -> list[str]:
         return sorted(files.entries(directory))
 
-    def output(self, argv: Sequence[str], depends_on: Sequence[str]) -> str:
+    def output(self, argv: Sequence[str], depends_on: Sequence[str] | None) -> str:
+        if depends_on is None:
+            return commands.output_of(argv, self.environ, self._timeout) or ""
+
         def ask() -> tuple[str, Iterable[str] | None]:
             answer = commands.output_of(argv, self.environ, self._timeout)
             return answer or "", depends_on if answer else None

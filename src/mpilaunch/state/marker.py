@@ -13,9 +13,10 @@ from mpilaunch.model.facts import Replaced
 
 JOB = "MPILAUNCH_JOB"
 REPLACED = "MPILAUNCH_REPLACED"
-# injected/sitecustomize.py acts on these two.
+# injected/sitecustomize.py acts on these.
 ABORT = "MPILAUNCH_ABORT"
 STACKS = "MPILAUNCH_STACKS"
+NOTES = "MPILAUNCH_NOTES"
 
 
 def jobs(environ: Mapping[str, str]) -> list[str]:

@@ -10,11 +10,13 @@ import zlib
 from typing import Any, NamedTuple
 
 from mpilaunch.errors import Error
+from mpilaunch.model import codec
 from mpilaunch.model.enums import Position
+from mpilaunch.model.request import Delegated
 from mpilaunch.state import marker
 
 _VERSION = "1"
-_JOB = "job"  # travels as one more setting
+_JOB, _DELEGATED = "job", "delegated"  # these travel as further settings
 
 
 class Payload(NamedTuple):
@@ -22,11 +24,13 @@ class Payload(NamedTuple):
     job: str  # empty from a version that did not send it
     profile_name: str
     settings: dict[str, Any]
+    delegated: Delegated | None = None
 
 
 def encode(payload: Payload) -> str:
     """Letters, digits and dots only: it passes through shells, and launchers that split and quote."""
-    text = json.dumps([payload.profile_name, {**payload.settings, _JOB: payload.job}], separators=(",", ":"))
+    settings = {**payload.settings, _JOB: payload.job, _DELEGATED: codec.encode(payload.delegated)}
+    text = json.dumps([payload.profile_name, settings], separators=(",", ":"))
     return f"{payload.role}.{_VERSION}.{zlib.compress(text.encode()).hex()}"
 
 
@@ -36,7 +40,7 @@ def decode(word: str) -> Payload:
         name, settings = json.loads(zlib.decompress(bytes.fromhex(packed)))
         if role not in (Position.RANK, Position.DAEMON) or version != _VERSION:
             raise ValueError
-        job = settings.pop(_JOB, "")
-        return Payload(Position(role), job if marker.is_job_id(job) else "", name, settings)
+        job, delegated = settings.pop(_JOB, ""), codec.decode(Delegated, settings.pop(_DELEGATED, None))
+        return Payload(Position(role), job if marker.is_job_id(job) else "", name, settings, delegated)
     except (AttributeError, TypeError, ValueError, zlib.error):
         raise Error("cannot read the first node's profile; install the same mpilaunch on every node") from None

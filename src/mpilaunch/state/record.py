@@ -66,6 +66,7 @@ class Job(NamedTuple):
     commands: dict[int, tuple[int, int]]  # pid and start, by the pid of its launch
     unended: list[tuple[int, int]]  # the launches that have not said that they are done
     succeeded: bool
+    is_deadlocked: bool = False  # by the watch's last verdict
 
     @property
     def global_id(self) -> str:
@@ -180,7 +181,9 @@ class Record:
         commands = {e["parent"]: (int(e["pid"]), int(e["start"])) for e in events if e["event"] == "command"}
         ends = {e["pid"]: e["success"] is True for e in events if e["event"] == "end"}
         unended = [(each.pid, each.start) for each in launches if each.pid not in ends]
-        return Job(self.id, self.uid, launches, commands, unended, all(ends.get(each.pid) for each in launches))
+        verdicts = [False, *(event["waits"] is True for event in events if event["event"] == "verdict")]
+        succeeded = all(ends.get(each.pid) for each in launches)
+        return Job(self.id, self.uid, launches, commands, unended, succeeded, verdicts[-1])
 
     def close(self) -> None:
         if self.fd >= 0:

@@ -9,24 +9,30 @@ import os
 import select
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Remover
 from mpilaunch.integrations import launchers
+from mpilaunch.model.enums import Position
 from mpilaunch.state.record import Unreadable
 from mpilaunch.supervise import forks
 from mpilaunch.supervise.prepared import Prepared
+from mpilaunch.supervise.watch.thread import Watch
 from mpilaunch.system import linux, mounts, processes
 from mpilaunch.system.processes import Process
 
+WatchMaker = Callable[[int], Watch]  # it is given the pid that the job's processes descend from
 _POLL_SECONDS = 0.25  # only where there is no pidfd
 _USERS_POLL_MILLISECONDS = 1000
 _WATCHED = 32
 _PROXY_SECONDS = 10
 
 
-def start(prepared: Prepared, *, detach: bool, outlive_launcher: bool = False) -> Process | None:
+def start(
+    prepared: Prepared, *, detach: bool, outlive_launcher: bool = False, watch: WatchMaker | None = None
+) -> Process | None:
     """With --exec the daemon must be detached, or the job would have a child that it knows nothing about.
 
     Otherwise it is our child, so that we can reap it even where pid 1 reaps nothing.
@@ -48,7 +54,7 @@ def start(prepared: Prepared, *, detach: bool, outlive_launcher: bool = False) -
         os.setsid()
         os.write(tell, b"%d" % os.getpid())
         forks.become_helper(kinds.CLEANUP_DAEMON, kept)
-        if _watch(prepared, pidfd) and proxy:
+        if _clean_after(prepared, pidfd, _started(watch, prepared.launch.pid)) and proxy:
             _after_proxy(proxy)
 
     try:
@@ -112,10 +118,24 @@ def _after_proxy(proxy: Process) -> None:
     leftovers.files(Remover(), [f for f in found if f.stat.st_uid == os.geteuid() and f.stat.st_mtime >= since], [])
 
 
-def _watch(prepared: Prepared, pidfd: int | None) -> bool:
+def _started(make: WatchMaker | None, root: int) -> Watch | None:
+    """Where no mpilaunch stays as the job's parent, the watch runs here."""
+    with suppress(Exception):  # the cleaning matters more
+        if make:
+            watch = make(root)
+            watch.start()
+            return watch
+    return None
+
+
+def _clean_after(prepared: Prepared, pidfd: int | None, watch: Watch | None) -> bool:
     """Return whether it fell to this daemon to finish the job."""
     held, launch = prepared.record, prepared.launch
     status = _wait(launch.pid, launch.start, pidfd)
+    if watch and launch.position == Position.RANK:
+        with suppress(Exception):
+            watch.stop()
+            watch.conclude_for_execed_rank(status)
     with suppress(Unreadable):
         recorded = held.read()
         for pid, start in [recorded.commands[launch.pid]] if launch.pid in recorded.commands else []:
@@ -128,6 +148,8 @@ def _watch(prepared: Prepared, pidfd: int | None) -> bool:
         mounts.refresh()
         left = job.finish(held, remover, prepared.host, prepared.segments, pids=[launch.pid])
         if not left.users and left.seconds <= 0:
+            if watch:
+                watch.stop()
             return True
         held.share()
         os.dup2(0, 2)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from mpilaunch import units
@@ -25,9 +27,10 @@ from mpilaunch.output import messages
 from mpilaunch.rules import launch as rules
 from mpilaunch.supervise import execute, forks, teardown
 from mpilaunch.supervise.prepared import Prepared
-from mpilaunch.supervise.signal_loop import Supervisor
+from mpilaunch.supervise.signal_loop import INTERRUPTS, Supervisor
 from mpilaunch.supervise.stall import Stall
 from mpilaunch.supervise.teardown import JobProcesses
+from mpilaunch.supervise.watch.thread import Watch
 from mpilaunch.system import deadline, linux, mounts, processes
 from mpilaunch.text import say
 
@@ -42,26 +45,38 @@ class NotStarted(Exception):
 def supervise(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signals: execute.Signals) -> Outcome:
     began = time.monotonic()
     job, members, monitor = _start(request, facts, plan, prepared, signals)
-    limit = _wait(job, members, monitor, request)
+    watch = _guarded("watch the job", lambda: Watch(request, facts, plan, prepared.record, os.getpid()), request)
+    if watch:
+        watch.start()
+    limit = _wait(job, members, monitor, watch, request)
     seconds = time.monotonic() - began
     job.detector.dismiss()
     mounts.refresh()
-    status = TIME_LIMIT if job.status is None else os.waitstatus_to_exitcode(job.status)
-    found = _explain(request, facts, plan, status, limit, members, monitor) if status else []
-    if limit:
+    has_ended = job.status is not None
+    status = os.waitstatus_to_exitcode(job.status) if job.status is not None else TIME_LIMIT
+    first_failure, found = None, []
+    if watch:
+        watch.stop()
+        was_interrupted = job.was_interrupted or bool(limit) or not signal.sigpending().isdisjoint(INTERRUPTS)
+        conclude = partial(watch.conclude, status, job.reaped, was_interrupted=was_interrupted)
+        status, first_failure = _guarded("tell which rank failed first", conclude, request) or (status, None)
+        found += watch.findings
+    if status and (has_ended or limit):
+        found += _explain(request, facts, plan, status, limit, members, monitor, watch)
+    if not has_ended:
         members.end_processes(whole=True)
     elif status < 0 and facts.position is Position.DAEMON and _is_schedulers_task():
         members.end_inner_daemon()
     members.remover.items.clear()  # what was ended here did not leak
     job.reap()
-    _after_the_job("clean up", lambda: members.close(success=status == 0, pids=job.reaped), request)
+    _guarded("clean up", lambda: members.close(success=status == 0, pids=job.reaped), request)
     job.reap()
     items = tuple(members.remover.items)
     messages.cleaned(items, request.verbosity)
-    leaks = teardown.leaks(items) if request.fail_on_leak and not limit else []
+    leaks = teardown.leaks(items) if request.fail_on_leak and has_ended else []
     if leaks:
         say(f"--fail-on-leak: the job left {', '.join(item.name for item in leaks)}")
-    return Outcome(status or (REFUSED if leaks else 0), tuple(found), items, seconds)
+    return Outcome(status or (REFUSED if leaks else 0), tuple(found), items, seconds, first_failure)
 
 
 def _start(
@@ -74,7 +89,9 @@ def _start(
             say(*error.lines)
             return error.status or REFUSED
 
-    members = JobProcesses(prepared)
+    # A launcher's daemon may detach and leave us nothing to wait for. Then our own daemon watches its ranks.
+    is_daemon = facts.position is Position.DAEMON
+    members = JobProcesses(prepared, partial(Watch, request, facts, plan, prepared.record) if is_daemon else None)
     try:
         inherited = processes.descriptors("self")
         monitor = deadline.within(_STEP_SECONDS, lambda: ResourceMonitor(_watched_directories(facts, prepared)))
@@ -82,7 +99,7 @@ def _start(
         linux.adopt_orphans()
         job = Supervisor(exec_job, request.profile["mpi.term_wait"] or 0, apart=_may_kill_its_group(facts))
     except Exception as error:
-        _after_the_job("clean up", lambda: members.close(success=True), request, quietly=True)
+        _guarded("clean up", lambda: members.close(success=True), request, quietly=True)
         raise NotStarted from error
     members.command = job.pid
     started = processes.read(job.pid)
@@ -115,15 +132,19 @@ def _close_pipes(inherited: dict[int, str]) -> None:
     forks.fill_standard_descriptors()
 
 
-def _wait(job: Supervisor, members: JobProcesses, monitor: ResourceMonitor, request: Request) -> Finding | None:
-    """Return the limit that was reached, if the job is still running."""
+def _wait(
+    job: Supervisor, members: JobProcesses, monitor: ResourceMonitor, watch: Watch | None, request: Request
+) -> Finding | None:
+    """Until the job has ended, or has to be. Return the limit that it has reached, if that is the reason."""
     until = time.monotonic() + (request.timeout or math.inf)
     stall = Stall(request.stall_timeout) if request.stall_timeout else None
     while job.wait(min(monitor.look(), until - time.monotonic(), stall.pause if stall else math.inf)) is None:
+        if watch and watch.orders_end:
+            return None
         if time.monotonic() >= until:
             message = f"the time limit of {units.format_duration(request.timeout or 0)} is over; ending the job"
             return finding("time-limit", Severity.ERROR, message)
-        if stall and stall.is_due and stall.is_over(members.current()):
+        if stall and stall.is_due and not (watch and watch.judges_stalls) and stall.is_over(members.current()):
             message = f"the job has done nothing for {units.format_duration(stall.seconds)}; ending it"
             return finding("stalled", Severity.ERROR, message)
     return None
@@ -137,6 +158,7 @@ def _explain(
     limit: Finding | None,
     members: JobProcesses,
     monitor: ResourceMonitor,
+    watch: Watch | None,
 ) -> list[Finding]:
     """Say why the job failed. This comes before cleaning, which takes evidence away."""
 
@@ -144,16 +166,19 @@ def _explain(
         causes = postmortem.causes(monitor, status, is_rank=facts.is_rank)
         if not limit:
             return causes
-        return [*causes, limit._replace(evidence=tuple(postmortem.whereabouts(members.current())))]
+        return [
+            *causes,
+            limit._replace(evidence=tuple((watch and watch.picture()) or postmortem.whereabouts(members.current()))),
+        ]
 
-    found = _after_the_job("examine the failed job", examine, request) or ([limit] if limit else [])
+    found = _guarded("examine the failed job", examine, request) or ([limit] if limit else [])
     found = weigh(rules.located(found, facts), request.profile.table("rules"))
     messages.findings(found, facts, plan.state_dir, request.verbosity, afterwards=True)
     return found
 
 
-def _after_the_job(step: str, work: Callable[[], Result], request: Request, *, quietly: bool = False) -> Result | None:
-    """Whatever goes wrong now, the caller must get the job's status."""
+def _guarded(step: str, work: Callable[[], Result], request: Request, *, quietly: bool = False) -> Result | None:
+    """Once the job has started, nothing that goes wrong here may end it or change its status."""
     try:
         return deadline.within(_STEP_SECONDS, work)
     except Exception as error:

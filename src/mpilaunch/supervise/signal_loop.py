@@ -17,6 +17,8 @@ from mpilaunch.supervise import forks, term_delay
 from mpilaunch.supervise.group_signals import GroupSignalDetector
 from mpilaunch.system import linux, processes
 
+_REMEMBERED = 4096
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -27,7 +29,8 @@ class Supervisor:
         With `apart`, the job may kill its own process group, so we must be in another to report its status.
         """
         self.status: int | None = None
-        self.reaped: list[int] = []
+        self.reaped: dict[int, int] = {}  # the wait statuses of our latest children, by pid
+        self.was_interrupted = False  # someone has asked the job to end
         self._term_wait, self._term_due = term_wait, math.inf
         gate, self._gate = os.pipe()
         parent = os.getpid()
@@ -82,7 +85,9 @@ class Supervisor:
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = found
                 if not os.WIFSTOPPED(status):
-                    self.reaped = [*self.reaped[-4095:], pid]
+                    self.reaped[pid] = status
+                    if len(self.reaped) > _REMEMBERED:
+                        del self.reaped[next(iter(self.reaped))]
                     self.status = status if pid == self.pid and self.status is None else self.status
                 elif mirror and pid == self.pid and os.WSTOPSIG(status) in _TERMINAL_STOPS:
                     self._stop_too(os.WSTOPSIG(status))
@@ -115,6 +120,7 @@ class Supervisor:
     def _pass_on(self, number: int, code: int, sender: int) -> None:
         if sender == os.getpid() or (number == signal.SIGCHLD and code > 0):
             return
+        self.was_interrupted |= number in INTERRUPTS
         to_group = self.detector.saw(number, sender)
         if to_group and number < signal.SIGRTMIN:
             # `timeout` signals the pid and then the group. Bare, the job would see one signal.

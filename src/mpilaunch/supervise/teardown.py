@@ -15,6 +15,7 @@ from mpilaunch.model.enums import ItemKind, Position
 from mpilaunch.model.outcome import Item
 from mpilaunch.state import marker
 from mpilaunch.supervise import cleanup_daemon, forks
+from mpilaunch.supervise.cleanup_daemon import WatchMaker
 from mpilaunch.supervise.prepared import Prepared
 from mpilaunch.system.processes import Process
 
@@ -22,8 +23,9 @@ from mpilaunch.system.processes import Process
 class JobProcesses:
     """The job's processes as its parent and subreaper knows them."""
 
-    def __init__(self, prepared: Prepared) -> None:
-        self.prepared = prepared
+    def __init__(self, prepared: Prepared, late_watch: WatchMaker | None = None) -> None:
+        """The late watch is for the processes that outlive the command."""
+        self.prepared, self._late_watch = prepared, late_watch
         self.remover = Remover()
         self.command = 0
         # After `exec mpilaunch` the shell's children are ours too, and their orphans come to us.
@@ -69,7 +71,7 @@ class JobProcesses:
             self._daemon = None
         survivors = []
         if forks.has_children():
-            self._daemon = self._daemon or cleanup_daemon.start(prepared, detach=False)
+            self._daemon = self._daemon or cleanup_daemon.start(prepared, detach=False, watch=self._late_watch)
             survivors = self.end_processes(whole=os.getpid() == 1)  # nothing outlives pid 1, not even the daemon
         left = job.Leftovers()
         if held.take():
@@ -77,7 +79,7 @@ class JobProcesses:
             left = job.finish(held, self.remover, prepared.host, prepared.segments, survivors=known, pids=pids)
         if left.users or left.seconds > 0:
             held.share()
-            self._daemon = self._daemon or cleanup_daemon.start(prepared, detach=False)
+            self._daemon = self._daemon or cleanup_daemon.start(prepared, detach=False, watch=self._late_watch)
         else:
             cleanup_daemon.dismiss(self._daemon)
 

@@ -5,14 +5,40 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from mpilaunch.system import deadline, linux
 
 _LONGEST_WAIT = 86400  # poll() cannot count to a month
+_running: set[int] = set()
 
 
-def output_of(argv: Sequence[str], environ: Mapping[str, str], timeout: float) -> str | None:
+def output_of(argv: Sequence[str], environ: Mapping[str, str], timeout: float, stdin: bytes = b"") -> str | None:
     """What it prints, or None if it could not finish. It never sees the job's stdin."""
+    output, has_finished = _run(argv, environ, timeout, stdin)
+    return output if has_finished else None
+
+
+def partial_output(argv: Sequence[str], environ: Mapping[str, str], timeout: float) -> str:
+    """What it has printed by the time it ends, or is ended."""
+    return _run(argv, environ, timeout, b"")[0]
+
+
+def end_all() -> bool:
+    """End the helpers that other threads are waiting for. Return whether there were any."""
+    pids = list(_running)
+    for pid in pids:
+        _end(pid)
+    return bool(pids)
+
+
+def _end(pid: int) -> None:
+    """With whatever it has started. Until it is reaped, its pid names that group and no other."""
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _run(argv: Sequence[str], environ: Mapping[str, str], timeout: float, stdin: bytes) -> tuple[str, bool]:
     import subprocess  # most launches find their answers in the cache, and do not pay for this import
 
     parent = os.getpid()
@@ -21,17 +47,20 @@ def output_of(argv: Sequence[str], environ: Mapping[str, str], timeout: float) -
         linux.die_with(parent)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    try:
+        # A session of its own keeps it away from the terminal, and from signals that are meant for the job.
+        helper = subprocess.Popen(argv, env=environ, preexec_fn=prepare, start_new_session=True, **pipes)  # type: ignore[call-overload]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return "", False
+    _running.add(helper.pid)
     try:
         with deadline.extended(timeout):
-            done = subprocess.run(
-                argv,
-                env=environ,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                timeout=min(timeout, _LONGEST_WAIT),
-                preexec_fn=prepare,
-            )
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
-    return os.fsdecode(done.stdout)
+            return os.fsdecode(helper.communicate(stdin, min(timeout, _LONGEST_WAIT))[0]), True
+    except subprocess.TimeoutExpired as expired:
+        _end(helper.pid)
+        with suppress(subprocess.TimeoutExpired):
+            helper.wait(1)
+        return os.fsdecode(expired.output or b""), False
+    finally:
+        _running.discard(helper.pid)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -76,3 +77,15 @@ def not_roots(path: str) -> str:
                     return part
             part = os.path.dirname(part)
     return ""
+
+
+def own_command() -> str:
+    """The installed command, by the real path that other nodes are likeliest to share."""
+    is_script = os.path.basename(sys.argv[0]) == "mpilaunch"
+    path = os.path.realpath(sys.argv[0]) if is_script else os.path.join(sys.prefix, "bin", "mpilaunch")
+    return path if os.access(path, os.X_OK) else ""
+
+
+def own_python() -> dict[str, str]:
+    """The variable with which another run of our interpreter finds the same packages."""
+    return {"PYTHONPATH": os.pathsep.join(path for path in sys.path if os.path.isabs(path))}

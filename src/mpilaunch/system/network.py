@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import socket
+from contextlib import suppress
 
 from mpilaunch.system import deadline, linux
 
@@ -47,3 +48,10 @@ def free_port(port: int = 0) -> int | None:
             if getattr(error, "errno", 0) == errno.EADDRINUSE:
                 return None
     return port
+
+
+def host_name(address: str) -> str:
+    """ssh knows a host's key under its name. Without one, the address."""
+    with suppress(OSError):
+        return socket.gethostbyaddr(address)[0]
+    return address

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch.system import deadline, linux
@@ -121,9 +122,23 @@ def table() -> dict[int, Process]:
     return live | {p.pid: read(p.pid) or p for p in live.values() if p.ppid and p.ppid not in live}
 
 
-def ancestors() -> Iterator[Process]:
-    """This process's parent, its parent and so on, as far as /proc shows them."""
-    pid = os.getppid()
+def descendants(root: int) -> set[int]:
+    """With the root. Where the kernel lists each thread's children, this needs no look at other processes."""
+    has_lists = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+    everyone = [] if has_lists else table().values()
+    found = [root]
+    for pid in found:
+        found += [each.pid for each in everyone if each.ppid == pid]
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task") if has_lists else ():
+                found += map(int, linux.read(f"/proc/{pid}/task/{thread}/children").split())
+    return set(found)
+
+
+def ancestors(of: int = 0) -> Iterator[Process]:
+    """A process's parent, its parent and so on, as far as /proc shows them. By default, ours."""
+    first = read(of) if of else None
+    pid = (first.ppid if first else 0) if of else os.getppid()
     while pid and (process := read(pid)):
         yield process
         pid = process.ppid

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ipaddress
+import struct
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,6 +19,8 @@ class Socket(NamedTuple):
     peer_port: int
     state: int
     inode: int
+    address: str = ""  # both as /proc writes them
+    peer_address: str = ""
 
 
 def table(process: int | str = "self") -> list[Socket]:
@@ -25,12 +30,31 @@ def table(process: int | str = "self") -> list[Socket]:
         for name in ("tcp", "tcp6")
         for line in linux.read(f"/proc/{process}/net/{name}").split(b"\n")[1:-1]
     ]
-    return [Socket(int(row[1][-4:], 16), int(row[2][-4:], 16), int(row[3], 16), int(row[9])) for row in rows]
+    return [
+        Socket(
+            int(own[-4:], 16), int(peer[-4:], 16), int(state, 16), int(rest[5]), own[:-5].decode(), peer[:-5].decode()
+        )
+        for _, own, peer, state, *rest in rows
+    ]
 
 
 def of(pid: int) -> list[Socket]:
     held = set(processes.descriptors(pid).values())
     return [each for each in table(pid) if f"socket:[{each.inode}]" in held]
+
+
+def remote_addresses(pids: Iterable[int]) -> tuple[str, ...]:
+    """Of the other hosts that these processes are connected to."""
+    held = {target for pid in pids for target in processes.descriptors(pid).values() if target.startswith("socket:")}
+    links = [each for each in table() if f"socket:[{each.inode}]" in held and each.state == ESTABLISHED] if held else []
+    peers = [_address(each.peer_address) for each in links if each.peer_address != each.address]
+    return tuple(dict.fromkeys(str(peer) for peer in peers if not peer.is_loopback))
+
+
+def _address(written: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    words = [int(written[at : at + 8], 16) for at in range(0, len(written), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 def count() -> int:

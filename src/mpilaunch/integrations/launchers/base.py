@@ -83,6 +83,7 @@ class Launcher:
     is_remote = False  # it hands the job to a scheduler or a server
     is_mpirun = False  # it starts the ranks itself, so MPI's start-up can be tried here
     wraps_ranks = False  # mpilaunch can be put in front of its programs
+    mismatch_rule = "launcher-mismatch"
     own_starter: Starter | None = None
     gives_session_directories = False  # its daemons make one on each node
     hint_words: Mapping[Hint, tuple[str, ...]] = {}
@@ -99,6 +100,7 @@ class Launcher:
     node_variables: tuple[str, ...] = ()  # and with these, for those on one node
     rank_parents: tuple[str, ...] = ()  # its processes that stand in for a job id, where the variables are not enough
     ranks_need_exec = False  # a process between it and a rank can change the status that it reports
+    kills_at_once = True  # after a failure; else the other ranks get a TERM first, and time to act on it
     ranks_lead_sessions = True  # else each leads only a process group
     ranks_share_stderr = False  # else each writes to a pipe
     leaves_orphans = True  # its ranks may outlive it
@@ -186,7 +188,7 @@ class Launcher:
         """Say that the library cannot reach it. `relaunch` is the fix that uses the library's own launcher."""
         seen = [f"{self.title} started this process"] if facts.is_rank else []
         message = "the launcher and the program's MPI library cannot talk to each other"
-        return Mismatch("launcher-mismatch", message, (f"it loads {library.label}", *seen), relaunch)
+        return Mismatch(self.mismatch_rule, message, (f"it loads {library.label}", *seen), relaunch)
 
     def check(self, facts: Facts, node: Node, environ: Mapping[str, str]) -> Iterator[Finding]:
         yield from ()

@@ -98,6 +98,7 @@ class OpenMpiRanks(Launcher):
 
     name = "openmpi"
     title = "Open MPI's mpirun"
+    kills_at_once = False
     own_starter = Starter.OPEN_MPI
     rank_variables = RankVariables.beginning("OMPI_COMM_WORLD_")
     job_variables = ("PMIX_NAMESPACE",)

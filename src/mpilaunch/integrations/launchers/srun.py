@@ -66,6 +66,7 @@ class Srun(Launcher):
     separates_programs = True
     is_remote = True
     wraps_ranks = True
+    mismatch_rule = "srun-pmi-mismatch"
     carries_daemons = True
     hint_words: Mapping[Hint, tuple[str, ...]] = {Hint.OTHER_NODES: ("srun",)}
 
@@ -132,7 +133,7 @@ class Srun(Launcher):
             fix = f"this srun has no {wanted} plugin; in an allocation, {relaunch}"
         plugin = self.starter(facts, environ)
         message = f"with srun's '{plugin}' plugin, this program's MPI would abort or run as singletons"
-        return Mismatch("srun-pmi-mismatch", message, (f"it loads {library.label}, which needs {wanted}",), fix)
+        return Mismatch(self.mismatch_rule, message, (f"it loads {library.label}, which needs {wanted}",), fix)
 
     def trial(self, facts: Facts, *, everywhere: bool) -> TrialLaunch | None:
         if not everywhere or len(facts.programs) > 1:

@@ -46,6 +46,7 @@ def _is_on(name: str, command: Command, environ: Mapping[str, str]) -> bool:
 
 class Torchrun(Launcher):
     name = title = "torchrun"
+    kills_at_once = False
     commands = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
     syntax = TORCHRUN
     runs_python = True

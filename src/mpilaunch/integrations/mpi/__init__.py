@@ -42,3 +42,8 @@ def works(library: Library, starter: Starter | None, environ: Mapping[str, str])
 def is_initialised(maps: bytes) -> bool:
     """Whether a process has called MPI_Init. Having libmpi loaded would prove nothing: PyTorch may link it."""
     return any(b"/" + name in maps for library in ALL for name in library.initialised_mappings)
+
+
+def mapped(maps: bytes) -> MpiLibrary:
+    """The library that a running process has loaded."""
+    return next((each for each in ALL if b"/libmpi" in maps and re.search(each.mapping, maps)), MpiLibrary())

@@ -18,6 +18,7 @@ from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
 from mpilaunch.model.program import Library, Parameter
+from mpilaunch.model.watch import Bond
 
 
 class Starter(Word):
@@ -44,6 +45,7 @@ class MpiLibrary:
     singleton_kills_group = False  # after it has started a launcher, MPI_Abort kills its whole process group
     lost_message_sign = ""  # in its output when it has lost its own error message, so that another try may tell more
     initialised_mappings: tuple[bytes, ...] = ()  # how the names of files begin that MPI_Init maps
+    mapping = b""  # matches its main library in a process's maps
     segments: tuple[Segment, ...] = ()
     sessions: Sessions | None = None
 
@@ -66,6 +68,22 @@ class MpiLibrary:
 
     def inspect_node(self, node: Node, machine: Machine) -> Node:
         return node
+
+    def has_started(self, maps: bytes) -> bool:
+        """Whether a running process that has loaded it has called MPI_Init."""
+        return any(b"/" + name in maps for name in self.initialised_mappings)
+
+    def bond(self, maps: bytes, environ: Mapping[str, str], children: Sequence[str]) -> Bond:
+        """Whether a running rank that has loaded it has joined the others. ALONE and CUT_OFF take proof."""
+        is_initialised = self.has_started(maps)
+        has_way = "PMI_FD" in environ or "PMI_PORT" in environ
+        # A build may reach its launcher through a library of the launcher's, or on a Cray by variables alone.
+        may_have_way = b"/libpmi" in maps or b"/libpals" in maps or "PMI_CONTROL_PORT" in environ
+        if has_way or may_have_way:
+            return Bond.JOINED if is_initialised else Bond.ABLE
+        if "PMIX_RANK" in environ or "I_MPI_PMI_LIBRARY" in environ:  # it may load one yet, or have one built in
+            return Bond.UNKNOWN
+        return Bond.ALONE if is_initialised else Bond.CUT_OFF
 
     # Judging
 

@@ -19,6 +19,7 @@ class IntelMpi(MpiLibrary):
     variable_prefixes = ("I_MPI_",)
     hint_words: Mapping[Hint, tuple[str, ...]] = {Hint.SETS_MPI_VARIABLES: ("I_MPI_",)}
     singleton_kills_group = True
+    mapping = rb"/Intel_MPI_|(?:/intel|/oneapi|/impi)[^\n]*/libmpi\.so\.12"
     initialised_mappings = (b"Intel_MPI_",)
     segments = (Segment("Intel MPI", r"Intel_MPI_\w{6}", telling=f"Intel_MPI_{MKSTEMP}"),)
 

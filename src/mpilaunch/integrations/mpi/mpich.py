@@ -25,12 +25,18 @@ class Mpich(MpiLibrary):
     one_launch_variables = (_MEMORY_HOOKS,)
     hint_words: Mapping[Hint, tuple[str, ...]] = {Hint.SETS_MPI_VARIABLES: ("MPIR_CVAR_",)}
     singleton_kills_group = True
+    mapping = rb"/libmpi(?:ch)?(?:-\w+)?\.so\.12"
     initialised_mappings = (b"mpich_sh",)
     segments = (
         Segment("MPICH", r"mpich_(?:shm|vci)_[0-9a-f]+_\d+"),
         Segment("MPICH", r"mpich_shar_tmp[A-Za-z0-9]{6}"),
         Segment("MPICH", r"mpich_shar_tmp[A-Za-z0-9]{6}", directory="/tmp"),  # whatever TMPDIR says
     )
+
+    def has_started(self, maps: bytes) -> bool:
+        """Built on UCX, a lone rank maps only UCX's segments. Those prove nothing beside another user of UCX."""
+        is_shared = any(name in maps for name in (b"/libtorch", b"/libnccl", b"/libucc", b"/libucxx", b"/ucp/"))
+        return super().has_started(maps) or (b"/ucx_shm_posix_" in maps and not is_shared)
 
     def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:
         is_configured = re.search(r"--with-pmi|--with-pm=(?:no|slurm)", version)

@@ -18,6 +18,7 @@ from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
 from mpilaunch.model.program import Library, Parameter
+from mpilaunch.model.watch import Bond
 
 _ROOT_CONSENT = ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM")
 _SESSION_BASE = "orte_tmpdir_base"
@@ -49,6 +50,7 @@ class OpenMpi(MpiLibrary):
     needs_home = True
     # Version 4 with PMIx 4 can lose a message on the way to its daemon, above all on a busy node.
     lost_message_sign = "orte/util/show_help.c"
+    mapping = rb"/libmpi(?:-\w+)?\.so\.[248]0"
     initialised_mappings = (b"vader_segment.", b"sm_segment.", b"smseg-", b"pmix-gds-shmem")
     segments = (
         Segment("Open MPI 4", r"vader_segment\..+\.[0-9a-f]+\.\d+"),
@@ -97,6 +99,18 @@ class OpenMpi(MpiLibrary):
     def inspect_node(self, node: Node, machine: Machine) -> Node:
         prefix = machine.environ.get("OPAL_PREFIX")
         return node._replace(library_prefix=machine.real_path(prefix)) if prefix else node
+
+    def bond(self, maps: bytes, environ: Mapping[str, str], children: Sequence[str]) -> Bond:
+        is_initialised = self.has_started(maps)
+        if "PMIX_RANK" in environ:
+            return Bond.JOINED if is_initialised else Bond.ABLE
+        # A singleton of version 4 starts a daemon. Version 5, whose segment this is, speaks nothing but PMIx.
+        if "orted" in children or b"/sm_segment." in maps:
+            return Bond.ALONE
+        # Version 4 can be built to speak Slurm's or Cray's own PMI, though never Hydra's.
+        if "PMI_RANK" in environ and "MPI_LOCALRANKID" not in environ:
+            return Bond.JOINED if is_initialised else Bond.UNKNOWN
+        return Bond.CUT_OFF
 
     def works_with(self, library: Library, starter: Starter, environ: Mapping[str, str]) -> bool | None:
         if starter in (Starter.OPEN_MPI, Starter.HYDRA):  # however it was built

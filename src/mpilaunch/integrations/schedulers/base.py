@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Change, Draft
+
+
+class RunningJob(NamedTuple):
+    id: str
+    array_id: str  # as a user would type it
+    hosts: str  # as ranges
+    submit_host: str
+    session: int  # of the process that asked for it
 
 
 class Scheduler:
@@ -40,6 +48,20 @@ class Scheduler:
     def can_submit(self, machine: Machine) -> bool:
         """Whether a job could be submitted from this machine."""
         return any(machine.which(command.split()[0]) for command in self.submit_commands)
+
+    def hosts(self, environ: Mapping[str, str]) -> str:
+        """The allocation's nodes as ranges, if `on_each_node` can reach them."""
+        return ""
+
+    def running_jobs(self, machine: Machine) -> list[RunningJob]:
+        """The user's. This asks the controller."""
+        return []
+
+    def on_each_node(
+        self, job_id: str, nodes: int, words: Sequence[str], environ: Mapping[str, str]
+    ) -> tuple[list[str], dict[str, str]]:
+        """The command and the environment that run these words once on each node, beside the job's own tasks."""
+        raise NotImplementedError
 
     def repair(self, plan: Draft, facts: Facts) -> None:
         """Undo what an outer job left in the environment that would break this command."""

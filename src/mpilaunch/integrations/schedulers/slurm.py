@@ -1,17 +1,17 @@
 """Slurm: its allocations, its configuration and its hooks. srun has a file among the launchers.
 
-Nothing here contacts the controller.
+Only `running_jobs` and the command from `on_each_node` contact the controller.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from mpilaunch.errors import Error
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.integrations.schedulers.base import HookedJob, Hooks, Scheduler
+from mpilaunch.integrations.schedulers.base import HookedJob, Hooks, RunningJob, Scheduler
 from mpilaunch.model.enums import Hint, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
@@ -119,6 +119,32 @@ class Slurm(Scheduler):
             or any(map(machine.environ.get, ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")))
             or any(map(machine.exists, _CREDENTIALS))
         )
+
+    def hosts(self, environ: Mapping[str, str]) -> str:
+        return environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", "")
+
+    def running_jobs(self, machine: Machine) -> list[RunningJob]:
+        if not (self.can_submit(machine) and machine.which("squeue")):
+            return []
+        fields = "JobID:24,JobArrayID:48,AllocNodes:128,AllocSID:16,NodeList:4096"
+        listing = machine.output(
+            [machine.which("squeue"), "--me", "-h", "-t", "RUNNING", "-O", fields], depends_on=None
+        )
+        rows = [row for row in map(str.split, listing.splitlines()) if len(row) == 5 and row[3].isdigit()]
+        return [
+            RunningJob(job, array, hosts, host.partition(".")[0], int(sid)) for job, array, host, sid, hosts in rows
+        ]
+
+    def on_each_node(
+        self, job_id: str, nodes: int, words: Sequence[str], environ: Mapping[str, str]
+    ) -> tuple[list[str], dict[str, str]]:
+        """srun reads a job's and a step's variables as options, so it gets only what it needs to run."""
+        kept = ("PATH", "HOME", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+        own = {name: environ[name] for name in kept if name in environ}
+        size = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1"]
+        manner = ["--overlap", "--mpi=none", "--cpu-bind=none", "--gres=none", "--kill-on-bad-exit=0", "--chdir=/"]
+        argv = ["srun", f"--jobid={job_id}", *size, *manner, "--job-name=mpilaunch", "--quiet", "--input=none", *words]
+        return argv, own | {"MPILAUNCH_DISABLE": "1"}  # the task prolog has nothing to do for it
 
     def repair(self, plan: Draft, facts: Facts) -> None:
         """Slurm's commands read the variables of the job around them as options."""

@@ -1,0 +1,20 @@
+"""`mpilaunch --question WORD`: what one of a job's nodes runs on the others to see their part of it."""
+
+from __future__ import annotations
+
+import os
+import zlib
+
+from mpilaunch.cluster import ask
+from mpilaunch.diagnose import answer
+from mpilaunch.errors import Error
+
+
+def main(word: str) -> int:
+    try:
+        question = ask.unpack_question(word)
+    except (AttributeError, TypeError, ValueError, zlib.error):
+        raise Error("cannot read the question; install the same mpilaunch on every node") from None
+    for line in ask.answer_lines(answer.to(question)):
+        os.write(1, f"\n{line}\n".encode())
+    return 0

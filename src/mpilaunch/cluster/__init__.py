@@ -1,0 +1,1 @@
+"""Asking a job's other nodes, through what the site already trusts."""

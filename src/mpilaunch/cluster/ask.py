@@ -1,0 +1,152 @@
+"""Putting one question to all of a job's other nodes: with its scheduler's launcher, or else over ssh.
+
+Each node runs `mpilaunch --question WORD`, and prints one line. There is no daemon, and no port of ours.
+A node that is slow, dead or lacks mpilaunch gets an answer that says so.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shlex
+import sys
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mpilaunch.integrations import schedulers
+from mpilaunch.model import codec
+from mpilaunch.model.machine import Allocation
+from mpilaunch.model.watch import Answer, Frame, Question
+from mpilaunch.system import commands, files, network
+
+TAG = "mpilaunch-answer"
+_SECONDS = 15
+_FAN_OUT = 64
+_MAX_HOPS = 4  # daemons start each other in a tree, and each knows only its neighbours
+_SSH_OPTIONS = "-oBatchMode=yes -oConnectTimeout=10"
+_PIECE = 900  # srun may cut a longer line, and put another node's output in between
+
+
+class Nodes(NamedTuple):
+    """Where a job's other nodes are, as far as is known before asking."""
+
+    allocations: tuple[tuple[Allocation, str], ...] = ()  # each with its hosts, as ranges
+    hosts: tuple[str, ...] = ()  # addresses, to be reached with ssh
+
+    def __bool__(self) -> bool:
+        return bool(self.allocations or self.hosts)
+
+
+def expand(ranges: str) -> list[str]:
+    from ClusterShell.NodeSet import NodeSet  # a job that never asks does not pay for this import
+
+    return list(NodeSet(ranges))
+
+
+def everyone(question: Question, nodes: Nodes, wrapper: str, environ: Mapping[str, str]) -> list[Answer]:
+    """The answers of all nodes but this one."""
+    timeout = _SECONDS + (question.grace if question.end_with is not None else 0)
+    answers: list[Answer] = []
+    for allocation, ranges in nodes.allocations:
+        own = question._replace(allocation=allocation.id)
+        answers += _through_scheduler(_words(own, wrapper), allocation, ranges, environ, timeout)
+    asked = {_short(os.uname().nodename)}
+    waiting = () if nodes.allocations else nodes.hosts
+    for _ in range(_MAX_HOPS):
+        hosts = [host for host in dict.fromkeys(map(network.host_name, waiting)) if _short(host) not in asked]
+        new = _through_ssh(_words(question, wrapper), hosts, environ, timeout) if hosts else []
+        for each in new:
+            if _short(each.host) not in asked:  # a node may go by several names
+                answers.append(each)
+                asked.add(_short(each.host))
+        asked.update(map(_short, hosts))
+        waiting = tuple(peer for each in new for peer in each.peers)
+    return answers
+
+
+def _short(host: str) -> str:
+    return host if host.replace(".", "").isdigit() else host.partition(".")[0]
+
+
+def _words(question: Question, wrapper: str) -> list[str]:
+    return [wrapper or "mpilaunch", "--question", _pack(codec.encode(question))]
+
+
+def _pack(value: object) -> str:
+    return zlib.compress(json.dumps(value).encode()).hex()
+
+
+def unpack_question(word: str) -> Question:
+    return codec.decode(Question, json.loads(zlib.decompress(bytes.fromhex(word))))
+
+
+def _encode(answer: Answer) -> dict[str, Any]:
+    """Most ranks have the same stack, so each stack is sent once."""
+    stacks = {frames: index for index, frames in enumerate(dict.fromkeys(each.frames for each in answer.ranks))}
+    without_stacks = answer._replace(ranks=tuple(each._replace(frames=()) for each in answer.ranks))
+    return {
+        "answer": codec.encode(without_stacks),
+        "stacks": codec.encode(list(stacks)),
+        "stack_of_rank": [stacks[each.frames] for each in answer.ranks],
+    }
+
+
+def _decode(sent: dict[str, Any]) -> Answer:
+    answer = codec.decode(Answer, sent["answer"])
+    stacks = [tuple(codec.decode(Frame, each) for each in stack) for stack in sent["stacks"]]
+    ranks = (rank._replace(frames=stacks[index]) for rank, index in zip(answer.ranks, sent["stack_of_rank"]))
+    return answer._replace(ranks=tuple(ranks))
+
+
+def answer_lines(answer: Answer) -> list[str]:
+    """Numbered pieces, each of which says whose it is."""
+    packed, sender = _pack(_encode(answer)), os.urandom(6).hex()
+    pieces = [packed[at : at + _PIECE] for at in range(0, len(packed), _PIECE)]
+    return [f"{TAG} {sender} {number} {piece}" for number, piece in enumerate(pieces)]
+
+
+def parse(output: str) -> list[Answer]:
+    """The answers among whatever else the nodes have printed. One that lacks a piece is left out."""
+    pieces: dict[str, dict[int, str]] = {}
+    for words in (line.partition(TAG)[2].split() for line in output.splitlines()):
+        if len(words) == 3 and words[1].isdigit():
+            pieces.setdefault(words[0], {})[int(words[1])] = words[2]
+    answers = []
+    for own in pieces.values():
+        try:
+            packed = bytes.fromhex("".join(piece for _, piece in sorted(own.items())))
+            answers.append(_decode(json.loads(zlib.decompress(packed))))
+        except (AttributeError, LookupError, TypeError, ValueError, zlib.error):
+            continue
+    return answers
+
+
+def _through_scheduler(
+    words: Sequence[str], allocation: Allocation, ranges: str, environ: Mapping[str, str], timeout: float
+) -> list[Answer]:
+    hosts = expand(ranges)
+    argv, own = schedulers.get(allocation.scheduler).on_each_node(allocation.id, len(hosts), words, environ)
+    here = _short(os.uname().nodename)
+    answers = parse(commands.partial_output([files.which(argv[0], own), *argv[1:]], own, timeout))
+    missing = set(map(_short, hosts)) - {_short(each.host) for each in answers}
+    # The scheduler may know a node by another name than its own, so names decide only if answers are missing.
+    unknown = _unknown(missing - {here}) if len(answers) < len(hosts) else []
+    return [each for each in answers if _short(each.host) != here] + unknown
+
+
+def _through_ssh(
+    words: Sequence[str], hosts: Sequence[str], environ: Mapping[str, str], timeout: float
+) -> list[Answer]:
+    """ClusterShell's clush puts the host's name before each line."""
+    options = ["-f", str(_FAN_OUT), "-u", str(timeout), "-o", _SSH_OPTIONS, "--nostdin", "--color=never"]
+    argv = [sys.executable, "-m", "ClusterShell.CLI.Clush", *options, "-w", ",".join(hosts), shlex.join(words)]
+    waves = math.ceil(len(hosts) / _FAN_OUT)
+    lines = commands.partial_output(argv, {**environ, **files.own_python()}, min(waves, 4) * timeout + 5).splitlines()
+    answered = {line.partition(": ")[0] for line in lines if TAG in line}
+    return parse("\n".join(lines)) + _unknown(set(hosts) - answered)
+
+
+def _unknown(hosts: Iterable[str]) -> list[Answer]:
+    return [Answer(host, problem="it did not answer in time, or lacks mpilaunch") for host in sorted(hosts)]

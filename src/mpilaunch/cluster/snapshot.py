@@ -1,0 +1,71 @@
+"""A picture of a job that someone asks for from outside it, wrapped or not."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from mpilaunch.cluster import ask, nodes
+from mpilaunch.diagnose import answer, ranks
+from mpilaunch.diagnose.overview import JobView
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.watch import Answer, Question
+from mpilaunch.rules import running
+from mpilaunch.rules.running import Look
+from mpilaunch.state import marker
+from mpilaunch.system import files, processes
+
+_BETWEEN_LOOKS = 1.0
+
+
+class Picture(NamedTuple):
+    name: str
+    look: Look
+    findings: list[Finding]
+
+
+def of_job(job: JobView, environ: Mapping[str, str]) -> Picture:
+    """Of one that has processes on this node."""
+    members = [ranks.member(process) for process in map(processes.read, job.pids) if process]
+    own = next((each for each in members if each.may_be_rank), members[0] if members else None)
+    launches = tuple({each.launch for each in members if each.may_be_rank})
+    question = Question((job.id,) if job.id else (), launches, stacks=True)
+    peers = answer.peers(members)
+    others = nodes.of(own.environ if own else {}, [each.process for each in members], peers, environ)
+
+    def everywhere() -> list[Answer]:
+        here = answer.to(question, also=job.pids)
+        if running.is_all_here(here.ranks):
+            return [here]
+        return [here, *ask.everyone(question, others, files.own_command(), environ)]
+
+    return _take(f"job {job.id or job.pid}", everywhere)
+
+
+def of_name(name: str, environ: Mapping[str, str]) -> Picture:
+    """Of one that runs elsewhere: the name is a scheduler's id for it, or mpilaunch's."""
+    is_ours = marker.is_job_id(name)
+    others = nodes.of_user(environ) if is_ours else nodes.of_allocation(name, environ)
+    question = Question(jobs=(name,) if is_ours else (), stacks=True)
+
+    def everywhere() -> list[Answer]:
+        here = [answer.to(question._replace(allocation=allocation.id)) for allocation, _ in others.allocations]
+        return [*here, *ask.everyone(question, others, files.own_command(), environ)]
+
+    return _take(f"job {name}", everywhere)
+
+
+def _take(name: str, everywhere: Callable[[], list[Answer]]) -> Picture:
+    """A second look is taken only if the first could be of a deadlock."""
+    look = first = Look(time.monotonic(), everywhere())
+    if any(running.all_wait(first, launch) for launch in first.launches):
+        time.sleep(_BETWEEN_LOOKS)
+        look = Look(time.monotonic(), everywhere())
+    findings, deadlocked = [], running.deadlocked(first, look) if look is not first else []
+    for launch, own in look.launches.items():
+        if launch in deadlocked:
+            findings.append(running.halted(look, launch, look.time - first.time)[0])
+        elif mismatch := running.singletons(own):
+            findings.append(mismatch._replace(evidence=(*mismatch.evidence, *running.picture(look, launch))))
+    return Picture(name, look, findings)

@@ -1,0 +1,154 @@
+"""A job as one of its launches sees it: this node's part from its tracker, and the rest by asking."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from mpilaunch.cluster import ask, nodes
+from mpilaunch.cluster.ask import Nodes
+from mpilaunch.diagnose import answer, progress, ranks
+from mpilaunch.diagnose.tracker import Tracker
+from mpilaunch.integrations import launchers
+from mpilaunch.model.enums import Position
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.watch import Answer, Failure, Question, RankView
+from mpilaunch.rules import running
+from mpilaunch.rules.running import Look
+from mpilaunch.state import failures
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import files, linux
+
+_PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
+
+_CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started before us
+
+
+class JobView:
+    def __init__(self, tracker: Tracker, question: Question, facts: Facts, environ: Mapping[str, str]) -> None:
+        self._tracker, self._question, self._facts, self._environ = tracker, question, facts, environ
+        self._peers: dict[str, None] = {}
+        self._began = self._next_peers = time.monotonic()
+        self.own_launch = ranks.launch_of(facts.rank)
+        self.questions = 0
+        self._since = time.time() - _CLOCK_SLACK
+
+    @property
+    def _parallel(self) -> list[RankView]:
+        return [each for each in self._tracker.ranks if each.size != 1]
+
+    @property
+    def has_ranks(self) -> bool:
+        return bool(self._parallel)
+
+    @property
+    def has_remote_launcher(self) -> bool:
+        return any(each.process.name in launchers.REMOTE_PROCESS_NAMES for each in self._tracker.members.values())
+
+    @property
+    def has_other_nodes(self) -> bool:
+        """Whether a launcher that is running here has, or may have, ranks elsewhere."""
+        is_running = any(
+            each.process.name.startswith(launchers.PROCESS_NAMES) for each in self._tracker.members.values()
+        )
+        return self.has_remote_launcher or (is_running and bool(self._peers))
+
+    @property
+    def asks_scheduler(self) -> bool:
+        return self.has_remote_launcher or bool(self._facts.allocation.id)
+
+    def update(self) -> None:
+        """Note the launcher's connections while it has them. After a failure they are gone."""
+        now = time.monotonic()
+        if self._facts.is_rank or self._facts.position is Position.DAEMON or now < self._next_peers:
+            return
+        if not running.is_all_here(self._parallel):
+            self._peers |= dict.fromkeys(answer.peers(list(self._tracker.members.values())))
+            self._next_peers = now + max(_PEER_SECONDS, min((now - self._began) / 10, 30))
+
+    def _nodes(self) -> Nodes:
+        members = list(self._tracker.members.values())
+        return nodes.of(
+            self._environ, [each.process for each in members], [*self._peers, *answer.peers(members)], self._environ
+        )
+
+    def _others(self, question: Question) -> list[Answer]:
+        self.questions += 1
+        known = self._nodes()
+        self._tracker.include(allocation.id for allocation, _ in known.allocations)
+        return ask.everyone(question, known, files.own_command(), self._environ)
+
+    def _current(self, found: Iterable[Failure]) -> tuple[Failure, ...]:
+        """Launchers make their ids from pids, so an earlier job may have had the same one."""
+        return tuple(each for each in found if each.time >= self._since)
+
+    def failures_here(self, launch: str) -> tuple[Failure, ...]:
+        return self._current(failures.read(Cache.existing(), [launch]))
+
+    def glance(self) -> list[RankView]:
+        return progress.measure(self._parallel, self._tracker.members.values(), thorough=False)
+
+    def glance_elsewhere(self) -> list[RankView]:
+        return [each for other in self._others(self._question) for each in other.ranks if each.size != 1]
+
+    def look(self, launches: Sequence[str]) -> Look:
+        """Every rank's stack and counters. Other nodes are asked only if a rank could be there."""
+        question = self._question._replace(launches=tuple(dict.fromkeys(launches)), stacks=True)
+        if self._tracker.whole_node or not self._facts.is_rank:
+            here = answer.about(self._parallel, list(self._tracker.members.values()), question)
+        else:
+            here = answer.to(question)
+        may_have_spawned = here.peers and any(each.library for each in here.ranks) and not self.has_remote_launcher
+        others = [] if running.is_all_here(here.ranks) and not may_have_spawned else self._others(question)
+        return Look(time.monotonic(), [self._relevant(each) for each in (here, *others)])
+
+    def _relevant(self, given: Answer) -> Answer:
+        parallel = tuple(each for each in given.ranks if each.size != 1)
+        return given._replace(ranks=parallel, failures=self._current(given.failures))
+
+    def failures(self, *, everywhere: bool) -> list[Failure]:
+        """Once the job has ended."""
+        seen = list(self._tracker.seen.values())
+        question = self._question._replace(launches=tuple({each.launch for each in seen}))
+        answers = [answer.about([], [], question)]
+        has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
+        if everywhere and has_spread and not running.is_all_here(seen):
+            answers += self._others(question)
+        told = self._current(failure for each in answers for failure in each.failures)
+        return failures.merged([*self._tracker.failures, *told])
+
+    def end(self, launches: Sequence[str], status: int, grace: float) -> None:
+        """The other nodes first: ending this node's ranks ends us too."""
+        failures.order_end(Cache.existing(), self.own_launch, status)
+        self.end_elsewhere(launches, status, grace)
+        answer.to(self._order(launches, status, grace))
+
+    def end_elsewhere(self, launches: Sequence[str], status: int, grace: float) -> None:
+        if not running.is_all_here(self._parallel):
+            self._others(self._order(launches, status, grace))
+
+    def _order(self, launches: Sequence[str], status: int, grace: float) -> Question:
+        return self._question._replace(launches=tuple(dict.fromkeys(launches)), end_with=status, grace=grace)
+
+    @contextmanager
+    def stderr_for_findings(self) -> Iterator[None]:
+        """A detached daemon has no stderr, so it borrows that of one of its ranks."""
+        borrowed = None
+        if linux.read_link("/proc/self/fd/2") == os.devnull and self._facts.position is Position.DAEMON:
+            for each in self._tracker.ranks[:1]:
+                if linux.read_link(f"/proc/{each.pid}/fd/2").startswith("pipe:"):
+                    with suppress(OSError):
+                        borrowed = os.open(f"/proc/{each.pid}/fd/2", os.O_WRONLY | os.O_NONBLOCK)
+        if borrowed is None:
+            yield
+            return
+        own = os.dup(2)
+        os.dup2(borrowed, 2)
+        try:
+            yield
+        finally:
+            os.dup2(own, 2)
+            os.close(own)
+            os.close(borrowed)

@@ -1,0 +1,67 @@
+"""This node's answer to a question about a job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+
+from mpilaunch.clean import kinds
+from mpilaunch.clean.remove import Remover
+from mpilaunch.diagnose import flight_recorder, progress, ranks, stacks
+from mpilaunch.diagnose.ranks import Member
+from mpilaunch.model.watch import Answer, Question, RankView
+from mpilaunch.state import failures, record, state_dirs
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import processes, sockets
+
+
+def to(question: Question, also: Iterable[int] = ()) -> Answer:
+    """The pids are those of further processes that are known to be the job's."""
+    members = ranks.members(question, [*also, *_wrapped(question)])
+    return about(ranks.of(members), members, question)
+
+
+def about(found: Sequence[RankView], members: Sequence[Member], question: Question) -> Answer:
+    cache, remarks = Cache.existing(), list[str]()
+    if question.end_with is not None:
+        _end(members, question, question.end_with, cache)
+    found = progress.measure(found, members, thorough=question.stacks)
+    other_cpu, has_partners = progress.beside(found, members) if question.stacks else (0, False)
+    if question.stacks:
+        read, remarks = stacks.read([each.pid for each in found])
+        found = [each._replace(**read[each.pid]._asdict()) for each in found]
+        remarks += flight_recorder.remarks(found)
+    failed = failures.read(cache, {*question.jobs, *question.launches, *(each.launch for each in found)})
+    answer = Answer(os.uname().nodename, tuple(found), tuple(failed), peers(members), tuple(remarks))
+    return answer._replace(other_cpu=other_cpu, has_partners=has_partners)
+
+
+def _wrapped(question: Question) -> list[int]:
+    """The processes below this node's launches for those jobs. Their marker holds this node's own id for it."""
+    local = []
+    for held in record.each(state_dirs.of_user(os.geteuid()), os.geteuid()) if question.jobs else ():
+        try:
+            job = held.read()
+        except record.Unreadable:
+            continue
+        if job.global_id in question.jobs and job.launches:
+            local.append(Question(jobs=(job.id,), allocation=job.launches[0].allocation))
+    return [each.process.pid for own in local for each in ranks.members(own)]
+
+
+def peers(members: Sequence[Member]) -> tuple[str, ...]:
+    """Only launchers and daemons count. A rank may be connected to anything, such as a database."""
+    above = [ancestor for each in members if each.launch for ancestor in processes.ancestors(each.process.pid)]
+    candidates = {each.pid: each for each in (*above, *(each.process for each in members))}.values()
+    starters = [each for each in candidates if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
+    return sockets.remote_addresses(each.pid for each in starters if each.name not in kinds.CARRIERS)
+
+
+def _end(members: Sequence[Member], question: Question, status: int, cache: Cache) -> None:
+    """Only the processes of the launches that were named. Their wrappers stay, to report the status."""
+    for launch in question.launches:
+        failures.order_end(cache, launch, status)
+    ours = (*kinds.HELPER_NAMES, "mpilaunch")
+    doomed = [each.process for each in members if each.launch in question.launches and each.process.name not in ours]
+    doomed = [each for each in doomed if each.pid != os.getpid() and not each.name.startswith(kinds.DAEMONS)]
+    Remover().end([(each, "its job was ended") for each in doomed], os.geteuid(), question.grace)

@@ -1,0 +1,52 @@
+"""Reading what injected/sitecustomize.py notes in a Python rank: its fatal exception, or the line where it crashed.
+
+The notes are in a file in the rank's memory. Holding that open keeps them after the rank has died.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from mpilaunch.system import processes
+
+_NAME = "memfd:mpilaunch-notes"
+_BYTES = 2**16
+_NOTE = re.compile(r"^note (.*)\n", re.MULTILINE)
+_CRASH_LINE = re.compile(r'File "(.*)", line (\d+) in ')
+_INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<")
+
+
+class Note(NamedTuple):
+    cause: str = ""
+    where: str = ""
+    time: float | None = None
+    status: int | None = None  # that it means to exit with
+
+
+def open_for(pid: int) -> int | None:
+    for fd, target in processes.descriptors(pid).items():
+        if _NAME in target:
+            with suppress(OSError):
+                return os.open(f"/proc/{pid}/fd/{fd}", os.O_RDONLY)
+    return None
+
+
+def read(fd: int) -> Note | None:
+    text = os.pread(fd, _BYTES, 0).decode(errors="replace")
+    for line in _NOTE.findall(text):
+        with suppress(SyntaxError, TypeError, ValueError):
+            cause, status, frames, when = ast.literal_eval(line)
+            return Note(str(cause), _programs_own(frames), float(when), int(status))
+    # faulthandler's, the innermost first. An earlier crash was that of a fork, such as a loader's worker.
+    frames = _CRASH_LINE.findall(text.rpartition("Fatal Python error")[2])
+    return Note(where=_programs_own(frames)) if frames else None
+
+
+def _programs_own(frames: list[tuple[str, str]]) -> str:
+    """The innermost line that is not a library's."""
+    own = [frame for frame in frames if not _INSTALLED.search(frame[0])] or frames
+    return f"{os.path.basename(own[0][0])}:{own[0][1]}" if own else ""

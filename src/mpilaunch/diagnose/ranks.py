@@ -1,0 +1,129 @@
+"""Finding a job's ranks among this node's processes, from /proc alone.
+
+It does not matter whether a script, a package or a container started them. Several processes have a rank's
+variables, such as a shell above it and its loader workers below; the one that communicates stands for it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from mpilaunch import text
+from mpilaunch.clean import kinds
+from mpilaunch.inspection import rank as inspect_rank
+from mpilaunch.integrations import launchers, mpi, schedulers
+from mpilaunch.model.rank import Rank
+from mpilaunch.model.watch import Bond, Question, RankView
+from mpilaunch.state import marker
+from mpilaunch.system import linux, processes, sockets, threads
+from mpilaunch.system.processes import Process
+
+_FRAMEWORK_THREADS = ("gloo_", "pt_gloo", "pt_nccl")  # how the names of torch.distributed's own threads begin
+_NO_RANKS = (*kinds.LAUNCHERS, *kinds.DAEMONS, *kinds.HELPER_NAMES, "mpilaunch")
+
+
+class Member(NamedTuple):
+    """A process of the job."""
+
+    process: Process
+    environ: dict[str, str]
+    rank: Rank
+    launch: str  # empty unless it has a rank's variables
+
+    @property
+    def may_be_rank(self) -> bool:
+        return bool(self.launch) and not self.process.is_fork and not self.process.name.startswith(_NO_RANKS)
+
+
+def launch_of(rank: Rank) -> str:
+    """The id that all ranks of one launch have, on all nodes."""
+    return text.digest(rank.job_key or rank.launcher) if rank.launcher else ""
+
+
+def member(process: Process) -> Member:
+    environ = processes.environ(process.pid)
+    rank = inspect_rank.of_process(process.pid, environ)
+    return Member(process, environ, rank, launch_of(rank))
+
+
+def is_meant(each: Member, question: Question) -> bool:
+    """The marker travels with sbatch, so it counts only within the same allocation."""
+    allocation = schedulers.allocation(each.environ).id
+    if each.launch in question.launches and each.rank.job_key:
+        return True
+    if allocation != question.allocation:
+        return False
+    if not (question.jobs or question.launches):
+        return bool(allocation)
+    return not set(question.jobs).isdisjoint(marker.jobs(each.environ))
+
+
+def is_ours(process: Process) -> bool:
+    """One with a host name and a network of its own is on another node, which answers for it."""
+    is_apart = all(
+        linux.read_link(f"/proc/{process.pid}/ns/{kind}") != linux.read_link(f"/proc/self/ns/{kind}")
+        for kind in ("uts", "net")
+    )
+    return processes.identity(process.pid)[0] == os.getuid() and not is_apart
+
+
+def members(question: Question, also: Iterable[int] = ()) -> list[Member]:
+    """One look at all of the user's processes."""
+    pids = set(also)
+    found = [member(each) for each in processes.table().values() if is_ours(each)]
+    return [each for each in found if each.process.pid in pids or is_meant(each, question)]
+
+
+def view(each: Member) -> RankView:
+    """Which library it has loaded, and whether it has joined the others."""
+    pid, info = each.process.pid, each.rank.info
+    maps = processes.maps(pid)
+    library, bond = mpi.mapped(maps), Bond.UNKNOWN
+    launcher = launchers.get(each.rank.launcher)
+    if library.name and launcher.starts_mpi:
+        bond = library.bond(maps, each.environ, _child_names(pid))
+        # MPI_Finalize hangs up too, but only after it has unmapped its segments. Hence the second look.
+        if bond is Bond.UNKNOWN and library.has_started(maps) and _ignores_pmix(each):
+            bond = Bond.ALONE if library.has_started(processes.maps(pid)) else bond
+    if bond is not Bond.ALONE and any(name.startswith(_FRAMEWORK_THREADS) for name in threads.names(pid)):
+        bond = Bond.JOINED
+    elif bond is Bond.UNKNOWN and not launcher.starts_mpi:
+        bond = Bond.ABLE
+    return RankView(each.launch, info.rank, info.size, os.uname().nodename, pid, launcher.name, library.name, bond)
+
+
+def _ignores_pmix(each: Member) -> bool:
+    """Whether it has no connection to the PMIx server that its variables name. Any other address is unknown."""
+    addresses = [value for name, value in each.environ.items() if name.startswith("PMIX_SERVER_URI")]
+    found = [re.search(r";tcp[46]://.*:(\d+)$", address) for address in addresses]
+    ports = {int(match[1]) for match in found if match}
+    if not (found and all(found) and processes.descriptors(each.process.pid)):
+        return False
+    return ports.isdisjoint(link.peer_port for link in sockets.of(each.process.pid))
+
+
+def _child_names(pid: int) -> list[str]:
+    children = map(int, linux.read(f"/proc/{pid}/task/{pid}/children").split())
+    return [child.name for child in map(processes.read, children) if child]
+
+
+def representatives(views: Mapping[int, RankView], found: Mapping[int, Member]) -> list[RankView]:
+    """One process for each rank: the one that has come furthest with the others, and among equals the oldest."""
+    preference = [Bond.JOINED, Bond.ALONE, Bond.CUT_OFF, Bond.ABLE, Bond.UNKNOWN]
+
+    def order(each: RankView) -> tuple[int, bool, int, int]:
+        process = found[each.pid].process
+        return preference.index(each.bond), process.name.endswith("sh"), process.start, process.pid
+
+    best: dict[tuple[str, int], RankView] = {}
+    for each in sorted(views.values(), key=order):
+        best.setdefault((each.launch, each.rank), each)
+    return [best[key] for key in sorted(best)]
+
+
+def of(found: Iterable[Member]) -> list[RankView]:
+    candidates = {each.process.pid: each for each in found if each.may_be_rank}
+    return representatives({pid: view(each) for pid, each in candidates.items()}, candidates)

@@ -1,0 +1,171 @@
+"""Where ranks are: from samples of their main threads to frames, and the call that each one waits in."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mpilaunch.diagnose import waits
+from mpilaunch.model.watch import Activity, Frame
+from mpilaunch.system import commands, files, linux, memory, processes, threads
+
+_SPIN_SECONDS = 0.05
+_KERNEL_LOOKS, _KERNEL_TICKS = 40, 25
+_HELPER_SECONDS, _HELPER_SECONDS_EACH = 20, 1
+_FRAMES = 24
+_MPI_CALL = re.compile(r"(?:P?MPIX?_|p?mpi_(?=\w+_$)|ompi_mpi_(?=finalize))([A-Za-z]\w*?)(?:_f08)?_*")
+# The calls that wait for other ranks. In any other, such as Test, Get or File_write, a rank may well be working.
+_WAITING = re.compile(
+    r"(?:Send|[SR]send|Recv|Mrecv)(?!_init)|Probe|Mprobe|Wait|Barrier|Bcast|All(?!oc)|Gather|Scatter|Reduce(?!_local)"
+    r"|Scan|Exscan|Neighbor_|Comm_(?:accept|connect|join|spawn|dup|split|create|disconnect|free)|Intercomm_"
+    r"|Cart_(?:create|sub)|(?:Dist_g|G)raph_create|Win_(?:fence|wait|start|lock|create|allocate|free)"
+    r"|Lookup_name|Init(?:_thread)?$|Finalize$|MPI$"
+)
+_MPI_LIBRARIES = re.compile(r"/(?:libmpi|libopen-pal|libopen-rte|mca_|libpmi|libuc[pts]\b|libfabric|libpsm)[^/]*$")
+_SYSTEM_LIBRARIES = re.compile(r"/(?:libc[.-]|libpthread|libevent|ld-linux)[^/]*$|^\[vdso")
+_FRAMEWORK_FILES = re.compile(r"/torch/(?:distributed/(?!checkpoint/|elastic/)|nn/parallel/)")
+_FRAMEWORK_WAITS = re.compile(r"c10d.*(?:Work|Reducer).*(?:wait|finalize_backward)")
+_INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<")
+_STARTS = ("_start", "__libc_start_main", "__libc_start_call_main")
+PTRACE_FORBIDDEN = "stacks cannot be read, since ptrace is forbidden (see kernel.yama.ptrace_scope, or seccomp)"
+
+
+class Stack(NamedTuple):
+    activity: Activity
+    call: str = ""
+    where: str = ""
+    frames: tuple[Frame, ...] = ()
+    may_wake: bool = False
+
+
+class _Caught(NamedTuple):
+    activity: Activity  # as far as the scheduler shows it
+    sample: threads.Sample | None = None
+    stays_asleep: bool = False
+    is_forbidden: bool = False
+
+
+def may_all_wait(pids: Sequence[int]) -> bool:
+    """A look that costs next to nothing: false if one of them is seen to run code that is not MPI's."""
+    for pid in pids:
+        caught = _catch([pid])[pid]
+        if caught.activity is Activity.STOPPED:
+            return False
+        if caught.activity is Activity.WORKING and not caught.is_forbidden:
+            at = caught.sample.program_counter if caught.sample else 0
+            path = next((each.path for each in memory.mappings(pid) if each.start <= at < each.end), "")
+            if not (_MPI_LIBRARIES.search(path) or _SYSTEM_LIBRARIES.search(path)):
+                return False
+    return True
+
+
+def read(pids: Sequence[int]) -> tuple[dict[int, Stack], list[str]]:
+    """Each process's stack, and remarks on what could not be had."""
+    caught = _catch(pids)
+    unwound = _unwind(caught)
+    remarks = [remark for each in unwound.values() for remark in each["remarks"]]
+    if any(each.is_forbidden for each in caught.values()):
+        remarks.append(PTRACE_FORBIDDEN)
+    found = {
+        pid: _interpret(pid, caught[pid], unwound.get(pid, {}))._replace(may_wake=threads.one_will_wake(pid))
+        for pid in pids
+    }
+    return found, list(dict.fromkeys(remarks))
+
+
+def _catch(pids: Sequence[int]) -> dict[int, _Caught]:
+    before = {pid: threads.status(pid) for pid in pids}
+    in_kernel = _working_in_kernel(pids)
+    caught = {}
+    for pid in pids:
+        now = threads.status(pid)
+        is_steady = now.sleeps == before[pid].sleeps and now.state == before[pid].state
+        spins = is_steady and now.state == "R"
+        activity = Activity.WORKING if spins or now.state == "D" else Activity.SLEEPING
+        if now.state in "Tt" or now.is_traced:
+            caught[pid] = _Caught(Activity.STOPPED)
+        elif spins and pid in in_kernel:
+            caught[pid] = _Caught(activity)
+        else:
+            try:
+                caught[pid] = _Caught(activity, threads.sample(pid, spins=spins), is_steady and now.state == "S")
+            except OSError:
+                caught[pid] = _Caught(activity, is_forbidden=True)
+    return caught
+
+
+def _working_in_kernel(pids: Sequence[int]) -> set[int]:
+    """Those whose time all goes into long system calls. A stop would make such a read or write return early."""
+    before = {pid: threads.ticks(pid) for pid in pids}
+    left, system = set(pids), dict[int, int]()
+    for _ in range(_KERNEL_LOOKS):
+        time.sleep(_SPIN_SECONDS)
+        left = {pid for pid in left if threads.status(pid).state == "R" and threads.ticks(pid).user == before[pid].user}
+        system = {pid: threads.ticks(pid).system - before[pid].system for pid in left}
+        if all(ticks >= _KERNEL_TICKS for ticks in system.values()):
+            break
+    return {pid for pid, ticks in system.items() if ticks > 2}  # with fewer, it has hardly been given the CPU
+
+
+def _unwind(caught: Mapping[int, _Caught]) -> dict[int, dict[str, Any]]:
+    """A helper does it, since a crash in a library that reads debug information must not take the job with it."""
+    samples = []
+    for pid, each in caught.items():
+        sample = each.sample or threads.Sample(0, {}, {})
+        stack = {address: base64.b64encode(page).decode() for address, page in sample.stack.items()}
+        program = os.path.basename(linux.read_link(f"/proc/{pid}/exe"))
+        is_python = "python" in program or b"/libpython" in processes.maps(pid)
+        samples.append({**sample._asdict(), "pid": pid, "stack": stack, "is_python": is_python})
+    # Without the user's variables, it cannot be told to fetch debug information over the network.
+    argv = [sys.executable, "-B", os.path.join(files.INJECTED, "unwind.py")]
+    timeout = _HELPER_SECONDS + _HELPER_SECONDS_EACH * len(samples)
+    output = commands.output_of(argv, files.own_python(), timeout, json.dumps(samples).encode()) if samples else ""
+    lines = [json.loads(line) for line in (output or "").splitlines() if line.startswith('{"pid"')]
+    return {each["pid"]: each for each in lines}
+
+
+def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
+    python = [Frame(*each) for each in unwound.get("python", ())]
+    native = unwound.get("native", [])
+    depth, call = _communication_call(native, python)
+    if python:
+        frames = python
+    else:
+        own = native[:depth] if call else native
+        starts = [index for index, each in enumerate(own) if each[0] in _STARTS]
+        frames = [Frame(name or "?", source or library, line) for name, source, line, library in own]
+        frames = frames[starts[-1] + 1 :] if starts else frames
+    programs_own = [frame for frame in frames if frame.line and not _INSTALLED.search(frame.file)]
+    where = programs_own[-1].place if programs_own else ""
+    if len(frames) > _FRAMES:
+        frames = [*frames[: _FRAMES // 2], Frame("..."), *frames[-_FRAMES // 2 :]]
+    if caught.activity is Activity.STOPPED:
+        return Stack(Activity.STOPPED, "", where, tuple(frames))
+    if call and _WAITING.match(call):
+        return Stack(Activity.WAITING, call, where, (*frames, Frame(f"MPI_{call}" if call != "MPI" else call)))
+    # A framework's call returns at once unless it sleeps, so only a thread that stays asleep there is waiting.
+    in_framework = bool(python and _FRAMEWORK_FILES.search(python[-1].file))
+    if caught.stays_asleep and (in_framework or any(_FRAMEWORK_WAITS.search(each[0]) for each in native)):
+        return Stack(Activity.WAITING, python[-1].function if in_framework else "wait", where, tuple(frames))
+    if not python and caught.activity is Activity.SLEEPING and (process := processes.read(pid)):
+        frames.append(Frame(waits.kernel_function(process) or "asleep"))
+    return Stack(Activity.UNKNOWN if caught.is_forbidden else caught.activity, "", where, tuple(frames))
+
+
+def _communication_call(native: Sequence[Sequence[Any]], python: Sequence[Frame]) -> tuple[int, str]:
+    """How deep the outermost frame of MPI's is, and the name of that call, such as "Barrier"."""
+    inside = [depth for depth, each in enumerate(native) if _MPI_LIBRARIES.search(each[3])]
+    if not inside or not all(
+        _MPI_LIBRARIES.search(each[3]) or _SYSTEM_LIBRARIES.search(each[3]) for each in native[inside[0] :]
+    ):
+        return 0, ""  # MPI may have called back into the program, as for a reduction of its own
+    names = (_MPI_CALL.fullmatch(each[0]) for each in native[inside[0] :])
+    call = next((name[1].capitalize() for name in names if name), "MPI")
+    # This is how mpi4py's recv() waits.
+    return inside[0], "Recv" if call == "Mprobe" and python else call

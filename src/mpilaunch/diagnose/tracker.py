@@ -1,0 +1,211 @@
+"""Following a job's ranks on this node for as long as it runs: which there are, and how each one ends."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from mpilaunch.diagnose import notes, ranks
+from mpilaunch.diagnose.ranks import Member
+from mpilaunch.integrations import launchers
+from mpilaunch.model.watch import Bond, Failure, Question, RankView
+from mpilaunch.state import failures
+from mpilaunch.state.cache import Cache
+from mpilaunch.system import cgroups, linux, processes
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_LONGEST_RECHECK = 120
+_TURN_SECONDS = 2
+_YOUNG_SECONDS = 2  # a process this young may yet exec, and so get other variables
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
+_OOM_CAUSE = "the kernel killed it for want of memory"
+
+
+class _Followed:
+    """A process that may be a rank."""
+
+    def __init__(self, member: Member) -> None:
+        self.member = member
+        self.view = ranks.view(member)
+        self.pidfd = linux.open_pidfd(member.process.pid)
+        self.notes = notes.open_for(member.process.pid)
+        self.threads = member.process.threads
+        self.looked = time.monotonic()
+        self.has_raised = False
+
+    def close(self) -> None:
+        for fd in (self.pidfd, self.notes):
+            if fd is not None:
+                os.close(fd)
+
+
+class Tracker:
+    def __init__(self, root: int, question: Question, cache: Cache) -> None:
+        self.root, self._question, self.cache = root, question, cache
+        self.whole_node = False  # whether to find the job's processes that are not below the root too
+        self._allocations = {question.allocation}
+        self.members: dict[int, Member] = {}
+        self.failures: list[Failure] = []
+        self.seen: dict[tuple[str, int], RankView] = {}  # the last view of every rank that there has been
+        self._followed: dict[int, _Followed] = {}
+        self._settled: set[int] = set()  # the pids that need no further look to tell whose they are
+        self._ends = select.epoll()  # unlike poll, it tells in which order its descriptors became ready
+        self._searched: tuple[int, bool] | None = None
+        self._changed = time.monotonic()
+        self._oom_kills = cgroups.oom_kills()
+
+    @property
+    def ranks(self) -> list[RankView]:
+        return ranks.representatives({pid: each.view for pid, each in self._followed.items()}, self.members)
+
+    def wait(self, wake: int) -> None:
+        """Until it is time for the next step, a rank has ended, or that descriptor can be read."""
+        with suppress(FileExistsError):
+            self._ends.register(wake, select.EPOLLIN)
+        self._ends.poll(min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+    def step(self, known_statuses: dict[int, int] | None = None) -> None:
+        """A parent that has reaped a rank gives its wait status, which older kernels keep from anyone else."""
+        by_pidfd = {each.pidfd: pid for pid, each in self._followed.items()}
+        ready = [by_pidfd[fd] for fd, _ in self._ends.poll(0) if fd in by_pidfd]
+        unwatched = [pid for pid, each in self._followed.items() if each.pidfd is None and not _is_alive(each.member)]
+        for pid in ready + unwatched:
+            self._ended(pid, (known_statuses or {}).get(pid))
+        self._discover()
+        for each in self._followed.values():
+            self._look_again(each)
+        for view in self.ranks:
+            self.seen[view.launch, view.rank] = view
+
+    def include(self, allocations: Iterable[str]) -> None:
+        """Those that the job's own launcher has made. They may have ranks on this node."""
+        if new := set(allocations) - self._allocations:
+            self._allocations, self._settled, self._searched = self._allocations | new, set(), None
+
+    def claim(self, failure: Failure) -> bool:
+        """Whether it falls to us to tell of it. Several of a node's watchers may know of one failure."""
+        with self.cache.turn(["announcing", failure.launch], _TURN_SECONDS):
+            known = failures.read(self.cache, [failure.launch])
+            same = (each for each in known if (each.host, each.pid) == (failure.host, failure.pid))
+            was_announced = any(each.is_announced for each in same)
+            self._record(failure._replace(is_announced=True))
+        return not was_announced
+
+    def close(self) -> None:
+        self._ends.close()
+        for each in self._followed.values():
+            each.close()
+
+    def _discover(self) -> None:
+        """New processes are looked for only if any has been started on the node."""
+        state = (processes.last_pid(), self.whole_node)
+        if state == self._searched and self._settled >= self.members.keys():
+            return
+        self._searched = state
+        below = processes.descendants(self.root)
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} if self.whole_node else below
+        self._settled &= pids
+        self.members = {pid: each for pid, each in self.members.items() if pid in pids or pid in self._followed}
+        for pid in pids - self._settled - {os.getpid()}:
+            self._consider(pid, is_below=pid in below)
+
+    def _consider(self, pid: int, *, is_below: bool) -> None:
+        process = processes.read(pid)
+        if not process or not process.alive:
+            return
+        if process.age > _YOUNG_SECONDS:
+            self._settled.add(pid)
+        known = self.members.get(pid)
+        if known and (known.process.name, known.process.is_fork) == (process.name, process.is_fork):
+            return
+        if not (is_below or ranks.is_ours(process)):
+            return
+        member = ranks.member(process)
+        questions = (self._question._replace(allocation=each) for each in self._allocations)
+        if not (is_below or any(ranks.is_meant(member, each) for each in questions)):
+            return
+        self.members[pid] = member
+        self._forget(pid)
+        if member.may_be_rank:
+            # A loader's workers come and go all the time, and are no reason to look more often.
+            if (member.launch, member.rank.info.rank) not in self.seen or not self._followed:
+                self._changed = time.monotonic()
+            followed = self._followed[pid] = _Followed(member)
+            if followed.pidfd is not None:
+                self._ends.register(followed.pidfd, select.EPOLLIN)
+        elif not self._followed:
+            self._changed = max(self._changed, time.monotonic() - _YOUNG_SECONDS)
+
+    def _forget(self, pid: int) -> None:
+        if pid in self._followed:
+            self._followed.pop(pid).close()
+
+    def _look_again(self, each: _Followed) -> None:
+        if (
+            each.notes is not None
+            and not each.has_raised
+            and each.view.size != 1
+            and (note := notes.read(each.notes))
+            and note.time
+        ):
+            each.has_raised = True
+            self._record(self._failure(each, note.status, note)._replace(is_alive=True))
+        if each.view.bond in (Bond.JOINED, Bond.ALONE):
+            return
+        process = processes.read(each.view.pid)
+        if not process or process.is_exiting:
+            return
+        each.member = self.members[process.pid] = each.member._replace(process=process)  # it may have execed
+        # Reading its maps is dear, so that is done less often as it grows old, unless it has started a thread.
+        is_due = time.monotonic() - each.looked >= min((process.age - 30) / 4, _LONGEST_RECHECK)
+        if is_due or process.threads != each.threads:
+            view = ranks.view(each.member)
+            # As a process ends it unmaps its files, which must not undo what was seen.
+            if view.bond is not Bond.UNKNOWN:
+                each.view = view
+            each.threads, each.looked = process.threads, time.monotonic()
+            if each.notes is None:
+                each.notes = notes.open_for(process.pid)
+
+    def _ended(self, pid: int, status: int | None) -> None:
+        each = self._followed[pid]
+        status = _wait_status(each) if status is None else status
+        code = None if status is None else os.waitstatus_to_exitcode(status)
+        note = (notes.read(each.notes) if each.notes is not None else None) or notes.Note()
+        is_the_rank = any(view.pid == pid for view in self.ranks)
+        if not note.time and code is not None and -code not in _CRASHES:
+            note = notes.Note()  # it was a fork that crashed
+        is_cleared = each.has_raised and code == 0
+        if is_cleared or (is_the_rank and each.view.size != 1 and (code or (code is None and note.where))):
+            self._record(self._failure(each, code, note))
+        self._forget(pid)
+        self.members.pop(pid, None)
+
+    def _failure(self, each: _Followed, status: int | None, note: notes.Note) -> Failure:
+        view, cause = each.view, note.cause
+        if status == -signal.SIGKILL and not cause and (kills := cgroups.oom_kills()) > self._oom_kills:
+            cause, self._oom_kills = _OOM_CAUSE, kills
+        when = note.time or time.time()
+        failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, note.where, view.bond)
+        is_bare_kill = status == -signal.SIGKILL and not cause
+        return failure._replace(may_be_launchers=is_bare_kill and launchers.get(view.launcher).kills_at_once)
+
+    def _record(self, failure: Failure) -> None:
+        self.failures = failures.merged([*self.failures, failure])
+        failures.add(self.cache, (failure.launch, *self._question.jobs), failure)
+
+
+def _is_alive(member: Member) -> bool:
+    return processes.is_alive(member.process.pid, member.process.start)
+
+
+def _wait_status(each: _Followed) -> int | None:
+    """A zombie shows its status. Once its parent has reaped it, only Linux 6.15 and later still has that."""
+    zombie = processes.read(each.view.pid)
+    if zombie and zombie.start == each.member.process.start:
+        return zombie.status
+    return None if each.pidfd is None else linux.reaped_status(each.pidfd)

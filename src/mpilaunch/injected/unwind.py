@@ -1,0 +1,146 @@
+"""Turns copies of threads' stacks into frames. mpilaunch's own Python runs this file, in a process of its own.
+
+It reads a JSON list of samples, and prints one line of JSON for each. Python frames come from pystack, which
+reads them without stopping the process. Native frames come from elfutils' libdw, of which pystack brings a copy.
+No variable's value is ever read.
+"""
+
+import base64
+import ctypes
+import json
+import mmap
+import re
+import sys
+from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
+from typing import Any
+
+MAX_FRAMES = 200
+NEXT_THREAD = CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p))
+READ_WORD = CFUNCTYPE(c_bool, c_void_p, c_uint64, POINTER(c_uint64), c_void_p)
+SET_REGISTERS = CFUNCTYPE(c_bool, c_void_p, c_void_p)
+ON_FRAME = CFUNCTYPE(c_int, c_void_p, c_void_p)
+
+
+def python_frames(pid: int) -> "list[list[Any]]":
+    """Of the main thread, the outermost first."""
+    from pystack.engine import get_process_threads
+
+    frames = []
+    for thread in get_process_threads(pid, stop_process=False):
+        frame = thread.first_frame if thread.tid == pid else None
+        while frame:
+            if not frame.is_shim:
+                frames.append([frame.code.scope, frame.code.filename, frame.code.location.lineno])
+            frame = frame.next
+    return frames
+
+
+def load_libdw() -> ctypes.CDLL:
+    try:
+        import pystack.engine  # noqa: F401
+    except ImportError:
+        return ctypes.CDLL("libdw.so.1")
+    with open("/proc/self/maps") as maps:
+        return ctypes.CDLL(next((line[line.index("/") :].strip() for line in maps if "/libdw" in line), "libdw.so.1"))
+
+
+def native_frames(libdw: ctypes.CDLL, sample: "dict[str, Any]") -> "list[list[Any]]":
+    """Function, source file, line and library; the outermost first."""
+    pid, pages = sample["pid"], {int(address): base64.b64decode(text) for address, text in sample["stack"].items()}
+    for name in ("dwfl_begin", "dwfl_addrmodule", "dwfl_module_getsrc"):
+        getattr(libdw, name).restype = c_void_p
+    for name in ("dwfl_module_addrname", "dwfl_module_info", "dwfl_lineinfo"):
+        getattr(libdw, name).restype = c_char_p
+    finders = (libdw.dwfl_linux_proc_find_elf, libdw.dwfl_build_id_find_debuginfo)
+    settings = (c_void_p * 4)(*(ctypes.cast(finder, c_void_p) for finder in finders))
+    session = c_void_p(libdw.dwfl_begin(settings))
+    addresses: list[int] = []
+
+    def next_thread(_session: int, _argument: int, thread: Any) -> int:
+        is_first, thread[0] = not thread[0], 1
+        return int(pid) if is_first else 0
+
+    def read_word(_session: int, address: int, result: Any, _argument: int) -> bool:
+        offset = address % mmap.PAGESIZE
+        word = pages.get(address - offset, b"")[offset : offset + 8]
+        result[0] = int.from_bytes(word, sys.byteorder)
+        return len(word) == 8
+
+    def set_registers(thread: int, _argument: int) -> bool:
+        for number, value in sample["registers"].items():
+            libdw.dwfl_thread_state_registers(c_void_p(thread), int(number), 1, byref(c_uint64(value)))
+        libdw.dwfl_thread_state_register_pc(c_void_p(thread), c_uint64(sample["program_counter"]))
+        return True
+
+    def on_frame(frame: int, _argument: int) -> int:
+        address, is_innermost = c_uint64(), c_bool()
+        if libdw.dwfl_frame_pc(c_void_p(frame), byref(address), byref(is_innermost)):
+            # An outer frame holds the address after its call, which may belong to the next line.
+            addresses.append(address.value if is_innermost.value else address.value - 1)
+        return int(len(addresses) >= MAX_FRAMES)
+
+    kept = (NEXT_THREAD(next_thread), None, READ_WORD(read_word), SET_REGISTERS(set_registers), None, None)
+    callbacks = (c_void_p * 6)(*(ctypes.cast(each, c_void_p) if each else None for each in kept))
+    try:
+        libdw.dwfl_linux_proc_report(session, pid)
+        libdw.dwfl_report_end(session, None, None)
+        if libdw.dwfl_attach_state(session, None, pid, callbacks, None):
+            libdw.dwfl_getthread_frames(session, pid, ON_FRAME(on_frame), None)
+        return [describe(libdw, session, address) for address in reversed(addresses)]
+    finally:
+        libdw.dwfl_end(session)
+
+
+def describe(libdw: ctypes.CDLL, session: c_void_p, address: int) -> "list[Any]":
+    module = c_void_p(libdw.dwfl_addrmodule(session, c_uint64(address)))
+    if not module:
+        return ["", "", 0, ""]
+    library = libdw.dwfl_module_info(module, None, None, None, None, None, None, None) or b""
+    function = libdw.dwfl_module_addrname(module, c_uint64(address)) or b""
+    source, line = b"", c_int()
+    # Reading a library's line table takes long, and only the program's own lines are shown.
+    if b".so" not in library and (row := libdw.dwfl_module_getsrc(module, c_uint64(address))):
+        source = libdw.dwfl_lineinfo(c_void_p(row), None, byref(line), None, None, None) or b""
+    return [
+        demangled(function).decode(errors="replace"),
+        source.decode(errors="replace"),
+        line.value,
+        library.decode(errors="replace"),
+    ]
+
+
+def demangled(name: bytes) -> bytes:
+    """A C++ function's name as it was written, without the types of its arguments."""
+    if not name.startswith(b"_Z"):
+        return name
+    try:
+        demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    except (OSError, AttributeError):
+        return name
+    demangle.restype = c_char_p
+    written: bytes = demangle(name, None, None, byref(c_int())) or name
+    return re.sub(rb"\([^()]*\)(?: const)?(?: \[clone .*)?$", b"", written)
+
+
+def main() -> None:
+    try:
+        libdw: ctypes.CDLL | None = load_libdw()
+    except OSError:
+        libdw = None
+    for sample in json.load(sys.stdin):
+        found: dict[str, Any] = {"pid": sample["pid"], "python": [], "native": [], "remarks": []}
+        if not libdw:
+            found["remarks"].append("native frames need pystack or elfutils' libdw, and neither is installed")
+        elif sample["stack"]:
+            found["native"] = native_frames(libdw, sample)
+        try:
+            found["python"] = python_frames(sample["pid"]) if sample["is_python"] else []
+        except ImportError:
+            found["remarks"].append("Python frames need pystack, which is not installed beside mpilaunch")
+        except Exception:  # the interpreter has gone, is changing its frames, or is not ours to read
+            pass
+        print(json.dumps(found), flush=True)
+
+
+if __name__ == "__main__":
+    main()

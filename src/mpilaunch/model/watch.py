@@ -1,0 +1,94 @@
+"""What is seen of a running job, and what its nodes tell each other."""
+
+from typing import NamedTuple, Optional
+
+from mpilaunch.model.enums import Word
+
+
+class Bond(Word):
+    """Whether a rank has joined the others of its launch."""
+
+    UNKNOWN = "unknown"  # it has loaded nothing to join them with, or not yet
+    ABLE = "able"  # it has loaded a library that can reach its launcher
+    JOINED = "joined"
+    CUT_OFF = "cut-off"  # it has loaded an MPI that cannot
+    ALONE = "alone"  # and has initialised that, as rank 0 of 1
+
+
+class Activity(Word):
+    WAITING = "waiting"  # in a call that waits for other ranks
+    WORKING = "working"
+    SLEEPING = "sleeping"  # outside communication
+    STOPPED = "stopped"  # by a signal or a debugger
+    UNKNOWN = "unknown"
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str = ""
+    line: int = 0
+
+    @property
+    def place(self) -> str:
+        name = self.file.rpartition("/")[2]
+        return f"{name}:{self.line}" if self.line else name
+
+
+class RankView(NamedTuple):
+    """One rank at one moment."""
+
+    launch: str  # the same for all ranks that one launcher has started
+    rank: int
+    size: Optional[int]
+    host: str
+    pid: int
+    launcher: str
+    library: str = ""
+    bond: Bond = Bond.UNKNOWN
+    activity: Activity = Activity.UNKNOWN
+    call: str = ""  # the communication call that it is in
+    where: str = ""  # the program's own line that made the call
+    frames: tuple[Frame, ...] = ()  # the outermost first
+    traffic: str = ""  # a digest of all that changes when it sends, receives, reads or writes
+    cpu: float = 0  # seconds, with those of its children
+    side_cpu: float = 0  # the part of that which is not its main thread's
+    may_wake: bool = False  # another of its threads sleeps on a timer, a disk or a child, and may send afterwards
+
+
+class Failure(NamedTuple):
+    """A rank that has died, or has left its program with an error."""
+
+    launch: str
+    rank: int
+    host: str
+    pid: int
+    time: float
+    status: Optional[int] = None  # its exit code, or minus its signal
+    cause: str = ""  # an exception, or what it gave to sys.exit
+    where: str = ""
+    bond: Bond = Bond.UNKNOWN
+    is_alive: bool = False
+    is_announced: bool = False
+    may_be_launchers: bool = False  # a KILL, under a launcher that ends the other ranks that way
+
+
+class Question(NamedTuple):
+    """To mpilaunch on another node. A rank is meant if it belongs to one of the jobs, or one of the launches."""
+
+    jobs: tuple[str, ...] = ()
+    launches: tuple[str, ...] = ()
+    allocation: str = ""  # if given, only ranks in it are meant, and without jobs or launches all of them
+    stacks: bool = False
+    end_with: Optional[int] = None  # end the launches' ranks, and have their wrappers exit with this status
+    grace: float = 5
+
+
+class Answer(NamedTuple):
+    host: str
+    ranks: tuple[RankView, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    peers: tuple[str, ...] = ()  # the addresses that this node's launchers and daemons are connected to
+    remarks: tuple[str, ...] = ()  # such as why a stack could not be read
+    problem: str = ""  # why the node gave no answer; it is then unknown
+    other_cpu: float = 0  # seconds, of the job's processes that belong to no rank and no launcher
+    has_partners: bool = False  # one of those has initialised MPI, as a manager or a spawned worker has

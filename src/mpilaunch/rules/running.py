@@ -1,0 +1,274 @@
+"""Judging a running job from its nodes' answers. A node that gave none is unknown, and unknown accuses nobody."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from mpilaunch import units
+from mpilaunch.integrations import launchers
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.watch import Activity, Answer, Bond, Failure, RankView
+from mpilaunch.rules import stack_tree
+from mpilaunch.text import plural
+
+_IDLE_SHARE = 0.02  # of one core
+_TICK = 0.02  # the kernel counts CPU time no finer than this
+LAST_CALL = "Finalize"
+# A rank that waits for a client, or for a server, may do so for as long as it likes.
+_OPEN_ENDED_CALLS = ("Comm_accept", "Comm_connect", "Comm_join", "Lookup_name")
+_LOST_PEER = re.compile(
+    r"Connection (?:closed|reset) by (?:remote )?peer|Broken pipe|remote process exited|Socket closed"
+    r"|ncclRemoteError|MPI_ERR_PROC_FAILED|Process failure|DistNetworkError|SignalException"
+)
+_SENT_BY_LAUNCHERS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGPIPE)
+
+
+class Look(NamedTuple):
+    """All nodes' answers at one time."""
+
+    time: float
+    answers: Sequence[Answer]
+
+    @property
+    def launches(self) -> dict[str, list[RankView]]:
+        found: dict[str, list[RankView]] = {}
+        for answer in self.answers:
+            for each in answer.ranks:
+                found.setdefault(each.launch, []).append(each)
+        return found
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [failure for answer in self.answers for failure in answer.failures]
+
+    @property
+    def unknown_hosts(self) -> list[str]:
+        return [answer.host for answer in self.answers if answer.problem]
+
+
+def _placed(found: Finding, ranks: Iterable[RankView | Failure]) -> Finding:
+    own = list(ranks)
+    return found._replace(hosts=tuple(sorted({e.host for e in own})), ranks=tuple(sorted({e.rank for e in own})))
+
+
+def singletons(ranks: Sequence[RankView]) -> Finding | None:
+    """Processes that one launcher has started, and that have each initialised MPI alone."""
+    alone = [each for each in ranks if each.bond is Bond.ALONE and (each.size or 0) > 1]
+    if not alone:
+        return None
+    first, launcher = alone[0], launchers.get(alone[0].launcher)
+    message = (
+        f"{launcher.title} started {first.size} processes, but each has initialised {first.library} as rank 0 of 1"
+    )
+    evidence = (
+        f"seen in {stack_tree.numbered(each.rank for each in alone)} on {stack_tree.folded(e.host for e in alone)}"
+    )
+    return _placed(finding(launcher.mismatch_rule, Severity.WARNING, message, evidence), alone)
+
+
+def wrong_size(ranks: Sequence[RankView], expect: int) -> Finding | None:
+    others = [each for each in ranks if each.size not in (None, expect) and each.bond is not Bond.UNKNOWN]
+    if not others:
+        return None
+    launcher = launchers.get(others[0].launcher)
+    message = f"expected {plural(expect, 'rank')}, but {launcher.title} has started {others[0].size}"
+    return _placed(finding("unexpected-size", Severity.ERROR, message), others)
+
+
+def unseen(ranks: Sequence[RankView], facts: Facts, expect: int) -> Finding | None:
+    """For a job that has ended under --expect, and was not seen to be wrong."""
+    cut_off = [each._replace(bond=Bond.ALONE) for each in ranks if each.bond is Bond.CUT_OFF]
+    if cut_off or facts.size == expect or any(each.size == expect for each in ranks) or (expect == 1 and not ranks):
+        return singletons(cut_off)
+    message = f"expected {plural(expect, 'rank')}, but the job ended and no launch of that size was seen"
+    return finding("unexpected-size" if ranks else "unverified", Severity.ERROR, message)
+
+
+def is_all_here(ranks: Sequence[RankView]) -> bool:
+    """Whether these are all the ranks of their launches."""
+    counts = Counter(each.launch for each in ranks)
+    return bool(ranks) and all(each.size == counts[each.launch] for each in ranks)
+
+
+def is_open_ended(look: Look, launch: str) -> bool:
+    return any(each.call in _OPEN_ENDED_CALLS for each in look.launches[launch])
+
+
+def may_go_on(look: Look, launch: str) -> bool:
+    """Whether what looks like a deadlock could yet pass by itself. That is worth a warning, and no more."""
+    # At a large scale, starting takes minutes, and its traffic is the daemons'. "MPI" is a call without a name.
+    return is_open_ended(look, launch) or any(
+        each.may_wake or each.call.startswith(("Init", "Comm_spawn", "MPI")) for each in look.launches[launch]
+    )
+
+
+def is_whole(look: Look, launch: str) -> bool:
+    """Whether every rank of the launch is accounted for, alive or failed."""
+    ranks = look.launches.get(launch, [])
+    numbers = {each.rank for each in ranks} | {each.rank for each in look.failures if each.launch == launch}
+    return bool(ranks) and all(each.size == len(numbers) for each in ranks)
+
+
+def all_wait(look: Look, launch: str) -> bool:
+    ranks = look.launches.get(launch, [])
+    is_ending = all(each.call == LAST_CALL for each in ranks) and len(ranks) == (ranks[0].size if ranks else 0)
+    return is_whole(look, launch) and all(each.activity is Activity.WAITING for each in ranks) and not is_ending
+
+
+def _pairs(before: Look, after: Look, launch: str) -> list[tuple[RankView, RankView]] | None:
+    earlier, later = (
+        {(each.host, each.pid): each for each in look.launches.get(launch, [])} for look in (before, after)
+    )
+    return [(earlier[key], later[key]) for key in later] if earlier.keys() == later.keys() else None
+
+
+def _allowance(before: Look, after: Look) -> float:
+    return max(_TICK, _IDLE_SHARE * (after.time - before.time))
+
+
+def stays_waiting(before: Look, after: Look, launch: str) -> bool:
+    """Whether every rank has waited in the same place from one look to the other, and nothing has moved."""
+    pairs = _pairs(before, after, launch)
+    if not (pairs and all_wait(before, launch) and all_wait(after, launch)):
+        return False
+    # Another thread or a child may be working, and may send what the main one waits for.
+    return all(
+        (old.traffic, old.call, old.where) == (new.traffic, new.call, new.where)
+        and abs(new.side_cpu - old.side_cpu) <= 2 * _allowance(before, after)
+        for old, new in pairs
+    )
+
+
+def _rest_is_idle(before: Look, after: Look) -> bool:
+    """Of the job's processes that are no ranks, such as a script that prepares their input."""
+    earlier = {each.host: each.other_cpu for each in before.answers}
+    return all(
+        abs(each.other_cpu - earlier.get(each.host, 0)) <= 2 * _allowance(before, after) for each in after.answers
+    )
+
+
+def deadlocked(before: Look, after: Look) -> list[str]:
+    """The launches that stay waiting, unless it could be for another part of the job, such as a spawned one."""
+    if after.unknown_hosts or any(each.has_partners for each in after.answers) or not _rest_is_idle(before, after):
+        return []
+    waiting = [launch for launch in after.launches if stays_waiting(before, after, launch)]
+    others = [each for launch, own in after.launches.items() if launch not in waiting for each in own]
+    return [] if any(each.bond is Bond.JOINED and each.size != 1 for each in others) else waiting
+
+
+def stays_idle(before: Look, after: Look) -> bool:
+    """Whether no rank on any node has done anything from one look to the other."""
+    if before.unknown_hosts or after.unknown_hosts or before.launches.keys() != after.launches.keys():
+        return False
+    for launch in after.launches:
+        pairs = _pairs(before, after, launch)
+        if not pairs or any(new.activity is Activity.STOPPED for _, new in pairs):
+            return False
+        if not is_whole(after, launch) and any(new.activity is Activity.WAITING for _, new in pairs):
+            return False  # they may wait for a rank on a node that we do not know of
+        for old, new in pairs:
+            spins = old.activity is new.activity is Activity.WAITING
+            used = new.side_cpu - old.side_cpu if spins else new.cpu - old.cpu
+            if old.traffic != new.traffic or used > _allowance(before, after):
+                return False
+    return bool(after.launches) and _rest_is_idle(before, after)
+
+
+def picture(look: Look, launch: str | None = None) -> list[str]:
+    """The tree of stacks, and what could not be seen."""
+    lines = [line for key, ranks in look.launches.items() if launch in (None, key) for line in stack_tree.lines(ranks)]
+    if look.unknown_hosts:
+        lines.append(f"unknown: {stack_tree.folded(look.unknown_hosts)} did not answer in time, or lacks mpilaunch")
+    return lines + list(dict.fromkeys(remark for answer in look.answers for remark in answer.remarks))
+
+
+def sentence(ranks: Sequence[RankView]) -> str:
+    return stack_tree.sentence(ranks)
+
+
+def stalled(look: Look, seconds: float) -> Finding:
+    ranks = [each for own in look.launches.values() for each in own]
+    message = f"no rank has done anything for {units.format_duration(seconds)}: {sentence(ranks)}"
+    return _placed(finding("stalled", Severity.ERROR, message, *picture(look)), ranks)
+
+
+def halted(look: Look, launch: str, seconds: float) -> tuple[Finding, Failure | None]:
+    """For a launch whose ranks all wait: a deadlock, unless it is a failed rank that they wait for."""
+    ranks = look.launches[launch]
+    running = {each.pid for each in ranks}
+    gone = set(range(ranks[0].size or 0)) - {each.rank for each in ranks}
+    failed = [each for each in look.failures if each.launch == launch and (each.pid in running or each.rank in gone)]
+    if first := first_failure(failed):
+        return rank_failed(first, failed, ranks, *picture(look, launch)), first
+    message = (
+        f"every rank waits, and nothing has moved for {units.format_duration(seconds)}: {stack_tree.sentence(ranks)}"
+    )
+    return _placed(finding("deadlock", Severity.WARNING, message, *picture(look, launch)), ranks), None
+
+
+def _has_followed(failure: Failure) -> bool:
+    """Whether it only lost its peer, or was ended by its launcher."""
+    return bool(_LOST_PEER.search(failure.cause)) or (failure.status in _SENT_BY_LAUNCHERS and not failure.cause)
+
+
+def first_failure(failures: Iterable[Failure]) -> Failure | None:
+    """The earliest that has a cause of its own. A KILL that may be the launcher's is the last choice."""
+    own = [each for each in failures if each.status != 0 and not _has_followed(each)]
+    return min(own, key=lambda each: (each.may_be_launchers, each.time), default=None)
+
+
+def is_certain(failure: Failure) -> bool:
+    """While a rank lives, its sys.exit may have been caught and replaced with another SystemExit."""
+    return not (failure.is_alive and failure.cause.startswith("sys.exit("))
+
+
+def is_worth_telling(failure: Failure) -> bool:
+    """One task of a farm may fail without harm to the others."""
+    return failure.bond in (Bond.ABLE, Bond.JOINED) and not failure.is_announced
+
+
+def exit_status(failure: Failure) -> int:
+    """As a shell would report it."""
+    status = failure.status or 1
+    return status if status > 0 else 128 - status
+
+
+def latest_failures(failures: Iterable[Failure]) -> list[Failure]:
+    """Those of the launch that failed last. A script may have gone on after an earlier one."""
+    ordered = sorted((each for each in failures if each.status != 0), key=lambda each: each.time)
+    return [each for each in ordered if each.launch == ordered[-1].launch]
+
+
+def rank_failed(
+    first: Failure, failures: Iterable[Failure], waiting: Sequence[RankView] = (), *evidence: str
+) -> Finding:
+    """Such as "rank 1 on n2 died first: SIGSEGV at train.py:17; 3 others followed"."""
+    cause = first.cause or _ending(first.status)
+    if first.cause and first.status == -signal.SIGKILL and not first.where:
+        cause = f"SIGKILL: {first.cause}"
+    message = f"rank {first.rank} on {first.host} {'failed' if first.is_alive else 'died'} first: {cause}"
+    if first.where:
+        message += f" at {first.where}"
+    followers = {each.rank for each in failures if each.launch == first.launch and each.status != 0} - {first.rank}
+    others = [each for each in waiting if each.rank != first.rank]
+    if first.is_alive:
+        message += "; it waits in MPI_Finalize"
+    if followers:
+        message += f"; {plural(len(followers), 'other')} followed"
+    if others:
+        message += f"; {stack_tree.sentence(others)}"
+    return _placed(finding("rank-failed", Severity.WARNING, message, *evidence), [first])
+
+
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "a crash"
+    if status >= 0:
+        return f"exit status {status}"
+    return signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"

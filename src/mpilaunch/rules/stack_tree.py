@@ -1,0 +1,102 @@
+"""Many ranks' stacks as one tree: equal paths merged, ranks folded, and the odd ones first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from mpilaunch import units
+from mpilaunch.model.watch import Activity, Frame, RankView
+
+_BRANCHES = 5  # shown at one fork
+_LINES = 36
+_RUNS = (_LINES, 12, 6, 3)  # the frames shown between two forks: as many as fit
+_WIDTH = 60  # of a list of ranks or hosts
+_GROUPS = 4  # named in the sentence
+_DOING = {
+    Activity.WORKING: "working",
+    Activity.SLEEPING: "sleeping",
+    Activity.STOPPED: "stopped",
+    Activity.UNKNOWN: "in an unknown state",
+}
+
+_Path = tuple[Frame, ...]
+
+
+def numbered(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" and "ranks 0-510"."""
+    numbers = set(ranks)
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {_shortened(units.format_ranges(numbers))}"
+
+
+def folded(hosts: Iterable[str]) -> str:
+    names = set(hosts)
+    if len(names) == 1:
+        return names.pop()
+    from ClusterShell.NodeSet import NodeSet  # a job on one node does not pay for this import
+
+    # To ClusterShell, other characters are patterns or names of groups.
+    is_plain = all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in names)
+    return _shortened(str(NodeSet.fromlist(names)) if is_plain else ",".join(sorted(names)))
+
+
+def _shortened(listed: str) -> str:
+    return listed if len(listed) <= _WIDTH else listed[:_WIDTH].rpartition(",")[0] + ",..."
+
+
+def sentence(ranks: Sequence[RankView]) -> str:
+    """Such as "rank 511 is in Recv (io.py:88); the other 511 are in Barrier (main.py:40)"."""
+    groups: dict[str, list[int]] = {}
+    for each in ranks:
+        doing = f"in {each.call}" if each.activity is Activity.WAITING else _DOING[each.activity]
+        groups.setdefault(f"{doing} ({each.where})" if each.where else doing, []).append(each.rank)
+    ordered = sorted(groups.items(), key=lambda group: (len(group[1]), min(group[1])))
+    parts = [f"{numbered(own)} {'is' if len(own) == 1 else 'are'} {doing}" for doing, own in ordered]
+    if ordered and len(ordered[-1][1]) > 1:
+        doing, most = ordered[-1]
+        parts[-1] = f"{'the other' if len(ordered) > 1 else 'all'} {len(most)} are {doing}"
+    if len(parts) > _GROUPS:
+        between = sum(len(own) for _, own in ordered[_GROUPS - 1 : -1])
+        parts[_GROUPS - 1 : -1] = [f"{between} more are elsewhere"]
+    return "; ".join(parts)
+
+
+def lines(ranks: Sequence[RankView]) -> list[str]:
+    paths: dict[_Path, list[RankView]] = {}
+    for each in ranks:
+        paths.setdefault(each.frames or (Frame(f"no stack; {_DOING.get(each.activity, each.call)}"),), []).append(each)
+    for run in _RUNS:
+        drawn = list(_branches(paths, 0, "", run))
+        if len(drawn) <= _LINES:
+            return drawn
+    return [*drawn[: _LINES - 1], f"... and {len(drawn) - _LINES + 1} more lines"]
+
+
+def _branches(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: int) -> Iterator[str]:
+    """The paths have their first `depth` frames in common. Only a fork is indented, so that deep stacks stay narrow."""
+    forks: dict[_Path, dict[_Path, list[RankView]]] = {}
+    for path, own in paths.items():
+        forks.setdefault(path[depth : depth + 1], {})[path] = own
+    members = {head: [rank for own in below.values() for rank in own] for head, below in forks.items()}
+    heads = sorted(forks, key=lambda head: (len(members[head]), min(each.rank for each in members[head])))
+    hidden = heads[_BRANCHES - 1 : -1]
+    for head in heads:
+        if hidden and head == hidden[0]:
+            yield f"{indent}{len(hidden)} more paths, of {sum(len(members[each]) for each in hidden)} ranks"
+        elif head not in hidden:
+            own = members[head]
+            yield f"{indent}{numbered(each.rank for each in own)} on {folded(each.host for each in own)}"
+            yield from _trunk(forks[head], depth, indent + "  ", run) if head else ()
+
+
+def _trunk(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: int) -> Iterator[str]:
+    first, common = next(iter(paths)), []
+    while depth < len(first) and all(path[depth : depth + 1] == first[depth : depth + 1] for path in paths):
+        frame = first[depth]
+        common.append(f"{frame.function} ({frame.place})" if frame.place else frame.function)
+        depth += 1
+    if len(common) > run:
+        common[: 1 - run] = ["..."]
+    yield from (indent + line for line in common)
+    if len(paths) > 1:
+        yield from _branches(paths, depth, indent, run)

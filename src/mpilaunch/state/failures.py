@@ -1,0 +1,61 @@
+"""What the mpilaunch processes of one node tell each other, and those who ask: failed ranks, and an order to end.
+
+It is kept in the cache, since it must outlive the job's record for a moment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from mpilaunch.model import codec
+from mpilaunch.model.watch import Failure
+from mpilaunch.state.cache import Cache
+
+_TURN_SECONDS = 2
+_KEPT_SECONDS = 86400  # the other ranks may go on for hours before they wait for the one that failed
+_MAX_FAILURES = 512
+
+
+def add(cache: Cache, ids: Iterable[str], failure: Failure) -> None:
+    """Under each id by which it may be asked for: its launch's and its job's."""
+    for key in (["failures", each] for each in dict.fromkeys(ids)):
+        with cache.turn(key, _TURN_SECONDS):
+            known = merged([*_decoded(cache.get(key)), failure])
+            cache.put(key, codec.encode(known[-_MAX_FAILURES:]), None, _KEPT_SECONDS)
+
+
+def read(cache: Cache, ids: Iterable[str]) -> list[Failure]:
+    return merged(failure for each in ids for failure in _decoded(cache.get(["failures", each])))
+
+
+def _decoded(stored: list[object] | None) -> list[Failure]:
+    return [codec.decode(Failure, each) for each in stored or ()]
+
+
+def merged(failures: Iterable[Failure]) -> list[Failure]:
+    """Several watchers may have seen one process fail, and one may have seen it raise first and die later.
+
+    Status 0 withdraws a failure: the rank seemed to be leaving with an error, and did not.
+    """
+    found: dict[tuple[str, int], Failure] = {}
+    for new in failures:
+        old = found.get((new.host, new.pid), new)
+        found[new.host, new.pid] = new._replace(
+            time=min(old.time, new.time),
+            status=new.status if old.status is None or new.status == 0 else old.status,
+            cause=old.cause or new.cause,
+            where=old.where or new.where,
+            is_alive=old.is_alive and new.is_alive,
+            is_announced=old.is_announced or new.is_announced,
+        )
+    return sorted(found.values(), key=lambda each: each.time)
+
+
+def order_end(cache: Cache, launch: str, status: int) -> None:
+    """Tell the wrappers of a launch's ranks which status to exit with, once those have been ended."""
+    cache.put(["ended", launch], status, None)
+
+
+def ordered_status(cache: Cache, launch: str) -> int | None:
+    status = cache.get(["ended", launch])
+    return status if isinstance(status, int) else None

@@ -1,0 +1,1 @@
+"""Watching the running job. `thread.py` drives the three checks: `start`, `failure` and `silence`."""

@@ -1,0 +1,121 @@
+"""Naming the rank that failed first: while the others wait for it, or once the job has ended."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Sequence
+
+from mpilaunch.cluster.view import JobView
+from mpilaunch.diagnose import stacks
+from mpilaunch.diagnose.tracker import Tracker
+from mpilaunch.integrations import launchers
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.request import Request
+from mpilaunch.model.watch import Activity, Bond, Failure
+from mpilaunch.rules import running
+from mpilaunch.rules.running import Look
+from mpilaunch.state import failures
+from mpilaunch.supervise.watch.role import Role
+from mpilaunch.supervise.watch.verdicts import Verdicts
+
+_SETTLE_SECONDS = 1  # after a failure, for the launcher to act by itself
+_LINGER_SECONDS = 8  # a dead rank's wrapper waits this long for the others to come to a halt
+_RECENT_SECONDS = 60  # an older failure is not why the job has ended
+_MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them asks all the others
+
+
+class FailureCheck:
+    def __init__(
+        self, request: Request, facts: Facts, tracker: Tracker, view: JobView, role: Role, verdicts: Verdicts
+    ) -> None:
+        self._request, self._facts, self._tracker, self._view = request, facts, tracker, view
+        self._role, self._verdicts = role, verdicts
+        self._mode = request.profile["watch.rank_failure"]
+        self._next_look = 0.0
+
+    def step(self) -> None:
+        """A rank has failed and the job goes on: the rank hangs in MPI_Finalize, or srun has let it die."""
+        joined = [each for each in self._tracker.failures if each.bond is Bond.JOINED]
+        first = running.first_failure(each for each in joined if each.is_alive or self._role.leads)
+        if self._mode == "off" or not first or time.time() < max(first.time + _SETTLE_SECONDS, self._next_look):
+            return
+        self._next_look = time.time() + (time.time() - first.time)
+        is_announced = any(each.is_announced for each in self._view.failures_here(first.launch))
+        is_replaced = any(each.rank == first.rank and each.pid != first.pid for each in self._tracker.ranks)
+        if is_replaced or (is_announced and self._mode != "end") or not self._tracker.ranks:
+            return
+        if first.is_alive and stacks.read([first.pid])[0][first.pid].activity is not Activity.WAITING:
+            return
+        look = self._view.look([first.launch])
+        is_announced |= any(each.is_announced for each in look.failures if each.launch == first.launch)
+        is_waited_for = self._stays_waiting(look, first.launch)
+        if is_waited_for or (first.is_alive and running.is_certain(first)):
+            is_announced |= not self._tracker.claim(first)
+            waiting = look.launches.get(first.launch, [])
+            found = running.rank_failed(first, look.failures, waiting, *running.picture(look, first.launch))
+            status = running.exit_status(first) if self._mode == "end" and is_waited_for else None
+            self._verdicts.act(None if is_announced else found, status, [first.launch])
+
+    def conclude(self, status: int) -> tuple[int, Failure | None]:
+        """For a job that has failed: the status to exit with, and the first failure."""
+        role, was_ended_by_us = self._role, self._verdicts.end_with is not None
+        must_report = role.has_handed_over and bool(self._request.report and self._facts.allocation.id)
+        known = running.latest_failures(self._view.failures(everywhere=role.leads or must_report))
+        first = running.first_failure(known)
+        if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
+            return status, None
+        if (role.leads or role.follows) and not was_ended_by_us:
+            self._tell(first, known)
+        # Where a rank's wrapper leads, it has ended the job. A script's status is its own, whatever failed in it.
+        was_ended_for_it = self._mode == "end" and first.is_announced and not was_ended_by_us and not role.leads
+        return running.exit_status(first) if was_ended_for_it else status, first
+
+    def conclude_rank(self, status: int, *, was_interrupted: bool) -> tuple[int, Failure | None]:
+        """A rank's wrapper learns of its death before the launcher does, and may have no time after that."""
+        launch, info, cache = self._view.own_launch, self._facts.rank.info, self._tracker.cache
+        known = self._view.failures_here(launch)
+        if (ordered := failures.ordered_status(cache, launch)) is not None and status:
+            return ordered, running.first_failure(each for each in known if each.is_announced)
+        if not status or was_interrupted or (info.size or 2) < 2:
+            return status, None
+        own = next((each for each in self._tracker.failures if each.rank == info.rank), None)
+        if not own:  # it was too short-lived to be seen
+            own = Failure(launch, info.rank, self._facts.host.name, self._tracker.root, time.time(), status)
+            own = own._replace(may_be_launchers=status == -signal.SIGKILL)
+            failures.add(cache, (launch, self._facts.global_job), own)
+        first = running.first_failure(failures.merged([*known, own]))
+        if not first or first.rank != info.rank:
+            return status, None
+        if self._role.is_own_rank:
+            self._tell(first, known)
+            if self._mode == "end" and first.bond is Bond.JOINED and launchers.of(self._facts).is_remote:
+                self._end_those_who_wait(first)
+        return status, first
+
+    def _tell(self, first: Failure, known: Sequence[Failure]) -> None:
+        if self._mode != "off" and running.is_worth_telling(first) and self._tracker.claim(first):
+            self._verdicts.say(running.rank_failed(first._replace(is_alive=False), known))
+
+    def _stays_waiting(self, look: Look, launch: str) -> bool:
+        if not running.all_wait(look, launch):
+            return False
+        time.sleep(_SETTLE_SECONDS / 2)
+        return running.stays_waiting(look, self._view.look([launch]), launch)
+
+    def _end_those_who_wait(self, first: Failure) -> None:
+        """A scheduler's launcher lets the other ranks wait for ever."""
+        info = self._facts.rank.info
+        if (info.size or 0) > _MOST_NODES_ASKING * (info.local_size or 1):
+            return  # the leader will see their silence
+        until = time.monotonic() + _LINGER_SECONDS
+        self._tracker.whole_node = True
+        while time.monotonic() < until:
+            self._tracker.step()
+            look = self._view.look([first.launch])
+            if not look.launches.get(first.launch):
+                return
+            if self._stays_waiting(look, first.launch):
+                self._view.end([first.launch], running.exit_status(first), self._request.profile["cleanup.grace"])
+                return
+            time.sleep(_SETTLE_SECONDS)

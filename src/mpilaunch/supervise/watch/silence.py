@@ -1,0 +1,139 @@
+"""Telling a deadlock or a stall from work, at next to no cost to a healthy job.
+
+There are three levels. A glance at counters on this node shows that most jobs move. After silence, a look
+at where its ranks run shows that most of the rest compute. Only then are stacks read and other nodes asked,
+twice, since a verdict needs the same picture at two times.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import NamedTuple
+
+from mpilaunch.cluster.view import JobView
+from mpilaunch.diagnose import stacks
+from mpilaunch.errors import TIME_LIMIT
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.profile import Profile
+from mpilaunch.model.watch import Bond, Failure, RankView
+from mpilaunch.rules import launch as launch_rules
+from mpilaunch.rules import running
+from mpilaunch.rules.running import Look
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 15
+_LONGEST_BACK_OFF = 10  # times the limit
+_FREE_QUESTIONS, _RATIONED_SECONDS = 200, 600  # each question is a step in the scheduler's books
+_LOST_SECONDS = 3  # we have been stopped or starved, and so may the job have been
+
+
+class Verdict(NamedTuple):
+    finding: Finding | None  # None if it has been said already
+    status: int | None  # to end the job with
+    launches: list[str]  # that stand still; empty if that cannot be told
+    failure: Failure | None = None  # of the rank that the others wait for
+
+
+class Silence:
+    def __init__(self, view: JobView, profile: Profile, stall_timeout: float | None) -> None:
+        self._view, self._profile, self._stall = view, profile, stall_timeout or math.inf
+        self._silence = math.inf if profile["watch.deadlock"] == "off" else profile["watch.silence"]
+        self._limit = min(self._silence, self._stall)
+        self._pause = min(max(self._limit / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self._next_glance = time.monotonic() + min(self._pause, 1)
+        self._remote_pause = 1.0
+        self._counters: dict[tuple[str, int], str] = {}
+        self._has_warned = self._has_resumed = self._has_said_blind = False
+        self.remote_ranks: list[RankView] = []  # as last seen, where this node has none
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self._moved = self._next_look = time.monotonic()
+        self._back_off = self._limit / 2
+        self._first_look: Look | None = None
+        self._has_resumed, self._has_warned = self._has_resumed or self._has_warned, False
+
+    def paused_for(self, seconds: float) -> None:
+        if seconds > _LOST_SECONDS:
+            self._start_again()
+
+    def has_resumed(self) -> bool:
+        """True once, when a job that was warned of has moved again."""
+        answer, self._has_resumed = self._has_resumed, False
+        return answer
+
+    def step(self) -> Verdict | None:
+        if self._limit == math.inf or time.monotonic() < self._next_glance:
+            return None
+        local = self._view.glance()
+        counters = {(each.host, each.pid): each.traffic for each in local or self._glance_elsewhere()}
+        self._next_glance = time.monotonic() + (self._pause if local else self._remote_pause)
+        if not counters or counters != self._counters:
+            self._counters = counters
+            self._start_again()
+            return None
+        quiet = time.monotonic() - self._moved
+        is_due = quiet >= self._limit / (2 if self._stall == math.inf else 4) and time.monotonic() >= self._next_look
+        ranks = local or self.remote_ranks
+        if not is_due or (self._stall == math.inf and not any(each.bond is Bond.JOINED for each in ranks)):
+            return None
+        if not stacks.may_all_wait([each.pid for each in local]):
+            self._first_look = None
+            return None
+        return self._judge(self._view.look([each.launch for each in ranks]), quiet)
+
+    def _glance_elsewhere(self) -> list[RankView]:
+        """Without a rank on this node, even a glance is a question. So they come ever less often."""
+        if not self._view.has_other_nodes:
+            self._remote_pause = min(self._pause, 1)
+            return []
+        self.remote_ranks = self._view.glance_elsewhere()
+        is_dear = self._view.asks_scheduler and self._stall == math.inf
+        self._remote_pause = min(2 * self._remote_pause, _LONGEST_BACK_OFF * self._limit if is_dear else self._pause)
+        return self.remote_ranks
+
+    def _judge(self, look: Look, quiet: float) -> Verdict | None:
+        first = self._first_look or look
+        waiting = running.deadlocked(first, look)
+        is_idle = self._stall < math.inf and running.stays_idle(first, look)
+        if not (waiting or is_idle):
+            self._first_look = None
+            self._back_off = min(2 * self._back_off, _LONGEST_BACK_OFF * self._limit)
+            is_rationed = self._view.questions > _FREE_QUESTIONS and self._stall == math.inf
+            pause = _RATIONED_SECONDS if is_rationed else min(self._back_off, self._stall / 2)
+            self._next_look = time.monotonic() + pause
+            return self._if_blind(look) if quiet >= self._silence else None
+        self._first_look = first
+        # A deadlock is proved by half of the time. The other half is this node's silence.
+        stood = look.time - first.time
+        deadlocked = min(quiet, 2 * stood) if waiting else 0
+        is_open_ended = any(running.is_open_ended(look, launch) for launch in look.launches)
+        if not is_open_ended and waiting == list(look.launches) and deadlocked >= self._stall:
+            return self._deadlock(look, waiting[0], deadlocked, TIME_LIMIT)
+        if not is_open_ended and is_idle and stood >= self._stall:
+            return Verdict(running.stalled(look, self._stall), TIME_LIMIT, list(look.launches))
+        if deadlocked >= self._silence and not self._has_warned:
+            self._has_warned = True
+            ends = self._profile["watch.deadlock"] == "end" and not running.may_go_on(look, waiting[0])
+            return self._deadlock(look, waiting[0], deadlocked, TIME_LIMIT if ends else None)
+        # Look again when the next verdict could be due.
+        waits = [self._stall - stood] if is_idle else []
+        for limit in (self._stall, math.inf if self._has_warned else self._silence) if waiting else ():
+            waits.append(max(limit - quiet, limit / 2 - stood))
+        is_settled = is_open_ended and (self._has_warned or self._silence == math.inf)
+        self._next_look = time.monotonic() + (math.inf if is_settled else max(min(waits), 0))
+        return None
+
+    def _if_blind(self, look: Look) -> Verdict | None:
+        if self._has_said_blind or not any(stacks.PTRACE_FORBIDDEN in each.remarks for each in look.answers):
+            return None
+        self._has_said_blind = True
+        found = launch_rules.own_trouble("tell whether this silent job works or is deadlocked", "")
+        return Verdict(found._replace(evidence=tuple(running.picture(look))), None, [])
+
+    def _deadlock(self, look: Look, launch: str, seconds: float, status: int | None) -> Verdict:
+        found, failure = running.halted(look, launch, seconds)
+        if failure and self._profile["watch.rank_failure"] == "end":
+            status = running.exit_status(failure)
+        is_old_news = failure and failure.is_announced
+        return Verdict(None if is_old_news else found, status, [launch], failure)

@@ -1,0 +1,47 @@
+"""Whether the ranks that really run have formed one job, of the expected size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mpilaunch.errors import REFUSED
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding, weigh
+from mpilaunch.model.request import Request
+from mpilaunch.model.watch import RankView
+from mpilaunch.rules import running
+from mpilaunch.supervise.watch.verdicts import Verdicts
+
+
+class StartCheck:
+    def __init__(self, request: Request, facts: Facts, verdicts: Verdicts) -> None:
+        self._request, self._facts, self._verdicts = request, facts, verdicts
+
+    def step(self, ranks: Sequence[RankView]) -> None:
+        for each in self._news(self._fault(ranks)):
+            is_error = each.severity is Severity.ERROR
+            launches = [rank.launch for rank in ranks]
+            self._verdicts.act(each, REFUSED if is_error else None, launches, before_job=not is_error)
+
+    def conclude(self, seen: Sequence[RankView]) -> None:
+        """A short job may end between two looks. --expect takes what was seen of it, and never passes on nothing."""
+        found, expect = self._fault(seen), self._request.expect
+        if expect and not found:
+            found = running.unseen(seen, self._facts, expect)
+        for each in self._news(found):
+            self._verdicts.say(each, before_job=each.severity is not Severity.ERROR)
+            if each.severity is Severity.ERROR:
+                self._verdicts.end_with = REFUSED
+
+    def _fault(self, ranks: Sequence[RankView]) -> Finding | None:
+        expect = self._request.expect
+        return running.singletons(ranks) or (running.wrong_size(ranks, expect) if expect else None)
+
+    def _news(self, found: Finding | None) -> list[Finding]:
+        """The finding with the severity that the user wants, unless it has been said."""
+        if not found or any(each.rule == found.rule for each in self._verdicts.findings):
+            return []
+        if self._request.expect:
+            found = found._replace(severity=Severity.ERROR)
+        return weigh([found], self._request.profile.table("rules"), strict=self._request.strict)

@@ -1,0 +1,157 @@
+"""The watch runs in a thread beside the one that passes signals on. If it fails, the job goes on without it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+
+from mpilaunch.cluster.view import JobView
+from mpilaunch.diagnose.tracker import Tracker
+from mpilaunch.errors import describe
+from mpilaunch.model.enums import Position
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.request import Request
+from mpilaunch.model.watch import Failure, Question, RankView
+from mpilaunch.rules import launch as launch_rules
+from mpilaunch.rules import running
+from mpilaunch.state.cache import Cache
+from mpilaunch.state.record import Record
+from mpilaunch.supervise.watch.failure import FailureCheck
+from mpilaunch.supervise.watch.role import Role
+from mpilaunch.supervise.watch.silence import Silence
+from mpilaunch.supervise.watch.start import StartCheck
+from mpilaunch.supervise.watch.verdicts import Verdicts
+from mpilaunch.system import commands, linux
+
+_STOP_SECONDS = 1
+_SHORT_JOB_SECONDS = 1  # a rank that ends sooner does not pay for a search of the node
+_RECORDING_SECONDS = 0.25  # for a rank with a cause of its own to be recorded
+
+
+class Watch:
+    def __init__(self, request: Request, facts: Facts, plan: Plan, record: Record, root: int) -> None:
+        """The root is the process that the job's others descend from."""
+        self._facts, self._record = facts, record
+        question = Question((facts.global_job, facts.job), allocation=facts.allocation.id)
+        self._tracker = Tracker(root, question, Cache(plan.state_dir))
+        self._view = JobView(self._tracker, question, facts, plan.environ)
+        self._role = Role(request, facts, plan, self._tracker)
+        self._verdicts = Verdicts(request, facts, plan, self._view, self._role)
+        self._start = StartCheck(request, facts, self._verdicts)
+        self._failure = FailureCheck(request, facts, self._tracker, self._view, self._role, self._verdicts)
+        self._silence = Silence(self._view, request.profile, request.stall_timeout)
+        self._lock = threading.Lock()
+        self._woken, self._wake = os.pipe()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._began = time.monotonic()
+        self._seen_elsewhere: dict[str, RankView] = {}  # one rank of each launch
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._verdicts.findings
+
+    @property
+    def orders_end(self) -> bool:
+        return self._verdicts.end_with is not None
+
+    @property
+    def judges_stalls(self) -> bool:
+        """Whether --stall-timeout is seen to by a watch of ranks, here or on another node."""
+        facts = self._facts
+        is_elsewhere = facts.command.is_remote or facts.spans_nodes or self._view.has_other_nodes
+        return is_elsewhere or (facts.is_rank and (facts.size or 0) > 1) or self._view.has_ranks
+
+    def start(self) -> None:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
+        with suppress(RuntimeError):  # a limit on processes
+            self._thread.start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def stop(self) -> None:
+        """Also end the helpers that it has started, which would pass for the job's own processes."""
+        self._verdicts.is_too_late = True
+        os.write(self._wake, b"!")
+        while self._thread.is_alive() and commands.end_all():
+            self._thread.join(0.05)
+        if self._thread.is_alive():
+            self._thread.join(_STOP_SECONDS)
+
+    def picture(self) -> list[str]:
+        """Where every rank is now, for a time limit. Empty for a job without ranks."""
+        with self._lock:
+            self._tracker.step()
+            self._view.update()
+        look = self._view.look([each.launch for each in self._tracker.ranks])
+        sentences = [running.sentence(ranks) for ranks in look.launches.values()]
+        return [*sentences, *running.picture(look)] if sentences or look.unknown_hosts else []
+
+    def conclude(self, status: int, reaped: dict[int, int], *, was_interrupted: bool) -> tuple[int, Failure | None]:
+        """Once the job has ended and the watch has stopped: the status to exit with, and the first failure."""
+        with self._lock:
+            self._tracker.step(reaped)
+        if self._role.leads and not self.orders_end:
+            self._start.conclude([*self._tracker.seen.values(), *self._seen_elsewhere.values()])
+        ordered = self._verdicts.end_with
+        if self._facts.is_rank:
+            return (ordered, None) if ordered else self._failure.conclude_rank(status, was_interrupted=was_interrupted)
+        status = ordered or status
+        if not status or self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
+            return status, None
+        return self._failure.conclude(status)
+
+    def conclude_for_execed_rank(self, status: int | None) -> None:
+        """Unlike a parent, the daemon survives the KILL with which a launcher ends the other ranks."""
+        code = 0 if status is None else os.waitstatus_to_exitcode(status)
+        self._tracker.step({} if status is None else {self._tracker.root: status})
+        info = self._facts.rank.info
+        if code == -signal.SIGKILL:
+            time.sleep(_RECORDING_SECONDS)
+        # On several nodes, nothing here tells a killed rank from one that was ended after it.
+        self.conclude(code, {}, was_interrupted=code == -signal.SIGKILL and info.local_size != info.size)
+
+    @property
+    def _is_over(self) -> bool:
+        return self._verdicts.is_too_late or self.orders_end
+
+    def _run(self) -> None:
+        try:
+            while not self._is_over:
+                with self._lock:
+                    self._tracker.whole_node |= self._needs_whole_node()
+                    self._tracker.step()
+                    self._view.update()
+                self._judge()
+                before = time.monotonic()
+                self._tracker.wait(self._woken)
+                self._silence.paused_for(time.monotonic() - before)
+        except Exception as error:
+            if not self._verdicts.is_too_late:
+                self._verdicts.say(launch_rules.own_trouble("go on watching the job", describe(error)))
+
+    def _needs_whole_node(self) -> bool:
+        """A rank's siblings, a detached daemon's ranks and a scheduler's tasks are not below us."""
+        if self._facts.is_rank:
+            return self._role.leads and time.monotonic() - self._began > _SHORT_JOB_SECONDS
+        is_detached = self._facts.position is Position.DAEMON and self._tracker.root != os.getpid()
+        return is_detached or (self._role.leads and self._view.has_remote_launcher)
+
+    def _judge(self) -> None:
+        if self._role.leads:
+            self._start.step(self._tracker.ranks)
+        self._failure.step()
+        if not self._role.leads or self._is_over:
+            return
+        verdict = self._silence.step()
+        self._seen_elsewhere |= {each.launch: each for each in self._silence.remote_ranks}
+        self._start.step(self._silence.remote_ranks)
+        if verdict:
+            self._record.note("verdict", waits=bool(verdict.launches), time=time.time())
+            is_news = not verdict.failure or self._tracker.claim(verdict.failure)
+            self._verdicts.act(verdict.finding if is_news else None, verdict.status, verdict.launches)
+        elif self._silence.has_resumed():
+            self._record.note("verdict", waits=False, time=time.time())

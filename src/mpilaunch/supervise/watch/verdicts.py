@@ -1,0 +1,54 @@
+"""Acting on what the watch has found: saying it, and ending the job."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mpilaunch.cluster.view import JobView
+from mpilaunch.model.enums import Position, Severity
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding, weigh
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.request import Request
+from mpilaunch.output import messages
+from mpilaunch.rules import launch as launch_rules
+from mpilaunch.supervise.watch.role import Role
+
+
+class Verdicts:
+    def __init__(self, request: Request, facts: Facts, plan: Plan, view: JobView, role: Role) -> None:
+        self._request, self._facts, self._plan, self._view, self._role = request, facts, plan, view, role
+        self.findings: list[Finding] = []
+        self.end_with: int | None = None  # an order to the parent: end the job, and exit with this status
+        self.is_too_late = False  # the job has ended by itself
+
+    def act(
+        self, found: Finding | None, status: int | None, launches: Sequence[str], *, before_job: bool = False
+    ) -> None:
+        """With a status, end the job."""
+        if self.is_too_late:
+            return
+        if found:
+            is_off = self._request.profile.table("rules").get(found.rule) == "off"
+            if is_off and found.rule != "stalled":
+                return
+            self.say(found if status is None else found._replace(severity=Severity.ERROR), before_job=before_job)
+        if status is None:
+            return
+        grace = self._request.profile["cleanup.grace"]
+        if self._facts.position in (Position.RANK, Position.DAEMON):
+            self._view.end(launches, status, grace)
+            return
+        self.end_with = status
+        if self._role.is_one_of_several:
+            self._view.end_elsewhere(launches, status, grace)
+
+    def say(self, found: Finding, *, before_job: bool = False) -> None:
+        """A finding that may also have been made before the job is printed only once."""
+        levels = {} if found.severity is Severity.ERROR else self._request.profile.table("rules")
+        weighed = weigh(launch_rules.located([found], self._facts), levels)
+        self.findings += weighed
+        with self._view.stderr_for_findings():
+            messages.findings(
+                weighed, self._facts, self._plan.state_dir, self._request.verbosity, afterwards=not before_job
+            )

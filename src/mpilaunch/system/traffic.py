@@ -1,0 +1,61 @@
+"""Counters of network traffic. Nothing here sends any."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from collections.abc import Iterator
+
+from mpilaunch.system import files, linux
+
+_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
+_ESTABLISHED, _TCP_INFO = 1 << 1, 2
+_HEADER, _MESSAGE = struct.Struct("IHHII"), struct.Struct("68xI")  # the second ends in the socket's inode
+_BYTE_COUNTS = struct.Struct("120xQQ")  # of struct tcp_info: acknowledged, and received
+_RDMA = "/sys/class/infiniband"
+
+
+def tcp_bytes() -> dict[int, int]:
+    """By inode, the bytes that each connection has carried. Raises OSError if the kernel will not tell."""
+    found = {}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for body in _connections(family):
+            at = _MESSAGE.size
+            while at < len(body):
+                length, kind = struct.unpack_from("HH", body, at)
+                if kind == _TCP_INFO:
+                    found[_MESSAGE.unpack_from(body)[0]] = sum(_BYTE_COUNTS.unpack_from(body, at + 4))
+                at += _aligned(length)
+    return found
+
+
+def _aligned(length: int) -> int:
+    return max(4, (length + 3) & ~3)
+
+
+def _connections(family: int) -> Iterator[bytes]:
+    """The kernel's sock_diag interface, which is what `ss -i` reads. /proc has no such counters."""
+    request = struct.pack("BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_TCP_INFO - 1), _ESTABLISHED)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel:
+        kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
+        while True:
+            reply, at = kernel.recv(2**16), 0
+            while at < len(reply):
+                length, kind, *_ = _HEADER.unpack_from(reply, at)
+                if kind == 2 and family == socket.AF_INET:  # an error; for IPv6 it only means that there is none
+                    raise OSError("sock_diag is not available")
+                if kind != _BY_FAMILY:
+                    return
+                yield reply[at + _HEADER.size : at + length]
+                at += _aligned(length)
+
+
+def rdma_counters() -> list[bytes]:
+    """Of all ports of this node, so other jobs' traffic counts too."""
+    ports = [
+        f"{_RDMA}/{card}/ports/{port}"
+        for card in files.entries(_RDMA)
+        for port in files.entries(f"{_RDMA}/{card}/ports")
+    ]
+    names = ("counters/port_xmit_data", "counters/port_rcv_data", "hw_counters/tx_bytes", "hw_counters/rx_bytes")
+    return [value for port in sorted(ports) for name in names if (value := linux.read(f"{port}/{name}"))]

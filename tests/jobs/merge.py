@@ -1,0 +1,34 @@
+"""Invented answers of 100,000 ranks on 1,000 nodes, from their lines of output to a printed verdict.
+
+Prints the seconds that one question takes to merge, and the number of lines of the finding.
+"""
+
+import time
+
+from mpilaunch.cluster import ask
+from mpilaunch.model.watch import Activity, Answer, Bond, Frame, RankView
+from mpilaunch.rules import running
+
+NODES, PER_NODE = 1000, 100
+SIZE = NODES * PER_NODE
+TRUNK = tuple(Frame(f"layer{depth}", "/home/someone/project/model.py", 10 * depth) for depth in range(1, 11))
+
+
+def view(rank):
+    call = "Recv" if rank == SIZE - 1 else "Barrier"
+    frames = (*TRUNK, Frame(f"MPI_{call}"))
+    known = RankView("launch", rank, SIZE, f"n{rank // PER_NODE}", 1000 + rank, "srun", "MPICH", Bond.JOINED)
+    return known._replace(activity=Activity.WAITING, call=call, where="model.py:100", frames=frames, traffic=f"{rank}")
+
+
+def answer(node):
+    return Answer(f"n{node}", tuple(map(view, range(node * PER_NODE, (node + 1) * PER_NODE))))
+
+
+output = "\n".join(line for node in range(NODES) for line in ask.answer_lines(answer(node)))
+earlier = running.Look(0, ask.parse(output))
+began = time.monotonic()
+look = running.Look(30, ask.parse(output))
+assert running.stays_waiting(earlier, look, "launch")
+lines = running.halted(look, "launch", 60)[0].lines()
+print(time.monotonic() - began, len(lines))

@@ -1,0 +1,127 @@
+"""The first failure as a user meets it: with the default profile, in reports, and beyond two Python ranks."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from cluster import Cluster
+from harness import Job, alive, run, shell, until, write
+from system.test_terminal import Terminal
+
+pytestmark = pytest.mark.slow
+WRAP = "mpilaunch --report report.json"
+FOUR = "mpirun --oversubscribe -n 4"
+TORCHRUN = "torchrun --standalone --nproc-per-node"
+START = """\
+import os, sys, time
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+world.Barrier()
+time.sleep(1)
+"""
+CRASH = """
+#include <mpi.h>
+#include <unistd.h>
+int main(void) {
+    int rank;
+    MPI_Init(0, 0);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    sleep(2);
+    if (rank == 2) *(volatile int *)0 = 1;
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+"""
+LOADER = """\
+import os, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+def crash(batch):
+    os.kill(os.getpid(), 9)
+if dist.get_rank() == 1:
+    list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=crash))
+dist.barrier()
+"""
+
+
+def said(job):
+    return re.findall(r"mpilaunch: \w+: (.*) \[rank-failed\]", job.err)
+
+
+def report():
+    return json.loads(Path("report.json").read_text())
+
+
+def blames(job, rank, cause):
+    assert len(said(job)) == 1 and re.match(f"rank {rank} on \\w+ \\w+ first: .*{cause}", said(job)[0]), job
+    assert report()["first_failure"]["rank"] == rank
+
+
+@pytest.mark.parametrize("launch", ["mpilaunch srun --mpi=pmi2 -N2", "srun --mpi=pmi2 -N2 mpilaunch"])
+def test_by_default_a_killed_rank_is_named_and_the_job_left_alone(freezer, launch):
+    cluster = Cluster(freezer).start_slurm()
+    job = cluster.on("n1", f"{launch} python $JOBS/faults.py SIGKILL", "alice", "mpich")
+    until(lambda: said(job), job)
+    waiting = [each for each in cluster.processes("n1") if each.info["cmdline"][:1] == ["python"]]
+    assert job.status is None and len(waiting) == 1 and alive(waiting[0].pid), job
+    run("scancel 1").succeeds()
+    assert len(said(job.wait())) == 1 and "rank 1 on n2 died first: SIGKILL" in said(job)[0], job
+
+
+def test_a_report_from_inside_has_the_failed_ranks_status(freezer):
+    write("job.py", START + "sys.exit(3 * world.rank)")
+    job = Cluster(freezer).start_slurm().on("n1", f"srun --mpi=pmi2 -N2 {WRAP} python job.py", "alice", "mpich").wait()
+    first = report()["first_failure"]
+    assert (job.status, report()["status"]) == (3, 3), job
+    assert (first["rank"], first["host"], first["status"], first["where"]) == (1, "n2", 3, "job.py:6")
+
+
+def test_a_killed_loader_worker_is_put_down_to_its_rank_and_not_to_those_that_lost_it():
+    write("job.py", LOADER)
+    blames(run(f"{WRAP} {TORCHRUN} 2 job.py", "torch"), 1, "RuntimeError: DataLoader worker")
+
+
+def test_the_oom_killer_is_named(memory_cgroup):
+    write("job.py", START + "if world.rank: b'x' * 2**30\nworld.Barrier()")
+    job = shell(f"echo $$ >{memory_cgroup}/cgroup.procs; {WRAP} mpirun -n 2 python job.py").wait()
+    blames(job, 1, "for want of memory")
+
+
+@pytest.mark.parametrize(("stack", "launcher"), [("ompi4", FOUR), ("mpich", "mpiexec -n 4")])
+def test_one_of_four_ranks_is_blamed(stack, launcher):
+    blames(run(f"{WRAP} {launcher} python $JOBS/faults.py SIGKILL", stack), 3, "SIGKILL")
+
+
+def test_a_c_rank_that_crashes():
+    write("crash.c", CRASH)
+    run("mpicc.openmpi crash.c -o crash").succeeds()
+    blames(run(f"{WRAP} {FOUR} ./crash"), 2, "SIGSEGV")
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause", "status"),
+    [("sys.exit(-1)", r"sys.exit\(-1\)", 255), ("sys.excepthook = print; 1 / 0", "ZeroDivisionError", 1)],
+    ids=["negative-status", "own-hook"],
+)
+def test_a_rank_that_waits_in_finalize_is_ended_with_its_status(ending, cause, status):
+    write("job.py", START + f"if world.rank: {ending}\nworld.Barrier()")
+    job = run(f"{WRAP} --set watch.rank_failure=end mpirun -n 2 python job.py")
+    blames(job, 1, f"{cause}.* at job.py:6")
+    assert job.status == status, job
+
+
+def test_it_needs_no_log_file():
+    line = "mpilaunch mpiexec -n 2 python $JOBS/faults.py SIGSEGV"
+    expected = "rank 1 on head died first: SIGSEGV at faults.py:"
+    assert expected in shell(f"{line} 2>&1 | cat", "mpich").wait().out
+    Terminal("mpich").type(f"{line}\n").expect(expected)
+
+
+def test_it_can_be_turned_off():
+    job = run("mpilaunch --set watch.rank_failure=off mpiexec -n 2 python $JOBS/faults.py SIGSEGV", "mpich")
+    assert job.status and "rank-failed" not in job.err, job
+
+
+def test_a_job_that_succeeds_has_no_first_failure():
+    Job(f"{WRAP} mpirun -n 2 python $JOBS/faults.py none").quietly_succeeds()
+    assert report()["first_failure"] is None

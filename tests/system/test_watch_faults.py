@@ -1,0 +1,74 @@
+"""Every fault under every launcher, on one node and on two, must be put down to the right rank and host."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from cluster import NODES, Cluster
+from harness import Job, run, until, write
+from sandbox import JOBS, STACKS
+
+pytestmark = pytest.mark.slow
+WRAP = f"{STACKS}/bin/mpilaunch --set watch.deadlock=end --set watch.rank_failure=end --report report.json"
+FAULTS = ("deadlock", "raise", "exit", "SIGSEGV", "SIGKILL")
+CAUSES = {"raise": "ValueError: bad", "exit": "sys.exit('no such data set')"}
+TORCHRUN = "torchrun --rdzv-backend c10d --rdzv-endpoint n1:29400"
+# Each launch is typed on n1. With two nodes, rank 1 runs on n2.
+LAUNCHES = {
+    "ompi4-1": ("ompi4", "{wrap} mpirun --bind-to none -n 2"),
+    "ompi4-2": ("ompi4", "{wrap} mpirun --bind-to none -H n1,n2"),
+    "ompi5-1": ("ompi5", "{wrap} mpirun --bind-to none -n 2"),
+    "ompi5-2": ("ompi5", "{wrap} mpirun --bind-to none -H n1,n2"),
+    "hydra-1": ("mpich", "{wrap} mpiexec -n 2"),
+    "hydra-2": ("mpich", "{wrap} mpiexec -hosts n1,n2 -n 2"),
+    "srun-1": ("mpich", "{wrap} srun --mpi=pmi2 -w n1 -N1 -n2"),
+    "srun-2": ("mpich", "{wrap} srun --mpi=pmi2 -N2 -n2"),
+    "torchrun-1": ("torch", "{wrap} torchrun --standalone --nproc-per-node 2 --no-python"),
+    "torchrun-2": ("torch", f"{{wrap}} srun -N2 -n2 {TORCHRUN} --nnodes 2 --no-python"),
+    "inside-ompi4-2": ("ompi4", "mpirun --bind-to none -H n1,n2 {wrap}"),
+    "inside-hydra-2": ("mpich", "mpiexec -hosts n1,n2 -n 2 {wrap}"),
+    "inside-srun-2": ("mpich", "srun --mpi=pmi2 -N2 -n2 {wrap}"),
+}
+
+
+def line_of(remark):
+    lines = (JOBS / "faults.py").read_text().splitlines()
+    return [f"faults.py:{number}" for number, line in enumerate(lines, 1) if line.endswith(f"# {remark}")]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_a_fault_is_put_down_to_its_rank_and_host(freezer, name, fault):
+    stack, launch = LAUNCHES[name]
+    cluster = Cluster(freezer)
+    cluster.start_slurm() if "srun" in launch else cluster.start_sshd()
+    program = f"{STACKS}/{stack}/bin/python $JOBS/faults.py {fault} {'torch' if stack == 'torch' else ''}"
+    wrap = f"{WRAP} --set watch.silence=2s" if fault == "deadlock" else WRAP
+    job = cluster.on("n1", f"{launch.format(wrap=wrap)} {program}", "alice", stack).wait()
+    host = "n2" if name.endswith("2") else "n1"
+    said = re.findall(r"mpilaunch: \w+: .*\[(?:deadlock|rank-failed)\]", job.err)
+    assert job.status and len(said) == 1, job
+    if fault == "deadlock":
+        assert re.search(r"rank 1 is in [Rr]ecv \((.+?)\)", said[0])[1] in line_of("waits: deadlock"), job
+        assert re.search(r"rank 0 is in [Bb]arrier \((.+?)\)", said[0])[1] in line_of("the others wait"), job
+        assert f"rank 1 on {host}\n" in job.err, job
+    else:
+        assert re.search(f"rank 1 on {host} (died|failed) first: ", said[0]), job
+        assert CAUSES.get(fault, fault) in said[0] and "\x1b" not in said[0], job
+        assert all(f"at {place}" in said[0] for place in line_of(f"fails: {fault}")), job
+        report = Path("report.json")
+        first = until(lambda: json.loads(report.read_text() or "{}").get("first_failure"), report.read_text)
+        assert (first["rank"], first["host"]) == (1, host) and json.loads(report.read_text())["status"], first
+    until(lambda: not any(map(cluster.processes, NODES)), cluster.leftovers)
+
+
+@pytest.mark.parametrize(("size", "remark"), [("2000", "give its dumps to torchfrtrace"), ("0", "switches it off")])
+def test_the_stacks_of_an_nccl_job_point_to_the_flight_recorder(size, remark):
+    # An invented rank: it only has the name of PyTorch's NCCL watchdog.
+    rename = "threading.Thread(target=lambda: (Path('/proc/thread-self/comm').write_text('pt_nccl_watchdg'), wait()))"
+    program = "import threading, signal; from pathlib import Path; wait = lambda: (print('up'), signal.pause())"
+    write("rank.py", f"{program}\n{rename}.start()\n")
+    job = Job("mpilaunch mpirun -n 2 python -u rank.py", env={"TORCH_FR_BUFFER_SIZE": size}).says("up", 2)
+    assert remark in run("mpilaunch ps --stacks").succeeds().out, job

@@ -1,0 +1,177 @@
+"""Working jobs that look like deadlocks. The watch is as eager as it can be set, and must leave them alone."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from cluster import Cluster
+from harness import Job, add_interface, run, shell, until, write
+from sandbox import STACKS
+
+pytestmark = pytest.mark.slow
+WRAP = "mpilaunch --set watch.silence=1s --set watch.deadlock=end --set watch.rank_failure=end"
+STALL = "--stall-timeout 2s"
+HEALTHY = "python $JOBS/healthy.py"
+MPIRUN = {"ompi4": "mpirun --oversubscribe", "ompi5": "mpirun --oversubscribe", "mpich": "mpiexec"}
+LAMMPS = """\
+lattice fcc 0.8442
+region box block 0 8 0 8 0 8
+create_box 1 box
+create_atoms 1 box
+mass 1 1.0
+velocity all create 1.44 1
+pair_style lj/cut 2.5
+pair_coeff 1 1 1.0 1.0
+fix 1 all nve
+timer timeout 0:00:04 every 10
+run 100000000
+"""
+
+
+def is_left_alone(job):
+    assert "mpilaunch:" not in job.succeeds().err, job
+
+
+@pytest.mark.parametrize(
+    ("stack", "work", "options"),
+    [
+        ("ompi5", "numpy", STALL),
+        ("mpich", "checkpoint", STALL),
+        ("ompi4", "slow_ping_pong", STALL),
+        ("mpich", "child", STALL),
+        ("ompi4", "command", ""),
+        ("mpich", "spawned", ""),
+        ("ompi5", "large_reduction", STALL),
+        ("mpich", "one_sided", STALL),
+        ("ompi4", "mpi_io", STALL),
+        ("ompi5", "sparse_window", ""),
+    ],
+)
+def test_ranks_may_wait_while_something_goes_on(stack, work, options):
+    add_interface()
+    is_left_alone(Job(f"{WRAP} {options} {MPIRUN[stack]} -n 2 {HEALTHY} {work}", stack, "alice"))
+
+
+def test_spawned_workers_may_wait_for_their_manager():
+    add_interface()
+    is_left_alone(Job(f"{WRAP} {MPIRUN['ompi4']} -n 1 {HEALTHY} manager", user="alice"))
+
+
+def test_a_thread_that_will_wake_up_is_at_most_warned_of():
+    Job(f"{WRAP} mpiexec -n 2 {HEALTHY} sleeping_thread", "mpich", "alice").succeeds()
+
+
+@pytest.mark.parametrize(
+    ("stack", "line"),
+    [
+        ("ompi4", f"{WRAP} {STALL} mpirun -H n1,n2 {HEALTHY} python"),
+        ("ompi4", f"{WRAP} mpirun -H n1:2,n2 -n 2 {HEALTHY} spawned n2"),
+        ("mpich", f"srun --mpi=pmi2 -N2 -n2 {WRAP} {STALL} {HEALTHY} thread"),
+    ],
+    ids=["ssh", "spawned", "srun"],
+)
+def test_the_busy_rank_may_be_on_another_node(freezer, stack, line):
+    cluster = Cluster(freezer)
+    cluster.start_slurm() if "srun" in line else cluster.start_sshd()
+    is_left_alone(cluster.on("n1", line.replace("python $", f"{STACKS}/{stack}/bin/python $"), "alice", stack))
+
+
+def test_a_torch_rank_may_wait_while_another_evaluates():
+    line = f"torchrun --standalone --nproc-per-node 2 --no-python {WRAP} {STALL} python $JOBS/evaluate.py"
+    is_left_alone(Job(line, "torch", "alice"))
+
+
+def test_torchrun_may_restart_its_ranks():
+    line = f"{WRAP} torchrun --standalone --nproc-per-node 2 --max-restarts 1 $JOBS/evaluate.py restart"
+    job = Job(line, "torch", "alice").succeeds()
+    assert job.out.count("finished") == 2 and "[deadlock]" not in job.err, job
+
+
+@pytest.mark.parametrize("call", ["epoll_wait", "mixed", "getrandom"])
+def test_no_system_call_is_cut_short(call):
+    run("mpicc.openmpi -g -o undisturbed $JOBS/undisturbed.c").succeeds()
+    job = Job(f"{WRAP} mpirun -n 2 ./undisturbed {call}", user="alice").says("ready", 2)
+    for _ in range(3):
+        assert "rank 1 is" in run("mpilaunch ps --stacks", user="alice").succeeds().out, job
+    Path("done").touch()
+    is_left_alone(job)
+
+
+def start_ping_pong(script="exec {}"):
+    """It goes on until the file "done" appears."""
+    code = """\
+import os
+from mpi4py import MPI
+os.write(1, f"ready {MPI.COMM_WORLD.rank} {os.getpid()}\\n".encode())
+while not MPI.COMM_WORLD.allreduce(os.path.exists("done")):
+    pass
+"""
+    job = shell(script.format(f"{WRAP} {STALL} mpirun -n 2 python {write('loop.py', code)}"), user="alice")
+    return job, job.ranks(2)
+
+
+@pytest.mark.parametrize("whom", ["one rank", "all"])
+def test_a_job_may_be_stopped(whom):
+    job, ranks = start_ping_pong()
+    tree = [job.pid, *(each.pid for each in psutil.Process(job.pid).children(recursive=True))]
+    stopped = ranks[1:] if whom == "one rank" else tree
+    for pid in stopped:
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(4)
+    assert "stopped" in run("mpilaunch ps --stacks", user="alice").succeeds().out
+    assert psutil.Process(ranks[1]).status() == psutil.STATUS_STOPPED
+    for pid in stopped:
+        os.kill(pid, signal.SIGCONT)
+    Path("done").touch()
+    is_left_alone(job)
+
+
+def test_a_job_may_be_stopped_with_ctrl_z():
+    job, ranks = start_ping_pong("set -m; {} & set +m; until [ -e done ]; do sleep 0.1; done; wait -f $!")
+    group = os.getpgid(psutil.Process(ranks[0]).ppid())
+    os.killpg(group, signal.SIGTSTP)
+    until(lambda: psutil.Process(ranks[0]).status() == psutil.STATUS_STOPPED, job)
+    time.sleep(4)
+    os.killpg(group, signal.SIGCONT)
+    Path("done").touch()
+    is_left_alone(job)
+
+
+def test_a_debugger_may_hold_a_rank():
+    job, ranks = start_ping_pong()
+    debugger = until(
+        lambda: "ptrace:" not in (gdb := run(f"gdb -batch -readnever -p {ranks[1]} -ex 'shell sleep 4'")).err and gdb
+    )
+    assert "detached" in debugger.out, debugger
+    Path("done").touch()
+    is_left_alone(job)
+
+
+def test_a_server_that_waits_for_a_client_is_at_most_warned():
+    add_interface()
+    job = Job(f"{WRAP} {STALL} mpirun -n 2 {HEALTHY} server", user="alice")
+    until(lambda: "[deadlock]" in job.err, job)
+    time.sleep(3)
+    assert job.status is None and job.err.count("mpilaunch: warning") == 1, job
+
+
+def test_a_task_farm_goes_on_after_one_task_has_failed(freezer):
+    cluster = Cluster(freezer).start_slurm()
+    write("task", '#!/bin/sh\nsleep 1\n[ "$SLURM_PROCID" = 1 ] && exit 3\nsleep 4\necho finished\n')
+    job = cluster.on("n1", f"{WRAP} srun -N2 -n3 ./task", "alice").wait()
+    assert (job.status, job.out.count("finished")) == (3, 2), job
+
+
+def test_a_script_may_work_while_its_ranks_wait_for_it():
+    write("wait.py", "from mpi4py import MPI\nimport sys\nMPI.COMM_WORLD.rank or sys.stdin.read()\n")
+    work = "import time\nend = time.time() + 6\nwhile time.time() < end: pass\n"
+    write("run.sh", f"#!/bin/sh\npython {write('work.py', work)} | mpirun -n 2 python wait.py\n")
+    is_left_alone(shell(f"{WRAP} {STALL} ./run.sh", user="alice"))
+
+
+def test_lammps():
+    is_left_alone(Job(f"{WRAP} {STALL} mpirun -n 2 lmp -screen none -in {write('in.melt', LAMMPS)}", user="alice"))
