@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 
 from mpilaunch import __version__, units
-from mpilaunch.cli import forwarded, options, question
+from mpilaunch.cli import forwarded, options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.launch import fallback, sequence
@@ -59,6 +59,8 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     if "--forwarded" in given and argv:
         return forwarded.main(given["--forwarded"][-1], argv, environ)
     if "--question" in given:
+        from mpilaunch.cli import question  # a launch does not pay for this import
+
         return question.main(given["--question"][-1])
     if "--help" in given or "--version" in given:
         print(USAGE if "--help" in given else f"mpilaunch {__version__}")

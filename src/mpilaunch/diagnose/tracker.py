@@ -18,6 +18,7 @@ from mpilaunch.state.cache import Cache
 from mpilaunch.system import cgroups, linux, processes
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_FORMED_PAUSE = 3.0  # once the ranks have joined, only their notes are polled; a death wakes us at once
 _LONGEST_RECHECK = 120
 _TURN_SECONDS = 2
 _YOUNG_SECONDS = 2  # a process this young may yet exec, and so get other variables
@@ -66,7 +67,9 @@ class Tracker:
         """Until it is time for the next step, a rank has ended, or that descriptor can be read."""
         with suppress(FileExistsError):
             self._ends.register(wake, select.EPOLLIN)
-        self._ends.poll(min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        has_formed = self._followed and all(each.bond is Bond.JOINED for each in self.ranks)
+        longest = _FORMED_PAUSE if has_formed else _LONGEST_PAUSE
+        self._ends.poll(min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), longest))
 
     def step(self, known_statuses: dict[int, int] | None = None) -> None:
         """A parent that has reaped a rank gives its wait status, which older kernels keep from anyone else."""

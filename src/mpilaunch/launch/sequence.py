@@ -24,7 +24,7 @@ from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages
 from mpilaunch.supervise import cleanup_daemon, execute, parent
 from mpilaunch.supervise.prepared import Prepared
-from mpilaunch.supervise.watch.thread import Watch
+from mpilaunch.supervise.watch.load import make_watch
 from mpilaunch.system import host, linux
 from mpilaunch.text import say
 
@@ -151,7 +151,7 @@ def _start(request: Request, judged: Judged, prepared: Prepared | None, signals:
         if prepared:
             # The daemon can watch only where it keeps the job's stderr.
             is_rank = needs_exec(request, facts)
-            watch = partial(Watch, request, facts, plan, prepared.record) if is_rank else None
+            watch = partial(make_watch, request, facts, plan, prepared.record) if is_rank else None
             hand_over(prepared, outlive_launcher=is_rank, watch=watch)
     except (Trouble, parent.NotStarted) as error:
         trouble = Trouble(_STAYING, error.__cause__ or error)

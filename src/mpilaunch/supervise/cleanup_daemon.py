@@ -11,6 +11,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Remover
@@ -19,11 +20,13 @@ from mpilaunch.model.enums import Position
 from mpilaunch.state.record import Unreadable
 from mpilaunch.supervise import forks
 from mpilaunch.supervise.prepared import Prepared
-from mpilaunch.supervise.watch.thread import Watch
 from mpilaunch.system import linux, mounts, processes
 from mpilaunch.system.processes import Process
 
-WatchMaker = Callable[[int], Watch]  # it is given the pid that the job's processes descend from
+if TYPE_CHECKING:
+    from mpilaunch.supervise.watch.thread import Watch
+
+WatchMaker = Callable[[int], "Watch"]  # it is given the pid that the job's processes descend from
 _POLL_SECONDS = 0.25  # only where there is no pidfd
 _USERS_POLL_MILLISECONDS = 1000
 _WATCHED = 32

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from mpilaunch import units
 from mpilaunch.diagnose import postmortem
@@ -30,10 +30,14 @@ from mpilaunch.supervise.prepared import Prepared
 from mpilaunch.supervise.signal_loop import INTERRUPTS, Supervisor
 from mpilaunch.supervise.stall import Stall
 from mpilaunch.supervise.teardown import JobProcesses
-from mpilaunch.supervise.watch.thread import Watch
+from mpilaunch.supervise.watch.load import make_watch
 from mpilaunch.system import deadline, linux, mounts, processes
 from mpilaunch.text import say
 
+if TYPE_CHECKING:
+    from mpilaunch.supervise.watch.thread import Watch
+
+_INSTANT_SECONDS = 0.01
 Result = TypeVar("Result")
 _STEP_SECONDS = 10
 
@@ -45,7 +49,12 @@ class NotStarted(Exception):
 def supervise(request: Request, facts: Facts, plan: Plan, prepared: Prepared, signals: execute.Signals) -> Outcome:
     began = time.monotonic()
     job, members, monitor = _start(request, facts, plan, prepared, signals)
-    watch = _guarded("watch the job", lambda: Watch(request, facts, plan, prepared.record, os.getpid()), request)
+    watch = None
+    job.wait(_INSTANT_SECONDS)
+    if job.status != 0 or request.expect:  # of a job that has succeeded at once, there is nothing to tell
+        watch = _guarded(
+            "watch the job", partial(make_watch, request, facts, plan, prepared.record, os.getpid()), request
+        )
     if watch:
         watch.start()
     limit = _wait(job, members, monitor, watch, request)
@@ -91,7 +100,7 @@ def _start(
 
     # A launcher's daemon may detach and leave us nothing to wait for. Then our own daemon watches its ranks.
     is_daemon = facts.position is Position.DAEMON
-    members = JobProcesses(prepared, partial(Watch, request, facts, plan, prepared.record) if is_daemon else None)
+    members = JobProcesses(prepared, partial(make_watch, request, facts, plan, prepared.record) if is_daemon else None)
     try:
         inherited = processes.descriptors("self")
         monitor = deadline.within(_STEP_SECONDS, lambda: ResourceMonitor(_watched_directories(facts, prepared)))

@@ -28,9 +28,9 @@ class Mapping(NamedTuple):
     path: str
 
 
-def mappings(pid: int) -> list[Mapping]:
+def mappings(pid: int, containing: str = "") -> list[Mapping]:
     found = []
-    for line in os.fsdecode(processes.maps(pid)).splitlines():
+    for line in (each for each in os.fsdecode(processes.maps(pid)).splitlines() if containing in each):
         span, permissions, offset, device, inode, *path = line.split(None, 5)
         start, end = (int(address, 16) for address in span.split("-"))
         found.append(Mapping(start, end, permissions, int(offset, 16), f"{device}/{inode}", "".join(path)))
@@ -54,7 +54,7 @@ def resident(pid: int, start: int, end: int) -> Iterator[tuple[int, bytes]]:
 def shared_checksum(pid: int, seen: set[tuple[str, int]], pages_each: int) -> int:
     """Of the first resident pages of each shared file that it can write. Pages that were seen before are skipped."""
     checksum = 0
-    for each in mappings(pid):
+    for each in mappings(pid, " rw-s "):
         # A device's registers must never be read.
         is_device = each.path.startswith(("/dev/", "anon_inode:", "/sys/")) and not each.path.startswith("/dev/shm/")
         if each.permissions != "rw-s" or (is_device and not each.path.startswith("/dev/zero")):

@@ -24,7 +24,7 @@ from mpilaunch.rules.running import Look
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 15
 _LONGEST_BACK_OFF = 10  # times the limit
 _FREE_QUESTIONS, _RATIONED_SECONDS = 200, 600  # each question is a step in the scheduler's books
-_LOST_SECONDS = 3  # we have been stopped or starved, and so may the job have been
+_LOST_SECONDS = 5  # we have been stopped or starved, and so may the job have been
 
 
 class Verdict(NamedTuple):
