@@ -96,7 +96,7 @@ def test_no_system_call_is_cut_short(call):
     run("mpicc.openmpi -g -o undisturbed $JOBS/undisturbed.c").succeeds()
     job = Job(f"{WRAP} mpirun -n 2 ./undisturbed {call}", user="alice").says("ready", 2)
     for _ in range(3):
-        assert "rank 1 is" in run("mpilaunch ps --stacks", user="alice").succeeds().out, job
+        assert "1 on head\n" in run("mpilaunch ps --stacks", user="alice").succeeds().out, job
     Path("done").touch()
     is_left_alone(job)
 
