@@ -11,13 +11,13 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
+from mpilaunch.diagnose.stacks import INSTALLED_FILES
 from mpilaunch.system import processes
 
 _NAME = "memfd:mpilaunch-notes"
 _BYTES = 2**16
 _NOTE = re.compile(r"^note (.*)\n", re.MULTILINE)
 _CRASH_LINE = re.compile(r'File "(.*)", line (\d+) in ')
-_INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<")
 
 
 class Note(NamedTuple):
@@ -48,5 +48,5 @@ def read(fd: int) -> Note | None:
 
 def _programs_own(frames: list[tuple[str, str]]) -> str:
     """The innermost line that is not a library's."""
-    own = [frame for frame in frames if not _INSTALLED.search(frame[0])] or frames
+    own = [frame for frame in frames if not INSTALLED_FILES.search(frame[0])] or frames
     return f"{os.path.basename(own[0][0])}:{own[0][1]}" if own else ""

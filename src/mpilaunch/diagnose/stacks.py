@@ -31,7 +31,7 @@ _MPI_LIBRARIES = re.compile(r"/(?:libmpi|libopen-pal|libopen-rte|mca_|libpmi|lib
 _SYSTEM_LIBRARIES = re.compile(r"/(?:libc[.-]|libpthread|libevent|ld-linux)[^/]*$|^\[vdso")
 _FRAMEWORK_FILES = re.compile(r"/torch/(?:distributed/(?!checkpoint/|elastic/)|nn/parallel/)")
 _FRAMEWORK_WAITS = re.compile(r"c10d.*(?:Work|Reducer).*(?:wait|finalize_backward)")
-_INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<")
+INSTALLED_FILES = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<")  # not the program's own
 _STARTS = ("_start", "__libc_start_main", "__libc_start_call_main")
 PTRACE_FORBIDDEN = "stacks cannot be read, since ptrace is forbidden (see kernel.yama.ptrace_scope, or seccomp)"
 
@@ -141,7 +141,7 @@ def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
         starts = [index for index, each in enumerate(own) if each[0] in _STARTS]
         frames = [Frame(name or "?", source or library, line) for name, source, line, library in own]
         frames = frames[starts[-1] + 1 :] if starts else frames
-    programs_own = [frame for frame in frames if frame.line and not _INSTALLED.search(frame.file)]
+    programs_own = [frame for frame in frames if frame.line and not INSTALLED_FILES.search(frame.file)]
     where = programs_own[-1].place if programs_own else ""
     if len(frames) > _FRAMES:
         frames = [*frames[: _FRAMES // 2], Frame("..."), *frames[-_FRAMES // 2 :]]

@@ -98,11 +98,6 @@ class Tracker:
             self._record(failure._replace(is_announced=True))
         return not was_announced
 
-    def close(self) -> None:
-        self._ends.close()
-        for each in self._followed.values():
-            each.close()
-
     def _discover(self) -> None:
         """New processes are looked for only if any has been started on the node."""
         state = (processes.last_pid(), self.whole_node)
