@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cluster import NODES, Cluster
-from harness import Job, run, until, write
+from harness import TWO, Job, run, until, worlds, write
 from sandbox import JOBS, STACKS
 
 pytestmark = pytest.mark.slow
@@ -72,3 +72,14 @@ def test_the_stacks_of_an_nccl_job_point_to_the_flight_recorder(size, remark):
     write("rank.py", f"{program}\n{rename}.start()\n")
     job = Job("mpilaunch mpirun -n 2 python -u rank.py", env={"TORCH_FR_BUFFER_SIZE": size}).says("up", 2)
     assert remark in run("mpilaunch ps --stacks").succeeds().out, job
+
+
+@pytest.mark.parametrize(("stack", "launcher"), [("ompi4", "mpirun --bind-to none"), ("mpich", "mpiexec")])
+def test_ending_a_job_from_inside_spares_the_same_users_other_job(stack, launcher):
+    start = f"{launcher} -n 2 {WRAP} --set watch.silence=2s python"
+    neighbour = Job(f"{start} $JOBS/hold.py go", stack, "alice")
+    neighbour.ranks(2)
+    ended = run(f"{start} $JOBS/faults.py deadlock", stack, "alice")
+    assert ended.status and "[deadlock]" in ended.err, ended
+    write("go", "exit")
+    assert worlds(neighbour.quietly_succeeds()) == TWO
