@@ -78,13 +78,15 @@ def test_a_further_rank_gets_what_it_would_have_planned_itself(freezer, name):
     assert shared[1:] == own[1:] and {"RANK=2", "999"} <= set(shared[1])
 
 
-def test_a_further_rank_opens_few_files():
+def test_a_further_rank_reads_little_of_the_install():
     job = start("ompi4", f"sh -c '{WAITING}'", before="strace -ff -e trace=%file -o calls")
     parents = [psutil.Process(pid).ppid() for pid in job.ranks(3)]
     let_go(0, 1, 2)
     job.quietly_succeeds()
     first, _, further = (Path(f"calls.{pid}").read_text() for pid in parents)
-    assert 0 < further.count("/mpilaunch/") < first.count("/mpilaunch/") / 5
+    assert 0 < further.count("/mpilaunch/") < first.count("/mpilaunch/") / 12
+    for lent in ("/signal_loop.", "/ctypes/"):
+        assert lent in first and lent not in further
 
 
 @pytest.mark.sample(3)
@@ -192,6 +194,7 @@ def test_a_stranger_on_the_seat_is_not_listened_to():
     job = Job(["./prte", "-c", script], user="alice", env=variables).says("\n")
     until(lambda: "@mpilaunch" not in Path("/proc/net/unix").read_text())
     orders = {"path": "/bin/echo", "argv": ["echo", "obeyed"], "environ": {}, "limits": [], "has_parent": False}
+    orders["code"] = {}
     stranger = f"""import marshal, socket
 seat = socket.socket(socket.AF_UNIX); seat.bind("\\0" + {job.out.strip()[1:]!r}); seat.listen(); print("up", flush=True)
 data = marshal.dumps({orders!r}); caller = seat.accept()[0]; print("called", flush=True)
@@ -235,3 +238,13 @@ def test_a_forwarded_command_runs_where_the_install_is_broken(module):
     shell(f"mount --bind {write('broken.py', 'import missing_module')} {path}").succeeds()
     job = run(f"mpilaunch {word} -- grep SigIgn /proc/self/status").succeeds()
     assert job.out == run("grep SigIgn /proc/self/status").out
+
+
+def test_forwarded_ranks_of_one_node_run_where_the_install_is_broken():
+    (word,) = re.findall(
+        r"--forwarded=\S+", run("mpilaunch --dry-run --set nodes.wrap=true mpiexec -hosts a,b -n 2 true", "mpich").out
+    )
+    (path,) = STACKS.glob("product/lib/*/site-packages/mpilaunch/supervise/signal_loop.py")
+    shell(f"mount --bind {write('broken.py', 'import missing_module')} {path}").succeeds()
+    job = run(f"mpiexec -n 3 mpilaunch {word} -- echo ran", "mpich").succeeds()
+    assert job.out == "ran\n" * 3 and "Traceback" not in job.err, job

@@ -20,26 +20,14 @@ from mpilaunch.supervise.seat import Channel
 from mpilaunch.supervise.signal_loop import Supervisor
 from mpilaunch.system import deadline, linux, processes
 
-_PLAN_SECONDS = 10
 _ANSWER_SECONDS = 3
 _CLEANING_SECONDS = 60
 _LOADING_SECONDS = 10
 _LONGEST_PAUSE = 1
 
 
-def run(words: list[str]) -> int | None:
-    """The exit status, or minus the signal to die of. None if this is no further rank, and nothing has been done."""
-    orders = None
-    with suppress(Exception):
-        # After `exec mpilaunch` the shell's children are ours, and it takes the full code to tell them from the job's.
-        channel = None if forks.has_children() else seat.take(words)
-        orders = channel and channel.receive(_PLAN_SECONDS)
-        if channel and not orders:
-            channel.send((seat.LEFT, None))
-            channel.close()
-    if not orders:
-        return None
-    assert channel
+def run(channel: Channel, orders: dict[str, Any]) -> int:
+    """The exit status, or minus the signal to die of."""
     forks.fill_standard_descriptors()
     signals = inheritance.take_signals()
     if not orders["has_parent"]:

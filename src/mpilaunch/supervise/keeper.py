@@ -119,7 +119,8 @@ class Keeper:
         channel = seat.accept()
         admission = None
         with suppress(Exception):  # it will plan for itself, and say what is wrong
-            admission = self._offer.admit(peer) if (peer := channel.peer) else None
+            if (pid := channel.peer) and (peer := processes.read(pid)):
+                admission = self._offer.admit(peer)
         if not admission:
             channel.close()
             return

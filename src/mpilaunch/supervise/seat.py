@@ -2,6 +2,8 @@
 
 The seat is a Unix socket with an abstract name. So the kernel lets only one process have it, and frees it when that
 one dies, and no file is left. Anyone may take any such name, so each side checks that the other is its sibling.
+
+Every rank reads this file from the install, and so it imports next to nothing (supervise/lent_code.py).
 """
 
 from __future__ import annotations
@@ -13,20 +15,23 @@ import os
 import sys
 import zlib
 from contextlib import suppress
-from typing import Any
 
 from mpilaunch.integrations import rank_starters
-from mpilaunch.system import linux, processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # What a further rank says.
 STARTED = "started"  # with the pid of its command
 ENDED = "ended"  # with its command's wait status
 DONE = "done"  # with that status; it leaves the cleaning to the keeper
 JOINED = "joined"  # it holds the job's record itself from now on
-LEFT = "left"  # it has waited too long for its plan, and makes its own
+LEFT = "left"  # it has no plan that it can use, and makes its own
 # What the keeper says, besides its answers.
 WAKE = "wake"
 
+_PLAN_SECONDS = 10
 _BACKLOG = 4096
 _FIRST_DESCRIPTOR = 200  # a stale PMI_FD may name a low one, and the socket would pass for the launcher's
 _LENGTH_BYTES = 4
@@ -43,17 +48,20 @@ class Channel:
         self.fd = connection.fileno()
 
     @property
-    def peer(self) -> processes.Process | None:
-        """The process at the other end, if it is this user's."""
+    def peer(self) -> int | None:
+        """The pid of the process at the other end, if it is this user's."""
         credentials = self._connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
         pid, uid, _ = memoryview(credentials).cast("I")
-        return processes.read(pid) if uid == os.geteuid() else None
+        return pid if uid == os.geteuid() else None
 
     def send(self, message: Any, seconds: float = 1) -> None:
         data = marshal.dumps(message)
-        with suppress(OSError):
+        try:
             self._connection.settimeout(seconds)
             self._connection.sendall(len(data).to_bytes(_LENGTH_BYTES, "big") + data, _socket.MSG_NOSIGNAL)
+        except OSError:
+            with suppress(OSError):  # the other side must not wait for the rest of the message
+                self._connection.shutdown(_socket.SHUT_WR)
 
     def receive(self, seconds: float) -> Any:
         """None if nothing has come in that time, or the other side has gone."""
@@ -74,22 +82,38 @@ class Channel:
         self._connection.close()
 
 
-def take(words: list[str]) -> Channel | None:
-    """Become the first of the ranks that have these arguments, or connect to the one that is."""
+def take(words: list[str]) -> tuple[Channel, dict[str, Any]] | None:
+    """Become the first of the ranks that have these arguments, or get orders from the one that is."""
     global _listener
-    parent = processes.read(os.getppid()) if sys.platform == "linux" and processes.visible() else None
-    if not parent or not parent.name.startswith(rank_starters.NAMES):
+    # A /proc that belongs to another PID namespace would name the wrong processes.
+    if sys.platform != "linux" or os.readlink("/proc/self") != str(os.getpid()):
+        return None
+    parent = os.getppid()
+    if not _status(parent, "Name").startswith(rank_starters.NAMES):
+        return None
+    # After `exec mpilaunch` the shell's children are ours, and it takes the full code to tell them from the job's.
+    with suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return None
     command = zlib.crc32(os.fsencode("\0".join(words)))
-    name = f"\0mpilaunch {os.geteuid()} {linux.read_link('/proc/self/ns/pid')} {parent.pid} {command}"
+    name = f"\0mpilaunch {os.geteuid()} {os.readlink('/proc/self/ns/pid')} {parent} {command}"
     own = _new_socket()
     try:
         own.bind(name)
     except OSError:
-        return _connect(own, name, parent.pid)
+        return _ask_first_rank(own, name, parent)
     own.listen(_BACKLOG)
     _listener = own
     return None
+
+
+def _status(pid: int, field: str) -> str:
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        for line in status:
+            name, _, value = os.fsdecode(line).partition(":")
+            if name == field:
+                return value.strip()
+    return ""
 
 
 def _new_socket() -> _socket.socket:
@@ -100,13 +124,21 @@ def _new_socket() -> _socket.socket:
         low.close()
 
 
-def _connect(own: _socket.socket, name: str, parent: int) -> Channel | None:
+def _ask_first_rank(own: _socket.socket, name: str, parent: int) -> tuple[Channel, dict[str, Any]] | None:
     own.setblocking(False)
     channel = Channel(own)
-    if own.connect_ex(name) == 0 and (first := channel.peer) and first.ppid == parent:
-        return channel
+    if own.connect_ex(name) == 0 and (first := channel.peer) and _status(first, "PPid") == str(parent):
+        if orders := channel.receive(_PLAN_SECONDS):
+            return channel, orders
+        leave(channel)
     channel.close()
     return None
+
+
+def leave(channel: Channel) -> None:
+    """For a further rank that will make its own plan after all."""
+    channel.send((LEFT, None))
+    channel.close()
 
 
 def held() -> int | None:

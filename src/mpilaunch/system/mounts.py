@@ -61,9 +61,14 @@ def table() -> list[Mount]:
     return found
 
 
+@lru_cache(maxsize=1)
+def _may_any_stall() -> bool:
+    return any(mount.may_stall for mount in table())
+
+
 def refresh() -> None:
     """Forget all that is known. A process that has waited for a job must do so before it looks at files again."""
-    for cached in (table, _link_target, _holding):
+    for cached in (table, _may_any_stall, _link_target, _holding):
         cached.cache_clear()
     _answered.clear()
     _stalled.clear()
@@ -76,14 +81,14 @@ def stalled_paths() -> tuple[str, ...]:
 
 def answers(path: str) -> bool:
     """Whether touching this path will return."""
-    if not any(mount.may_stall for mount in table()):
+    if not _may_any_stall():
         return True
     return all(_probe(mount, step, path) for step, mount in _steps(path) if mount.may_stall)
 
 
 def is_shared(path: str) -> bool:
     """Whether the path leads to a file system that other nodes may see too."""
-    if not any(mount.may_stall for mount in table()):
+    if not _may_any_stall():
         return False
     last = _UNKNOWN
     for step, last in _steps(path):
@@ -94,7 +99,7 @@ def is_shared(path: str) -> bool:
 
 def is_local(path: str) -> bool:
     """Whether the path can be used without asking any server. Unlike `is_shared`, this never waits for one."""
-    if not any(mount.may_stall for mount in table()):
+    if not _may_any_stall():
         return True
     return all(not mount.shared and _probe(mount, step, path) for step, mount in _steps(path) if mount.may_stall)
 
