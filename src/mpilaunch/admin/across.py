@@ -57,9 +57,7 @@ def _try(launcher: str, hosts: Sequence[str], program: list[str], environ: dict[
     # Called by its path, a launcher may put its own directory first in PATH, and so find another srun than a job would.
     if schedulers.allocation(environ).id and machine.which(os.path.basename(launcher)) == launcher:
         launcher = os.path.basename(launcher)
-    # A launcher that has `-hosts` takes one name for `-host`, and fills a node before it goes on to the next.
-    placing = ["-ppn", "1", "-hosts"] if "hosts" in kind.host_options.split() else ["-host"]
-    argv = [launcher, *placing, ",".join(hosts), "-n", str(len(hosts)), *program]
+    argv = [launcher, *kind.options_for_one_rank_on_each(hosts), *program]
     facts = judge.judge(Request(argv, environ, profile, dry_run=True)).facts
     designed = trial_design.design(facts, facts.programs[0], everywhere=True) if facts.programs else None
     if not designed:

@@ -35,7 +35,7 @@ from mpilaunch.system import files, host, mounts
 _PYTHONS = ("python", "python3")
 _NO_MPI = ["/bin/true"]
 _HWLOC_SECONDS = 5
-_PATIENCE = 6  # times verify.timeout, for finding the setting behind a failed trial
+_SEARCH_TIMEOUTS = 6  # times verify.timeout, for finding the setting behind a failed trial
 _SINGLETON, _TWO_RANKS = "singleton", "two ranks"
 
 
@@ -96,9 +96,8 @@ def examine(argv: list[str], environ: dict[str, str], profile: Profile, tell: Ca
         each.finding._replace(severity=Severity.WARNING)
         for each in values.misfits(facts, here, facts.variables(plan.environ))
     ]
-    found = (
-        faults + found + node_rules.check(facts, here, plan) + bare.check(facts, plan, profile, has_command=bool(argv))
-    )
+    found = [*faults, *found, *node_rules.check(facts, here, plan)]
+    found += bare.check(facts, plan, profile, has_command=bool(argv))
     found += [*site_rules.check(services.gather(facts.host.uid), here, layout, plan.environ), *_leftovers(dead)]
     distinct: dict[tuple[str, str], Finding] = {}
     for each in found:  # both trials may say the same
@@ -169,7 +168,7 @@ def _probes(
 
 
 def _with_cause(fault: Finding, failed: Trial, facts: Facts, profile: Profile, tell: Callable[[str], None]) -> Finding:
-    return control.with_cause(fault, failed, facts, facts.programs[0], profile, patience=_PATIENCE, tell=tell)
+    return control.with_cause(fault, failed, facts, facts.programs[0], profile, timeouts=_SEARCH_TIMEOUTS, tell=tell)
 
 
 def _unloadable(

@@ -228,8 +228,9 @@ def _note_end(
             success = hooks.has_succeeded(machine)
         with remove.as_owner(held.uid):
             record.append(held.path, "part", id=hooked.id, is_running=False)
-            for pid, _ in found.unended if is_over else ():
-                record.append(held.path, "end", pid=pid, success=success)
+            if is_over:
+                for pid, _ in found.unended:
+                    record.append(held.path, "end", pid=pid, success=success)
         # The epilog of the other part may have run at the same time.
         return is_over or not held.read().running_parts
     return True

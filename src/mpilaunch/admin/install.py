@@ -122,9 +122,10 @@ def _check_install(directory: str) -> None:
         raise Error(
             "the hooks cannot use PYTHONPATH or a user's packages; install mpilaunch into a virtual environment"
         )
-    for path in (directory, sys.executable, os.path.dirname(mpilaunch.__file__)) if os.geteuid() == 0 else ():
-        weak = files.not_roots(path)
-        if weak:
+    if os.geteuid() != 0:
+        return
+    for path in (directory, sys.executable, os.path.dirname(mpilaunch.__file__)):
+        if weak := files.not_roots(path):
             raise Error(
                 f"root will run what is in {path}, but others can change {weak}; use a place that only root can"
             )

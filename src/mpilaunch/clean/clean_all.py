@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from mpilaunch.clean import job, kinds, leftovers, survey_files, verdict
 from mpilaunch.clean.missed_epilog import Inquiry
-from mpilaunch.clean.remove import Remover, Witness
+from mpilaunch.clean.remove import Listener, Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
-from mpilaunch.clean.survey_files import Surveyor
+from mpilaunch.clean.survey_files import Found, Surveyor
 from mpilaunch.model.enums import DirectoryKind, ItemKind
 from mpilaunch.model.leftovers import Segment
 from mpilaunch.model.machine import STATE_BASES, Host
@@ -49,8 +49,8 @@ def scope(profile: Profile, environ: Mapping[str, str]) -> Scope:
     )
 
 
-def clean(here: Host, scope: Scope, *, dry_run: bool, witness: Witness | None = None) -> list[Item]:
-    remover = Remover(dry_run=dry_run, witness=witness)
+def clean(here: Host, scope: Scope, *, dry_run: bool, listener: Listener | None = None) -> list[Item]:
+    remover = Remover(dry_run=dry_run, listener=listener)
     inquiry = Inquiry(scope.environ)
     bases = _distinct(filter(mounts.is_local, scope.bases))
     uids = users(bases) if scope.all_users else [here.uid]
@@ -65,11 +65,11 @@ def clean(here: Host, scope: Scope, *, dry_run: bool, witness: Witness | None = 
     segments = survey_files.segments(scope.segments)
     sessions = [found for base in bases for found in survey_files.sessions(base)]
     gone = {item.name for item in remover.items if item.removed}  # in a dry run they are still there
-    wanted = [
-        [found for found in each if (scope.all_users or found.stat.st_uid == here.uid) and found.path not in gone]
-        for each in (segments, sessions)
-    ]
-    leftovers.files(remover, wanted[0], wanted[1], scope.older_than)
+
+    def is_wanted(found: Found) -> bool:
+        return (scope.all_users or found.stat.st_uid == here.uid) and found.path not in gone
+
+    leftovers.files(remover, list(filter(is_wanted, segments)), list(filter(is_wanted, sessions)), scope.older_than)
     for uid in uids:
         _strays(remover, bases, uid, scope.older_than)
     # A thing that was judged twice counts as it was judged last.

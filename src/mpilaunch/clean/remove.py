@@ -27,7 +27,7 @@ from mpilaunch.system.processes import Process
 _NO_GROUP = 65534
 _KILL_SECONDS = 5  # freeing much memory, or a GPU, takes a while
 _OTHERS_GRACE_SECONDS = 30
-Witness = Callable[[Item, str, bool], None]  # is told at once of each item, its job, and whether this is a dry run
+Listener = Callable[[Item, str, bool], None]  # is told at once of each item, its job, and whether this is a dry run
 
 
 def send(pid: int, start: int, *signals: int) -> None:
@@ -69,11 +69,13 @@ def as_owner(uid: int) -> Iterator[None]:
 class Remover:
     """Carries out verdicts, and keeps the list of what it did and did not do."""
 
-    def __init__(self, *, dry_run: bool = False, seconds: float = float("inf"), witness: Witness | None = None) -> None:
+    def __init__(
+        self, *, dry_run: bool = False, seconds: float = float("inf"), listener: Listener | None = None
+    ) -> None:
         self.dry_run = dry_run
         self.deadline = time.monotonic() + seconds
         self.items: list[Item] = []
-        self._witness = witness
+        self._listener = listener
         self._job = ""
 
     @contextmanager
@@ -87,8 +89,8 @@ class Remover:
 
     def note(self, item: Item) -> None:
         self.items.append(item)
-        if self._witness:
-            self._witness(item, self._job, self.dry_run)
+        if self._listener:
+            self._listener(item, self._job, self.dry_run)
 
     def within(self, seconds: float) -> float:
         return max(0, min(seconds, self.deadline - time.monotonic()))
@@ -135,9 +137,8 @@ class Remover:
 
     def _delete(self, parent: int, name: str, status: os.stat_result, *, lease: bool, contents: bool) -> None:
         if stat.S_ISDIR(status.st_mode):
-            for fd, inner, found in walk.below(parent, name, status, self.deadline, unlock=True) if contents else ():
-                with suppress(FileNotFoundError):
-                    (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(inner, dir_fd=fd)
+            if contents:
+                self._empty(parent, name, status)
             os.rmdir(name, dir_fd=parent)
         elif lease:
             # Unlink under the lease: a new job may have taken the same name since the survey.
@@ -148,6 +149,14 @@ class Remover:
                     os.unlink(name, dir_fd=parent)
         else:
             os.unlink(name, dir_fd=parent)
+
+    def _empty(self, parent: int, name: str, status: os.stat_result) -> None:
+        for fd, inner, found in walk.below(parent, name, status, self.deadline, unlock=True):
+            with suppress(FileNotFoundError):
+                if stat.S_ISDIR(found.st_mode):
+                    os.rmdir(inner, dir_fd=fd)
+                else:
+                    os.unlink(inner, dir_fd=fd)
 
 
 def retire(path: str, *, keep: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mpilaunch import units
 from mpilaunch.clean import clean_all
-from mpilaunch.clean.remove import Witness
+from mpilaunch.clean.remove import Listener
 from mpilaunch.cli import nodes, options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.cluster import targets
@@ -60,7 +60,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         keep_failed = max(older_than, scope.keep_failed) if older_than else 0
         scope = scope._replace(older_than=older_than, keep_failed=keep_failed)
     dry_run = "--dry-run" in given
-    items = clean_all.clean(here, scope, dry_run=dry_run, witness=_witness(given.last("--log")))
+    items = clean_all.clean(here, scope, dry_run=dry_run, listener=_listener(given.last("--log")))
     freed = sum(item.bytes for item in items if item.removed)
     findings = [*profile.findings, *rules.stalled(mounts.stalled_paths())]
     if "--json" in given:
@@ -73,7 +73,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     return 0
 
 
-def _witness(path: str | None) -> Witness | None:
+def _listener(path: str | None) -> Listener | None:
     """Nothing is removed if the log that was asked for cannot be opened."""
     if path is None:
         return None

@@ -188,7 +188,7 @@ def _work(name: str, given: Given, environ: dict[str, str], trail: audit.Trail, 
         for line in lines:
             trail.note(line)
         return
-    remover = Remover(dry_run=log_only, seconds=seconds / 2, witness=trail.item)
+    remover = Remover(dry_run=log_only, seconds=seconds / 2, listener=trail.item)
     if name == "prolog":
         hooks.prolog(SLURM, environ, profile, remover)
         return

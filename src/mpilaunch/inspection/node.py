@@ -39,7 +39,8 @@ def with_devices(node: Node, facts: Facts, machine: Machine, *, thorough: bool =
     has_sysfs = machine.exists("/sys/class/net")
     rdma_devices = tuple(machine.entries("/sys/class/infiniband")) if has_sysfs else None
     node = node._replace(interfaces=network.interfaces(), rdma_devices=rdma_devices)
-    for library in facts.libraries[:1] if thorough else ():
+    if thorough and facts.libraries:
+        library = facts.libraries[0]
         node = node._replace(components=mpi.get(library.vendor).components(facts, library, machine))
     return node
 

@@ -50,7 +50,9 @@ class Interpreter(NamedTuple):
 
 def use(entry: Entry, own_roots: Sequence[str], shallow: Use, interpreter: Interpreter) -> tuple[Use, list[str]]:
     """Follow the program's imports into installed packages. Also return the names of those."""
-    found, installed, asked = shallow, dict[str, str](), list[str]()
+    found = shallow
+    installed: dict[str, str] = {}
+    asked: list[str] = []
     for _ in range(_ROUNDS):
         names = [name for name in found.foreign if name not in asked and name not in _SERIAL]
         if not names or found.level is MpiUse.CERTAIN or found.framework:

@@ -105,7 +105,8 @@ class _Reader(NamedTuple):
         use = imports.of(entry, imports.Roots(roots), self.cache)
         found = found._replace(modules=tuple(path for path in use.files if path != operand))
         start = [*library.selectors(self.command, found), *found.python]
-        python, installed = packages.Interpreter(start, self.environ, self.cache, self.timeout), list[str]()
+        python = packages.Interpreter(start, self.environ, self.cache, self.timeout)
+        installed: list[str] = []
         if self.follows_packages:
             use, installed = packages.use(entry, roots, use, python)
             found = found._replace(unread=_unread(entry, use))

@@ -52,14 +52,14 @@ def with_cause(
     profile: Profile,
     *,
     everywhere: bool = False,
-    patience: int = 1,
+    timeouts: int = 1,
     tell: Callable[[str], None] = lambda step: None,
 ) -> Finding:
-    """Name the user's setting behind a failed trial, if there is one. That takes up to `patience` times the timeout."""
+    """Name the user's setting behind a failed trial, if there is one. That takes up to `timeouts` times the timeout."""
     if profile.table("rules").get(fault.rule) == "off" or not rules.may_be_a_setting(fault, failed):
         return fault
     search = Narrowing(facts, inspected, profile, everywhere=everywhere, tell=tell)
-    culprits = search.culprits(failed, patience * profile["verify.timeout"])
+    culprits = search.culprits(failed, timeouts * profile["verify.timeout"])
     if not culprits:
         return fault
     environ, names = facts.variables(facts.environ), {each.name for each in culprits.settings}

@@ -19,9 +19,8 @@ def session(plan: Draft, facts: Facts, profile: Profile) -> None:
     # A launcher whose daemons make session directories has a way to keep this node's to this node.
     launcher = launchers.get(facts.command.launcher)
     keeps_it_here = launcher.gives_session_directories and facts.host.supervised and not facts.command.container
-    if not profile["session_dir.candidates"] or not (
-        places.may_own(facts) or (keeps_it_here and not facts.is_confined)
-    ):
+    may_have_one = places.may_own(facts) or (keeps_it_here and not facts.is_confined)
+    if not (profile["session_dir.candidates"] and may_have_one):
         return
     if facts.position is Position.HOOK and any(each.kind is DirectoryKind.TMP for each in plan.directories):
         return  # the library will use the private TMPDIR, and no further variable has to travel

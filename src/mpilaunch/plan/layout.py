@@ -142,8 +142,10 @@ def _in_blocks(ranks: int, per_node: int, offers: Sequence[_Offer]) -> list[int]
 def _spread(ranks: int, offers: Sequence[_Offer]) -> list[int]:
     """Evenly over all nodes, as srun does. No node is crowded while another has room."""
     counts = [0] * len(offers)
-    for limits in ([each.auto for each in offers], [each.tasks for each in offers], [each.cpus for each in offers], []):
-        limits = [limit or _UNLIMITED for limit in limits] or [_UNLIMITED] * len(offers)
+    # Each round fills the nodes up to a looser limit than the one before. A limit of 0 is unknown.
+    rounds = zip(*((each.auto, each.tasks, each.cpus, _UNLIMITED) for each in offers))
+    for known in rounds:
+        limits = [limit or _UNLIMITED for limit in known]
         while ranks and (roomy := [at for at, count in enumerate(counts) if count < limits[at]]):
             share = max(1, ranks // len(roomy))
             for at in roomy:

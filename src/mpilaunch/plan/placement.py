@@ -35,12 +35,10 @@ def of_launch(counts: Mapping[str, int], survey: Survey, facts: Facts, profile: 
 def describe(policy: Policy) -> str:
     if policy.unknown:
         return f"{policy.unknown} decides the binding, which is not shown"
+    if policy.bound_to is Unit.NONE:
+        return "not bound"
     names = {Unit.THREAD: "hardware thread", Unit.NUMA: "NUMA node"}
-    return (
-        "not bound"
-        if policy.bound_to is Unit.NONE
-        else f"each bound to a {names.get(policy.bound_to, policy.bound_to)}"
-    )
+    return f"each bound to a {names.get(policy.bound_to, policy.bound_to)}"
 
 
 def _resources(host: str, survey: Survey) -> tuple[Resources, str]:
@@ -50,9 +48,8 @@ def _resources(host: str, survey: Survey) -> tuple[Resources, str]:
         return survey.elsewhere[host], ""
     for each in survey.allocation:
         if each.host == host:
-            return Resources(
-                tuple(Core(frozenset([cpu])) for cpu in range(each.cpus))
-            ), "only its number of CPUs is known"
+            cores = tuple(Core(frozenset([cpu])) for cpu in range(each.cpus))
+            return Resources(cores), "only its number of CPUs is known"
     return survey.here, f"drawn like {survey.hostname}"
 
 

@@ -39,8 +39,9 @@ def _governed(facts: Facts, profile: Profile) -> dict[str, str]:
     keys = {name: f"env.default.{name}" for name in profile.table("env.default")}
     # Only a library knows how it spells a parameter, so it is asked to set them in an empty environment.
     blank = Draft((), {})
-    for library in mpi.ALL if profile.table("mca") else ():
-        library.apply_profile(blank, facts._replace(environ={}, parameters={}), profile)
+    if profile.table("mca"):
+        for library in mpi.ALL:
+            library.apply_profile(blank, facts._replace(environ={}, parameters={}), profile)
     by_origin = {profile.origin(f"mca.{name}"): f"mca.{name}" for name in profile.table("mca")}
     keys |= {name: by_origin[each.origin] for name, each in blank.changes.items() if each.origin in by_origin}
     if profile.settings["hwloc.exclude"].origin != DEFAULT_ORIGIN:
@@ -49,7 +50,9 @@ def _governed(facts: Facts, profile: Profile) -> dict[str, str]:
 
 
 def forget_earlier_defaults(plan: Draft, facts: Facts, profile: Profile) -> None:
-    for name, key in _governed(facts, profile).items() if marker.DEFAULTS in plan.environ else ():
+    if marker.DEFAULTS not in plan.environ:
+        return
+    for name, key in _governed(facts, profile).items():
         if _is_ours(name, plan.environ):
             plan.set(name, None, "it was only another profile's default", profile.origin(key))
 

@@ -22,7 +22,7 @@ def make(survey: Survey, profile: Profile) -> Start:
     installed = _choose(survey, kind, layout)
     launcher = launchers.get(installed.name)
     # Options that were written for the site's launcher would mean nothing to another.
-    sites = profile["launcher.options"] if survey.site_launcher in (None, installed) else []
+    site_options = profile["launcher.options"] if survey.site_launcher in (None, installed) else []
     _check_words(survey, launcher.separates_programs, launcher.title)
     # A training program has threads and loader workers, which one core would starve.
     needs_all_cores = kind is Kind.TORCH or survey.program.framework or (layout.is_here and survey.here.is_narrowed)
@@ -33,13 +33,13 @@ def make(survey: Survey, profile: Profile) -> Start:
         library=survey.program.library,
         plugin=_plugin(installed, survey) if kind is Kind.MPI else "",
         kind=Kind.TORCH if survey.program.framework else kind,
-        may_bind=not any("bind" in word for word in sites),
+        may_bind=not any("bind" in word for word in site_options),
         unbound=bool(needs_all_cores),
     )
     program = launcher.program_words(_program(survey, installed))
     unset = [word for name in launcher.unset_for(order) for word in ("-u", name)]
     before = ["env", *unset] if unset else []
-    argv = (*before, *installed.words, *launcher.options_for(order), *sites, *program)
+    argv = (*before, *installed.words, *launcher.options_for(order), *site_options, *program)
     needed = launcher.variables_for(order) | (survey.for_other_nodes if len(layout.counts) != 1 else {})
     variables = {name: value for name, value in needed.items() if name not in survey.environ}
     settings = _implied(survey, kind, profile) | {f"env.default.{name}": value for name, value in variables.items()}
@@ -141,8 +141,10 @@ def _for_framework(survey: Survey) -> Iterator[Installed | None]:
 def _plugin(installed: Installed, survey: Survey) -> str:
     """The one through which the program's library is known to reach that launcher."""
     library = survey.program.library
-    for starter in mpi.get(library.vendor).starters if library else ():
-        if library and starter in installed.plugins.offered and mpi.works(library, starter, survey.environ):
+    if not library:
+        return ""
+    for starter in mpi.get(library.vendor).starters:
+        if starter in installed.plugins.offered and mpi.works(library, starter, survey.environ):
             return str(starter)
     return ""
 

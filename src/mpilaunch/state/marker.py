@@ -43,11 +43,11 @@ def encode(replaced: Replaced) -> str:
 def replaced(environ: Mapping[str, str]) -> Replaced:
     """An earlier launch's node-local values that are still as it left them."""
     try:
-        pairs = json.loads(bytes.fromhex(environ.get(REPLACED, "7b7d"))).items()
+        pairs = json.loads(bytes.fromhex(environ[REPLACED])).items()
         return {
             name: (ours, None if theirs == TMP_AS_IF_CHOSEN else theirs)
             for name, (ours, theirs) in pairs
             if environ.get(name) == ours and (theirs is None or "\0" not in theirs + name)
         }
-    except (AttributeError, RecursionError, TypeError, ValueError):
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         return {}

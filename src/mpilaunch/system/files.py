@@ -24,8 +24,10 @@ def which(word: str, environ: Mapping[str, str], *, may_hang: bool = False) -> s
     """
     if "/" in word:
         return word if (may_hang or mounts.answers(word)) and os.path.lexists(word) else ""
+    if not word:
+        return ""
     fallback = ""
-    for directory in environ.get("PATH", os.defpath).split(":") if word else ():
+    for directory in environ.get("PATH", os.defpath).split(":"):
         path = os.path.join(directory or ".", word)
         if not (may_hang or mounts.answers(path)):
             return ""

@@ -133,7 +133,10 @@ def _steps(path: str) -> Iterator[tuple[str, Mount]]:
         if _holding(step).point != "/":
             yield step, _holding(step)
         if target := _link_target(step):
-            here, rest, links = "/" if target.startswith("/") else here, target.split("/") + rest, links + 1
+            rest = target.split("/") + rest
+            links += 1
+            if target.startswith("/"):
+                here = "/"
         else:
             here = step
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch.system import deadline, linux
@@ -138,17 +137,24 @@ def descendants(*roots: int) -> set[int]:
     everyone = [] if has_lists else table().values()
     found = list(roots)
     for pid in found:
-        found += [each.pid for each in everyone if each.ppid == pid]
-        with suppress(OSError):
-            for thread in os.listdir(f"/proc/{pid}/task") if has_lists else ():
-                found += map(int, linux.read(f"/proc/{pid}/task/{thread}/children").split())
+        found += _listed_children(pid) if has_lists else [each.pid for each in everyone if each.ppid == pid]
     return set(found)
+
+
+def _listed_children(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [int(child) for thread in threads for child in linux.read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
 def ancestors(of: int = 0) -> Iterator[Process]:
     """A process's parent, its parent and so on, as far as /proc shows them. By default, ours."""
-    first = read(of) if of else None
-    pid = (first.ppid if first else 0) if of else os.getppid()
+    pid = os.getppid()
+    if of:
+        first = read(of)
+        pid = first.ppid if first else 0
     while pid and (process := read(pid)):
         yield process
         pid = process.ppid

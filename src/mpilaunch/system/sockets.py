@@ -30,12 +30,13 @@ def table(process: int | str = "self") -> list[Socket]:
         for name in ("tcp", "tcp6")
         for line in linux.read(f"/proc/{process}/net/{name}").split(b"\n")[1:-1]
     ]
-    return [
-        Socket(
-            int(own[-4:], 16), int(peer[-4:], 16), int(state, 16), int(rest[5]), own[:-5].decode(), peer[:-5].decode()
-        )
-        for _, own, peer, state, *rest in rows
-    ]
+    return [_socket(row) for row in rows]
+
+
+def _socket(row: list[bytes]) -> Socket:
+    address, _, port = row[1].decode().partition(":")
+    peer_address, _, peer_port = row[2].decode().partition(":")
+    return Socket(int(port, 16), int(peer_port, 16), int(row[3], 16), int(row[9]), address, peer_address)
 
 
 def of(pid: int) -> list[Socket]:

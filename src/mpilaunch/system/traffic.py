@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from mpilaunch.system import files, linux
 
 _SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
+_ERROR = 2
 _ESTABLISHED, _TCP_INFO = 1 << 1, 2
 _HEADER, _MESSAGE = struct.Struct("IHHII"), struct.Struct("68xI")  # the second ends in the socket's inode
 _BYTE_COUNTS = struct.Struct("120xQQ")  # of struct tcp_info: acknowledged, and received
@@ -42,7 +43,7 @@ def _connections(family: int) -> Iterator[bytes]:
             reply, at = kernel.recv(2**16), 0
             while at < len(reply):
                 length, kind, *_ = _HEADER.unpack_from(reply, at)
-                if kind == 2 and family == socket.AF_INET:  # an error; for IPv6 it only means that there is none
+                if kind == _ERROR and family == socket.AF_INET:  # for IPv6 it only means that there is none
                     raise OSError("sock_diag is not available")
                 if kind != _BY_FAMILY:
                     return

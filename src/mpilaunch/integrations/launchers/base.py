@@ -192,6 +192,11 @@ class Launcher:
     def options_for(self, order: Order) -> list[str]:
         return ["-n", str(order.layout.ranks)]
 
+    def options_for_one_rank_on_each(self, hosts: Sequence[str]) -> list[str]:
+        # A launcher that has `-hosts` takes one name for `-host`, and fills a node before it goes on to the next.
+        placing = ["-ppn", "1", "-hosts"] if "hosts" in self.host_options.split() else ["-host"]
+        return [*placing, ",".join(hosts), "-n", str(len(hosts))]
+
     def variables_for(self, order: Order) -> dict[str, str]:
         return {}
 

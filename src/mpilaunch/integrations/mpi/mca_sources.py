@@ -108,7 +108,9 @@ def _standard_files(command: Command, own_files: Sequence[str], machine: Machine
 
 def _default_hosts(etc: str, machine: Machine) -> dict[str, Parameter]:
     """The install's own hostfile acts as if a parameter named it, once it lists another node."""
-    for path in (f"{etc}/openmpi-default-hostfile", f"{etc}/prte-default-hostfile") if etc else ():
+    if not etc:
+        return {}
+    for path in (f"{etc}/openmpi-default-hostfile", f"{etc}/prte-default-hostfile"):
         lines = (line.partition("#")[0].split() for line in machine.text(path).splitlines())
         if not all(is_this_host(words[0], machine.hostname) for words in lines if words):
             return {"orte_default_hostfile": Parameter(path, path)}
