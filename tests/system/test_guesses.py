@@ -8,7 +8,7 @@ import pytest
 
 from batch import SLURMD, completes, submit
 from cluster import Cluster
-from harness import MPIS, ONE, OPEN_MPIS, TWO, changes, job_environment, plan, run, worlds, write
+from harness import MPIS, ONE, OPEN_MPIS, TWO, Job, changes, job_environment, plan, run, worlds, write
 from matrix import compile_hello
 from sandbox import STACKS, replace
 
@@ -199,8 +199,10 @@ def test_hosts_that_no_host_option_names(freezer):
 def test_allowing_more_ranks_than_cores_moves_none_to_another_node(freezer):
     Cluster(freezer).start_sshd()
     for stack, options in (("ompi4", ""), ("ompi5", ""), ("ompi5", "--rank-by fill")):
-        job = both(f"mpirun {options} -H n1,n2 -n 2 hostname", stack, "--set mpi.oversubscribe=true", user="alice")
-        assert sorted(job.out.split()) == ["n1", "n2"]
+        for wrapper in ("", "mpilaunch --set mpi.oversubscribe=true"):
+            # Open MPI 5's mpirun now and then hangs after ranks that end at once, so its end is not waited for.
+            job = Job(f"{wrapper} mpirun {options} -H n1,n2 -n 2 hostname", stack, user="alice").says("\n", 2)
+            assert sorted(job.out.split()) == ["n1", "n2"] and "mpilaunch:" not in job.err, job
 
 
 def test_torchrun_on_several_nodes_gets_no_loopback_address():

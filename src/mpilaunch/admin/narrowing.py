@@ -28,6 +28,13 @@ def _halves(group: Group) -> tuple[Group, Group]:
     return group[: len(group) // 2], group[len(group) // 2 :]
 
 
+def _smallest(group: Group, fails: Callable[[Group], bool]) -> Group:
+    """Halve it for as long as one of the halves still fails."""
+    while len(group) > 1 and (half := next(filter(fails, _halves(group)), None)):
+        group = half
+    return group
+
+
 class _Search:
     def __init__(self, hosts: Group, passes: Callable[[Sequence[str]], bool]) -> None:
         self._hosts, self._passes = hosts, passes
@@ -57,10 +64,8 @@ class _Search:
 
     def _between(self, first: Group, second: Group) -> Suspects:
         """Each side passes alone, and they fail together."""
-        while len(first) > 1 and (smaller := next((h for h in _halves(first) if not self.passes(h + second)), None)):
-            first = smaller
-        while len(second) > 1 and (smaller := next((h for h in _halves(second) if not self.passes(first + h)), None)):
-            second = smaller
+        first = _smallest(first, lambda part: not self.passes(part + second))
+        second = _smallest(second, lambda part: not self.passes(first + part))
         both = first + second
         proven = [host for group, passed in self._results.items() if passed and len(group) > 1 for host in group]
         third = next((host for host in (*proven, *self._hosts) if host not in both), None)

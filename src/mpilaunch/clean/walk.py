@@ -12,12 +12,21 @@ import stat
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from mpilaunch.system import deadline as step_deadline
 from mpilaunch.system import linux
 
 Entry = tuple[int, str, os.stat_result]  # a directory's descriptor, a name in it, and what that was
 _DIRECTORY = os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class _Level(NamedTuple):
+    """A directory that the walk is inside."""
+
+    name: str
+    status: os.stat_result
+    unvisited: list[str]
 
 
 def _expect(found: os.stat_result, expected: os.stat_result) -> None:
@@ -68,25 +77,25 @@ def below(
     mount = linux.mount_id(parent)
     fd = _enter(parent, name, top, mount, unlock=unlock)
     try:
-        stack = [(name, top, os.listdir(fd))]
-        while stack[-1][2] or len(stack) > 1:
+        stack = [_Level(name, top, os.listdir(fd))]
+        while stack[-1].unvisited or len(stack) > 1:
             step_deadline.renew()
             if time.monotonic() > deadline:
                 raise OSError(errno.ETIME, "there was no time to finish")
-            if not stack[-1][2]:
+            if not stack[-1].unvisited:
                 name, found, _ = stack.pop()
                 fd, left = os.open("..", os.O_RDONLY | _DIRECTORY, dir_fd=fd), fd
                 os.close(left)
-                _expect(os.fstat(fd), stack[-1][1])
+                _expect(os.fstat(fd), stack[-1].status)
                 yield fd, name, found
                 continue
-            name = stack[-1][2].pop()
+            name = stack[-1].unvisited.pop()
             try:
                 found = os.lstat(name, dir_fd=fd)
                 if stat.S_ISDIR(found.st_mode):
                     fd, left = _enter(fd, name, found, mount, unlock=unlock), fd
                     os.close(left)
-                    stack.append((name, found, os.listdir(fd)))
+                    stack.append(_Level(name, found, os.listdir(fd)))
                     continue
             except FileNotFoundError:
                 continue

@@ -37,9 +37,8 @@ class Request(NamedTuple):
 
     def delegated(self) -> Delegated:
         """A report that goes to one of our own descriptors cannot be reached from another node."""
-        return Delegated(
-            self.expect, self.strict, self.stall_timeout, "" if self.report.startswith("/dev/") else self.report
-        )
+        report = "" if self.report.startswith("/dev/") else self.report
+        return Delegated(self.expect, self.strict, self.stall_timeout, report)
 
     @property
     def has_limit(self) -> bool:

@@ -32,11 +32,10 @@ class Situation:
         return self._asked or schedulers.placement(self._machine)
 
     def holds(self, condition: str, wanted: bool | list[str]) -> bool:
-        if isinstance(wanted, bool):
-            is_so = (
-                bool(gpus.present(self._machine)) if condition == "gpu" else host.in_container(self._machine.environ)
-            )
-            return is_so == wanted
+        if condition == "gpu":
+            return bool(gpus.present(self._machine)) == wanted
+        if isinstance(wanted, bool):  # the only other such condition is `container`
+            return host.in_container(self._machine.environ) == wanted
         if condition == "hostname":
             name = os.uname().nodename
             return any(host_patterns.matches(each, own) for own in (name, name.partition(".")[0]) for each in wanted)
