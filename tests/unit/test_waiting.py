@@ -87,7 +87,7 @@ def test_a_connection_of_the_programs_own_is_not_a_lost_peer():
 )
 def test_a_rank_may_spin_in_the_driver_of_its_fabric(function, innermost, call):
     native = [["main", "", 0, "/app"], [function, "", 0, "/lib/libmpi.so.12"], ["", "", 0, f"/lib/{innermost}"]]
-    assert stacks._communication_call(native, [])[1] == call
+    assert stacks._communication_call([stacks._NativeFrame(*each) for each in native], [])[1] == call
 
 
 def test_a_task_that_no_node_of_the_allocation_has_is_gone():

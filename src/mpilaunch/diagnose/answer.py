@@ -28,22 +28,25 @@ def to(question: Question, also: Iterable[int] = ()) -> Answer:
 
 
 def about(found: Sequence[RankView], members: Sequence[Member], question: Question) -> Answer:
-    cache, remarks = Cache.existing(), list[str]()
+    """The answer for ranks that have been found already. Only a question for stacks gets the costly parts."""
+    cache, host = Cache.existing(), os.uname().nodename
     if question.end_with is not None:
         _end(members, question, question.end_with, cache)
     working = ranks.with_descendants(members)
     found = progress.measure(found, working, thorough=question.stacks)
-    other_cpu, has_partners = progress.beside(found, working) if question.stacks else (0, False)
-    if question.stacks:
-        read, remarks = stacks.read([each.pid for each in found])
-        found = [each._replace(**read[each.pid]._asdict()) for each in found]
-        remarks += flight_recorder.remarks(found)
     launches = {*question.launches, *(each.launch for each in found)}
-    failed = failures.read(cache, {*question.jobs, *launches})
-    if question.stacks:
-        failed = failures.merged([*_noted(found), *failed]) + failures.departures(cache, launches)
-    host, nameless = os.uname().nodename, None
-    if question.stacks and not running.is_all_here(found) and (nameless := ranks.nameless({e.pid for e in found})):
+    ids = {*question.jobs, *launches}
+    if not question.stacks:
+        return Answer(host, tuple(found), tuple(failures.read(cache, ids)), peers(members))
+
+    other_cpu, has_partners = progress.of_other_processes(found, working)
+    stack_of, remarks = stacks.read([each.pid for each in found])
+    found = [each._replace(**stack_of[each.pid]._asdict()) for each in found]
+    remarks += flight_recorder.remarks(found)
+    recorded = failures.read(cache, ids)
+    failed = failures.merged([*_noted(found), *recorded]) + failures.departures(cache, launches)
+    nameless = None if running.is_all_here(found) else ranks.nameless({each.pid for each in found})
+    if nameless:
         remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
     answer = Answer(host, tuple(found), tuple(failed), peers(members), tuple(remarks))
     return answer._replace(other_cpu=other_cpu, has_partners=has_partners, has_nameless=bool(nameless))
@@ -63,8 +66,10 @@ def _noted(found: Sequence[RankView]) -> Iterator[Failure]:
 
 def in_local_terms(question: Question) -> list[Question]:
     """One for each of this node's launches for those jobs. The marker below it holds this node's own id."""
+    if not question.jobs:
+        return []
     local = []
-    for held in record.each(state_dirs.of_user(os.geteuid()), os.geteuid()) if question.jobs else ():
+    for held in record.each(state_dirs.of_user(os.geteuid()), os.geteuid()):
         try:
             job = held.read()
         except record.Unreadable:

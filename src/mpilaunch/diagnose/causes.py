@@ -54,8 +54,9 @@ def of(
     # An exception may never have been printed, so a quotation must not give away what is in it.
     told = logs.in_text(without_secrets(words, plan.environ), "the job said: {excerpt}")
     told = [each for each in told if RULES[each.rule].role is not Role.SEQUEL]
-    found = [*shortages, *_settings(facts, plan, ending, told)]
-    general = [] if len(found) > len(shortages) else _from_words(facts, plan, told)
+    settings = _settings(facts, plan, ending, told)
+    found = [*shortages, *settings]
+    general = [] if settings else _from_words(facts, plan, told)
     general = [each for each in general if all(each.rule != other.rule for other in found)]
     known = (*ending.rules, *(each.rule for each in found + general))
     differences = compare_nodes(ending._replace(rules=known), words) if compare_nodes else []

@@ -53,13 +53,9 @@ def findings(facts: Facts, plan: Plan, status: int, first: Failure | None, *, is
 def _stack_limit(facts: Facts, plan: Plan, *, needs_proof: bool) -> Finding | None:
     """The kernel tells nobody where a process faulted, so the program's code has to show it."""
     limit = plan.soft_limits(facts.host).get("stack", RLIM_INFINITY)
-    words = [program.argv[0] for program in facts.command.programs if program.argv]
-    paths = [files.which(word, plan.environ) or files.which(f"./{word}", plan.environ) for word in words]
-    codes = {
-        word: code for word, path in zip(words, paths) if (code := files.head(path, _CODE_BYTES))[:4] == b"\x7fELF"
-    }
     if limit == RLIM_INFINITY:
         return None
+    codes = _machine_code(facts, plan)
     allowed = f"the stack is limited to {units.format_size(limit)} (ulimit -s)"
     can_raise = facts.host.limits["stack"][1] != limit
     fix = "" if can_raise else "allocate large arrays on the heap, or ask the administrator for a higher hard limit"
@@ -74,6 +70,17 @@ def _stack_limit(facts: Facts, plan: Plan, *, needs_proof: bool) -> Finding | No
     evidence = f"that may be a bug; but {allowed}, and a large automatic array or a deep recursion ends the same way"
     advice = "to rule the stack out, add --set limits.stack=max; else run it under gdb" if can_raise else ""
     return finding("fatal-signal", Severity.WARNING, message, evidence, fix=advice)
+
+
+def _machine_code(facts: Facts, plan: Plan) -> dict[str, bytes]:
+    """The contents of the command's programs that are ELF files, by the word that names each."""
+    codes = {}
+    for word in (program.argv[0] for program in facts.command.programs if program.argv):
+        path = files.which(word, plan.environ) or files.which(f"./{word}", plan.environ)
+        code = files.head(path, _CODE_BYTES)
+        if code.startswith(b"\x7fELF"):
+            codes[word] = code
+    return codes
 
 
 def _largest_frame(code: bytes) -> int:

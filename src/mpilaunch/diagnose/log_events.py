@@ -191,8 +191,10 @@ class Events:
         is_same_chain = traceback.is_chained and line.speaker == self._raiser
         ends_chain = self.raised and is_same_chain and traceback.line - self.raised.line < _SUMMARY_LINES
         self.last_raised = line.number
-        if _FOLLOWING.search(text) or not (ends_chain or is_new_story or not self.raised):
+        if _FOLLOWING.search(text):
             return
+        if self.raised and not (ends_chain or is_new_story):
+            return  # the first one stands
         rank = log_lines.rank_of(line.speaker) if traceback.rank is None else traceback.rank
         first_line = self.raised.first_line if self.raised and ends_chain else traceback.line
         self.raised, self._raiser = Raised(first_line, line.number, text[:_SHOWN], traceback.where, rank), line.speaker

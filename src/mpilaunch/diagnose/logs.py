@@ -27,8 +27,9 @@ _SHOWN = 200
 _SHORTEST_STUCK = 4  # letters, in a word together with what is stuck to it
 _PLACE = "{name}:{line}: {excerpt}"
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
-_LETTERS = bytes(byte if 97 <= byte <= 122 else 32 for byte in bytes(range(256)).lower())
-_OTHERS = bytes(byte for byte in range(256) if _LETTERS[byte] == 32)
+# For bytes.translate: a table that lowers letters and makes all else a space, and the bytes that are no letters.
+_LETTERS = bytes(byte if ord("a") <= byte <= ord("z") else ord(" ") for byte in bytes(range(256)).lower())
+_OTHERS = bytes(byte for byte in range(256) if _LETTERS[byte] == ord(" "))
 _PIECE = 10  # letters; a shorter run would be in any log
 
 
@@ -52,19 +53,9 @@ def _sign(rule: str, phrase: str, certainty: Certainty) -> _Sign:
     words = phrase.encode().translate(_LETTERS).split()
     parts = tuple("".join(phrase.lower().split()).rstrip("$").split("..."))
     # What follows `lib` in `ImportError: lib...` is a part of the same word.
-    edges = [
-        words[0],
-        *(word for part in phrase.split("...") for word in part.encode().translate(_LETTERS).split()[-1:]),
-    ]
-    return _Sign(
-        rule,
-        certainty,
-        parts,
-        frozenset(edges),
-        frozenset(words).difference(edges),
-        _pieces(parts),
-        phrase.endswith("$"),
-    )
+    last_words = [word for part in phrase.split("...") for word in part.encode().translate(_LETTERS).split()[-1:]]
+    edges = frozenset([words[0], *last_words])
+    return _Sign(rule, certainty, parts, edges, frozenset(words) - edges, _pieces(parts), phrase.endswith("$"))
 
 
 def _pieces(parts: Sequence[str]) -> tuple[bytes, ...]:
@@ -151,6 +142,7 @@ class Scanner:
                         sign.certainty, log.number, line.number, -len(sign.parts), sign.rule, log.name, excerpt
                     )
                     self._best[sign.rule] = min(match, self._best.get(sign.rule, match))
+        # Later blocks are searched only for what could be more certain than a rule's match so far.
         self._signs = [s for s in self._signs if s.rule not in self._best or s.certainty < self._best[s.rule].certainty]
 
     def findings(self, evidence: str = _PLACE) -> list[Finding]:

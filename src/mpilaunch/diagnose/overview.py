@@ -58,8 +58,13 @@ def jobs(here: Host, known: Iterable[Segment], *, all_users: bool = False) -> li
 def _of_user(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> list[JobView]:
     views = list(_wrapped(snapshot, here, sizes))
     # A job that is wrapped twice shows once, as the outer one.
-    views = [a for a in views if not any(set(a.pids) < set(b.pids) for b in views) or not a.pids]
+    views = [view for view in views if not (view.pids and any(set(view.pids) < set(other.pids) for other in views))]
     taken = {pid for view in views for pid in view.pids}
+    return [*views, *_unwrapped(snapshot, here, sizes, taken)]
+
+
+def _unwrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], taken: set[int]) -> Iterator[JobView]:
+    """One job for each topmost launcher, daemon, rank or MPI process whose pid no wrapped job has taken."""
     own = snapshot.owned_by(here.uid)
     named = [p for p in own if p.name.startswith(kinds.LAUNCHERS) or p.name in kinds.DAEMONS]
     named = [p for p in named if "--question" not in processes.argv(p.pid)]  # our own way to other nodes
@@ -69,9 +74,8 @@ def _of_user(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> li
     below = {p.pid for seed in seeds.values() for p in snapshot.with_descendants(snapshot.children(seed.pid))}
     for root in (seed for seed in seeds.values() if seed.pid not in below):
         members = [each for each in snapshot.with_descendants([root]) if each.pid not in taken]
-        is_orphan = _is_orphan(snapshot, root, survey_processes.looks_adopted(snapshot, root))
-        views.append(_view(snapshot, members, State.ORPHANED if is_orphan else State.LIVE, sizes))
-    return views
+        is_orphan = _is_orphan(snapshot, root, adopted=survey_processes.looks_adopted(snapshot, root))
+        yield _view(snapshot, members, State.ORPHANED if is_orphan else State.LIVE, sizes)
 
 
 def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> Iterator[JobView]:
@@ -91,7 +95,7 @@ def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> It
             ]
             proven, doubtful = survey_processes.marked_roots(snapshot, job)
             roots = [each for each in proven + doubtful if each.name not in kinds.HELPER_NAMES]
-            orphaned = not roots or any(_is_orphan(snapshot, each, True) for each in roots)
+            orphaned = not roots or any(_is_orphan(snapshot, each, adopted=True) for each in roots)
             if running or any(hidden.exists(pid) for pid, _ in commands):
                 state = State.DEADLOCKED if job.is_deadlocked else State.LIVE
             elif not orphaned or (not roots and _lingers_unseen(held)):
@@ -114,7 +118,7 @@ def _is_rank(snapshot: ProcessSnapshot, process: Process) -> bool:
     return survey_processes.examine(snapshot, process, adopted=True).role is Role.RANK
 
 
-def _is_orphan(snapshot: ProcessSnapshot, process: Process, adopted: bool) -> bool:
+def _is_orphan(snapshot: ProcessSnapshot, process: Process, *, adopted: bool) -> bool:
     return verdict.process(survey_processes.examine(snapshot, process, adopted=adopted), wrapped=True).remove
 
 
@@ -123,25 +127,33 @@ def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes
     maps = {each.pid: processes.maps(each.pid) for each in members}
     daemons = [each for each in members if each.name in kinds.DAEMONS]
     others = [each for each in members if each not in daemons and not each.name.startswith(kinds.LAUNCHERS)]
-    places = {place.info.rank for each in others if (place := launchers.read_rank(snapshot.environ(each.pid))).launcher}
+    rank_numbers = {
+        place.info.rank for each in others if (place := launchers.read_rank(snapshot.environ(each.pid))).launcher
+    }
     singletons = [each for each in others if not each.is_fork and re.search(mpi.LIBRARY_MAPPING, maps[each.pid])]
     mapped = {os.fsdecode(path) for text in maps.values() for path in re.findall(rb" (/dev/shm/\S+)\n", text)}
-    starting = [each for each in members if b"/hwloc_gl" in maps[each.pid] or b"/libXNVCtrl" in maps[each.pid]]
-    started = any(mpi.is_initialised(maps[each.pid]) for each in others)
     return JobView(
         id=None,
         pid=members[0].pid if members else None,
         command=processes.argv(members[0].pid) if members else [],
         state=state,
-        ranks=len(places) or len(singletons),
+        ranks=len(rank_numbers) or len(singletons),
         daemons=len(daemons),
         age=members[0].age if members else 0,
         memory_bytes=sum(map(_memory, members)),
         segment_bytes=sum(sizes.get(path, 0) for path in mapped),
         pids=[each.pid for each in members],
         allocation=schedulers.allocation(snapshot.environ(members[0].pid)).id if members else "",
-        waits=[w for w in waits.connections(starting) if w.port in sockets.X_PORTS] if starting and not started else [],
+        waits=_x_server_waits(members, others, maps),
     )
+
+
+def _x_server_waits(members: list[Process], programs: list[Process], maps: dict[int, bytes]) -> list[waits.Wait]:
+    """hwloc's GL plugin connects to X displays while MPI starts, and hangs on a listener that is none."""
+    probing = [each for each in members if b"/hwloc_gl" in maps[each.pid] or b"/libXNVCtrl" in maps[each.pid]]
+    if not probing or any(mpi.is_initialised(maps[each.pid]) for each in programs):
+        return []
+    return [wait for wait in waits.connections(probing) if wait.port in sockets.X_PORTS]
 
 
 def _memory(process: Process) -> int:

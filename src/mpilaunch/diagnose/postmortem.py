@@ -88,21 +88,32 @@ def _stacks(members: list[Process]) -> dict[Process, tuple[str, ...]]:
     until = time.monotonic() + 5 * _STACK_SECONDS
     for process in members:
         fds = [fd for fd, target in processes.descriptors(process.pid).items() if "memfd:mpilaunch-stack" in target]
-        caught = linux.read(f"/proc/{process.pid}/status").partition(b"SigCgt:")[2].split()[:1]
-        if not (fds and caught and int(caught[0], 16) >> STACK_SIGNAL - 1 & 1) or time.monotonic() > until:
-            continue
-        path = f"/proc/{process.pid}/fd/{fds[0]}"
-        start = len(linux.read(path))
-        remove.send(process.pid, process.start, STACK_SIGNAL)
-        deadline.renew()
-        timeout, dump = time.monotonic() + _STACK_SECONDS, b""
-        while time.monotonic() < timeout:
-            time.sleep(0.02)
-            before, dump = dump, linux.read(path)[start:]
-            if dump == before and dump.endswith(b"\n"):
-                break
-        # The main thread comes last.
-        frames = os.fsdecode(dump).rpartition("(most recent call first):\n")[2].splitlines()
-        frames = [frame.strip() for frame in frames]
-        found[process] = tuple(frames if len(frames) <= _FRAMES else [*frames[: _FRAMES - 2], "...", frames[-1]])
+        if fds and _catches(process.pid, STACK_SIGNAL) and time.monotonic() <= until:
+            found[process] = _main_threads_frames(_request_dump(process, f"/proc/{process.pid}/fd/{fds[0]}"))
     return found
+
+
+def _catches(pid: int, number: int) -> bool:
+    """Whether it has a handler for that signal. Bit 0 of the kernel's mask stands for signal 1."""
+    mask = linux.read(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1]
+    return bool(mask and int(mask[0], 16) & (1 << (number - 1)))
+
+
+def _request_dump(process: Process, path: str) -> bytes:
+    """Send the signal, and return what the process then appends to that file."""
+    start = len(linux.read(path))
+    remove.send(process.pid, process.start, STACK_SIGNAL)
+    deadline.renew()
+    timeout, dump = time.monotonic() + _STACK_SECONDS, b""
+    while time.monotonic() < timeout:
+        time.sleep(0.02)
+        before, dump = dump, linux.read(path)[start:]
+        if dump == before and dump.endswith(b"\n"):
+            break
+    return dump
+
+
+def _main_threads_frames(dump: bytes) -> tuple[str, ...]:
+    """faulthandler dumps the main thread last."""
+    frames = [line.strip() for line in os.fsdecode(dump).rpartition("(most recent call first):\n")[2].splitlines()]
+    return tuple(frames if len(frames) <= _FRAMES else [*frames[: _FRAMES - 2], "...", frames[-1]])

@@ -36,7 +36,8 @@ class Glance:
     def sees_movement(self, ranks: Sequence[RankView], members: Iterable[Member]) -> bool:
         before, self._counters = self._counters, []
         reader, families = _CounterReader(thorough=False), _families(ranks, members)
-        for index, counter in enumerate(each for family in families.values() for each in reader.read(family)):
+        counters = (each for family in families.values() for each in reader.read(family))  # read only on demand
+        for index, counter in enumerate(counters):
             self._counters.append(counter)
             if self._stops_early and index < len(before) and counter != before[index]:
                 return True
@@ -64,8 +65,8 @@ class _CounterReader:
     def _tcp_bytes(self, pid: int) -> float:
         if self._connections is None:
             return _unknown()
-        sockets = [target[8:-1] for target in processes.descriptors(pid).values() if target.startswith("socket:")]
-        return sum(self._connections.get(int(inode), 0) for inode in sockets)
+        sockets = [target for target in processes.descriptors(pid).values() if target.startswith("socket:")]
+        return sum(self._connections.get(int(each[len("socket:[") : -1]), 0) for each in sockets)
 
     @cached_property
     def _connections(self) -> dict[int, int] | None:
@@ -95,7 +96,7 @@ def measure(ranks: Sequence[RankView], members: Iterable[Member], *, thorough: b
     return measured
 
 
-def beside(ranks: Sequence[RankView], members: Sequence[Member]) -> tuple[float, bool]:
+def of_other_processes(ranks: Sequence[RankView], members: Sequence[Member]) -> tuple[float, bool]:
     """Ranks may be waiting for the job's other processes: their CPU time, and whether one has initialised MPI."""
     parallel = [each for each in ranks if each.size != 1]
     families = _families(parallel, members)
@@ -113,7 +114,7 @@ def _families(ranks: Sequence[RankView], members: Iterable[Member]) -> dict[int,
         children.setdefault(each.process.ppid, []).append(each.process.pid)
     families = {each.pid: [each.pid] for each in ranks}
     for family in families.values():
-        for pid in family:
+        for pid in family:  # it grows as we go, so grandchildren are reached too
             family += sorted(children.pop(pid, ()))
     return families
 
@@ -129,4 +130,5 @@ def _transferred(pid: int) -> list[bytes]:
 
 
 def _cpu(path: str) -> float:
+    """Seconds: utime and stime of a `stat` file in /proc."""
     return sum(map(int, linux.read(path).rpartition(b")")[2].split()[11:13])) / _TICKS

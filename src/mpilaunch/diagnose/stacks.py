@@ -55,6 +55,15 @@ class Stack(NamedTuple):
     may_wake: bool = False
 
 
+class _NativeFrame(NamedTuple):
+    """As injected/unwind.py prints it."""
+
+    function: str
+    source: str
+    line: int
+    library: str
+
+
 class _Caught(NamedTuple):
     activity: Activity  # as far as the scheduler shows it
     sample: threads.Sample | None = None
@@ -71,9 +80,13 @@ def may_all_wait(pids: Sequence[int]) -> bool:
         if caught.activity is Activity.WORKING and not caught.is_forbidden:
             at = caught.sample.program_counter if caught.sample else 0
             path = next((each.path for each in memory.mappings(pid) if each.start <= at < each.end), "")
-            if not (_MPI_LIBRARIES.search(path) or _BENEATH_MPI.search(path)):
+            if not _is_mpi_or_beneath(path):
                 return False
     return True
+
+
+def _is_mpi_or_beneath(library: str) -> bool:
+    return bool(_MPI_LIBRARIES.search(library) or _BENEATH_MPI.search(library))
 
 
 def read(pids: Sequence[int]) -> tuple[dict[int, Stack], list[str]]:
@@ -164,16 +177,15 @@ def _runs_python(pid: int) -> bool:
 
 def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
     python = [Frame(*each) for each in unwound.get("python", ())]
-    native = unwound.get("native", [])
+    native = [_NativeFrame(*each) for each in unwound.get("native", ())]
     depth, call = _communication_call(native, python)
     if python:
         frames = python
-    else:
+    elif call:
         # A Python rank that waits in MPI_Finalize has left its program, and the interpreter's frames say nothing.
-        own = [each for each in native[:depth] if not _INTERPRETER.search(each[3])] if call else native
-        starts = [index for index, each in enumerate(own) if each[0] in _STARTS]
-        frames = [Frame(name or "?", source or library, line) for name, source, line, library in own]
-        frames = frames[starts[-1] + 1 :] if starts else frames
+        frames = _from_main([each for each in native[:depth] if not _INTERPRETER.search(each.library)])
+    else:
+        frames = _from_main(native)
     programs_own = [frame for frame in frames if frame.line and not INSTALLED_FILES.search(frame.file)]
     where = programs_own[-1].place if programs_own else ""
     if len(frames) > _FRAMES:
@@ -187,7 +199,7 @@ def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
         return Stack(Activity.WAITING, call, where, (*frames, Frame(f"MPI_{call}" if call != "MPI" else call)))
     # A framework's call returns at once unless it sleeps, so only a thread that stays asleep there is waiting.
     in_framework = bool(python and _FRAMEWORK_FILES.search(python[-1].file))
-    if caught.stays_asleep and (in_framework or any(_FRAMEWORK_WAITS.search(each[0]) for each in native)):
+    if caught.stays_asleep and (in_framework or any(_FRAMEWORK_WAITS.search(each.function) for each in native)):
         call = python[-1].function if in_framework else "wait"
         is_starting = any(each.function == _FRAMEWORK_START for each in python)
         return Stack(Activity.WAITING, _FRAMEWORK_START if is_starting else call, where, tuple(frames))
@@ -196,16 +208,21 @@ def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
     return Stack(Activity.UNKNOWN if caught.is_forbidden else caught.activity, "", where, tuple(frames))
 
 
-def _communication_call(native: Sequence[Sequence[Any]], python: Sequence[Frame]) -> tuple[int, str]:
+def _from_main(native: Sequence[_NativeFrame]) -> list[Frame]:
+    """Without the C library's start-up code."""
+    after_starts = [index + 1 for index, each in enumerate(native) if each.function in _STARTS]
+    own = native[max(after_starts, default=0) :]
+    return [Frame(each.function or "?", each.source or each.library, each.line) for each in own]
+
+
+def _communication_call(native: Sequence[_NativeFrame], python: Sequence[Frame]) -> tuple[int, str]:
     """How deep the outermost frame of MPI's is, and the name of that call, such as "Barrier"."""
-    inside = [depth for depth, each in enumerate(native) if _MPI_LIBRARIES.search(each[3])]
-    if not inside or not all(
-        _MPI_LIBRARIES.search(each[3]) or _BENEATH_MPI.search(each[3]) for each in native[inside[0] :]
-    ):
+    depth = next((index for index, each in enumerate(native) if _MPI_LIBRARIES.search(each.library)), None)
+    if depth is None or not all(_is_mpi_or_beneath(each.library) for each in native[depth:]):
         return 0, ""  # MPI may have called back into the program, as for a reduction of its own
-    names = (_MPI_CALL.fullmatch(each[0]) for each in native[inside[0] :])
+    names = (_MPI_CALL.fullmatch(each.function) for each in native[depth:])
     # A call that ends in a jump leaves no frame, and a sleeping thread's outer frames may be lost.
-    is_finalizing = any(_FINALIZING.search(each[0]) for each in native)
+    is_finalizing = any(_FINALIZING.search(each.function) for each in native)
     call = next((name[1].capitalize() for name in names if name), "Finalize" if is_finalizing else "MPI")
     # This is how mpi4py's recv() waits.
-    return inside[0], "Recv" if call == "Mprobe" and python else call
+    return depth, "Recv" if call == "Mprobe" and python else call

@@ -61,18 +61,11 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], template: str) -> list[F
     """Most likely first. A log is no proof, so a sure sign is a warning, and all else is an info."""
     raising = next((log for log in logs if log.events.raised), None)
     dying = raising if raising and raising.events.death else next((log for log in logs if log.events.death), None)
-    death, raised = dying.events.death if dying else None, raising.events.raised if raising else None
+    death = dying.events.death if dying else None
+    raised = raising.events.raised if raising else None
     if death and raised and _has_come_first(death, raised):
         raised = None
-    if raised or (death and signal.SIGKILL not in (death.signal, death.status) and not death.was_told_to_end):
-        # Any KILL was then the launcher's, for the other ranks.
-        matches = [each for each in matches if (each.rule, each.certainty) != (_KILLED, Certainty.HINT)]
-    # C++ prints an exception's type on one line, and on the next its message, which another rule may know.
-    starts = {(each.log, each.line) for each in matches if each.rule != PROGRAM_ERROR}
-    matches = [each for each in matches if each.rule != PROGRAM_ERROR or (each.log, each.line + 1) not in starts]
-    # Another reading of a sure sign's own line comes before other hints.
-    sure_lines = {(each.log, each.line) for each in matches if each.certainty is Certainty.SURE}
-    ordered = sorted(matches, key=lambda each: (each.certainty, (each.log, each.line) not in sure_lines, each))
+    ordered = _best_first(_without_false_leads(matches, raised, death))
     placed = {each.rule: (_place(each), _from_phrase(each, template)) for each in ordered}
     if raising and raised:
         own = [each for each in ordered if each.log == raising.number and RULES[each.rule].role <= Role.SYMPTOM]
@@ -81,6 +74,21 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], template: str) -> list[F
     elif dying and death:
         _add_death(placed, death, template.format(name=dying.name, line=death.line, excerpt=death.excerpt))
     return [found for _, found in sorted(placed.values(), key=lambda pair: pair[0])]
+
+
+def _without_false_leads(matches: Sequence[Match], raised: Raised | None, death: Death | None) -> list[Match]:
+    if raised or (death and signal.SIGKILL not in (death.signal, death.status) and not death.was_told_to_end):
+        # Any KILL was then the launcher's, for the other ranks.
+        matches = [each for each in matches if (each.rule, each.certainty) != (_KILLED, Certainty.HINT)]
+    # C++ prints an exception's type on one line, and on the next its message, which another rule may know.
+    starts = {(each.log, each.line) for each in matches if each.rule != PROGRAM_ERROR}
+    return [each for each in matches if each.rule != PROGRAM_ERROR or (each.log, each.line + 1) not in starts]
+
+
+def _best_first(matches: Sequence[Match]) -> list[Match]:
+    """Another reading of a sure sign's own line comes before other hints."""
+    sure_lines = {(each.log, each.line) for each in matches if each.certainty is Certainty.SURE}
+    return sorted(matches, key=lambda each: (each.certainty, (each.log, each.line) not in sure_lines, each))
 
 
 def _add_exception(
@@ -154,7 +162,8 @@ def _sentence(raised: Raised, death: Death | None) -> str:
 def _add_death(placed: _Placed, death: Death, evidence: str) -> None:
     """Where a cause is known, the launcher's summary only adds who met it."""
     who = ("a rank" if death.rank is None else f"rank {death.rank}") + (f" on {death.host}" if death.host else "")
-    ranks, hosts = () if death.rank is None else (death.rank,), (death.host,) if death.host else ()
+    ranks = () if death.rank is None else (death.rank,)
+    hosts = (death.host,) if death.host else ()
     if death.signal in CRASHES:
         message = f"The first failure is a crash: {who} died of {signal.Signals(death.signal).name}."
         found, place = finding(_CRASHED, Severity.INFO, message, evidence), _Place.SYMPTOM

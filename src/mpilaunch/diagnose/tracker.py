@@ -44,7 +44,7 @@ class _Followed:
         self.looked = time.monotonic()
         self.has_raised = self.has_sought_lifeline = False
         self.lifeline: int | None = None
-        self.died = 0.0  # when it first showed a sign of that
+        self.died = 0.0  # when its lifeline or its pidfd first told of its death
 
     def close_pidfd(self) -> None:
         if self.pidfd is not None:
@@ -70,8 +70,8 @@ class Tracker:
         self._followed: dict[int, _Followed] = {}
         self._settled: dict[int, float] = {}  # until when each pid needs no further look to tell what it is
         self._ends = select.epoll()  # unlike poll, it tells in which order its descriptors became ready
-        self._searched: tuple[int, bool] | None = None
-        self._changed = time.monotonic()
+        self._searched: tuple[int, bool] | None = None  # the node's last pid and `whole_node` at the last search
+        self._changed = time.monotonic()  # the longer ago this is, the longer `wait` pauses
         self._oom_kills = cgroups.oom_kills()
 
     @property
@@ -91,6 +91,7 @@ class Tracker:
         self.note_ends(known_statuses)
         self._discover()
         for each in self._followed.values():
+            self._note_exception(each)
             self._look_again(each)
             self._hold_lifeline(each)
         for view in self.ranks:
@@ -145,8 +146,10 @@ class Tracker:
         joined = {(each.launch, each.rank): each.pid for each in self.ranks if each.bond is Bond.JOINED}
         for each in standing:
             pid = joined.get((each.launch, each.rank), each.pid)
-            began = time.time() - self._followed[pid].member.process.age if pid != each.pid else None
-            if began and (each.bond is not Bond.JOINED or began > each.time - _TICK):
+            if pid == each.pid:
+                continue
+            began = time.time() - self._followed[pid].member.process.age
+            if each.bond is not Bond.JOINED or began > each.time - _TICK:
                 self._record(each._replace(status=0))
 
     def include(self, questions: Iterable[Question]) -> None:
@@ -201,36 +204,40 @@ class Tracker:
         if process.ppid not in self._followed:
             self._settled.pop(process.ppid, None)  # it may be a script that has just become a launcher
         if member.may_be_rank:
-            # A loader's workers come and go all the time, and are no reason to look more often.
-            if (member.launch, member.rank.info.rank) not in self.seen or not self._followed:
-                self._changed = time.monotonic()
-            followed = self._followed[pid] = _Followed(member)
-            if followed.pidfd is not None:
-                self._ends.register(followed.pidfd, select.EPOLLIN)
+            self._follow(member)
         elif not self._followed:
             self._changed = max(self._changed, time.monotonic() - _YOUNG_SECONDS)
+
+    def _follow(self, member: Member) -> None:
+        # A loader's workers come and go all the time, and are no reason to look more often.
+        if (member.launch, member.rank.info.rank) not in self.seen or not self._followed:
+            self._changed = time.monotonic()
+        followed = self._followed[member.process.pid] = _Followed(member)
+        if followed.pidfd is not None:
+            self._ends.register(followed.pidfd, select.EPOLLIN)
 
     def _forget(self, pid: int) -> None:
         if pid in self._followed:
             self._followed.pop(pid).close()
 
-    def _look_again(self, each: _Followed) -> None:
-        if (
-            each.notes is not None
-            and not each.has_raised
-            and each.view.size != 1
-            and (note := notes.read(each.notes))
-            and note.time
-        ):
+    def _note_exception(self, each: _Followed) -> None:
+        """A rank may have left its program with an error, and live on in MPI_Finalize."""
+        if each.notes is None or each.has_raised or each.view.size == 1:
+            return
+        note = notes.read(each.notes)
+        if note and note.time:
             each.has_raised = True
             self._record(self._failure(each, note.status, note)._replace(is_alive=True))
+
+    def _look_again(self, each: _Followed) -> None:
+        """Until it is known whether the rank has joined the others."""
         if each.view.bond in (Bond.JOINED, Bond.ALONE):
             return
         process = processes.read(each.view.pid)
         if not process or process.is_exiting:
             return
         each.member = self.members[process.pid] = each.member._replace(process=process)  # it may have execed
-        # Reading its maps is dear, so that is done less often as it grows old, unless it has started a thread.
+        # Reading its maps is costly, so that is done less often as it grows old, unless it has started a thread.
         is_due = time.monotonic() - each.looked >= min((process.age - 30) / 4, _LONGEST_RECHECK)
         if is_due or process.threads != each.threads:
             view = ranks.view(each.member)
@@ -246,13 +253,14 @@ class Tracker:
         status = _wait_status(each) if status is None else status
         code = None if status is None else os.waitstatus_to_exitcode(status)
         note = _last_note(each, code) or notes.Note()
-        is_the_rank = any(view.pid == pid for view in self.ranks)
+        is_parallel_rank = each.view.size != 1 and any(view.pid == pid for view in self.ranks)
         if not note.time and code is not None and -code not in _CRASHES:
             note = notes.Note()  # it was a fork that crashed
-        is_cleared = each.has_raised and code == 0
-        if is_cleared or (is_the_rank and each.view.size != 1 and (code or (code is None and note.where))):
+        has_failed = bool(note.where) if code is None else code != 0
+        has_recovered = each.has_raised and code == 0  # recording status 0 withdraws its failure
+        if has_recovered or (is_parallel_rank and has_failed):
             self._record(self._failure(each, code, note))
-        elif is_the_rank and code == 0 and each.view.bond is Bond.JOINED and each.view.size != 1:
+        elif is_parallel_rank and code == 0 and each.view.bond is Bond.JOINED:
             failures.add_departure(self.cache, self._failure(each, code, notes.Note()))
         self._forget(pid)
         self.members.pop(pid, None)
