@@ -51,22 +51,33 @@ def everyone(question: Question, nodes: Nodes, wrapper: str, environ: Mapping[st
     # With a rank's variables, the helper that carries the question would pass for a rank, and its end for a failure.
     environ = {name: value for name, value in environ.items() if not launchers.varies_by_rank(name)}
     timeout = _SECONDS + (question.grace if question.end_with is not None else 0)
+    if not nodes.allocations:
+        return _hop_by_hop(_words(question, wrapper), nodes.hosts, environ, timeout)
     answers: list[Answer] = []
     for allocation, ranges in nodes.allocations:
         own = question._replace(allocation=allocation.id)
         answers += _through_scheduler(_words(own, wrapper), allocation, ranges, environ, timeout)
+    return without_repeats(answers) if len(nodes.allocations) > 1 else answers
+
+
+def _hop_by_hop(
+    words: Sequence[str], addresses: Sequence[str], environ: Mapping[str, str], timeout: float
+) -> list[Answer]:
+    """Ask those nodes over ssh, then the peers that they name, and so on."""
+    answers = []
     asked = {short(os.uname().nodename)}
-    waiting = () if nodes.allocations else nodes.hosts
     for _ in range(_MAX_HOPS):
-        hosts = [host for host in dict.fromkeys(map(network.host_name, waiting)) if short(host) not in asked]
-        new = _through_ssh(_words(question, wrapper), hosts, environ, timeout) if hosts else []
+        hosts = [host for host in dict.fromkeys(map(network.host_name, addresses)) if short(host) not in asked]
+        if not hosts:
+            break
+        new = _through_ssh(words, hosts, environ, timeout)
         for each in new:
             if short(each.host) not in asked:  # a node may go by several names
                 answers.append(each)
                 asked.add(short(each.host))
         asked.update(map(short, hosts))
-        waiting = tuple(peer for each in new for peer in each.peers)
-    return without_repeats(answers) if len(nodes.allocations) > 1 else answers
+        addresses = [peer for each in new for peer in each.peers]
+    return answers
 
 
 def without_repeats(answers: Iterable[Answer]) -> list[Answer]:

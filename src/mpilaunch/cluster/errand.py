@@ -6,6 +6,7 @@ even where the work itself may take long. The command travels as one word of hex
 
 from __future__ import annotations
 
+import math
 import os
 import selectors
 import signal
@@ -26,7 +27,7 @@ from mpilaunch.text import shortened
 PREFIX = "errand."
 COMMANDS = ("doctor", "ps", "clean")
 # These decide which MPI and which profile a node looks at. None is a secret, since anyone can read a command line.
-_TRAVELLING = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "MPILAUNCH_PROFILE", "MPILAUNCH_PROFILE_PATH")
+_FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "MPILAUNCH_PROFILE", "MPILAUNCH_PROFILE_PATH")
 _BEGUN = "mpilaunch-begun"
 _SILENT_SECONDS = 15
 _MAX_SINGLE_STEPS = 64
@@ -72,8 +73,8 @@ def everywhere(
     tell: Callable[[str], None],
 ) -> dict[str, Reply]:
     """Each node's reply. Its route is the allocation through whose scheduler it is reached; without one, ssh."""
-    travelling = {name: environ[name] for name in _TRAVELLING if name in environ}
-    errand = Errand(tuple(words), seconds, travelling, linux.read_link("/proc/self/cwd") or "/")
+    forwarded = {name: environ[name] for name in _FORWARDED if name in environ}
+    errand = Errand(tuple(words), seconds, forwarded, linux.read_link("/proc/self/cwd") or "/")
     argv = [files.own_command() or "mpilaunch", "--question", PREFIX + ask.pack(codec.encode(errand))]
     groups: dict[Allocation, list[str]] = {}
     round_ = _Round(argv, seconds, environ)
@@ -88,7 +89,7 @@ def everywhere(
         round_.wait(lambda count: tell(f"{count} of {len(routes)} nodes have answered"), len(routes))
     finally:
         round_.end()
-    return {host: round_.replies.get(host) or Reply(problem=round_.silence_of(host)) for host in routes}
+    return {host: round_.replies.get(host) or Reply(problem=round_.why_no_reply(host)) for host in routes}
 
 
 class _Messenger:
@@ -96,6 +97,7 @@ class _Messenger:
 
     def __init__(self, process: subprocess.Popen[bytes], hosts: list[str], allocation: Allocation | None) -> None:
         self.process, self.allocation = process, allocation
+        # Each host under its short and its full name, since a node may give either.
         self.hosts = {**{ask.short(host): host for host in hosts}, **{host: host for host in hosts}}
         self.unread = b""
 
@@ -173,27 +175,26 @@ class _Round:
         self._last_news = time.monotonic()
         self._begun.setdefault(host, self._last_news)
         self._lines.setdefault(host, []).append(line)
-        for whole in ask.assembled(self._lines[host]) if ask.is_last_piece(line) else ():
-            with suppress(AttributeError, TypeError):
-                self.replies[host] = codec.decode(Reply, whole)
+        if ask.is_last_piece(line):
+            for whole in ask.assembled(self._lines[host]):
+                with suppress(AttributeError, TypeError):
+                    self.replies[host] = codec.decode(Reply, whole)
 
     def _ask_singly(self, ended: _Messenger) -> None:
         """A scheduler may give a step up on all of its nodes, because one of them is down."""
         hosts = set(ended.hosts.values())
         if ended.allocation and len(hosts) > 1:
             missing = sorted(hosts - set(self.replies))
-            size = -(-len(missing) // _MAX_SINGLE_STEPS) if len(missing) > _MAX_SINGLE_STEPS else 1
+            size = max(1, math.ceil(len(missing) / _MAX_SINGLE_STEPS))
             for at in range(0, len(missing), size):
                 self.send(ended.allocation, missing[at : at + size])
 
-    def silence_of(self, host: str) -> str:
+    def why_no_reply(self, host: str) -> str:
         if host in self._begun:
             return "it did not finish in time"
-        return (
-            f"it did not answer ({shortened(self._remarks[host], 160)})"
-            if host in self._remarks
-            else "it did not answer"
-        )
+        if host in self._remarks:
+            return f"it did not answer ({shortened(self._remarks[host], 160)})"
+        return "it did not answer"
 
     def end(self) -> None:
         """A step that has done its work is given a moment to end by itself, or it would count as cancelled."""

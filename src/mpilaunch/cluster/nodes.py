@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from mpilaunch.cluster.ask import Nodes
 from mpilaunch.integrations import launchers, schedulers
+from mpilaunch.integrations.schedulers.base import RunningJob
 from mpilaunch.model.machine import Allocation
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system.processes import Process
@@ -20,11 +21,12 @@ def of(job: Mapping[str, str], members: Iterable[Process], peers: Iterable[str],
         return Nodes() if is_only_this else Nodes(((allocation, hosts),))
     # Outside an allocation, a scheduler's launcher has made one of its own.
     sessions = {each.session for each in members if each.name in launchers.REMOTE_PROCESS_NAMES}
+    if not sessions:
+        return Nodes(hosts=tuple(peers))
     machine = LocalMachine(environ)
     started = [
-        (Allocation(scheduler.name, each.id), each.hosts)
-        for scheduler in (schedulers.ALL if sessions else ())
-        for each in scheduler.running_jobs(machine)
+        (its_allocation, each.hosts)
+        for its_allocation, each in _running_jobs(machine)
         if each.session in sessions and each.submit_host == machine.hostname.partition(".")[0]
     ]
     return Nodes(tuple(started), tuple(peers))
@@ -32,19 +34,15 @@ def of(job: Mapping[str, str], members: Iterable[Process], peers: Iterable[str],
 
 def of_allocation(job_id: str, environ: Mapping[str, str]) -> Nodes:
     """For a job that the user names by the scheduler's id."""
-    found = [
-        (Allocation(scheduler.name, job.id), job.hosts)
-        for scheduler in schedulers.ALL
-        for job in scheduler.running_jobs(LocalMachine(environ))
-        if job_id in (job.id, job.array_id)
-    ]
-    return Nodes(tuple(found))
+    jobs = _running_jobs(LocalMachine(environ))
+    return Nodes(tuple((allocation, job.hosts) for allocation, job in jobs if job_id in (job.id, job.array_id)))
 
 
 def of_user(environ: Mapping[str, str]) -> Nodes:
-    machine = LocalMachine(environ)
-    return Nodes(
-        tuple(
-            (Allocation(each.name, job.id), job.hosts) for each in schedulers.ALL for job in each.running_jobs(machine)
-        )
-    )
+    return Nodes(tuple((allocation, job.hosts) for allocation, job in _running_jobs(LocalMachine(environ))))
+
+
+def _running_jobs(machine: LocalMachine) -> Iterator[tuple[Allocation, RunningJob]]:
+    for scheduler in schedulers.ALL:
+        for job in scheduler.running_jobs(machine):
+            yield Allocation(scheduler.name, job.id), job

@@ -64,10 +64,12 @@ def of_name(name: str, environ: Mapping[str, str]) -> Picture:
 def _take(name: str, everywhere: Callable[[], list[Answer]]) -> Picture:
     """A second look is taken only if the first could be of a deadlock."""
     look = first = Look(time.monotonic(), everywhere())
+    deadlocked = []
     if any(running.all_wait(first, launch) for launch in first.launches):
         time.sleep(_BETWEEN_LOOKS)
         look = Look(time.monotonic(), everywhere())
-    findings, deadlocked = [], running.deadlocked(first, look) if look is not first else []
+        deadlocked = running.deadlocked(first, look)
+    findings = []
     for launch, own in look.launches.items():
         if launch in deadlocked:
             findings.append(running.halted(look, launch, look.time - first.time)[0])

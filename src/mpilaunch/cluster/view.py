@@ -23,11 +23,10 @@ from mpilaunch.state.cache import Cache
 from mpilaunch.system import files, linux
 
 _PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
-
 _CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started before us
 
 
-class JobView:
+class ClusterView:
     def __init__(self, tracker: Tracker, question: Question, facts: Facts, environ: Mapping[str, str]) -> None:
         self._tracker, self._question, self._facts, self._environ = tracker, question, facts, environ
         self._peers: dict[str, None] = {}
@@ -83,9 +82,8 @@ class JobView:
 
     def _nodes(self) -> Nodes:
         members = self.members
-        return nodes.of(
-            self._environ, [each.process for each in members], [*self._peers, *answer.peers(members)], self._environ
-        )
+        peers = [*self._peers, *answer.peers(members)]
+        return nodes.of(self._environ, [each.process for each in members], peers, self._environ)
 
     def include_scheduled_ranks(self) -> None:
         """Those that a scheduler has started on this node are not below us."""
@@ -98,7 +96,7 @@ class JobView:
         """Those that the job's own launcher has made may have ranks on this node."""
         self._tracker.include(self._question._replace(allocation=each.id) for each, _ in known.allocations)
 
-    def _others(self, question: Question) -> list[Answer]:
+    def _ask_others(self, question: Question) -> list[Answer]:
         self.questions += 1
         known = self._nodes()
         in_parts = schedulers.get(self._facts.allocation.scheduler).has_parts(self._environ)
@@ -114,7 +112,7 @@ class JobView:
         return self._current(failures.read(Cache.existing(), [launch]))
 
     def glance_elsewhere(self) -> list[RankView]:
-        return [each for other in self._others(self._question) for each in other.ranks if each.size != 1]
+        return [each for other in self._ask_others(self._question) for each in other.ranks if each.size != 1]
 
     def look(self, launches: Sequence[str]) -> Look:
         """Every rank's stack and counters. Other nodes are asked only if a rank could be there."""
@@ -124,7 +122,7 @@ class JobView:
         else:
             here = answer.to(question)
         may_have_spawned = here.peers and any(each.library for each in here.ranks) and not self.has_remote_launcher
-        others = [] if running.is_all_here(here.ranks) and not may_have_spawned else self._others(question)
+        others = [] if running.is_all_here(here.ranks) and not may_have_spawned else self._ask_others(question)
         answers = [self._relevant(each) for each in (here, *others)]
         return Look(time.monotonic(), answers, bool(others) and self._has_asked_allocation)
 
@@ -139,7 +137,7 @@ class JobView:
         answers = [answer.about([], [], question)]
         has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
         if everywhere and has_spread and not running.is_all_here(seen):
-            answers += self._others(question)
+            answers += self._ask_others(question)
         told = self._current(failure for each in answers for failure in each.failures)
         return failures.merged([*self._tracker.failures, *told])
 
@@ -151,7 +149,7 @@ class JobView:
 
     def end_elsewhere(self, launches: Sequence[str], status: int, grace: float) -> None:
         if not running.is_all_here(self.local_ranks):
-            self._others(self._order(launches, status, grace))
+            self._ask_others(self._order(launches, status, grace))
 
     def _order(self, launches: Sequence[str], status: int, grace: float) -> Question:
         return self._question._replace(launches=tuple(dict.fromkeys(launches)), end_with=status, grace=grace)
@@ -159,12 +157,7 @@ class JobView:
     @contextmanager
     def stderr_for_findings(self) -> Iterator[None]:
         """A detached daemon has no stderr, so it borrows that of one of its ranks."""
-        borrowed = None
-        if linux.read_link("/proc/self/fd/2") == os.devnull and self._facts.position is Position.DAEMON:
-            for each in self._tracker.ranks[:1]:
-                if linux.read_link(f"/proc/{each.pid}/fd/2").startswith("pipe:"):
-                    with suppress(OSError):
-                        borrowed = os.open(f"/proc/{each.pid}/fd/2", os.O_WRONLY | os.O_NONBLOCK)
+        borrowed = self._open_ranks_stderr()
         if borrowed is None:
             yield
             return
@@ -176,3 +169,13 @@ class JobView:
             os.dup2(own, 2)
             os.close(own)
             os.close(borrowed)
+
+    def _open_ranks_stderr(self) -> int | None:
+        """None if we have a stderr of our own, or the first rank's is no pipe."""
+        if linux.read_link("/proc/self/fd/2") != os.devnull or self._facts.position is not Position.DAEMON:
+            return None
+        found = self._tracker.ranks
+        if found and linux.read_link(path := f"/proc/{found[0].pid}/fd/2").startswith("pipe:"):
+            with suppress(OSError):
+                return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+        return None

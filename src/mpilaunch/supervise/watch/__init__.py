@@ -1,1 +1,1 @@
-"""Watching the running job. `thread.py` drives the three checks: `start`, `failure` and `silence`."""
+"""Watching the running job. `thread.py` drives the checks: `start`, `failure`, `launches` and `silence`."""

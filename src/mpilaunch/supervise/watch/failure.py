@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Sequence
 
-from mpilaunch.cluster.view import JobView
+from mpilaunch.cluster.view import ClusterView
 from mpilaunch.diagnose import stacks
 from mpilaunch.diagnose.tracker import Tracker
 from mpilaunch.integrations import launchers
@@ -28,7 +28,7 @@ _MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them a
 
 class FailureCheck:
     def __init__(
-        self, request: Request, facts: Facts, tracker: Tracker, view: JobView, role: Role, verdicts: Verdicts
+        self, request: Request, facts: Facts, tracker: Tracker, view: ClusterView, role: Role, verdicts: Verdicts
     ) -> None:
         self._request, self._facts, self._tracker, self._view = request, facts, tracker, view
         self._role, self._verdicts = role, verdicts
@@ -42,7 +42,7 @@ class FailureCheck:
         first = running.first_failure(each for each in joined if each.is_alive or self._role.leads)
         if self._mode == "off" or not first or time.time() < max(first.time + _SETTLE_SECONDS, self._next_look):
             return
-        self._next_look = time.time() + (time.time() - first.time)
+        self._next_look = time.time() + (time.time() - first.time)  # the pause doubles each time
         is_announced = any(each.is_announced for each in self._view.failures_here(first.launch))
         is_replaced = any(each.rank == first.rank and each.pid != first.pid for each in self._tracker.ranks)
         if is_replaced or (is_announced and self._mode != "end") or not self._tracker.ranks:
@@ -68,17 +68,19 @@ class FailureCheck:
         first = running.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
             return status, None
-        if not (first.is_announced or self._is_why(first, known, status)):
+        if not (first.is_announced or self._has_ended_of(first, known, status)):
             return status, None
-        if (role.leads or role.follows) and not was_ended_by_us:
+        if was_ended_by_us:
+            return status, first
+        if role.leads or role.follows:
             self._tell(first, known)
         # A launcher's status would be that of the ranks that another watcher has ended. A script's is its own.
         was_ended_for_it = (first.has_ended_job and bool(self._facts.command.launcher)) or (
             self._mode == "end" and first.is_announced and not role.leads
         )
-        return running.exit_status(first) if was_ended_for_it and not was_ended_by_us else status, first
+        return (running.exit_status(first) if was_ended_for_it else status), first
 
-    def _is_why(self, first: Failure, known: Sequence[Failure], status: int) -> bool:
+    def _has_ended_of(self, first: Failure, known: Sequence[Failure], status: int) -> bool:
         """Whether the job has ended of that failure, and not of a deadlock or of a rank that nobody followed."""
         if self._verdicts.end_with is not None or not running.explains(first, status):
             return False
@@ -96,7 +98,7 @@ class FailureCheck:
         known = self._view.failures_here(launch)
         if (ordered := failures.ordered_status(cache, launch)) is not None and status:
             return ordered, running.first_failure(each for each in known if each.is_announced)
-        if not status or was_interrupted or (info.size or 2) < 2:
+        if not status or was_interrupted or (info.size or 2) < 2:  # an unknown size may mean several ranks
             return status, None
         own = next((each for each in (*self._tracker.failures, *known) if each.rank == info.rank), None)
         if not own:  # it was too short-lived to be seen

@@ -61,8 +61,10 @@ class LaunchCheck:
         logins = launchers.get(facts.command.launcher).logins(facts, machine)
         peers = answer.peers(members)
         carriers = [each.process.pid for each in members if each.process.name in kinds.CARRIERS]
-        if not logins or len(peers) >= len(logins.hosts) or not (carriers or not (self._tracker.seen or peers)):
+        if not logins or len(peers) >= len(logins.hosts):
             return
+        if not carriers and (self._tracker.seen or peers):
+            return  # the launch has got somewhere, and no login is under way
         if carriers:
             # The list may name more hosts than the job needs, and the launcher leaves those alone.
             named = {word.rpartition("@")[2] for pid in carriers for word in processes.argv(pid)}

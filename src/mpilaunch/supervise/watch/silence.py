@@ -11,7 +11,7 @@ import math
 import time
 from typing import NamedTuple
 
-from mpilaunch.cluster.view import JobView
+from mpilaunch.cluster.view import ClusterView
 from mpilaunch.diagnose import stacks
 from mpilaunch.diagnose.progress import Glance
 from mpilaunch.errors import TIME_LIMIT
@@ -25,10 +25,10 @@ from mpilaunch.supervise.watch.verdicts import mode_of
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 15
 _LONGEST_BACK_OFF = 10  # times the limit
-_FREE_QUESTIONS, _RATIONED_SECONDS = 200, 600  # each question is a step in the scheduler's books
+_FREE_QUESTIONS, _RATIONED_SECONDS = 200, 600  # each question is a job step in the scheduler's accounting
 _STARTING_SECONDS, _STARTING_PAUSE = 30, 1.0  # how long, and how often, a launch is asked whether it has formed
 _STARTED = (Bond.JOINED, Bond.ALONE)  # ranks that are alone to MPI may have met through PyTorch
-_LOST_SECONDS = 5  # we have been stopped or starved, and so may the job have been
+_LOST_SECONDS = 5  # after a longer pause we were stopped or starved, and the job may have been too
 
 
 class Verdict(NamedTuple):
@@ -39,19 +39,21 @@ class Verdict(NamedTuple):
 
 
 class Silence:
-    def __init__(self, view: JobView, profile: Profile, stall_timeout: float | None) -> None:
-        self._view, self._stall = view, stall_timeout or math.inf
+    def __init__(self, view: ClusterView, profile: Profile, stall_timeout: float | None) -> None:
+        self._view = view
+        self._stall_limit = stall_timeout or math.inf
+        self._has_stall_timeout = self._stall_limit < math.inf
         self._on_deadlock, self._on_failure = mode_of(profile, "deadlock"), mode_of(profile, "rank-failed")
-        self._silence = math.inf if self._on_deadlock == "off" else profile["watch.silence"]
-        self._limit = min(self._silence, self._stall)
+        self._silence_limit = math.inf if self._on_deadlock == "off" else profile["watch.silence"]
+        self._limit = min(self._silence_limit, self._stall_limit)
         self._pause = min(max(self._limit / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         # A warning may come one glance early, but silence must not end a job early.
-        self._glance = Glance(stops_early=self._stall == math.inf and self._on_deadlock != "end")
+        self._glance = Glance(stops_early=not self._has_stall_timeout and self._on_deadlock != "end")
         self._next_glance = time.monotonic() + min(self._pause, 1)
         self._remote_pause = 1.0
         self._launchers, self._launched = frozenset[int](), time.monotonic()
         self._remote_counters: dict[tuple[str, int], str] = {}
-        self._has_warned = self._has_resumed = self._has_said_blind = False
+        self._has_warned = self._has_resumed = self._has_warned_of_ptrace = False
         self.remote_ranks: list[RankView] = []  # as last seen, where this node has none
         self._start_again()
 
@@ -59,7 +61,8 @@ class Silence:
         self._moved = self._next_look = time.monotonic()
         self._back_off = self._limit / 2
         self._first_look: Look | None = None
-        self._has_resumed, self._has_warned = self._has_resumed or self._has_warned, False
+        self._has_resumed |= self._has_warned
+        self._has_warned = False
 
     def paused_for(self, seconds: float) -> None:
         if seconds > _LOST_SECONDS:
@@ -81,9 +84,10 @@ class Silence:
             self._start_again()
             return None
         quiet = time.monotonic() - self._moved
-        is_due = quiet >= self._limit / (2 if self._stall == math.inf else 4) and time.monotonic() >= self._next_look
+        if quiet < self._limit / (4 if self._has_stall_timeout else 2) or time.monotonic() < self._next_look:
+            return None
         ranks = local or self.remote_ranks
-        if not is_due or (self._stall == math.inf and not any(each.bond in _STARTED for each in ranks)):
+        if not self._has_stall_timeout and not any(each.bond in _STARTED for each in ranks):
             return None
         if not stacks.may_all_wait([each.pid for each in local]):
             self._first_look = None
@@ -109,49 +113,55 @@ class Silence:
             self._remote_pause = min(self._pause, 1)
             return []
         self.remote_ranks = self._view.glance_elsewhere()
-        is_dear = self._view.asks_scheduler and self._stall == math.inf
-        self._remote_pause = min(2 * self._remote_pause, _LONGEST_BACK_OFF * self._limit if is_dear else self._pause)
+        is_costly = self._view.asks_scheduler and not self._has_stall_timeout
+        self._remote_pause = min(2 * self._remote_pause, _LONGEST_BACK_OFF * self._limit if is_costly else self._pause)
         has_started = self.remote_ranks and all(each.bond in _STARTED for each in self.remote_ranks)
         if not has_started and time.monotonic() < self._launched + _STARTING_SECONDS:
             self._remote_pause = min(self._remote_pause, _STARTING_PAUSE)
         return self.remote_ranks
 
     def _judge(self, look: Look, quiet: float) -> Verdict | None:
+        """`quiet` is how long the glances have seen no movement. Without a verdict, set the time of the next look."""
         first = self._first_look or look
         waiting = running.deadlocked(first, look)
-        is_idle = self._stall < math.inf and running.stays_idle(first, look)
+        is_idle = self._has_stall_timeout and running.stays_idle(first, look)
         if not (waiting or is_idle):
             self._first_look = None
-            self._back_off = min(2 * self._back_off, _LONGEST_BACK_OFF * self._limit)
-            is_rationed = self._view.questions > _FREE_QUESTIONS and self._stall == math.inf
-            pause = _RATIONED_SECONDS if is_rationed else min(self._back_off, self._stall / 2)
-            self._next_look = time.monotonic() + pause
-            return self._if_blind(look) if quiet >= self._silence else None
+            self._next_look = time.monotonic() + self._longer_pause()
+            return self._warn_without_ptrace(look) if quiet >= self._silence_limit else None
         self._first_look = first
-        # A deadlock is proved by half of the time. The other half is this node's silence.
         stood = look.time - first.time
+        # Equal looks must span half of a deadlock's time. For the other half, silent glances are enough.
         deadlocked = min(quiet, 2 * stood) if waiting else 0
         is_open_ended = any(running.is_open_ended(look, launch) for launch in look.launches)
-        if not is_open_ended and waiting == list(look.launches) and deadlocked >= self._stall:
+        if not is_open_ended and waiting == list(look.launches) and deadlocked >= self._stall_limit:
             return self._deadlock(look, waiting[0], deadlocked, TIME_LIMIT)
-        if not is_open_ended and is_idle and stood >= self._stall:
-            return Verdict(running.stalled(look, self._stall), TIME_LIMIT, list(look.launches))
-        if deadlocked >= self._silence and not self._has_warned:
+        if not is_open_ended and is_idle and stood >= self._stall_limit:
+            return Verdict(running.stalled(look, self._stall_limit), TIME_LIMIT, list(look.launches))
+        if deadlocked >= self._silence_limit and not self._has_warned:
             self._has_warned = True
             ends = self._on_deadlock == "end" and not running.may_go_on(look, waiting[0])
             return self._deadlock(look, waiting[0], deadlocked, TIME_LIMIT if ends else None)
         # Look again when the next verdict could be due.
-        waits = [self._stall - stood] if is_idle else []
-        for limit in (self._stall, math.inf if self._has_warned else self._silence) if waiting else ():
-            waits.append(max(limit - quiet, limit / 2 - stood))
-        is_settled = is_open_ended and (self._has_warned or self._silence == math.inf)
+        waits = [self._stall_limit - stood] if is_idle else []
+        if waiting:
+            limits = [self._stall_limit] if self._has_warned else [self._stall_limit, self._silence_limit]
+            waits += [max(limit - quiet, limit / 2 - stood) for limit in limits]
+        is_settled = is_open_ended and (self._has_warned or self._silence_limit == math.inf)
         self._next_look = time.monotonic() + (math.inf if is_settled else max(min(waits), 0))
         return None
 
-    def _if_blind(self, look: Look) -> Verdict | None:
-        if self._has_said_blind or not any(stacks.PTRACE_FORBIDDEN in each.remarks for each in look.answers):
+    def _longer_pause(self) -> float:
+        """Each look that proves nothing doubles the pause before the next."""
+        self._back_off = min(2 * self._back_off, _LONGEST_BACK_OFF * self._limit)
+        if self._view.questions > _FREE_QUESTIONS and not self._has_stall_timeout:
+            return _RATIONED_SECONDS
+        return min(self._back_off, self._stall_limit / 2)
+
+    def _warn_without_ptrace(self, look: Look) -> Verdict | None:
+        if self._has_warned_of_ptrace or not any(stacks.PTRACE_FORBIDDEN in each.remarks for each in look.answers):
             return None
-        self._has_said_blind = True
+        self._has_warned_of_ptrace = True
         found = launch_rules.own_trouble("tell whether this silent job works or is deadlocked", "")
         return Verdict(found._replace(evidence=tuple(running.picture(look))), None, [])
 

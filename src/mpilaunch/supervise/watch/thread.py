@@ -10,7 +10,7 @@ import threading
 import time
 from contextlib import suppress
 
-from mpilaunch.cluster.view import JobView
+from mpilaunch.cluster.view import ClusterView
 from mpilaunch.diagnose.tracker import Tracker
 from mpilaunch.errors import TIME_LIMIT, describe
 from mpilaunch.integrations import launchers
@@ -46,7 +46,7 @@ class Watch:
         self._request, self._facts, self._record = request, facts, record
         question = Question((facts.global_job, facts.job), allocation=facts.allocation.id)
         self._tracker = Tracker(root, question, Cache(plan.state_dir))
-        self._view = JobView(self._tracker, question, facts, plan.environ)
+        self._view = ClusterView(self._tracker, question, facts, plan.environ)
         self._role = Role(request, facts, plan, self._tracker)
         self._verdicts = Verdicts(request, facts, plan, self._view, self._role)
         self._start = StartCheck(request, facts, self._verdicts)
@@ -141,7 +141,7 @@ class Watch:
                     self._tracker.step()
                     self._view.update()
                 self._judge()
-                self._load_ahead()
+                self._preload_diagnosis()
                 before = time.monotonic()
                 self._tracker.wait(self._woken, at_most=_EAGER_SECONDS if self._awaits_launch else math.inf)
                 self._silence.paused_for(time.monotonic() - before)
@@ -149,7 +149,7 @@ class Watch:
             if not self._verdicts.is_too_late:
                 self._verdicts.say(launch_rules.own_trouble("go on watching the job", describe(error)))
 
-    def _load_ahead(self) -> None:
+    def _preload_diagnosis(self) -> None:
         """By the time that a long job fails, mpilaunch may have been upgraded, and its files would not fit ours."""
         speaks = self._role.leads or self._role.has_handed_over  # in every rank, it would take too much memory
         if speaks and time.monotonic() - self._began > _LONG_JOB_SECONDS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mpilaunch.cluster.view import JobView
+from mpilaunch.cluster.view import ClusterView
 from mpilaunch.model.enums import Position, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, weigh
@@ -28,7 +28,7 @@ def mode_of(profile: Profile, rule: str) -> str:
 
 
 class Verdicts:
-    def __init__(self, request: Request, facts: Facts, plan: Plan, view: JobView, role: Role) -> None:
+    def __init__(self, request: Request, facts: Facts, plan: Plan, view: ClusterView, role: Role) -> None:
         self._request, self._facts, self._plan, self._view, self._role = request, facts, plan, view, role
         self.findings: list[Finding] = []
         self.end_with: int | None = None  # an order to the parent: end the job, and exit with this status
