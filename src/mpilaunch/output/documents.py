@@ -45,23 +45,26 @@ def of_item(item: Item) -> dict[str, object]:
 
 
 def of_outcome(outcome: Outcome) -> dict[str, Any]:
-    number = max(0, -outcome.status)
     return {
-        "status": 128 + number if number else outcome.status,
-        "signal": number or None,
+        **_of_status(outcome.status),
         "first_failure": outcome.first_failure and _of_failure(outcome.first_failure),
         "cleanup": list(map(of_item, outcome.items)),
     }
 
 
+def _of_status(status: int | None) -> dict[str, int | None]:
+    """A negative one stands for a signal, and is given as a shell would report it."""
+    if status is not None and status < 0:
+        return {"status": 128 - status, "signal": -status}
+    return {"status": status, "signal": None}
+
+
 def _of_failure(failure: Failure) -> dict[str, Any]:
-    number = max(0, -(failure.status or 0))
     return {
         "rank": failure.rank,
         "host": failure.host,
         "pid": failure.pid,
-        "status": 128 + number if number else failure.status,
-        "signal": number or None,
+        **_of_status(failure.status),
         "where": failure.where or None,
         "cause": failure.cause or None,
         "time": failure.time,

@@ -59,6 +59,7 @@ def findings(
     job_id = facts.outer[0] if facts.outer else facts.job
     if shown and state_dir:
         with suppress(OSError):
+            # A key of its own, so that a warning before the job does not silence the same one after it.
             _once(shown, f"{job_id}." if afterwards else job_id, state_dir)
             return
     if not (facts.is_rank and facts.rank.info.local_rank):

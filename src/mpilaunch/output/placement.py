@@ -9,6 +9,7 @@ Ranks that are bound alike share one box, which spans their cores. A box with `!
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -44,7 +45,7 @@ def _node(placement: Placement) -> Iterator[str]:
         boxes.setdefault(each.cpus, []).append(each)
     crowded = {cpus: text for cpus in boxes if (text := _crowding(cpus, boxes, cores))}
     labels = {cpus: _label(ranks) + ("!" if cpus in crowded else "") for cpus, ranks in boxes.items()}
-    needed = [-(-(len(label) + 2) // max(1, _count(cpus, cores))) for cpus, label in labels.items()]
+    needed = [math.ceil((len(label) + 2) / max(1, _count(cpus, cores))) for cpus, label in labels.items()]
     width = min(max([_NARROWEST, *needed]), _WIDEST)
     undrawn = list(placement.resources.gpus)
     for numa, members in groupby(cores, key=lambda core: core.numa):
@@ -79,21 +80,25 @@ def _crowding(cpus: frozenset[int], boxes: _Boxes, cores: Sequence[Core]) -> str
 
 def _rows(title: str, cores: Sequence[Core], labels: dict[frozenset[int], str], width: int) -> Iterator[str]:
     yield f"  {title:8} CPU  " + "".join(f"{min(core.cpus):^{width}}" for core in cores).rstrip()
-    layers: list[list[str]] = [[" " * width] * len(cores)]
+    if not labels:
+        return
+    layers = [[" " * width] * len(cores)]
     for cpus, label in labels.items():
-        for is_used, run in groupby(range(len(cores)), key=lambda at, cpus=cpus: bool(cores[at].cpus & cpus)):  # type: ignore[misc]
+        used = [bool(core.cpus & cpus) for core in cores]
+        for is_used, run in groupby(range(len(cores)), key=used.__getitem__):
             if is_used:
                 _draw(layers, list(run), label, width)
-    for layer in layers if labels else ():
+    for layer in layers:
         yield f"  {'':8} rank {''.join(layer)}".rstrip()
 
 
 def _draw(layers: list[list[str]], columns: Sequence[int], label: str, width: int) -> None:
     """Into the first layer in which those columns are free."""
-    free = [layer for layer in layers if all(layer[at].isspace() for at in columns)]
-    if not free:
-        layers.append([" " * width] * len(layers[0]))
-    layer, room = (free or layers[-1:])[0], width * len(columns) - 2
+    layer = next((each for each in layers if all(each[at].isspace() for at in columns)), None)
+    if layer is None:
+        layer = [" " * width] * len(layers[0])
+        layers.append(layer)
+    room = width * len(columns) - 2
     text = label if len(label) <= room else f"{label[: room - 2]}.{label[-1] if label.endswith('!') else '.'}"
     for at in columns:
         layer[at] = ""

@@ -19,7 +19,7 @@ from mpilaunch.text import plural
 
 _IDLE_SHARE = 0.02  # of one core
 _TICK = 0.02  # the kernel counts CPU time no finer than this
-LAST_CALL = "Finalize"
+_LAST_CALL = "Finalize"
 # A rank that waits for a client, or for a server, may do so for as long as it likes.
 _OPEN_ENDED_CALLS = ("Comm_accept", "Comm_connect", "Comm_join", "Lookup_name")
 _SLOW_CALLS = ("Init", "init_process_group", "Comm_spawn", "MPI")
@@ -156,20 +156,21 @@ def all_wait(look: Look, launch: str) -> bool:
 def _is_ending(look: Look, launch: str) -> bool:
     """Whether every rank is in its last call, or has left."""
     ranks = look.launches[launch]
-    if any(each.call != LAST_CALL for each in ranks):
+    if any(each.call != _LAST_CALL for each in ranks):
         return False
     numbers = {each.rank for each in ranks} | _departed(look, launch) | _vanished(look, launch)
     return all(each.size == len(numbers) for each in ranks)
 
 
 def _pairs(before: Look, after: Look, launch: str) -> list[tuple[RankView, RankView]] | None:
-    earlier, later = (
-        {(each.host, each.pid): each for each in look.launches.get(launch, [])} for look in (before, after)
-    )
+    """Each rank as it was and as it is. None if the two looks have not found the same processes."""
+    earlier = {(each.host, each.pid): each for each in before.launches.get(launch, [])}
+    later = {(each.host, each.pid): each for each in after.launches.get(launch, [])}
     return [(earlier[key], later[key]) for key in later] if earlier.keys() == later.keys() else None
 
 
-def _allowance(before: Look, after: Look) -> float:
+def _idle_cpu(before: Look, after: Look) -> float:
+    """The CPU seconds that a process may use between two looks, and still count as idle."""
     return max(_TICK, _IDLE_SHARE * (after.time - before.time))
 
 
@@ -179,7 +180,7 @@ def stays_waiting(before: Look, after: Look, launch: str) -> bool:
     if not (pairs and all_wait(before, launch) and all_wait(after, launch)):
         return False
     # Another thread or a child may be working, and may send what the main one waits for.
-    allowed = 2 * _allowance(before, after)
+    allowed = 2 * _idle_cpu(before, after)
     return all(
         (old.traffic, old.call, old.where) == (new.traffic, new.call, new.where)
         and abs(new.side_cpu - old.side_cpu) <= allowed
@@ -191,7 +192,7 @@ def _rest_is_idle(before: Look, after: Look) -> bool:
     """Of the job's processes that are no ranks, such as a script that prepares their input."""
     earlier = {each.host: each.other_cpu for each in before.answers}
     return all(
-        abs(each.other_cpu - earlier.get(each.host, 0)) <= 2 * _allowance(before, after) for each in after.answers
+        abs(each.other_cpu - earlier.get(each.host, 0)) <= 2 * _idle_cpu(before, after) for each in after.answers
     )
 
 
@@ -218,7 +219,7 @@ def stays_idle(before: Look, after: Look) -> bool:
         for old, new in pairs:
             spins = old.activity is new.activity is Activity.WAITING
             used = new.side_cpu - old.side_cpu if spins else new.cpu - old.cpu
-            if old.traffic != new.traffic or used > _allowance(before, after):
+            if old.traffic != new.traffic or used > _idle_cpu(before, after):
                 return False
     return bool(after.launches) and _rest_is_idle(before, after)
 
@@ -244,9 +245,9 @@ def stalled(look: Look, seconds: float) -> Finding:
 def halted(look: Look, launch: str, seconds: float) -> tuple[Finding, Failure | None]:
     """For a launch whose ranks all wait: a deadlock, unless it is a failed rank that they wait for."""
     ranks = look.launches[launch]
-    running = {each.pid for each in ranks}
+    alive = {each.pid for each in ranks}
     gone = set(range(ranks[0].size or 0)) - {each.rank for each in ranks}
-    failed = [each for each in look.failures if each.launch == launch and (each.pid in running or each.rank in gone)]
+    failed = [each for each in look.failures if each.launch == launch and (each.pid in alive or each.rank in gone)]
     # Since the other ranks live, a TERM was not the launcher's.
     ended = (each for each in failed if each.status != 0 and not each.cause)
     if first := first_failure(failed) or min(ended, key=lambda each: each.time, default=None):

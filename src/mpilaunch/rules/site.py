@@ -24,17 +24,22 @@ def check(services: Services, node: Node, topology: Topology, environ: Mapping[s
     elif services.x_listeners and services.has_gl_plugin and "-gl" in environ.get("HWLOC_COMPONENTS", ""):
         message = "without mpilaunch, MPI hangs here unless that is a real X server"
         yield finding("hwloc-gl", Severity.INFO, message, *services.x_listeners, fix="export HWLOC_COMPONENTS=-gl")
-    for name, daemon in services.exposed_daemons.items() if services.has_gl_plugin else ():
-        scheduler = schedulers.get(name)
-        message = f"with PMIx, {scheduler.node_daemon}'s steps hang while anyone listens on ports 6000-6009"
-        evidence = (f"{daemon} lacks HWLOC_COMPONENTS=-gl", *services.x_listeners)
-        fix = f"add HWLOC_COMPONENTS=-gl to {scheduler.node_daemon_settings}, and restart {scheduler.node_daemon}"
-        yield finding("hwloc-gl", Severity.WARNING, message, *evidence, fix=fix)
+    if services.has_gl_plugin:
+        yield from _exposed_daemons(services)
     if services.removes_ipc:
         yield finding("remove-ipc", Severity.INFO, "your last logout will remove your running jobs' shared memory")
     if node.cma_denied:
         message = f"{node.cma_denied} forbids single-copy transfers; mpilaunch turns them off"
         yield finding("cma-denied", Severity.INFO, message)
+
+
+def _exposed_daemons(services: Services) -> Iterator[Finding]:
+    for name, daemon in services.exposed_daemons.items():
+        scheduler = schedulers.get(name)
+        message = f"with PMIx, {scheduler.node_daemon}'s steps hang while anyone listens on ports 6000-6009"
+        evidence = (f"{daemon} lacks HWLOC_COMPONENTS=-gl", *services.x_listeners)
+        fix = f"add HWLOC_COMPONENTS=-gl to {scheduler.node_daemon_settings}, and restart {scheduler.node_daemon}"
+        yield finding("hwloc-gl", Severity.WARNING, message, *evidence, fix=fix)
 
 
 def _hang(component: str, services: Services) -> Finding:

@@ -86,7 +86,8 @@ def _branches(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: 
         elif head not in hidden:
             own = members[head]
             yield f"{indent}{numbered(each.rank for each in own)} on {folded(each.host for each in own)}"
-            yield from _trunk(forks[head], depth, indent + "  ", run) if head else ()
+            if head:  # else these stacks end here
+                yield from _trunk(forks[head], depth, indent + "  ", run)
 
 
 def _trunk(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: int) -> Iterator[str]:
@@ -96,7 +97,7 @@ def _trunk(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: int
         common.append(f"{frame.function} ({frame.place})" if frame.place else frame.function)
         depth += 1
     if len(common) > run:
-        common[: 1 - run] = ["..."]
+        common = ["...", *common[-(run - 1) :]]
     yield from (indent + line for line in common)
     if len(paths) > 1:
         yield from _branches(paths, depth, indent, run)

@@ -62,23 +62,19 @@ def _from_node(facts: Facts, trial: Trial, level: Severity) -> Finding | None:
     if trial.status != 0 and facts.node and not facts.node.has_address:
         return finding("no-network-interface", level, "MPI cannot start while no network interface is up")
     shm = facts.disks[SHM]
-    if (
-        trial.status
-        and trial.library
-        and not shm.missing
-        and shm.free < (_ENOUGH_SHM if trial.had_bus_error else _NO_SHM)
-    ):
+    is_short = shm.free < (_ENOUGH_SHM if trial.had_bus_error else _NO_SHM)
+    if trial.status and trial.library and not shm.missing and is_short:
         message = f"a trial of MPI's start-up dies while {SHM} has only {units.format_size(shm.free)} free"
         return finding("shm-too-small", level, message)
     return None
 
 
 def _from_output(facts: Facts, trial: Trial, level: Severity) -> Finding:
-    counts = trial.faithful or facts.expect
-    if lacks_library(trial.absent) and counts:
+    is_conclusive = trial.faithful or facts.expect
+    if lacks_library(trial.absent) and is_conclusive:
         # The program may yet find one, in a way of its own.
         return no_library(trial.absent, Severity.ERROR if facts.expect else Severity.WARNING)
-    if trial.recognised and counts:
+    if trial.recognised and is_conclusive:
         message = "a trial of MPI's start-up failed"
         return trial.recognised._replace(severity=level, message=message, evidence=trial.remarks[:8])
     if trial.status is None:
@@ -88,9 +84,10 @@ def _from_output(facts: Facts, trial: Trial, level: Severity) -> Finding:
         return startup.unverified(facts, message)
     if trial.status == 0 and set(trial.sizes) <= {trial.asked} and not trial.absent:
         return startup.unverified(facts, "the trial succeeded, but the launcher did not pass on all of its output")
-    if trial.library and not trial.absent and counts:
+    if trial.library and not trial.absent and is_conclusive:
         message = f"a minimal program fails with {trial.library.label}"
-        level, fix = Severity.ERROR if facts.expect else level, trial.likely.fix if trial.likely else ""
+        level = Severity.ERROR if facts.expect else level
+        fix = trial.likely.fix if trial.likely else ""
         return finding("startup-failure", level, message, *trial.remarks[:24], fix=fix)
     return startup.unverified(facts, trial.absent or " ".join(trial.remarks[:3]) or "the trial did not start")
 
@@ -135,17 +132,17 @@ def with_culprits(fault: Finding, culprits: Culprits, misfits: Sequence[Finding]
     listed = " and ".join(map(_spelled, settings[:_NAMED]))
     if len(settings) > _NAMED:
         listed += f" and {len(settings) - _NAMED} more"
-    message, fix = f"MPI starts without {listed}", _removal(settings)
-    doubt = (
-        "" if culprits.is_smallest else "time ran out before the harmless ones were told apart; try mpilaunch doctor"
-    )
+    cure = f"MPI starts without {listed}"
+    notes = [line for each in misfits for line in (each.message, *each.evidence)]
+    if not culprits.is_smallest:
+        notes.insert(0, "time ran out before the harmless ones were told apart; try mpilaunch doctor")
     if fault.severity is Severity.INFO:
         fault = fault._replace(rule="startup-failure", severity=Severity.WARNING, message="the launcher fails")
-    notes = [doubt, *(line for each in misfits for line in (each.message, *each.evidence))]
-    evidence = [*notes, f"as things are, {fault.message}", *fault.evidence[:_QUOTED]]
-    if fault.rule not in _GENERAL_FAULTS:
-        message, evidence = fault.message, [message, *notes, *fault.evidence[:_QUOTED]]
-    return finding(fault.rule, fault.severity, message, *evidence, fix=fix)
+    if fault.rule in _GENERAL_FAULTS:
+        message, evidence = cure, [*notes, f"as things are, {fault.message}"]
+    else:
+        message, evidence = fault.message, [cure, *notes]
+    return finding(fault.rule, fault.severity, message, *evidence, *fault.evidence[:_QUOTED], fix=_removal(settings))
 
 
 def _spelled(setting: Suspect) -> str:
