@@ -152,6 +152,12 @@ def test_ranks_share_directories_and_speak_once(stack):
     assert job.err.count("[shm-too-small]") == 1
 
 
+def test_two_findings_of_one_rule_are_both_printed():
+    variables = {"GLOO_SOCKET_IFNAME": "none1", "NCCL_SOCKET_IFNAME": "none2"}
+    job = run("mpilaunch -v mpirun -n 1 true", env=variables).succeeds()
+    assert all(f"{name} names" in job.err for name in variables), job
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", MPIS)
 def test_positions(stack):

@@ -65,6 +65,13 @@ def test_a_deadlock_is_warned_of_once_and_the_job_goes_on(compiler, source, laun
     assert job.status is None and job.err.count("[deadlock]") == 1, job
 
 
+def test_a_silence_of_0_finds_no_deadlock_and_leaves_the_stall_timeout_working():
+    line = "mpilaunch --set watch.silence=0 --set watch.deadlock=end --stall-timeout 2s mpirun -n 2"
+    job = run(f"{line} python -c 'from mpi4py import MPI; import time; time.sleep(999)'", user="alice")
+    assert job.status == 124 and re.findall(r"\[([a-z-]+)\]$", job.err, re.MULTILINE) == ["stalled"], job
+    assert "no rank has done anything" in job.err, job
+
+
 def test_the_timeout_shows_the_tree_with_cpp_names_as_they_were_written():
     run(f"mpicxx.openmpi -g -o {PROGRAM} -x c++ $JOBS/deadlock.c").succeeds()
     job = run(f"mpilaunch --timeout 6s mpirun -n 2 {PROGRAM}", user="alice")

@@ -117,6 +117,18 @@ STORIES = {
         ("remote-daemon-missing", "warning", (), ""),
     ),
     "told to end": (HYDRA.format("", "EXIT CODE: 15"), ("ended-from-outside", "info", (), "a rank on n2 was told")),
+    "only Hydra gives TERM as 15": (
+        "srun: error: n1: task 0: Exited with exit code 15\n",
+        ("rank-failed", "info", (0,), "exited with status 15"),
+    ),
+    "and KILL as 9": (
+        "The first process to do so was:\n\n  Process name: [[41,1],6]\n  Exit code:    9\n",
+        ("rank-failed", "info", (6,), "exited with status 9"),
+    ),
+    "srun repeats Hydra's code": (
+        HYDRA.format("", "EXIT CODE: 9") + "srun: error: n1: task 0: Exited with exit code 9\n",
+        ("oom-kill", "info", (), "SIGKILL ended a rank on n2"),
+    ),
     "a traceback in a box": (
         "╭─ Traceback (most recent call last) ─╮\n│ /home/a/fit.py:8 in main   │\nNameError: x\n",
         (OWN, "info", (), "NameError: x, at fit.py:8"),

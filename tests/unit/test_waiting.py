@@ -58,6 +58,12 @@ def test_a_term_is_a_failure_if_the_others_live_on():
     assert found.message.startswith("rank 1 on n2 died first: SIGTERM")
 
 
+def test_a_failure_on_another_node_is_not_that_of_a_rank_with_the_same_pid():
+    helper = Failure("a", 1, "n2", WAITING.pid, 0, 1, "ValueError", "helper.py:3")
+    found, failure = running.halted(Look(0, [BOTH, Answer("n2", failures=(helper,))]), "a", 60)
+    assert (found.rule, failure) == ("deadlock", None)
+
+
 def test_a_rank_that_open_mpi_aborts_for_a_lost_peer_has_followed_whatever_the_clocks_say():
     aborted, crashed = Failure("a", 0, "n1", 10, 4, 14, library="Open MPI"), Failure("a", 1, "n2", 11, 5, -11)
     assert running.first_failure([aborted, crashed]) == crashed

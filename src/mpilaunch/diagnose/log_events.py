@@ -57,7 +57,7 @@ _SUMMARY_FIELDS = tuple(
             r"^\s*rank +: (?P<rank>\d+)",
             r"^\s*exitcode +: (?:-(?P<signal>\d+)|(?P<status>\d+))",
             r"=\s+(?:RANK (?P<rank>\d+) )?PID \d+ RUNNING AT (?P<host>\S+)",
-            r"=\s+(?:KILLED BY SIGNAL: (?P<signal>\d+)|EXIT (?:CODE|STATUS): (?P<status>\d+))",
+            r"=\s+(?:KILLED BY SIGNAL: (?P<signal>\d+)|(?P<hydra>EXIT) (?:CODE|STATUS): (?P<status>\d+))",
             r"Process name: +\[(?:\[\d+,\d+\]|[\w@.-]+),(?P<rank>\d+)\](?: +Exit code: +(?P<status>\d+))?",
             r"^\s*Exit code: +(?P<status>\d+)",
         ),
@@ -119,11 +119,16 @@ class Death(NamedTuple):
     status: int = 0
     act: str = ""  # such as "called MPI_Abort"
     is_root: bool = False  # the launcher has timed the ranks' ends, and says that this came first
+    status_may_be_signal: bool = False  # Hydra gives a signal's number as the exit code
+
+    def may_be_by(self, number: int) -> bool:
+        return self.signal == number or (self.status_may_be_signal and self.status == number)
 
     @property
     def was_told_to_end(self) -> bool:
-        """Hydra gives a signal's number as the exit code."""
-        return (self.signal or self.status % 128) in (signal.SIGTERM, signal.SIGINT) and self.status != signal.SIGINT
+        """Many programs exit with 2, so that is never taken for SIGINT. A shell adds 128 to a signal's number."""
+        is_from_shell = self.status - 128 in (signal.SIGTERM, signal.SIGINT)
+        return self.may_be_by(signal.SIGTERM) or self.signal == signal.SIGINT or is_from_shell
 
 
 class _Traceback(NamedTuple):
@@ -223,6 +228,8 @@ class Events:
     def _note_death(self, death: Death) -> None:
         if not (death.signal or death.status or death.act):
             return
+        if self.death and self.death.status_may_be_signal and death.status and death.status == self.death.status:
+            return  # an outer launcher repeats Hydra's exit code
         # torchrun's summary repeats its first line, with the host and the global rank.
         if not self.death or (_weight(death), death.is_root) > (_weight(self.death), self.death.is_root):
             self.death = death
@@ -234,7 +241,7 @@ def _weight(death: Death) -> int:
         return 4 if death.is_root else 2
     if death.signal in CRASHES:
         return 4
-    if death.status in (signal.SIGKILL, signal.SIGSEGV):
+    if death.may_be_by(signal.SIGKILL) or death.may_be_by(signal.SIGSEGV):
         return 1
     return 0 if death.was_told_to_end else 3
 
@@ -253,4 +260,5 @@ def _filled(death: Death, found: re.Match[str]) -> Death:
         signal=number or death.signal,
         status=numbers.get("status", death.status),
         act=act or death.act,
+        status_may_be_signal="hydra" in fields,
     )

@@ -77,7 +77,7 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], template: str) -> list[F
 
 
 def _without_false_leads(matches: Sequence[Match], raised: Raised | None, death: Death | None) -> list[Match]:
-    if raised or (death and signal.SIGKILL not in (death.signal, death.status) and not death.was_told_to_end):
+    if raised or (death and not death.may_be_by(signal.SIGKILL) and not death.was_told_to_end):
         # Any KILL was then the launcher's, for the other ranks.
         matches = [each for each in matches if (each.rule, each.certainty) != (_KILLED, Certainty.HINT)]
     # C++ prints an exception's type on one line, and on the next its message, which another rule may know.
@@ -167,7 +167,7 @@ def _add_death(placed: _Placed, death: Death, evidence: str) -> None:
     if death.signal in CRASHES:
         message = f"The first failure is a crash: {who} died of {signal.Signals(death.signal).name}."
         found, place = finding(_CRASHED, Severity.INFO, message, evidence), _Place.SYMPTOM
-    elif signal.SIGKILL in (death.signal, death.status):
+    elif death.may_be_by(signal.SIGKILL):
         message = f"SIGKILL ended {who}. That may have been the kernel for want of memory, a scheduler, or a person."
         found, place = finding(_KILLED, Severity.INFO, message, evidence, fix=_KILL_FIX), _Place.POSSIBLE_CAUSE
     elif death.was_told_to_end and _FAILED in placed:

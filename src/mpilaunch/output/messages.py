@@ -78,14 +78,15 @@ def _once(shown: list[Finding], job_id: str, state_dir: str) -> None:
     try:
         linux.lock(fd, fcntl.LOCK_EX, timeout=5)
         said = os.read(fd, 2**16).split()
-        fresh = {f"{job_id}:{each.rule}:{each.severity}".encode(): each for each in shown}
         cache = Cache(state_dir)
-        fresh = {key: each for key, each in fresh.items() if key not in said and not cache.is_marked(key.decode())}
+        # The message is no part of the key, since each rank may word the same finding with its own numbers.
+        keys = {each: f"{job_id}:{each.rule}:{each.severity}" for each in shown}
+        fresh = [key for key in dict.fromkeys(keys.values()) if key.encode() not in said and not cache.is_marked(key)]
         # The finding may be that this very disk is full, and an empty file needs no room.
-        if not _overwrite(fd, b"\n".join([*said, *fresh][-_REMEMBERED:])):
+        if not _overwrite(fd, b"\n".join([*said, *map(str.encode, fresh)][-_REMEMBERED:])):
             for key in fresh:
-                cache.mark(key.decode())
-        say(*(line for each in fresh.values() for line in each.lines()))
+                cache.mark(key)
+        say(*(line for each, key in keys.items() if key in fresh for line in each.lines()))
     finally:
         os.close(fd)
 

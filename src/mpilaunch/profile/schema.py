@@ -106,7 +106,11 @@ KEYS = {
     },
     "verify.mode": Key(choice("auto", "always", "never"), "auto", "When MPI's start-up is tried before the job."),
     "verify.timeout": Key(DURATION, 20.0, "How long that trial may take."),
-    "watch.silence": Key(DURATION, 60.0, "Ranks that all wait for this long, while nothing moves, are deadlocked."),
+    "watch.silence": Key(
+        DURATION,
+        60.0,
+        "Ranks that all wait for this long, while nothing moves, are deadlocked. The least is 1s, and 0 means never.",
+    ),
     "watch.deadlock": Key(choice("warn", "end", "off"), "warn", "What a deadlock leads to."),
     "watch.rank_failure": Key(
         choice("warn", "end", "off"), "warn", "What a failed rank leads to, if others wait for it."

@@ -245,9 +245,10 @@ def stalled(look: Look, seconds: float) -> Finding:
 def halted(look: Look, launch: str, seconds: float) -> tuple[Finding, Failure | None]:
     """For a launch whose ranks all wait: a deadlock, unless it is a failed rank that they wait for."""
     ranks = look.launches[launch]
-    alive = {each.pid for each in ranks}
+    alive = {(each.host, each.pid) for each in ranks}
     gone = set(range(ranks[0].size or 0)) - {each.rank for each in ranks}
-    failed = [each for each in look.failures if each.launch == launch and (each.pid in alive or each.rank in gone)]
+    own = (each for each in look.failures if each.launch == launch)
+    failed = [each for each in own if (each.host, each.pid) in alive or each.rank in gone]
     # Since the other ranks live, a TERM was not the launcher's.
     ended = (each for each in failed if each.status != 0 and not each.cause)
     if first := first_failure(failed) or min(ended, key=lambda each: each.time, default=None):

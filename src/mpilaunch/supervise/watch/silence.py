@@ -24,6 +24,7 @@ from mpilaunch.rules.running import Look
 from mpilaunch.supervise.watch.verdicts import mode_of
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 15
+_SHORTEST_SILENCE = 1  # a healthy job's ranks may all wait for a moment
 _LONGEST_BACK_OFF = 10  # times the limit
 _FREE_QUESTIONS, _RATIONED_SECONDS = 200, 600  # each question is a job step in the scheduler's accounting
 _STARTING_SECONDS, _STARTING_PAUSE = 30, 1.0  # how long, and how often, a launch is asked whether it has formed
@@ -44,7 +45,9 @@ class Silence:
         self._stall_limit = stall_timeout or math.inf
         self._has_stall_timeout = self._stall_limit < math.inf
         self._on_deadlock, self._on_failure = mode_of(profile, "deadlock"), mode_of(profile, "rank-failed")
-        self._silence_limit = math.inf if self._on_deadlock == "off" else profile["watch.silence"]
+        self._silence_limit = math.inf
+        if self._on_deadlock != "off" and profile["watch.silence"]:
+            self._silence_limit = max(profile["watch.silence"], _SHORTEST_SILENCE)
         self._limit = min(self._silence_limit, self._stall_limit)
         self._pause = min(max(self._limit / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         # A warning may come one glance early, but silence must not end a job early.
