@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mpilaunch.cli.options import Given, Option
-from mpilaunch.cluster import errand
+from mpilaunch.cluster import remote_command
 from mpilaunch.errors import Error
 from mpilaunch.model import codec
 from mpilaunch.model.enums import Severity
-from mpilaunch.model.errand import Reply
 from mpilaunch.model.finding import Finding, weigh
 from mpilaunch.model.machine import Allocation, Host
+from mpilaunch.model.remote_command import Reply
 from mpilaunch.output import render
 from mpilaunch.rules import fleet
 
@@ -55,7 +55,7 @@ def run(
     words: Sequence[str], seconds: float, routes: Mapping[str, Allocation], environ: Mapping[str, str]
 ) -> dict[str, Reply]:
     try:
-        return errand.everywhere(words, seconds, routes, environ, render.progress)
+        return remote_command.everywhere(words, seconds, routes, environ, render.progress)
     finally:
         render.progress("")
 

@@ -73,6 +73,11 @@ class Failure(NamedTuple):
     may_be_launchers: bool = False  # a KILL, under a launcher that ends the other ranks that way
     library: str = ""  # the MPI that it had loaded
 
+    @property
+    def has_called_exit(self) -> bool:
+        """injected/sitecustomize.py notes such a cause as the call itself."""
+        return self.cause.startswith("sys.exit(")
+
 
 class Question(NamedTuple):
     """To mpilaunch on another node. A rank is meant if it belongs to one of the jobs, or one of the launches."""

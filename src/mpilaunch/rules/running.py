@@ -298,7 +298,7 @@ def has_own_cause(failure: Failure) -> bool:
 
 def is_certain(failure: Failure) -> bool:
     """While a rank lives, its sys.exit may have been caught and replaced with another SystemExit."""
-    return not (failure.is_alive and failure.cause.startswith("sys.exit("))
+    return not (failure.is_alive and failure.has_called_exit)
 
 
 def is_worth_telling(failure: Failure) -> bool:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Errand(NamedTuple):
+class RemoteCommand(NamedTuple):
     words: tuple[str, ...]
     seconds: float
     environ: dict[str, str]

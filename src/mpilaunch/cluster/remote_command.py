@@ -18,13 +18,13 @@ from contextlib import suppress
 from mpilaunch.cluster import ask
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model import codec
-from mpilaunch.model.errand import Errand, Reply
 from mpilaunch.model.machine import Allocation
+from mpilaunch.model.remote_command import RemoteCommand, Reply
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import files, linux
 from mpilaunch.text import shortened
 
-PREFIX = "errand."
+PREFIX = "errand."  # the other nodes may have an earlier version, which knows this word
 COMMANDS = ("doctor", "ps", "clean")
 # These decide which MPI and which profile a node looks at. None is a secret, since anyone can read a command line.
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "MPILAUNCH_PROFILE", "MPILAUNCH_PROFILE_PATH")
@@ -35,8 +35,8 @@ _MAX_SINGLE_STEPS = 64
 
 def carry_out(word: str, environ: Mapping[str, str]) -> None:
     """On the node that is asked."""
-    errand = codec.decode(Errand, ask.unpack(word.removeprefix(PREFIX)))
-    if errand.words[0] not in COMMANDS:
+    command = codec.decode(RemoteCommand, ask.unpack(word.removeprefix(PREFIX)))
+    if command.words[0] not in COMMANDS:
         raise ValueError
     name = schedulers.node_name(environ) or os.uname().nodename
     os.write(1, f"\n{_BEGUN} {name}\n".encode())
@@ -46,15 +46,15 @@ def carry_out(word: str, environ: Mapping[str, str]) -> None:
         for variable, value in environ.items()
         if not (schedulers.is_own_variable(variable) or launchers.is_identity(variable))
     }
-    own |= schedulers.placement_variables(environ) | errand.environ
+    own |= schedulers.placement_variables(environ) | command.environ
     try:
         done = subprocess.run(
-            [files.own_command(), *errand.words],
+            [files.own_command(), *command.words],
             env=own,
-            cwd=errand.directory if os.access(files.real_path(errand.directory), os.X_OK) else "/",
+            cwd=command.directory if os.access(files.real_path(command.directory), os.X_OK) else "/",
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=errand.seconds,
+            timeout=command.seconds,
         )
         said = os.fsdecode(done.stderr).partition("\n")[0].removeprefix("mpilaunch: ")
         problem = "" if done.returncode in (0, 1) and done.stdout else said or f"status {done.returncode}"
@@ -74,8 +74,8 @@ def everywhere(
 ) -> dict[str, Reply]:
     """Each node's reply. Its route is the allocation through whose scheduler it is reached; without one, ssh."""
     forwarded = {name: environ[name] for name in _FORWARDED if name in environ}
-    errand = Errand(tuple(words), seconds, forwarded, linux.read_link("/proc/self/cwd") or "/")
-    argv = [files.own_command() or "mpilaunch", "--question", PREFIX + ask.pack(codec.encode(errand))]
+    command = RemoteCommand(tuple(words), seconds, forwarded, linux.read_link("/proc/self/cwd") or "/")
+    argv = [files.own_command() or "mpilaunch", "--question", PREFIX + ask.pack(codec.encode(command))]
     groups: dict[Allocation, list[str]] = {}
     round_ = _Round(argv, seconds, environ)
     try:
