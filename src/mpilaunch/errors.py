@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno  # it is built in, so sys.path cannot hide it
+
 TIME_LIMIT = 124
 REFUSED = 125
 NOT_EXECUTABLE = 126
@@ -31,8 +33,12 @@ def describe(error: BaseException) -> str:
     """One line for any exception. For a bug, it says where."""
     if isinstance(error, Error):
         return "; ".join(error.lines)
+    if isinstance(error, OSError) and error.errno == errno.EFBIG:
+        return "a file would have grown past the limit that `ulimit -f` sets"
     if isinstance(error, OSError):
         return f"{error.strerror} ({error.filename})" if error.filename else str(error.strerror)
+    if isinstance(error, MemoryError):
+        return "there was not enough memory; see `ulimit -d` and `ulimit -v`"
     frame = error.__traceback__
     while frame and frame.tb_next:
         frame = frame.tb_next

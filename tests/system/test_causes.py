@@ -56,7 +56,7 @@ def test_ucx_without_a_fabric(stack):
     line, variables = f"mpirun -n 2 {HELLO}", {"OMPI_MCA_pml": "ucx"}
     assert not worlds(run(line, stack, env=variables))
     job = run(f"mpilaunch {line}", stack, env=variables)
-    assert "MPI starts without OMPI_MCA_pml=ucx" in job.err, job
+    assert "MPI starts once you remove OMPI_MCA_pml=ucx" in job.err, job
     assert "this node has no fabric" in job.err
     assert worlds(shell(f"{fix_of(job.err, 'startup-failure')}; {line}", stack, env=variables).succeeds()) == TWO
 

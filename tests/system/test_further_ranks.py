@@ -89,6 +89,27 @@ def test_a_further_rank_reads_little_of_the_install():
         assert lent in first and lent not in further
 
 
+def test_what_a_further_rank_is_sent_does_not_fill_its_socket():
+    """Otherwise the keeper would wait for each rank that is slow to read, and the others would give up on it."""
+    job = start("ompi4", f"sh -c '{WAITING}'", before="strace -ff -e trace=sendto,sendmsg -o calls")
+    job.ranks(3)
+    (keeper,) = named("mpl-watcher")
+    threads = [each.id for each in keeper.threads()]
+    let_go(0, 1, 2)
+    job.quietly_succeeds()
+    calls = "".join(Path(f"calls.{each}").read_text() for each in threads)
+    sizes = [int(size) for size in re.findall(r"^send.* = (\d+)$", calls, re.MULTILINE)]
+    assert calls.count("SCM_RIGHTS") == 2 and max(sizes) < 2**16, calls
+
+
+def test_ranks_are_served_where_no_file_can_hold_the_code():
+    job = start("hydra", f"sh -c '{WAITING}'", before="prlimit --fsize=100000")
+    job.ranks(3)
+    assert len(named("mpl-watcher")) == 1
+    let_go(0, 1, 2)
+    job.quietly_succeeds()
+
+
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("name", LAUNCHES)
 @pytest.mark.parametrize("fault", ["raise", "exit", "SIGSEGV", "SIGKILL", "deadlock"])
@@ -194,11 +215,10 @@ def test_a_stranger_on_the_seat_is_not_listened_to():
     job = Job(["./prte", "-c", script], user="alice", env=variables).says("\n")
     until(lambda: "@mpilaunch" not in Path("/proc/net/unix").read_text())
     orders = {"path": "/bin/echo", "argv": ["echo", "obeyed"], "environ": {}, "limits": [], "has_parent": False}
-    orders["code"] = {}
     stranger = f"""import marshal, socket
 seat = socket.socket(socket.AF_UNIX); seat.bind("\\0" + {job.out.strip()[1:]!r}); seat.listen(); print("up", flush=True)
 data = marshal.dumps({orders!r}); caller = seat.accept()[0]; print("called", flush=True)
-caller.sendall(len(data).to_bytes(4, "big") + data)"""
+caller.sendall(b"!" + len(data).to_bytes(4, "big") + data)"""
     other = Job(["python", "-c", stranger], user="bob").says("up")
     write("go", "")
     other.says("called")

@@ -362,6 +362,13 @@ def test_status_and_uninstall_follow_the_configuration(freezer):
     assert run("sinfo -h -R").succeeds().out == ""
 
 
+def test_installing_again_says_which_options_change():
+    assert "options" not in run(f"{INSTALL} --log-only").quietly_succeeds().out
+    assert "options" not in run(f"{INSTALL} --log-only").quietly_succeeds().out
+    said = run("mpilaunch slurm install --dir /mnt/hooks").quietly_succeeds().out
+    assert said.startswith("# The hooks' options were: --log-only --log /mnt/log\n# From now on they are: none\n")
+
+
 def test_status_notices_a_python_that_users_cannot_run_and_runs_none_of_a_users():
     run(INSTALL).quietly_succeeds()
     python = write("/mnt/site/python", f'#!/bin/sh\nexec {STACKS}/product/bin/python "$@"\n', 0o700)

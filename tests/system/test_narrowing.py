@@ -40,7 +40,7 @@ def test_one_faulty_variable_among_a_hundred(stack, launcher, name, value):
     variables = among_harmless({name: value})
     assert not worlds(run(f"{launcher} {HELLO}", stack, env=variables))
     job = run(f"mpilaunch --set verify.timeout=50s {launcher} {HELLO}", stack, env=variables)
-    assert f"MPI starts without {name}={value}" in job.err, job
+    assert f"MPI starts once you remove {name}={value}" in job.err, job
     assert fix_of(job) == f"unset {name}"
     mended = shell(f"{fix_of(job)}; mpilaunch {launcher} {HELLO}", stack, env=variables).quietly_succeeds()
     assert worlds(mended) == (TWO if launcher else ONE)
@@ -57,7 +57,7 @@ def test_two_faults_in_an_option_and_a_file():
     path = write("/mnt/home/root/.openmpi/mca-params.conf", text)
     job = run(f"mpilaunch mpirun --mca coll self --mca mpi_param_check 1 -n 2 {HELLO}", "ompi5")
     # Open MPI 5's mpirun sometimes hangs after such a failure, so the rule is startup-failure or startup-hang.
-    assert f"MPI starts without --mca coll self and pml=nothing in {path} [startup-" in job.err, job
+    assert f"MPI starts once you remove --mca coll self and pml=nothing in {path} [startup-" in job.err, job
     assert "its pml components are " in job.err
     assert fix_of(job) == f"leave out --mca coll self; remove the line of pml from {path}"
     assert (job.status, path.read_text()) == (125, text)
@@ -68,7 +68,7 @@ def test_a_needed_variable_does_not_hide_the_faulty_one():
     shell("echo 'pml = nothing' >site.conf; mount --bind site.conf /etc/openmpi/openmpi-mca-params.conf").succeeds()
     variables = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_shmem": "nothing"}
     job = run(f"mpilaunch {HELLO}", env=variables)
-    assert "MPI starts without OMPI_MCA_shmem=nothing" in job.err, job
+    assert "MPI starts once you remove OMPI_MCA_shmem=nothing" in job.err, job
 
 
 def test_a_variable_that_makes_mpi_hang():
@@ -78,7 +78,7 @@ def test_a_variable_that_makes_mpi_hang():
     variables = {"LD_PRELOAD": "/mnt/work/hang.so", "MPIR_CVAR_SITE": "1"}
     write("p.yaml", "verify: {timeout: 2s}")
     job = run("mpilaunch doctor -p p.yaml", "mpich", env=variables)
-    assert "MPI starts without LD_PRELOAD=/mnt/work/hang.so [startup-hang]" in job.out, job
+    assert "MPI starts once you remove LD_PRELOAD=/mnt/work/hang.so [startup-hang]" in job.out, job
     assert leftovers() == []
 
 
@@ -88,5 +88,5 @@ def test_no_setting_is_blamed_for_a_fault_of_the_install():
     write("mpirun", f"#!/bin/sh\necho . >>calls\n{broken}\nexit 1\n")
     write("orted", "")
     job = run(f"mpilaunch ./mpirun -n 2 {HELLO}", env=among_harmless({}))
-    assert (job.status, "[startup-failure]" in job.err, "starts without" in job.err) == (125, True, False), job
+    assert (job.status, "[startup-failure]" in job.err, "starts once" in job.err) == (125, True, False), job
     assert len(Path("calls").read_text().split()) <= 12, "a search that makes no difference ends at once"

@@ -147,3 +147,8 @@ def test_a_warning_into_a_broken_pipe_does_not_kill_the_job():
         job = run(f"{wrapper} {JOB}", env={"TMPDIR": "/proc"}, stderr=writer)
         assert (job.status, job.out) == (3, "ran\n"), job
     assert "warning:" in run(f"mpilaunch {JOB}", env={"TMPDIR": "/proc"}).err
+
+
+def test_a_limit_on_the_size_of_files_is_named():
+    job = shell("(ulimit -f 0; mpilaunch echo ran 2>&1) | cat").succeeds()
+    assert "`ulimit -f`" in job.out and job.out.endswith("ran\n"), job

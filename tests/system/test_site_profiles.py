@@ -131,6 +131,25 @@ def test_a_directory_is_checked_with_its_siblings():
     assert "holds no profile" in run("mpilaunch profile check /mnt/home").err
 
 
+def test_a_profile_in_the_wrong_place_or_without_the_sites_settings_is_pointed_out():
+    write(f"{SITE}/stray.yaml", "extends: default\n", 0o644)
+    install(site="limits: {nofile: 2000}\n", alone="description: x\n", usual="extends: default\n")
+    checked = run("mpilaunch profile check /etc/mpilaunch").quietly_succeeds().out
+    notes = dict(re.findall(r"(\w+)\.yaml: fine\n  note: (.*)", checked))
+    assert notes.keys() == {"alone", "stray"}, checked
+    assert "`extends: default`" in notes["alone"] and "/etc/mpilaunch/profiles" in notes["stray"]
+    assert "/etc/mpilaunch/stray.yaml is not looked for" in run("mpilaunch profile list").quietly_succeeds().out
+
+
+def test_the_hooks_status_tells_once_of_a_faulty_site_file():
+    install(site="tmpdri: {mode: auto}\n")
+    run("mpilaunch slurm install --dir /mnt/hooks").succeeds()
+    found = run("mpilaunch slurm status --dir /mnt/hooks --json").json
+    (skipped,) = [each for each in found["findings"] if each["rule"] != "hook-inactive"]
+    assert (skipped["rule"], skipped["severity"], len(skipped["evidence"])) == ("profile-skipped", "error", 1)
+    assert all(each["working"] for each in found["hooks"])
+
+
 def test_a_pbs_job_on_one_node_stays_there():
     """The variables are invented, after OpenPBS's source."""
     for hosts, is_wrapped in (("head.example.org\nhead.example.org\n", False), ("head\nn2\n", True)):

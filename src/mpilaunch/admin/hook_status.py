@@ -9,6 +9,7 @@ from mpilaunch.admin import hook_failures, hook_script, install
 from mpilaunch.errors import Error
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.schedulers.hooks import Hooks
+from mpilaunch.model.profile import Profile
 from mpilaunch.model.site import HookState
 from mpilaunch.profile import lookup, sources
 from mpilaunch.system import commands, files, linux
@@ -44,6 +45,7 @@ def gather(hooks: Hooks, directory: str, machine: Machine) -> list[HookState]:
                 configured=any(install.runs(entry, path) for entry in hooks.configured(hook, machine)),
                 in_effect=None if running is None else any(install.runs(entry, path) for entry in running),
                 fault=_fault(hook, path, script) if script else "",
+                skipped=_skipped(script) if script else (),
                 log_only=bool(script and "--log-only" in script.options),
                 chained=tuple(script.chained if script else ()),
                 is_outdated=bool(script and not script.reports_failures),
@@ -68,14 +70,29 @@ def _fault(hook: str, path: str, script: hook_script.Installed) -> str:
         return f"others than root can change {weak}"
     if failure := _start_failure(hook, script.python):
         return f"{script.python} cannot run mpilaunch: {failure}"
-    values = dict(zip(script.options, script.options[1:]))
     try:
-        profile = lookup.load(values.get("--profile"), {}, reading=sources.Reading(trusted=os.geteuid() == 0))
+        _profile(script)
     except Error as error:
         return error.lines[0]
-    if hook != "task-prolog" and not os.path.isdir(os.path.dirname(values.get("--log", "/"))):
-        return f"there is no directory for its log, {values['--log']}"
-    return next((line for each in profile.findings for line in each.evidence), "")
+    log = _value(script, "--log")
+    if log and hook != "task-prolog" and not os.path.isdir(os.path.dirname(log)):
+        return f"there is no directory for its log, {log}"
+    return ""
+
+
+def _skipped(script: hook_script.Installed) -> tuple[str, ...]:
+    try:
+        return tuple(line for each in _profile(script).findings for line in each.evidence)
+    except Error:  # then the hook cannot work at all
+        return ()
+
+
+def _profile(script: hook_script.Installed) -> Profile:
+    return lookup.load(_value(script, "--profile"), {}, reading=sources.Reading(trusted=os.geteuid() == 0))
+
+
+def _value(script: hook_script.Installed, option: str) -> str | None:
+    return dict(zip(script.options, script.options[1:])).get(option)
 
 
 def _start_failure(hook: str, python: str) -> str:

@@ -37,6 +37,7 @@ def install(
         if hook not in left_out:
             _check_nothing_stops(hooks, hook, path, chains[hook], machine)
     _check_install(directory)
+    earlier = next(filter(None, map(hook_script.read, paths.values())), None)
     umask = os.umask(0o022)
     try:
         os.makedirs(directory, exist_ok=True)
@@ -44,7 +45,11 @@ def install(
             _replace(path, hook_script.text(hook, options, chains[hook], hooks.time_limit(hook, machine)))
     finally:
         os.umask(umask)
-    lines = [f"# In {hooks.configuration_name}, in place of any lines with these keys:"]
+    lines = []
+    if earlier and earlier.options != list(options):
+        before, now = (shlex.join(each) or "none" for each in (earlier.options, options))
+        lines += [f"# The hooks' options were: {before}", f"# From now on they are: {now}", ""]
+    lines += [f"# In {hooks.configuration_name}, in place of any lines with these keys:"]
     for hook, path in paths.items():
         if hook in left_out:
             lines.append(f"# Leave {hooks.settings[hook]} as it is: {left_out[hook]}.")
@@ -151,8 +156,8 @@ def uninstall(hooks: Hooks, directory: str, machine: Machine) -> list[str]:
         if each != _DROP and each not in hooks.configured(hook, machine)
     ]
     sources = (
-        (hooks.configured, hooks.configuration(machine), "take that out, and have the scheduler read the file again"),
-        (hooks.in_effect, "the running scheduler", "have it read its configuration again"),
+        (hooks.configured, hooks.configuration(machine), f"take that out, and run `{hooks.reload_command}`"),
+        (hooks.in_effect, "the running scheduler", f"run `{hooks.reload_command}`"),
     )
     for entries, source, remedy in sources:
         named = []

@@ -25,13 +25,14 @@ def main(words: list[str]) -> None:
             lent_code.load_for_lending("mpilaunch.launch.further_rank")
     if not admitted:
         return
-    channel, orders = admitted
+    channel, code, orders = admitted
     try:
-        lent_code.borrow(orders["code"])
+        lent_code.borrow(code)
         from mpilaunch.launch import further_rank
     except Exception:
         seat.leave(channel)
         return
+    del admitted, code  # the rank may stay for a week
     leave(further_rank.run(channel, orders))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 
 from mpilaunch.cli import options
@@ -58,6 +59,10 @@ def _list(environ: dict[str, str]) -> None:
         lines.append("* is used here unless another is named.")
     if os.path.lexists(sources.SITE):
         lines.append(f"{sources.SITE} applies on top of the built-ins.")
+    beside = sorted(glob.glob(f"{os.path.dirname(sources.SITE)}/*"))
+    for path in beside:
+        if path.endswith(sources.ENDINGS) and _is_misplaced(path):
+            lines.append(f"{path} is not looked for there; move it to {sources.SITE_PROFILES}.")
     render.lines(lines)
 
 
@@ -98,5 +103,19 @@ def _check(path: str, environ: dict[str, str]) -> int:
     except Error as error:
         say(*error.lines)
         return BAD_INPUT
-    render.lines([f"{path}: fine"])
+    render.lines([f"{path}: fine", *(f"  note: {each}" for each in _surprises(path))])
     return 0
+
+
+def _surprises(path: str) -> Iterator[str]:
+    """Ways in which a correct file does less than its author may think."""
+    if _is_misplaced(path):
+        yield f"profiles are looked for in {sources.SITE_PROFILES}, so move it there"
+    is_own = os.path.isfile(path) and os.path.basename(path) != os.path.basename(sources.SITE)
+    if is_own and os.path.lexists(sources.SITE) and "extends" not in sources.Reading().read(path):
+        yield f"{sources.SITE} does not apply to it; for that, add `extends: default`"
+
+
+def _is_misplaced(path: str) -> bool:
+    path = os.path.abspath(path)
+    return path != sources.SITE and os.path.dirname(path) == os.path.dirname(sources.SITE) and os.path.isfile(path)

@@ -29,6 +29,7 @@ OPTIONS = (
     options.PROFILE,
     options.HELP,
 )
+_IF_NOT_RUNNING = "`mpilaunch ps` lists the running ones; for a job that has ended, try `mpilaunch explain` on its log"
 USAGE = f"""\
 usage: mpilaunch ps [OPTIONS]
 
@@ -39,6 +40,9 @@ With --job, it also works from a login node. The jobs go on running.
 
 
 def main(words: list[str], environ: dict[str, str]) -> int:
+    rest = options.parse(words, OPTIONS)[1]
+    if rest and rest[0].isdigit():
+        raise Error(f"to name a job, write: mpilaunch ps --job {rest[0]}")
     given = options.parse_all("ps", words, OPTIONS)
     if "--help" in given:
         print(USAGE)
@@ -91,7 +95,7 @@ def _picture_of_name(name: str, environ: dict[str, str], *, all_users: bool) -> 
     picture = snapshot.of_name(name, environ)
     if not (picture.look.launches or picture.look.unknown_hosts):
         whose = "on this node" if all_users else "of yours"
-        raise Error(f"no running job {whose} has the id or pid '{name}'; see `mpilaunch ps`, or squeue")
+        raise Error(f"no running job {whose} has the id or pid '{name}'", _IF_NOT_RUNNING)
     return picture
 
 

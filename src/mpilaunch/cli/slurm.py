@@ -98,7 +98,7 @@ def _status(given: Given, environ: dict[str, str]) -> int:
     machine = _machine(environ)
     directory = os.path.abspath(given.last("--dir") or hook_status.directory_in_use(SLURM, machine))
     states = hook_status.gather(SLURM, directory, machine)
-    findings = weigh(rules.hooks(states, "" if SLURM.has_early_prolog(machine) else SLURM.early_prolog_setting), {})
+    findings = weigh(rules.hooks(states, SLURM, has_early_prolog=SLURM.has_early_prolog(machine)), {})
     if "--json" in given:
         render.document(
             directory=directory,

@@ -12,7 +12,7 @@ from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Question
-from mpilaunch.supervise import execute, lent_code, parent
+from mpilaunch.supervise import execute, parent
 from mpilaunch.supervise.prepared import Admission, Offer
 from mpilaunch.system import host
 from mpilaunch.system.processes import Process
@@ -22,7 +22,6 @@ def offer(request: Request, first: Judged, seat: int, *, has_parent: bool) -> Of
     # The clean-up daemon will have another command line and working directory, so these are looked at now.
     own_circumstances = sibling.circumstances(os.getpid())
     path = execute.locate(first.plan.argv[0], first.plan.environ)
-    code = lent_code.collect()
 
     def admit(process: Process) -> Admission | None:
         if sibling.circumstances(process.pid) != own_circumstances:
@@ -37,7 +36,6 @@ def offer(request: Request, first: Judged, seat: int, *, has_parent: bool) -> Of
             return None
         prepared = prepare.prepare(facts, judged.plan, request.profile, process.pid)
         orders = {
-            "code": code,
             "path": path,
             "argv": list(judged.plan.argv),
             "environ": judged.plan.environ,

@@ -42,6 +42,7 @@ class HookState(NamedTuple):
     configured: bool
     in_effect: Optional[bool]  # None if the controller did not answer
     fault: str  # why it cannot do its work
+    skipped: tuple[str, ...]  # the faults of profile files that it works without
     log_only: bool
     chained: tuple[str, ...]
     is_outdated: bool

@@ -74,7 +74,9 @@ def _kind(survey: Survey) -> tuple[Kind, str]:
     if program.use is MpiUse.POSSIBLE:
         raise _unclear(survey, [f"{program.evidence}, but no MPI library can be loaded"])
     if program.unread:
-        raise _unclear(survey, [program.unread], "check the command; if it is right, add --as mpi or --as torch")
+        evidence = "so mpilaunch cannot tell how the ranks find each other"
+        fix = "check the command; if it is right, add --as mpi or --as torch"
+        raise Error(*finding("program-unclear", Severity.ERROR, program.unread, evidence, fix=fix).lines())
     unseen = "it neither imports nor links MPI, and uses no torch.distributed" if program.visible else program.evidence
     raise _unclear(survey, [unseen])
 

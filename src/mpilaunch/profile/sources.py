@@ -15,6 +15,7 @@ from mpilaunch.system import files, mounts
 
 ENDINGS = (".yaml", ".yml")
 SITE = "/etc/mpilaunch/site.yaml"
+SITE_PROFILES = "/etc/mpilaunch/profiles"
 MAX_BYTES = 10**6
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SHIPPED = f"{_PACKAGE}/configs"
@@ -28,7 +29,7 @@ def directories(environ: Mapping[str, str]) -> list[str]:
         *environ.get("MPILAUNCH_PROFILE_PATH", "").split(":"),
         f"{config}/mpilaunch/profiles",
         f"{sys.prefix}/etc/mpilaunch/profiles",
-        "/etc/mpilaunch/profiles",
+        SITE_PROFILES,
         BUILT_INS,
     ]
     return [directory for directory in dict.fromkeys(listed) if os.path.isabs(directory)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from mpilaunch import units
 from mpilaunch.integrations import schedulers
+from mpilaunch.integrations.schedulers.hooks import Hooks
 from mpilaunch.model.enums import ItemKind, Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import SHM, Node
@@ -96,8 +97,8 @@ def hook_failures(failures: Mapping[str, HookFailures]) -> Iterator[Finding]:
             yield finding("hook-failed", Severity.WARNING, message)
 
 
-def hooks(states: Sequence[HookState], missing_setting: str) -> Iterator[Finding]:
-    """The setting is the one that makes the prolog run on all of a job's nodes."""
+def hooks(states: Sequence[HookState], scheduler: Hooks, *, has_early_prolog: bool) -> Iterator[Finding]:
+    file = scheduler.configuration_name
     for each in states:
         if not each.installed and (each.configured or each.in_effect):
             message = f"the scheduler is told to run {each.path}, which is missing or not mpilaunch's"
@@ -111,12 +112,12 @@ def hooks(states: Sequence[HookState], missing_setting: str) -> Iterator[Finding
             )
         elif not each.configured:
             message = f"the {each.hook} is installed, but not configured"
-            yield finding("hook-inactive", Severity.ERROR, message, fix=f"add {each.line} to the configuration")
+            yield finding("hook-inactive", Severity.ERROR, message, fix=f"add {each.line} to {file}")
         elif each.in_effect is False:
-            message, fix = f"the scheduler does not run the {each.hook} yet", "have it read its configuration again"
+            message, fix = f"the scheduler does not run the {each.hook} yet", f"run `{scheduler.reload_command}`"
             yield finding("hook-inactive", Severity.ERROR, message, fix=fix)
         if each.hazard and each.configured:
-            message, fix = f"the {each.hook} may make jobs fail", f"take {each.line} out of the configuration"
+            message, fix = f"the {each.hook} may make jobs fail", f"take {each.line} out of {file}"
             yield finding("hook-failed", Severity.WARNING, message, each.hazard, fix=fix)
         if each.outlasted_limit:
             limit = units.format_duration(each.outlasted_limit)
@@ -125,10 +126,12 @@ def hooks(states: Sequence[HookState], missing_setting: str) -> Iterator[Finding
         if each.fault:
             fix = "mend that, or run `mpilaunch slurm install` again"
             yield finding("hook-failed", Severity.ERROR, f"the {each.hook} cannot work", each.fault, fix=fix)
+    if skipped := dict.fromkeys(line for each in states for line in each.skipped):
+        yield finding("profile-skipped", Severity.ERROR, "the hooks work without a faulty file", *skipped)
     yield from hook_failures({each.hook: each.failures for each in states if each.failures})
     if any(each.is_outdated for each in states):
         message = "an earlier release wrote these scripts; they work, but log nothing if mpilaunch cannot start"
         yield finding("hook-inactive", Severity.INFO, message, fix="run `mpilaunch slurm install` again")
-    if missing_setting and any(each.configured for each in states):
+    if not has_early_prolog and any(each.configured for each in states):
         message = "jobs of several nodes get no private TMPDIR"
-        yield finding("hook-inactive", Severity.INFO, message, fix=f"add {missing_setting} to the configuration")
+        yield finding("hook-inactive", Severity.INFO, message, fix=f"add {scheduler.early_prolog_setting} to {file}")

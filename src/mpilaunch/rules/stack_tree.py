@@ -1,4 +1,4 @@
-"""Many ranks' stacks as one tree: equal paths merged, ranks folded, and the odd ones first."""
+"""Many ranks' stacks as one tree: equal paths merged, ranks folded, and the smallest group first."""
 
 from __future__ import annotations
 

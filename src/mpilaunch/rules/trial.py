@@ -132,7 +132,7 @@ def with_culprits(fault: Finding, culprits: Culprits, misfits: Sequence[Finding]
     listed = " and ".join(map(_spelled, settings[:_NAMED]))
     if len(settings) > _NAMED:
         listed += f" and {len(settings) - _NAMED} more"
-    cure = f"MPI starts without {listed}"
+    cure = f"MPI starts once you remove {listed}"
     notes = [line for each in misfits for line in (each.message, *each.evidence)]
     if not culprits.is_smallest:
         notes.insert(0, "time ran out before the harmless ones were told apart; try mpilaunch doctor")

@@ -25,7 +25,7 @@ from mpilaunch.diagnose.tracker import Tracker
 from mpilaunch.integrations import launchers
 from mpilaunch.output import messages
 from mpilaunch.state.cache import Cache
-from mpilaunch.supervise import inheritance, launch_end, seat
+from mpilaunch.supervise import inheritance, launch_end, lent_code, seat
 from mpilaunch.supervise.prepared import Admission, Offer
 from mpilaunch.supervise.seat import Channel
 from mpilaunch.supervise.watch.load import make_watch
@@ -56,6 +56,7 @@ class Keeper:
         self._events = select.epoll()
         self._handlers: dict[int, Callable[[], None]] = {}
         self._closing, self._close = os.pipe()
+        self._code = _code_to_lend()
         self._next_look = 0.0
         self._thread = threading.Thread(target=self._run)
         self._endings: list[threading.Thread] = []
@@ -132,6 +133,7 @@ class Keeper:
         self._listen(channel.fd, lambda: self._hear(rank))
         if rank.pidfd is not None:
             self._listen(rank.pidfd, lambda: self._has_gone(rank))
+        channel.send_file(self._code)
         channel.send(admission.orders)
 
     def _stop_admitting(self) -> None:
@@ -241,6 +243,15 @@ class Keeper:
             rank.watch.start()
         elif rank.channel:
             rank.channel.send(seat.WAKE)
+
+
+def _code_to_lend() -> int | None:
+    """A file in memory. Without one, as under `ulimit -f`, each rank reads the install."""
+    with suppress(Exception), open(linux.memory_file(), "wb") as file:
+        file.write(lent_code.collect())
+        file.flush()
+        return os.dup(file.fileno())
+    return None
 
 
 def _watch_of(rank: _Rank) -> Watch:

@@ -26,7 +26,7 @@ def load_for_lending(module: str) -> None:
     _names.extend(sys.modules.keys() - before)
 
 
-def collect() -> Modules:
+def collect() -> bytes:
     found: Modules = {}
     for name in _names:
         spec = getattr(sys.modules[name], "__spec__", None)
@@ -35,11 +35,12 @@ def collect() -> Modules:
         if isinstance(spec.loader, (SourceFileLoader, ExtensionFileLoader)):
             code = spec.loader.get_code(name)
             found[name] = (spec.loader.path, spec.submodule_search_locations, marshal.dumps(code) if code else None)
-    return found
+    return marshal.dumps(found)
 
 
-def borrow(modules: Modules) -> None:
-    sys.meta_path.insert(0, _Finder(modules))
+def borrow(collected: bytes) -> None:
+    if collected:
+        sys.meta_path.insert(0, _Finder(marshal.loads(collected)))
 
 
 class _Finder:

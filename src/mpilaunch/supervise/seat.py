@@ -35,6 +35,7 @@ _PLAN_SECONDS = 10
 _BACKLOG = 4096
 _FIRST_DESCRIPTOR = 200  # a stale PMI_FD may name a low one, and the socket would pass for the launcher's
 _LENGTH_BYTES = 4
+_FD_BYTES = 4
 
 # Like a descriptor, it belongs to the process. It is taken before the code that uses it has been loaded.
 _listener: _socket.socket | None = None
@@ -70,6 +71,27 @@ class Channel:
             return marshal.loads(self._read(int.from_bytes(self._read(_LENGTH_BYTES), "big")))
         return None
 
+    def send_file(self, fd: int | None) -> None:
+        """As a descriptor, so that the sender need not wait until a large file has been read."""
+        rights = [] if fd is None else [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fd.to_bytes(_FD_BYTES, sys.byteorder))]
+        try:
+            self._connection.sendmsg([b"!"], rights, _socket.MSG_NOSIGNAL)
+        except OSError:  # the kernel limits the descriptors that are on their way
+            with suppress(OSError):
+                self._connection.send(b"!", _socket.MSG_NOSIGNAL)
+
+    def receive_file(self, seconds: float) -> bytes | None:
+        """Its contents, which are empty if there was none to send. None as for `receive`."""
+        with suppress(OSError):
+            self._connection.settimeout(seconds)
+            mark, rights, _, _ = self._connection.recvmsg(1, _socket.CMSG_LEN(_FD_BYTES), _socket.MSG_CMSG_CLOEXEC)
+            if not rights:
+                return b"" if mark else None
+            with open(int.from_bytes(rights[0][2], sys.byteorder), "rb") as file:
+                # All receivers share its position, which pread leaves alone.
+                return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
+        return None
+
     def _read(self, count: int) -> bytes:
         data = b""
         while len(data) < count:
@@ -82,8 +104,8 @@ class Channel:
         self._connection.close()
 
 
-def take(words: list[str]) -> tuple[Channel, dict[str, Any]] | None:
-    """Become the first of the ranks that have these arguments, or get orders from the one that is."""
+def take(words: list[str]) -> tuple[Channel, bytes, dict[str, Any]] | None:
+    """Become the first of the ranks that have these arguments, or get code and orders from the one that is."""
     global _listener
     # A /proc that belongs to another PID namespace would name the wrong processes.
     if sys.platform != "linux" or os.readlink("/proc/self") != str(os.getpid()):
@@ -124,12 +146,13 @@ def _new_socket() -> _socket.socket:
         low.close()
 
 
-def _ask_first_rank(own: _socket.socket, name: str, parent: int) -> tuple[Channel, dict[str, Any]] | None:
+def _ask_first_rank(own: _socket.socket, name: str, parent: int) -> tuple[Channel, bytes, dict[str, Any]] | None:
     own.setblocking(False)
     channel = Channel(own)
     if own.connect_ex(name) == 0 and (first := channel.peer) and _status(first, "PPid") == str(parent):
-        if orders := channel.receive(_PLAN_SECONDS):
-            return channel, orders
+        code = channel.receive_file(_PLAN_SECONDS)
+        if code is not None and (orders := channel.receive(_PLAN_SECONDS)):
+            return channel, code, orders
         leave(channel)
     channel.close()
     return None

@@ -38,6 +38,7 @@ class Hooks:
     configuration_name = ""
     usual_directory = ""
     early_prolog_setting = ""  # makes the prolog run on every node as soon as the job has it
+    reload_command = ""  # has the scheduler read its configuration again
     advice: tuple[str, ...] = ()  # printed after an installation
 
     def configuration(self, machine: Machine) -> str:

@@ -27,6 +27,7 @@ class SlurmHooks(Hooks):
     configuration_name = "slurm.conf"
     usual_directory = "/etc/slurm/mpilaunch"
     early_prolog_setting = "PrologFlags=Alloc"
+    reload_command = "scontrol reconfigure"
     advice = (
         "# slurmstepd loads hwloc before any hook runs, and hangs on a listener on ports 6000-6009.",
         "# Put this in slurmd's own environment (/etc/default/slurmd or /etc/sysconfig/slurmd), and restart it:",

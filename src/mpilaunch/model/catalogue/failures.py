@@ -411,7 +411,7 @@ RULES = {
     "deadlock": Rule(
         "The job hangs, though its ranks may keep their cores busy.",
         "Every rank waits for another, as when they call different collectives.",
-        "change the program so that the ranks' calls match; the first ranks shown are the odd ones",
+        "change the program so that the ranks' calls match; the smallest group of ranks is shown first",
     ),
     "time-limit": Rule(
         "The job was ended by --timeout.",

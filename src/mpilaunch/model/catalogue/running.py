@@ -247,7 +247,7 @@ RULES = {
         ),
     ),
     "ended-from-outside": Rule(
-        "The job is told to end.",
+        "The job is ended from outside.",
         "A person, a scheduler or a script sent it a signal.",
         "look for who sent it: `sacct` names the user who cancelled a job",
         hints=("*** JOB...CANCELLED AT", "srun: Job step aborted: Waiting up to"),
