@@ -46,13 +46,14 @@ def end_processes(
     roots: Callable[[ProcessSnapshot], Roots],
     *,
     whole: bool = False,
+    first: ProcessSnapshot | None = None,
 ) -> list[Process]:
     """End the leftovers among the job's parentless processes, and return everything that lives on."""
     whole |= launch.processes == "all"
     tried: set[int] = set()
     waited: set[int] = set()
     for _ in range(_ROUNDS):
-        snapshot = ProcessSnapshot()
+        snapshot, first = first or ProcessSnapshot(), None
         orphans, doubtful = roots(snapshot)
         members = [each for each in snapshot.with_descendants(orphans) if each.pid != os.getpid()]
         suspects = [
@@ -132,12 +133,13 @@ def finish(
         recent = None
     with remover.working_for(next((each.allocation for each in job.launches if each.allocation), job.global_id)):
         if job.launches and is_fresh:
+            snapshot = ProcessSnapshot()
             if survivors is None and is_here:
                 roots = partial(survey_processes.marked_roots, job=job)
-                survivors = end_processes(remover, job.launches[0], job.uid, roots)
+                survivors = end_processes(remover, job.launches[0], job.uid, roots, first=snapshot)
             ended = [item.pid for item in remover.items if item.pid and item.removed]
             own = {*pids, *ended, *(pid for pid, _ in job.commands.values())} if is_here and not survivors else set()
-            left = Leftovers(tuple(survivors or ()), _shared_files(remover, job, known, own))
+            left = Leftovers(tuple(survivors or ()), _shared_files(remover, job, known, own, snapshot))
             if not remover.dry_run:
                 _pass_on_wish(job)
         since = job.first_start if is_here else 0
@@ -204,7 +206,9 @@ def _obstacle(job: Job, here: Host, *, is_over: bool) -> str:
     return "its job is running" if place is Whereabouts.HERE and live else ""
 
 
-def _shared_files(remover: Remover, job: Job, known: Sequence[Segment], own: set[int]) -> float:
+def _shared_files(
+    remover: Remover, job: Job, known: Sequence[Segment], own: set[int], earlier: ProcessSnapshot
+) -> float:
     """Remove what appeared in shared directories during the job. Return how long the rest needs."""
     since = min(launch.time for launch in job.launches) - 0.02  # file times lag by a tick
 
@@ -231,7 +235,7 @@ def _shared_files(remover: Remover, job: Job, known: Sequence[Segment], own: set
     # A shared directory may be older than the job, but is worth a look only if the job has used it.
     shared = [found for found in sessions if found.shape is Shape.SHARED and found.stat.st_uid == job.uid]
     sessions = [found for found in sessions if is_new(found) or found in shared] if any(map(is_new, sessions)) else []
-    kept = leftovers.files(remover, list(filter(is_new, segments)), sessions, is_ours=is_ours)
+    kept = leftovers.files(remover, list(filter(is_new, segments)), sessions, is_ours=is_ours, earlier=earlier)
     young = [each.age for each in kept if verdict.segment(each._replace(age=math.inf)).remove]
     return max((verdict.SETTLING_SECONDS - age for age in young if own), default=0)
 

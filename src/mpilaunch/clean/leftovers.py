@@ -68,8 +68,9 @@ def files(
     sessions: list[Found],
     older_than: float = 0,
     is_ours: Callable[[Evidence, ProcessSnapshot], bool] = lambda evidence, snapshot: False,
+    earlier: ProcessSnapshot | None = None,
 ) -> list[Evidence]:
-    """Return the segments that were kept."""
+    """Return the segments that were kept. An earlier snapshot may make the look at empty directories cheaper."""
     surveyor = Surveyor(remover.deadline)
     dead_singletons: set[tuple[int, str]] = set()
     kept: list[Evidence] = []
@@ -89,9 +90,11 @@ def files(
         # A singleton's directory holds no file that could show its owner, but it has its segment's number.
         ours = found.shape is Shape.SINGLETON and (found.stat.st_uid, os.path.basename(found.path)) in dead_singletons
         _session(remover, surveyor, found, older_than, ours=ours)
-    surveyor = Surveyor(remover.deadline)  # a launch that began since the last look may be about to use a shared one
-    for found in (each for each in sessions if each.shape is Shape.SHARED):
-        _session(remover, surveyor, found, older_than, ours=False)
+    if shared := [each for each in sessions if each.shape is Shape.SHARED]:
+        # A launch that began since the last look may be about to use one.
+        surveyor = Surveyor(remover.deadline, earlier.extended() if earlier else None)
+        for found in shared:
+            _session(remover, surveyor, found, older_than, ours=False)
     return kept
 
 

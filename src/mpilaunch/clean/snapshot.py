@@ -5,7 +5,9 @@ Take it after listing the files that it is to judge: then each file's creator is
 
 from __future__ import annotations
 
+import math
 import re
+import time
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -15,11 +17,13 @@ from mpilaunch.system import hidden, linux, processes
 from mpilaunch.system.processes import Process
 
 _RECENT_SECONDS = 2
+_MOMENT_SECONDS = 0.05  # about as long as reading a large table takes, so that it adds no new kind of race
 
 
 class ProcessSnapshot:
     def __init__(self) -> None:
         self.began = processes.ticks()  # a process that started earlier is in the table, or dead
+        self._read_at = -math.inf
         self._identities: dict[int, tuple[int | None, list[int]]] = {}
         self._environs: dict[int, dict[str, str]] = {}
         self._marked: dict[int, dict[str, list[Process]]] = {}  # by user and job
@@ -29,9 +33,18 @@ class ProcessSnapshot:
         """For judging many jobs in a row: this one while it is recent, and then a new one."""
         return self if processes.age_of(self.began) < _RECENT_SECONDS else ProcessSnapshot()
 
+    def extended(self) -> ProcessSnapshot:
+        """A new one. If this one was read a moment ago, the processes that were asleep are not read again."""
+        later = ProcessSnapshot()
+        if time.monotonic() < self._read_at + _MOMENT_SECONDS:
+            later.processes = processes.table(each for each in self.processes.values() if each.is_asleep)
+        return later
+
     @cached_property
     def processes(self) -> dict[int, Process]:
-        return processes.table()
+        found = processes.table()
+        self._read_at = time.monotonic()
+        return found
 
     def _identity(self, pid: int) -> tuple[int | None, list[int]]:
         if pid not in self._identities:

@@ -144,8 +144,8 @@ def _inner(top: Found, layout: Sessions) -> Iterator[Found]:
 class Surveyor:
     """Gathers evidence for files that were listed before it was made."""
 
-    def __init__(self, deadline: float = float("inf")) -> None:
-        self.snapshot = ProcessSnapshot()
+    def __init__(self, deadline: float = float("inf"), snapshot: ProcessSnapshot | None = None) -> None:
+        self.snapshot = snapshot or ProcessSnapshot()
         self.deadline = deadline
         self._sees_all: dict[str, bool] = {}
 

@@ -14,7 +14,7 @@ from mpilaunch.model.watch import Answer, Bond, Failure, Question, RankView
 from mpilaunch.rules import running
 from mpilaunch.state import failures, record, state_dirs
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import processes, sockets
+from mpilaunch.system import processes, traffic
 from mpilaunch.system.processes import Process
 
 _REAPING_SECONDS = 5
@@ -84,7 +84,7 @@ def peers(members: Sequence[Member]) -> tuple[str, ...]:
     above = [ancestor for each in members if each.launch for ancestor in processes.ancestors(each.process.pid)]
     candidates = {each.pid: each for each in (*above, *(each.process for each in members))}.values()
     starters = [each for each in candidates if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
-    return sockets.remote_addresses(each.pid for each in starters if each.name not in kinds.CARRIERS)
+    return traffic.remote_addresses(each.pid for each in starters if each.name not in kinds.CARRIERS)
 
 
 def _end(members: Sequence[Member], question: Question, status: int, cache: Cache) -> None:

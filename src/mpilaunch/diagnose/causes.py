@@ -30,7 +30,7 @@ from mpilaunch.model.watch import Bond
 from mpilaunch.rules import launch as launch_rules
 from mpilaunch.rules import values
 from mpilaunch.state.machine import LocalMachine
-from mpilaunch.system import files, linux, memory, network, processes
+from mpilaunch.system import files, interfaces, linux, memory, processes
 from mpilaunch.text import plural, without_secrets
 
 _OUTPUT_BYTES = 2**18
@@ -102,7 +102,7 @@ def _with_interfaces(found: Finding) -> Finding:
     """For a name that the program has set itself, and that mpilaunch therefore has not seen."""
     if found.rule != "no-such-device":
         return found
-    return found._replace(evidence=(*found.evidence, f"{os.uname().nodename} has {', '.join(network.interfaces())}"))
+    return found._replace(evidence=(*found.evidence, f"{os.uname().nodename} has {', '.join(interfaces.names())}"))
 
 
 def _settings(facts: Facts, plan: Plan, ending: Ending, told: Sequence[Finding]) -> list[Finding]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from mpilaunch import text
 from mpilaunch.errors import describe
-from mpilaunch.inspection import command, hints, node, programs, rank, rendezvous
+from mpilaunch.inspection import command, hints, node, programs, rank
 from mpilaunch.integrations import frameworks, launchers, mpi, prefixes, schedulers
 from mpilaunch.model.command import Command, Program
 from mpilaunch.model.enums import Position, Reach
@@ -44,6 +44,8 @@ def facts(request: Request, *, contested: bool = False) -> Facts:
     if found.host.supervised and found.position not in _NO_PROGRAM:
         try:
             if profile["frameworks.env"] and found.position is not Position.SINGLETON:
+                from mpilaunch.inspection import rendezvous  # other profiles do not pay for this import
+
                 found = found._replace(rendezvous=rendezvous.gather(found, request.rendezvous, environ, cache))
             found = _with_programs(found, profile, environ, cache)
             found = _with_node(found, profile, environ, cache)

@@ -10,12 +10,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from mpilaunch.inspection import python_source
 from mpilaunch.inspection.command import is_python
 from mpilaunch.integrations import frameworks, gpus, launchers, mpi, prefixes, schedulers
 from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint, Position
 from mpilaunch.model.profile import Profile
+from mpilaunch.model.source import MAX_BYTES
 from mpilaunch.plan import hwloc, threads
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
@@ -72,6 +72,8 @@ def of_modules(paths: Iterable[str], profile: Profile, cache: Cache) -> Found:
     words, absolute = _all_words(profile), [os.path.abspath(path) for path in paths]
 
     def ask() -> tuple[list[list[str]], list[str]]:
+        from mpilaunch.inspection import python_source  # a program that is in the cache does not pay for this import
+
         found = Found()
         for path in absolute:
             found = found.joined(_in_script(path, words, Cache("")))
@@ -111,13 +113,15 @@ def _is_script(word: str) -> bool:
 
 
 def _in_script(path: str, words: Mapping[Hint, list[str]], cache: Cache) -> Found:
-    text = os.fsdecode(files.head(path, python_source.MAX_BYTES))
+    text = os.fsdecode(files.head(path, MAX_BYTES))
     if _search(text, words) == Found():
         return Found()
     if not (path.endswith(".py") or any(map(is_python, files.shebang(path)))):
         return _search(_SHELL_COMMENT.sub(lambda found: found[1] or "", text), words)
 
     def ask() -> tuple[list[list[str]], list[str]]:
+        from mpilaunch.inspection import python_source  # a program that is in the cache does not pay for this import
+
         found = _search(python_source.without_remarks(text), words)
         return [sorted(found.hints), sorted(found.parameters)], [os.path.abspath(path), python_source.__file__]
 

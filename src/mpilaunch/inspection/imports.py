@@ -6,11 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mpilaunch.inspection import python_source
-from mpilaunch.inspection.python_source import Import
 from mpilaunch.integrations import frameworks
 from mpilaunch.model.enums import MpiUse
 from mpilaunch.model.program import FrameworkUse
+from mpilaunch.model.source import MAX_BYTES, STEERING, Import
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 
@@ -87,7 +86,7 @@ def _use(queue: list[_Source], roots: Roots, cache: Cache) -> Use:
     for source in queue:
         for each in _imports(source, cache):
             is_certain = source.is_reached and (each.as_main if source.is_main else each.always)
-            if each.name == python_source.STEERING:
+            if each.name == STEERING:
                 is_steered = True
             elif _within(each.name, _INITIALISERS + _MAY_USE):
                 hits.append((each, source.label, is_certain))
@@ -142,15 +141,20 @@ def _module_files(name: str, roots: Roots, importer: str = "") -> list[str]:
 
 
 def _imports(source: _Source, cache: Cache) -> list[Import]:
-    def parse(text: bytes) -> list[Import]:
-        return python_source.imports(text, suspects=_MAY_USE, followed=frameworks.PACKAGES)
-
     if source.text is not None:
-        return parse(source.text)
+        return _parsed(source.text)[0]
     path = os.path.abspath(source.label)
 
     def ask() -> tuple[list[Import], list[str]]:
-        return parse(files.head(path, python_source.MAX_BYTES)), [path, python_source.__file__]
+        found, parser = _parsed(files.head(path, MAX_BYTES))
+        return found, [path, parser]
 
     # Parsing a large program would cost every launch, and every rank, more than all else.
     return [Import(*each) for each in cache.ask(["imports", Import._fields, path], ask, timeout=1)]
+
+
+def _parsed(text: bytes) -> tuple[list[Import], str]:
+    """Also return the parser's own file, since a cached result depends on that too."""
+    from mpilaunch.inspection import python_source  # a program that is in the cache does not pay for this import
+
+    return python_source.imports(text, suspects=_MAY_USE, followed=frameworks.PACKAGES), python_source.__file__

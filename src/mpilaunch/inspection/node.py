@@ -10,7 +10,7 @@ from mpilaunch.integrations.machine import Machine
 from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.machine import Node
-from mpilaunch.system import cpus, linux, network, processes
+from mpilaunch.system import cpus, interfaces, linux, processes
 
 _SECCOMP_SECONDS = 5
 
@@ -22,9 +22,9 @@ def gather(facts: Facts, machine: Machine, *, list_gpus: bool = False, thorough:
     node = node._replace(
         cpus=cpus.gather(is_rank=facts.is_rank, count_cores=launcher.is_mpirun and (facts.command.ranks or 0) > 1),
         cma_denied=_cma_denied(facts.host.uid),
-        has_address=facts.is_rank or network.has_address(),
-        bridges=network.private_bridges() if thorough or facts.spans_nodes else (),
-        addresses=network.addresses(facts.host.name) if thorough or launcher.needs_host_address(facts) else None,
+        has_address=facts.is_rank or interfaces.has_address(),
+        bridges=interfaces.private_bridges() if thorough or facts.spans_nodes else (),
+        addresses=_addresses(facts.host.name) if thorough or launcher.needs_host_address(facts) else None,
         under_nohup=bool(us and us.ignores_hangup and us.terminal),
         home=machine.home,
         can_submit=facts.uses_mpi and any(scheduler.can_submit(machine) for scheduler in schedulers.ALL),
@@ -34,11 +34,17 @@ def gather(facts: Facts, machine: Machine, *, list_gpus: bool = False, thorough:
     return launcher.inspect_node(facts, with_devices(node, facts, machine, thorough=thorough), machine)
 
 
+def _addresses(hostname: str) -> tuple[str, ...] | None:
+    from mpilaunch.system import network  # most launches use no socket, and do not pay for this import
+
+    return network.addresses(hostname)
+
+
 def with_devices(node: Node, facts: Facts, machine: Machine, *, thorough: bool = False) -> Node:
     """The things that a setting can name. Asking an MPI for its components takes a while."""
     has_sysfs = machine.exists("/sys/class/net")
     rdma_devices = tuple(machine.entries("/sys/class/infiniband")) if has_sysfs else None
-    node = node._replace(interfaces=network.interfaces(), rdma_devices=rdma_devices)
+    node = node._replace(interfaces=interfaces.names(), rdma_devices=rdma_devices)
     if thorough and facts.libraries:
         library = facts.libraries[0]
         node = node._replace(components=mpi.get(library.vendor).components(facts, library, machine))

@@ -7,21 +7,12 @@ import io
 import tokenize
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
 
-# Among a source's imports, this name stands for a setting of whether, or which, MPI an import of mpi4py starts.
-STEERING = "(steering)"
+from mpilaunch.model.source import STEERING, Import
+
 _STEERING_VARIABLES = ("MPI4PY_RC_INITIALIZE", "MPI4PY_LIBMPI", "MPI4PY_MPIABI")
-MAX_BYTES = 2**23  # no more of a source is read
 _EXITS = ("exit", "_exit", "quit", "abort")
 _STATEMENT_STARTS = (tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
-
-
-class Import(NamedTuple):
-    name: str  # with leading dots if it is relative
-    always: bool  # whenever the file is imported
-    as_main: bool  # whenever it is run as the main program
-    idle: bool  # the name that it binds is never used
 
 
 def imports(source: bytes, suspects: Sequence[str], followed: Sequence[str]) -> list[Import]:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import commands, files, host, network, sockets
+from mpilaunch.system import commands, files, host, sockets
 
 _FILE_BYTES = 2**22
 
@@ -57,6 +57,8 @@ class LocalMachine:
         return str(self._cache.ask(["output", *argv, *depends_on], ask, self._timeout))
 
     def free_port(self, port: int = 0) -> int | None:
+        from mpilaunch.system import network  # most launches use no socket, and do not pay for this import
+
         return network.free_port(port)
 
     def listener(self, port: int) -> str:

@@ -1,35 +1,15 @@
-"""Interfaces, the host's name and free ports. No other host is contacted, except by the resolver."""
+"""Hosts' names and free ports. No other host is contacted, except by the resolver."""
 
 from __future__ import annotations
 
 import errno
-import os
 import socket
 from contextlib import suppress
 
 from mpilaunch.system import deadline, linux
 
-_BRIDGES = ("docker", "virbr", "podman", "cni", "lxcbr", "lxdbr")  # these have the same address on every host
 _RESOLVER_SECONDS = 3
 _reserved: list[socket.socket] = []
-
-
-def has_address() -> bool:
-    """Whether an interface is up with an IPv4 address. A loopback that is down has no route."""
-    path = "/proc/net/fib_trie"
-    return b"LOCAL" in linux.read(path, 2**16) or not os.access(path, os.R_OK)
-
-
-def interfaces() -> tuple[str, ...]:
-    """Unlike /sys, this is right in any network namespace."""
-    with suppress(OSError):
-        return tuple(name for _, name in socket.if_nameindex())
-    return ()
-
-
-def private_bridges() -> tuple[str, ...]:
-    routes = os.fsdecode(linux.read("/proc/net/route")).splitlines()[1:]
-    return tuple(sorted({route.split()[0] for route in routes if route.startswith(_BRIDGES)}))
 
 
 def addresses(hostname: str) -> tuple[str, ...] | None:

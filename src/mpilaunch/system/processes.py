@@ -118,8 +118,9 @@ def wait_gone(waited: Iterable[Process], timeout: float) -> list[Process]:
     return left
 
 
-def table() -> dict[int, Process]:
-    found: dict[str, Process | None] = {}
+def table(known: Iterable[Process] = ()) -> dict[int, Process]:
+    """The known ones are taken as they are, and not read again."""
+    found: dict[str, Process | None] = {str(each.pid): each for each in known}
     for _ in range(5):
         new = {name: read(int(name)) for name in os.listdir("/proc") if name.isdigit() and name not in found}
         found |= new

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
-import struct
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -42,20 +39,6 @@ def _socket(row: list[bytes]) -> Socket:
 def of(pid: int) -> list[Socket]:
     held = set(processes.descriptors(pid).values())
     return [each for each in table(pid) if f"socket:[{each.inode}]" in held]
-
-
-def remote_addresses(pids: Iterable[int]) -> tuple[str, ...]:
-    """Of the other hosts that these processes are connected to."""
-    held = {target for pid in pids for target in processes.descriptors(pid).values() if target.startswith("socket:")}
-    links = [each for each in table() if f"socket:[{each.inode}]" in held and each.state == ESTABLISHED] if held else []
-    peers = [_address(each.peer_address) for each in links if each.peer_address != each.address]
-    return tuple(dict.fromkeys(str(peer) for peer in peers if not peer.is_loopback))
-
-
-def _address(written: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    words = [int(written[at : at + 8], 16) for at in range(0, len(written), 8)]
-    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-    return getattr(address, "ipv4_mapped", None) or address
 
 
 def count() -> int:

@@ -1,12 +1,13 @@
-"""Counters of network traffic. Nothing here sends any."""
+"""A running job's network traffic: how much there is, and with which hosts. Nothing here sends any."""
 
 from __future__ import annotations
 
+import ipaddress
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from mpilaunch.system import files, linux
+from mpilaunch.system import files, linux, processes, sockets
 
 _SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _ERROR = 2
@@ -49,6 +50,22 @@ def _connections(family: int) -> Iterator[bytes]:
                     return
                 yield reply[at + _HEADER.size : at + length]
                 at += _aligned(length)
+
+
+def remote_addresses(pids: Iterable[int]) -> tuple[str, ...]:
+    """Of the other hosts that these processes are connected to."""
+    held = {target for pid in pids for target in processes.descriptors(pid).values() if target.startswith("socket:")}
+    if not held:
+        return ()
+    links = [each for each in sockets.table() if f"socket:[{each.inode}]" in held and each.state == sockets.ESTABLISHED]
+    peers = [_address(each.peer_address) for each in links if each.peer_address != each.address]
+    return tuple(dict.fromkeys(str(peer) for peer in peers if not peer.is_loopback))
+
+
+def _address(written: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    words = [int(written[at : at + 8], 16) for at in range(0, len(written), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 def rdma_counters() -> list[bytes]:
