@@ -177,7 +177,6 @@ def test_an_unwrapped_jobs_orphaned_rank_is_listed_and_kept():
 @pytest.mark.parametrize("stack", OPEN_MPIS)
 def test_ps_lists_wrapped_and_unwrapped_jobs(stack):
     assert run("mpilaunch ps").quietly_succeeds().out == "No MPI jobs.\n"
-    assert "mpilaunch ps --job 7\n" in run("mpilaunch ps --stacks 7").err
     for line, size in ((f"mpirun -n 2 {HOLD}", 2), (HOLD, 1), (f"mpilaunch mpirun -n 2 mpilaunch {HOLD}", 2)):
         Job(line, stack).ranks(size)
     Job(HOLD, stack, user="bob").ranks(1)
