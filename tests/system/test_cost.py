@@ -1,36 +1,50 @@
 """What a launch does not do. How long the rest takes is for scripts/benchmark to say."""
 
+import os
 import re
 
-from harness import Job, run, until
+from harness import Job, run, until, write
 from sandbox import STACKS
 
-EXTENDED = """
+SECOND_LOOK = """
 import os, subprocess, time
 from mpilaunch.clean.snapshot import ProcessSnapshot
 
 time.monotonic = lambda: now
 now, first = 0, ProcessSnapshot()
-sleeper = first.processes[{sleeper}]
+known = first.processes
+soon, delayed = ProcessSnapshot(first), ProcessSnapshot(first)
 newcomer = subprocess.Popen(["sleep", "999"])
-soon = first.extended().processes
-print(newcomer.pid in soon, soon[sleeper.pid] is sleeper, soon[os.getpid()] is first.processes[os.getpid()])
+print(newcomer.pid in soon.processes)
+print(*(soon.processes[pid] is known[pid] for pid in ({sleeper}, {launcher}, os.getpid())))
 now = 1
-print(first.extended().processes[sleeper.pid] is sleeper)
+print(delayed.processes[{sleeper}] is known[{sleeper}])
 newcomer.kill()
 """
 
 
-def test_a_launch_whose_answers_are_cached_loads_no_parser():
+def loaded_by(line):
+    """Once the caches are filled."""
     for _ in range(3):
-        job = run("mpilaunch --exec true", env={"PYTHONPROFILEIMPORTTIME": "1"}).succeeds()
-    loaded = set(re.findall(r"\| +(\S+)$", job.err, re.MULTILINE))
+        job = run(line, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    return set(re.findall(r"\| +(\S+)$", job.err, re.MULTILINE))
+
+
+def test_a_launch_whose_answers_are_cached_loads_no_parser():
+    loaded = loaded_by("mpilaunch --exec true")
     assert "mpilaunch.plan.planner" in loaded
-    assert loaded.isdisjoint(("ast", "psutil", "socket", "subprocess", "yaml"))
+    assert loaded.isdisjoint(("psutil", "socket", "subprocess", "tokenize", "yaml"))
 
 
-def test_a_second_look_a_moment_later_reads_all_but_the_sleeping_processes():
-    sleeper = Job("sleep 999")
-    until(lambda: "(sleep) S" in run(f"cat /proc/{sleeper.pid}/stat").out)
-    job = run([f"{STACKS}/product/bin/python", "-c", EXTENDED.format(sleeper=sleeper.pid)])
-    assert job.quietly_succeeds().out == "True True False\nFalse\n"
+def test_expect_loads_at_once_what_it_may_need_when_the_job_has_ended():
+    write("script", "#!/bin/sh\n")
+    assert "tokenize" in loaded_by("mpilaunch --expect 2 ./script")
+
+
+def test_a_second_look_a_moment_later_reads_all_but_the_sleeping_bystanders():
+    os.symlink("/bin/sleep", "mpirun")
+    sleeper, launcher = Job("sleep 999"), Job("./mpirun 999")
+    until(lambda: run(f"cat /proc/{sleeper.pid}/stat /proc/{launcher.pid}/stat").out.count(") S ") == 2)
+    program = SECOND_LOOK.format(sleeper=sleeper.pid, launcher=launcher.pid)
+    job = run([f"{STACKS}/product/bin/python", "-c", program])
+    assert job.quietly_succeeds().out == "True\nTrue False False\nFalse\n"

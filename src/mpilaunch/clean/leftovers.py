@@ -90,11 +90,10 @@ def files(
         # A singleton's directory holds no file that could show its owner, but it has its segment's number.
         ours = found.shape is Shape.SINGLETON and (found.stat.st_uid, os.path.basename(found.path)) in dead_singletons
         _session(remover, surveyor, found, older_than, ours=ours)
-    if shared := [each for each in sessions if each.shape is Shape.SHARED]:
-        # A launch that began since the last look may be about to use one.
-        surveyor = Surveyor(remover.deadline, earlier.extended() if earlier else None)
-        for found in shared:
-            _session(remover, surveyor, found, older_than, ours=False)
+    # A launch that began since the last look may be about to use a shared one.
+    surveyor = Surveyor(remover.deadline, earlier)
+    for found in (each for each in sessions if each.shape is Shape.SHARED):
+        _session(remover, surveyor, found, older_than, ours=False)
     return kept
 
 

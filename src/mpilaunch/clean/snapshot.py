@@ -17,11 +17,16 @@ from mpilaunch.system import hidden, linux, processes
 from mpilaunch.system.processes import Process
 
 _RECENT_SECONDS = 2
-_MOMENT_SECONDS = 0.05  # about as long as reading a large table takes, so that it adds no new kind of race
+_MOMENT_SECONDS = 0.05  # about as long as reading a large table takes
 
 
 class ProcessSnapshot:
-    def __init__(self) -> None:
+    def __init__(self, earlier: ProcessSnapshot | None = None) -> None:
+        """If the earlier one turns out to have been read a moment before, its sleeping processes are not read again.
+
+        One of those may have woken and become a launcher meanwhile, as it may while any large table is being read.
+        """
+        self._earlier = earlier
         self.began = processes.ticks()  # a process that started earlier is in the table, or dead
         self._read_at = -math.inf
         self._identities: dict[int, tuple[int | None, list[int]]] = {}
@@ -33,18 +38,18 @@ class ProcessSnapshot:
         """For judging many jobs in a row: this one while it is recent, and then a new one."""
         return self if processes.age_of(self.began) < _RECENT_SECONDS else ProcessSnapshot()
 
-    def extended(self) -> ProcessSnapshot:
-        """A new one. If this one was read a moment ago, the processes that were asleep are not read again."""
-        later = ProcessSnapshot()
-        if time.monotonic() < self._read_at + _MOMENT_SECONDS:
-            later.processes = processes.table(each for each in self.processes.values() if each.is_asleep)
-        return later
-
     @cached_property
     def processes(self) -> dict[int, Process]:
-        found = processes.table()
+        found = processes.table(self._earlier._still_asleep() if self._earlier else ())
         self._read_at = time.monotonic()
         return found
+
+    def _still_asleep(self) -> list[Process]:
+        """Launchers and daemons are left out, since one may just have been ended."""
+        if time.monotonic() > self._read_at + _MOMENT_SECONDS:
+            return []
+        names = kinds.LAUNCHERS + kinds.DAEMONS
+        return [each for each in self.processes.values() if each.is_asleep and not each.name.startswith(names)]
 
     def _identity(self, pid: int) -> tuple[int | None, list[int]]:
         if pid not in self._identities:

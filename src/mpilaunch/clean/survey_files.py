@@ -144,8 +144,8 @@ def _inner(top: Found, layout: Sessions) -> Iterator[Found]:
 class Surveyor:
     """Gathers evidence for files that were listed before it was made."""
 
-    def __init__(self, deadline: float = float("inf"), snapshot: ProcessSnapshot | None = None) -> None:
-        self.snapshot = snapshot or ProcessSnapshot()
+    def __init__(self, deadline: float = float("inf"), earlier: ProcessSnapshot | None = None) -> None:
+        self.snapshot = ProcessSnapshot(earlier)
         self.deadline = deadline
         self._sees_all: dict[str, bool] = {}
 
