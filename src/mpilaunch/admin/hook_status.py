@@ -9,7 +9,6 @@ from mpilaunch.admin import hook_failures, hook_script, install
 from mpilaunch.errors import Error
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.schedulers.hooks import Hooks
-from mpilaunch.model.profile import Profile
 from mpilaunch.model.site import HookState
 from mpilaunch.profile import lookup, sources
 from mpilaunch.system import commands, files, linux
@@ -36,6 +35,7 @@ def gather(hooks: Hooks, directory: str, machine: Machine) -> list[HookState]:
         script = hook_script.read(path)
         running = hooks.in_effect(hook, machine) if has_controller else None
         has_controller = running is not None
+        fault, skipped = _check(hook, path, script) if script else ("", ())
         states.append(
             HookState(
                 hook,
@@ -44,8 +44,8 @@ def gather(hooks: Hooks, directory: str, machine: Machine) -> list[HookState]:
                 installed=bool(script),
                 configured=any(install.runs(entry, path) for entry in hooks.configured(hook, machine)),
                 in_effect=None if running is None else any(install.runs(entry, path) for entry in running),
-                fault=_fault(hook, path, script) if script else "",
-                skipped=_skipped(script) if script else (),
+                fault=fault,
+                skipped=skipped,
                 log_only=bool(script and "--log-only" in script.options),
                 chained=tuple(script.chained if script else ()),
                 is_outdated=bool(script and not script.reports_failures),
@@ -61,7 +61,22 @@ def _outlasted(script: hook_script.Installed, limit: int | None) -> int | None:
     return limit if limit and (script.kill_seconds or limit) >= limit else None
 
 
-def _fault(hook: str, path: str, script: hook_script.Installed) -> str:
+def _check(hook: str, path: str, script: hook_script.Installed) -> tuple[str, tuple[str, ...]]:
+    """Why the hook cannot work, and the faults of profile files that it works without."""
+    if fault := _script_fault(hook, path, script):
+        return fault, ()  # root must not open a file that an untrusted script names
+    values = dict(zip(script.options, script.options[1:]))
+    try:
+        profile = lookup.load(values.get("--profile"), {}, reading=sources.Reading(trusted=os.geteuid() == 0))
+    except Error as error:
+        return error.lines[0], ()
+    skipped = tuple(line for each in profile.findings for line in each.evidence)
+    if hook != "task-prolog" and not os.path.isdir(os.path.dirname(values.get("--log", "/"))):
+        return f"there is no directory for its log, {values['--log']}", skipped
+    return "", skipped
+
+
+def _script_fault(hook: str, path: str, script: hook_script.Installed) -> str:
     """The script is never run, since it would run the site's own hooks."""
     for each in (path, *(chained for chained in script.chained if not hook_script.is_pattern(chained))):
         if not (os.path.isfile(each) and os.stat(each).st_mode & (0o001 if hook == "task-prolog" else 0o111)):
@@ -70,29 +85,7 @@ def _fault(hook: str, path: str, script: hook_script.Installed) -> str:
         return f"others than root can change {weak}"
     if failure := _start_failure(hook, script.python):
         return f"{script.python} cannot run mpilaunch: {failure}"
-    try:
-        _profile(script)
-    except Error as error:
-        return error.lines[0]
-    log = _value(script, "--log")
-    if log and hook != "task-prolog" and not os.path.isdir(os.path.dirname(log)):
-        return f"there is no directory for its log, {log}"
     return ""
-
-
-def _skipped(script: hook_script.Installed) -> tuple[str, ...]:
-    try:
-        return tuple(line for each in _profile(script).findings for line in each.evidence)
-    except Error:  # then the hook cannot work at all
-        return ()
-
-
-def _profile(script: hook_script.Installed) -> Profile:
-    return lookup.load(_value(script, "--profile"), {}, reading=sources.Reading(trusted=os.geteuid() == 0))
-
-
-def _value(script: hook_script.Installed, option: str) -> str | None:
-    return dict(zip(script.options, script.options[1:])).get(option)
 
 
 def _start_failure(hook: str, python: str) -> str:
