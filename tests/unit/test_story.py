@@ -117,6 +117,10 @@ STORIES = {
         ("remote-daemon-missing", "warning", (), ""),
     ),
     "told to end": (HYDRA.format("", "EXIT CODE: 15"), ("ended-from-outside", "info", (), "a rank on n2 was told")),
+    "a crash below srun's line on the other tasks": (
+        "srun: error: n1: tasks 0-3: Terminated\nsrun: error: n2: task 5: Segmentation fault (core dumped)\n",
+        ("fatal-signal", "info", (5,), "rank 5 on n2 died of SIGSEGV"),
+    ),
     "only Hydra gives TERM as 15": (
         "srun: error: n1: task 0: Exited with exit code 15\n",
         ("rank-failed", "info", (0,), "exited with status 15"),

@@ -1,4 +1,4 @@
-"""Who failed in a log: Python's tracebacks, and the summaries of torchrun, srun, Open MPI and Hydra."""
+"""Who failed in a log: Python's tracebacks, and what launchers and MPI libraries report of a rank's end."""
 
 from __future__ import annotations
 
@@ -9,24 +9,30 @@ from typing import NamedTuple
 
 from mpilaunch.diagnose import log_lines
 from mpilaunch.diagnose.log_lines import Line
+from mpilaunch.integrations import launchers, mpi
+from mpilaunch.integrations.end_report import EndReport
 
 QUIET_LINES = 200  # after this many lines without a failure, the job has survived the last one
 _OPEN_TRACEBACKS = 1024
 _SHOWN = 200
+_OWN_REPORT = EndReport(
+    " first: SIG",
+    "first",
+    r"mpilaunch: \w+: rank (?P<rank>\d+) on (?P<host>\S+) (?:died|failed) first: (?P<name>SIG[A-Z]+)",
+)
+_REPORTS = (
+    *dict.fromkeys(report for each in launchers.ALL for report in each.end_reports),
+    *(report for each in mpi.ALL for report in each.end_reports),
+    _OWN_REPORT,
+)
+_ONE_LINE_REPORTS = tuple(each for each in _REPORTS if not each.fields)
+_SUMMARIES = tuple((each, re.compile(each.pattern)) for each in _REPORTS if each.fields)
+_LAST_WORDS = tuple(re.compile(each.last_word) for each in _REPORTS if each.last_word)
 # A block without any of these needs no closer look. Each comes with one of its words, which is quicker to find.
 _TRIGGERS = {
     b"Traceback (": b"recent",
     b'", line ': b"line",
-    b"Root Cause": b"cause",
-    b"(exitcode: ": b"exitcode",
-    b"return code = ": b"exits",
-    b"srun: error": b"error",
-    b"process rank": b"pid",
-    b"Process name:": b"name",
-    b"BAD TERMINATION": b"termination",
-    b"MPI_ABORT": b"abort",
-    b"Abort(": b"abort",
-    b" first: SIG": b"first",
+    **{each.phrase.encode(): each.word.encode() for each in _REPORTS},
 }
 # As Python prints it, and in the box that the rich package draws.
 _FRAME = re.compile(r'(?:File "|^\s*\u2502 (?=\S+\.py:))([^"\s][^"]*?)(?:", line |:)(\d+)(?:,|$| in \S+ +\u2502)')
@@ -45,44 +51,6 @@ _FOLLOWING = re.compile(
     r"|Connection (?:closed|reset) by|remote process exited|[Ff]ailed to recv|Broken pipe"
     r"|DataLoader worker \(pid|terminated with (?:signal|exit code)|communicator was aborted"
 )
-# Each gives some of rank, host, signal and status. A summary may take several lines.
-_SUMMARY_STARTS = re.compile(
-    r"Root Cause \(first observed failure\)|BAD TERMINATION OF ONE OF|The first process to do so"
-)
-_SUMMARY_FIELDS = tuple(
-    map(
-        re.compile,
-        (
-            r"^\s*host +: (?P<host>\S+)",
-            r"^\s*rank +: (?P<rank>\d+)",
-            r"^\s*exitcode +: (?:-(?P<signal>\d+)|(?P<status>\d+))",
-            r"=\s+(?:RANK (?P<rank>\d+) )?PID \d+ RUNNING AT (?P<host>\S+)",
-            r"=\s+(?:KILLED BY SIGNAL: (?P<signal>\d+)|(?P<hydra>EXIT) (?:CODE|STATUS): (?P<status>\d+))",
-            r"Process name: +\[(?:\[\d+,\d+\]|[\w@.-]+),(?P<rank>\d+)\](?: +Exit code: +(?P<status>\d+))?",
-            r"^\s*Exit code: +(?P<status>\d+)",
-        ),
-    )
-)
-_ONE_LINE_SUMMARIES = tuple(
-    map(
-        re.compile,
-        (
-            r"srun: error: (?P<host>\S+): tasks? (?P<rank>\d+)[\d,-]*: "
-            r"(?:Exited with exit code (?P<status>\d+)|(?P<name>[A-Z][A-Za-z ]+))",
-            r"process rank (?P<rank>\d+) with PID \d+ on node (?P<host>\S+) exited on signal (?P<signal>\d+)",
-            r"exited due to process rank (?P<rank>\d+) with PID \d+ on node (?P<host>\S+) (?P<act>calling|exiting)",
-            r"failed \(exitcode: (?:-(?P<signal>\d+)|(?P<status>\d+))\) local_rank: (?P<rank>\d+)",
-            r"exits with return code = (?:-(?P<signal>\d+)|(?P<status>\d+))",
-            r"Abort\(\d+\) (?:on node \d+ )?\(rank (?P<rank>\d+) in comm \d+\): (?P<act>Fatal|application)",
-            r"(?P<act>MPI_ABORT) was invoked on rank (?P<rank>\d+)",
-            r"application called (?P<act>MPI_Abort)\(.*\) - process (?P<rank>\d+)",
-        ),
-    )
-)
-_HYDRAS_LAST_WORD = re.compile(r"EXIT STRING: .*\(signal (\d+)\)")
-_OWN_SUMMARY = re.compile(
-    r"mpilaunch: \w+: rank (?P<rank>\d+) on (?P<host>\S+) (?:died|failed) first: SIG(?P<short>[A-Z]+)"
-)
 _SIGNAL_NAMES = {
     "Segmentation fault": signal.SIGSEGV,
     "Bus error": signal.SIGBUS,
@@ -92,8 +60,8 @@ _SIGNAL_NAMES = {
     "Terminated": signal.SIGTERM,
     "Killed": signal.SIGKILL,
     "Out Of Memory": signal.SIGKILL,
+    **signal.Signals.__members__,
 }
-_ACTS = {"exiting": "left without MPI_Finalize", "Fatal": "met a fatal error in MPI"}
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _SUMMARY_LINES = 10
 
@@ -118,8 +86,8 @@ class Death(NamedTuple):
     signal: int = 0
     status: int = 0
     act: str = ""  # such as "called MPI_Abort"
-    is_root: bool = False  # the launcher has timed the ranks' ends, and says that this came first
-    status_may_be_signal: bool = False  # Hydra gives a signal's number as the exit code
+    is_root: bool = False  # this and the next are as in its EndReport
+    status_may_be_signal: bool = False
 
     def may_be_by(self, number: int) -> bool:
         return self.signal == number or (self.status_may_be_signal and self.status == number)
@@ -149,7 +117,8 @@ class Events:
         self.death: Death | None = None
         self._raiser: bytes | None = None
         self._open: dict[bytes | None, _Traceback] = {}
-        self._summary: Death | None = None
+        self._summary: Death | None = None  # as far as it has been read
+        self._fields: tuple[str, ...] = ()  # the patterns of its lines
         self._previous = ""
         self._next_line = 0
 
@@ -164,7 +133,7 @@ class Events:
             if line.number >= self._next_line:
                 words = line.text[:2048].decode(errors="replace").rstrip()
                 self._read_traceback(line, words)
-                self._read_summary(line, words)
+                self._read_report(line, words)
         self._next_line = last_line + 1
         self._open = {key: each for key, each in self._open.items() if each.line > last_line - 5 * QUIET_LINES}
 
@@ -204,32 +173,43 @@ class Events:
         first_line = self.raised.first_line if self.raised and ends_chain else traceback.line
         self.raised, self._raiser = Raised(first_line, line.number, text[:_SHOWN], traceback.where, rank), line.speaker
 
-    def _read_summary(self, line: Line, words: str) -> None:
+    def _read_report(self, line: Line, words: str) -> None:
         # Open MPI wraps its messages, so a sentence may have begun on the line before.
         joined, self._previous = f"{self._previous} {words.strip()}", words.strip()
-        begun = Death(line.number, words.strip()[:_SHOWN])
+        if self._read_summary(line, words):
+            return
+        for report in _ONE_LINE_REPORTS:
+            if report.phrase not in joined:
+                continue
+            # The line alone comes first, or a report on the line before would hide its own.
+            if found := re.search(report.pattern, words) or re.search(report.pattern, joined):
+                self._note_death(_filled(_begun(report, line, found[0]), found))
+        for pattern in _LAST_WORDS:
+            if self.death and (found := pattern.search(words)):
+                self._note_death(_filled(self.death._replace(status=0), found))
+
+    def _read_summary(self, line: Line, words: str) -> bool:
+        """For a report of several lines. Return whether this line is within one."""
         if self._summary and line.number > self._summary.line + _SUMMARY_LINES:
             self._summary = None
-        if _SUMMARY_STARTS.search(words) or ("Process name:" in words and not self._summary):
-            self._summary = begun._replace(is_root="Root Cause" in words)
-        if self._summary:
-            for found in filter(None, (pattern.search(words) for pattern in _SUMMARY_FIELDS)):
-                self._summary = _filled(self._summary, found)
-            if self._summary.signal or self._summary.status:
-                self._note_death(self._summary)
-                self._summary = None
-        elif "rank" in joined or any(word in words for word in ("task", "MPI_Abort", "return code")):
-            for found in filter(None, (each.search(joined) for each in (*_ONE_LINE_SUMMARIES, _OWN_SUMMARY))):
-                self._note_death(_filled(begun._replace(excerpt=found[0][:_SHOWN]), found))
-        elif self.death and (last_word := _HYDRAS_LAST_WORD.search(words)):
-            # Its exit code is that of all ranks together, and may be the signal's number.
-            self._note_death(self.death._replace(signal=int(last_word[1]), status=0))
+        is_continued = self._summary and any(re.search(pattern, words) for pattern in self._fields)
+        for report, first_line in _SUMMARIES:
+            if not is_continued and first_line.search(words):
+                self._summary, self._fields = _begun(report, line, words.strip()), report.fields
+        if not self._summary:
+            return False
+        for found in filter(None, (re.search(pattern, words) for pattern in self._fields)):
+            self._summary = _filled(self._summary, found)
+        if self._summary.signal or self._summary.status:
+            self._note_death(self._summary)
+            self._summary = None
+        return True
 
     def _note_death(self, death: Death) -> None:
         if not (death.signal or death.status or death.act):
             return
         if self.death and self.death.status_may_be_signal and death.status and death.status == self.death.status:
-            return  # an outer launcher repeats Hydra's exit code
+            return  # an outer launcher repeats the inner one's exit code
         # torchrun's summary repeats its first line, with the host and the global rank.
         if not self.death or (_weight(death), death.is_root) > (_weight(self.death), self.death.is_root):
             self.death = death
@@ -246,19 +226,25 @@ def _weight(death: Death) -> int:
     return 0 if death.was_told_to_end else 3
 
 
+def _begun(report: EndReport, line: Line, excerpt: str) -> Death:
+    return Death(
+        line.number,
+        excerpt[:_SHOWN],
+        act=report.act,
+        is_root=report.is_root,
+        status_may_be_signal=report.status_may_be_signal,
+    )
+
+
 def _filled(death: Death, found: re.Match[str]) -> Death:
     fields = {name: value for name, value in found.groupdict().items() if value}
     numbers = {name: int(fields[name][:9]) for name in ("rank", "signal", "status") if name in fields}
     number = numbers.get("signal") or _SIGNAL_NAMES.get(fields.get("name", "").strip(), 0)
-    number = number or getattr(signal, f"SIG{fields.get('short', '?')}", 0)
     if numbers.get("status", 0) - 128 in (*CRASHES, signal.SIGKILL):  # as a shell reports it
         number = numbers.pop("status") - 128
-    act = _ACTS.get(fields["act"], "called MPI_Abort") if "act" in fields else ""
     return death._replace(
         rank=numbers.get("rank", death.rank),
         host=fields.get("host", death.host),
         signal=number or death.signal,
         status=numbers.get("status", death.status),
-        act=act or death.act,
-        status_may_be_signal="hydra" in fields,
     )

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.machine import Machine, is_this_host
 from mpilaunch.integrations.mpi.base import Starter
 from mpilaunch.integrations.syntax import Syntax
@@ -128,6 +129,7 @@ class Launcher:
     ranks_share_stderr = False  # else each writes to a pipe
     leaves_orphans = True  # its ranks may outlive it
     kills_ranks_on_term = False  # it gives them no time to save their work
+    end_reports: tuple[EndReport, ...] = ()  # how it tells of their ends
 
     # Its processes
     process_names: tuple[str, ...] = ()  # how their names begin

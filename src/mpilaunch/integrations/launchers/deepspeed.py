@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.launchers.base import Launcher, RankVariables
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.syntax import ARGPARSE, Syntax
@@ -38,6 +39,9 @@ class DeepSpeed(Launcher):
     kills_at_once = False
     ranks_lead_sessions = False
     ranks_share_stderr = True
+    end_reports = (
+        EndReport("return code = ", "exits", r"exits with return code = (?:-(?P<signal>\d+)|(?P<status>\d+))"),
+    )
 
     def size(self, command: Command, environ: Mapping[str, str]) -> int | None:
         nodes = whole_number(command.value("num-nodes") or "1")

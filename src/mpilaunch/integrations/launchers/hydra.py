@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from mpilaunch.integrations import remote_start
+from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.launchers.base import Forwarding, Origin, RankVariables
 from mpilaunch.integrations.launchers.mpirun import Mpirun
 from mpilaunch.integrations.machine import Machine
@@ -51,6 +52,19 @@ _HARMLESS_VARIABLE = re.compile(r"_(?:DEBUG|IFACE|BINDING|ENV|TOPOLIB|TOPO_DEBUG
 _LAUNCHER_CHOICES = ("HYDRA_LAUNCHER", "HYDRA_LAUNCHER_EXEC", "HYDRA_BOOTSTRAP", "HYDRA_BOOTSTRAP_EXEC", "HYDRA_RMK")
 _UNITS = {"none": Unit.NONE, "hwthread": Unit.THREAD, "core": Unit.CORE, "numa": Unit.NUMA, "socket": Unit.PACKAGE}
 _EXTRA_ARGUMENTS = "HYDRA_LAUNCHER_EXTRA_ARGS"
+_END_REPORTS = (
+    EndReport(
+        "BAD TERMINATION",
+        "termination",
+        "BAD TERMINATION OF ONE OF",
+        fields=(
+            r"=\s+(?:RANK (?P<rank>\d+) )?PID \d+ RUNNING AT (?P<host>\S+)",
+            r"=\s+(?:KILLED BY SIGNAL: (?P<signal>\d+)|EXIT (?:CODE|STATUS): (?P<status>\d+))",
+        ),
+        last_word=r"EXIT STRING: .*\(signal (?P<signal>\d+)\)",
+        status_may_be_signal=True,  # its exit code is that of all ranks together
+    ),
+)
 
 
 class Hydra(Mpirun):
@@ -93,6 +107,7 @@ class Hydra(Mpirun):
     link_arguments = ("--control-port", "--usize")
     local_daemon_variables = ("HYDI_CONTROL_FD", "HYDRA_BSTRAP_UPSTREAM_FD")
     segments = (Segment("Hydra", r"hydra_hwloc_xmlfile_[A-Za-z0-9]{6}", directory="/tmp"),)  # whatever TMPDIR says
+    end_reports = _END_REPORTS
 
     def reach(self, facts: Facts, machine: Machine) -> Reach:
         if self.names_other_hosts(facts.command, machine.hostname) or facts.has_other_nodes:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from mpilaunch.integrations import remote_start
+from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.launchers import open_mpi_placement
 from mpilaunch.integrations.launchers.base import Forwarding, Launcher, Logins, Origin, RankVariables, TrialLaunch
 from mpilaunch.integrations.launchers.mpirun import Mpirun
@@ -94,6 +95,21 @@ _BINDING_POLICY = "hwloc_base_binding_policy"
 _BOUND_TO_CORES = 2  # it binds this many ranks, or fewer, to one core each
 _SLOT_OPTIONS = "oversubscribe use-hwthread-cpus map-by mapby"
 _SLOT_SETTINGS = ("rmaps_", "hwthread", "hostfile", "default_slots", "HWLOC_XML", "HWLOC_SYN")
+_WHO = r"process rank (?P<rank>\d+) with PID \d+ on node (?P<host>\S+)"
+_END_REPORTS = (
+    EndReport("process rank", "pid", rf"{_WHO} exited on signal (?P<signal>\d+)"),
+    EndReport("process rank", "pid", rf"exited due to {_WHO} calling", act="called MPI_Abort"),
+    EndReport("process rank", "pid", rf"exited due to {_WHO} exiting", act="left without MPI_Finalize"),
+    EndReport(
+        "Process name:",
+        "name",
+        "The first process to do so|Process name:",
+        fields=(
+            r"Process name: +\[(?:\[\d+,\d+\]|[\w@.-]+),(?P<rank>\d+)\](?: +Exit code: +(?P<status>\d+))?",
+            r"^\s*Exit code: +(?P<status>\d+)",
+        ),
+    ),
+)
 
 
 class OpenMpiRanks(Launcher):
@@ -169,6 +185,7 @@ class OpenMpirun(Mpirun):
     daemon = ""
     crowded_binding = ""  # its default binding, in a form that allows more ranks than cores
     without_default_hosts: tuple[str, ...] = ()
+    end_reports = _END_REPORTS
 
     def reach(self, facts: Facts, machine: Machine) -> Reach:
         if self.names_other_hosts(facts.command, machine.hostname) or facts.has_other_nodes:

@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from mpilaunch.integrations import host_lists, mpi
+from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.launchers.base import Launcher, Mismatch, Origin, RankVariables, TrialLaunch
 from mpilaunch.integrations.machine import Machine, is_this_host
 from mpilaunch.integrations.mpi.base import Starter
@@ -61,6 +62,14 @@ _COUNTING_VARIABLE = re.compile(r"SLURM_(?:NPROCS|NTASKS|GPUS_PER_TASK|HOSTFILE|
 _PER_TASK_GPUS = {"SLURM_GPUS_PER_TASK": "", "SLURM_TRES_PER_TASK": "gpu", "SLURM_TRES_BIND": "gpu:per_task"}
 _UNTRIED_OPTIONS = "o output e error i input pty l label J job-name"
 _LAST_REAL_STEP = 0xFFFFFFF0  # a batch script and salloc's shell have higher numbers
+_END_REPORTS = (
+    EndReport(
+        "srun: error",
+        "error",
+        r"srun: error: (?P<host>\S+): tasks? (?P<rank>\d+)[\d,-]*: "
+        r"(?:Exited with exit code (?P<status>\d+)|(?P<name>[A-Z][A-Za-z ]+))",
+    ),
+)
 
 
 class Srun(Launcher):
@@ -84,6 +93,7 @@ class Srun(Launcher):
     node_variables = ("SLURMD_NODENAME",)
     first_task_tmpdir = "/tmp"
     leaves_orphans = False  # Slurm ends a step's tasks
+    end_reports = _END_REPORTS
 
     def starts_container(self, command: Command) -> bool:
         return any(option.name.startswith("container") for option in command.options)

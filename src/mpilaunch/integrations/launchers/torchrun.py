@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.launchers.base import Launcher, RankVariables
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.syntax import ARGPARSE, Syntax
@@ -30,6 +31,24 @@ TORCHRUN = Syntax(
 
 _DEFAULT_PORT = 29500
 _MACRO = re.compile(r"\$(?:\$|\{?local_rank)")
+_END_REPORTS = (
+    EndReport(
+        "(exitcode: ",
+        "exitcode",
+        r"failed \(exitcode: (?:-(?P<signal>\d+)|(?P<status>\d+))\) local_rank: (?P<rank>\d+)",
+    ),
+    EndReport(
+        "Root Cause",
+        "cause",
+        r"Root Cause \(first observed failure\)",
+        fields=(
+            r"^\s*host +: (?P<host>\S+)",
+            r"^\s*rank +: (?P<rank>\d+)",
+            r"^\s*exitcode +: (?:-(?P<signal>\d+)|(?P<status>\d+))",
+        ),
+        is_root=True,
+    ),
+)
 
 
 def _variable(option: str) -> str:
@@ -67,6 +86,7 @@ class Torchrun(Launcher):
     job_variables = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
     rank_parents = process_names = ("torchrun", "pt_elastic")  # the next run may have the same variables
     ranks_share_stderr = True
+    end_reports = _END_REPORTS
 
     def can_start(self, layout: Layout) -> bool:
         return layout.is_here

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint, Word
@@ -51,6 +52,7 @@ class MpiLibrary:
     mapping = b""  # matches its main library in a process's maps
     segments: tuple[Segment, ...] = ()
     sessions: Sessions | None = None
+    end_reports: tuple[EndReport, ...] = ()
 
     # Inspection
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.mpi.base import MpiLibrary, Starter
 from mpilaunch.model.enums import Hint
@@ -14,6 +15,12 @@ from mpilaunch.model.plan import Draft
 from mpilaunch.model.program import Library
 
 _MEMORY_HOOKS = "UCX_MEM_EVENTS"  # its UCX patches libc to watch memory that is registered with a device
+_ABORT = r"Abort\(\d+\) (?:on node \d+ )?\(rank (?P<rank>\d+) in comm \d+\)"
+_END_REPORTS = (
+    EndReport("Abort(", "abort", f"{_ABORT}: Fatal", act="met a fatal error in MPI"),
+    EndReport("Abort(", "abort", f"{_ABORT}: application", act="called MPI_Abort"),
+    EndReport("Abort(", "abort", r"application called MPI_Abort\(.*\) - process (?P<rank>\d+)", act="called MPI_Abort"),
+)
 
 
 class Mpich(MpiLibrary):
@@ -32,6 +39,7 @@ class Mpich(MpiLibrary):
         Segment("MPICH", r"mpich_shar_tmp[A-Za-z0-9]{6}"),
         Segment("MPICH", r"mpich_shar_tmp[A-Za-z0-9]{6}", directory="/tmp"),  # whatever TMPDIR says
     )
+    end_reports = _END_REPORTS
 
     def has_started(self, maps: bytes) -> bool:
         """Built on UCX, a lone rank maps only UCX's segments. Those prove nothing beside another user of UCX."""

@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
+from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.mpi import mca, mca_sources
 from mpilaunch.integrations.mpi.base import MpiLibrary, Starter
@@ -86,6 +87,9 @@ class OpenMpi(MpiLibrary):
         other_files=r"pmix\.(?:.+\.tool(?:\..+)?|(?:sys|sysctrlr|sched)\..+)",  # where PMIx servers listen
         output_files="output-",
         runtime_libraries=rb"/lib(?:open-pal|prrte|pmix)[-.]",
+    )
+    end_reports = (
+        EndReport("MPI_ABORT", "abort", r"MPI_ABORT was invoked on rank (?P<rank>\d+)", act="called MPI_Abort"),
     )
 
     def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:

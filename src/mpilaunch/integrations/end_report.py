@@ -1,0 +1,16 @@
+"""How a launcher or an MPI library tells of a rank's end in a log. diagnose/log_events.py reads these."""
+
+from typing import NamedTuple
+
+
+class EndReport(NamedTuple):
+    """The patterns' groups are any of rank, host, status, signal (a number), and name (the C library's or `SIGBUS`)."""
+
+    phrase: str  # it always has this, so a part of a log without it needs no closer look
+    word: str  # one of its rarer words in lower case, which is quicker to find than the phrase
+    pattern: str  # of its only line, or of its first
+    fields: tuple[str, ...] = ()  # the patterns of its further lines
+    last_word: str = ""  # the pattern of a line that may come later, and gives the signal
+    act: str = ""  # what the rank has done
+    is_root: bool = False  # the launcher has timed the ranks' ends, and says that this came first
+    status_may_be_signal: bool = False
