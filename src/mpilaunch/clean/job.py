@@ -18,7 +18,7 @@ from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
 from mpilaunch.clean.verdict import Verdict
 from mpilaunch.model.enums import DirectoryKind, ItemKind, Position
-from mpilaunch.model.leftovers import Role, Segment, Shape, Whereabouts
+from mpilaunch.model.leftovers import ProcessRole, Segment, Shape, Whereabouts
 from mpilaunch.model.machine import SHM, Host
 from mpilaunch.model.outcome import Item
 from mpilaunch.state import record, state_dirs
@@ -64,17 +64,19 @@ def end_processes(
             and (uid == os.geteuid() or snapshot.uid(each.pid) == uid)
         ]
         # An ssh ends after its launcher, so it is neither ended nor waited for while that lives.
-        suspects = [s for s in suspects if s.role is not Role.CARRIER or s.process in orphans]
+        suspects = [s for s in suspects if s.role is not ProcessRole.CARRIER or s.process in orphans]
         judged = [(s, verdict.process(s, wrapped=True)) for s in suspects if whole or launch.processes == "mpi"]
         doomed = [(s, v.reason if v.remove else "part of the job") for s, v in judged if v.remove or whole]
-        doomed = [(s, reason) for s, reason in doomed if s.role is not Role.HELPER]
-        passing = [s for s, v in judged if v.remove and s.role is Role.DAEMON]
+        doomed = [(s, reason) for s, reason in doomed if s.role is not ProcessRole.HELPER]
+        passing = [s for s, v in judged if v.remove and s.role is ProcessRole.DAEMON]
         passing += [
-            s for s in suspects if s.role in (Role.CARRIER, Role.EXITING) or (s.role is Role.HELPER and not doomed)
+            s
+            for s in suspects
+            if s.role in (ProcessRole.CARRIER, ProcessRole.EXITING) or (s.role is ProcessRole.HELPER and not doomed)
         ]
         # An exiting process may be anyone's, so it is only waited for. If it leaves orphans of this job,
         # they show the job's marker in the next round.
-        passing += [Suspect(each, Role.EXITING) for each in doubtful if not doomed]
+        passing += [Suspect(each, ProcessRole.EXITING) for each in doubtful if not doomed]
         passing = [s for s in passing if s.process.pid not in waited and not remover.dry_run]
         if passing:
             waited.update(s.process.pid for s in passing)
@@ -93,7 +95,7 @@ def _time_to_end(suspect: Suspect) -> float:
     if suspect.process.name in kinds.CARRIERS:
         return _CARRIER_SECONDS
     # Only the job's parent knows that the owner has just died, and would report the daemon as a leak.
-    is_fresh = suspect.role is not Role.HELPER and suspect.process.ppid == os.getpid()
+    is_fresh = suspect.role is not ProcessRole.HELPER and suspect.process.ppid == os.getpid()
     return _DAEMON_SECONDS if is_fresh else _SETTLE_SECONDS
 
 

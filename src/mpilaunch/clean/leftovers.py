@@ -12,7 +12,7 @@ from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.integrations import schedulers
 from mpilaunch.model.enums import ItemKind
-from mpilaunch.model.leftovers import Role, Shape
+from mpilaunch.model.leftovers import ProcessRole, Shape
 from mpilaunch.model.outcome import Item
 from mpilaunch.state import marker
 
@@ -41,7 +41,9 @@ def ranks_of_ended_job(remover: Remover, snapshot: ProcessSnapshot, uid: int, na
         for each in snapshot.owned_by(uid)
         if survey_processes.looks_adopted(snapshot, each) and schedulers.is_in_job(snapshot.environ(each.pid), name)
     ]
-    ranks = [each for each in orphans if survey_processes.examine(snapshot, each, adopted=True).role is Role.RANK]
+    ranks = [
+        each for each in orphans if survey_processes.examine(snapshot, each, adopted=True).role is ProcessRole.RANK
+    ]
     with remover.working_for(name):
         remover.end([(each, f"launcher gone, and job {name} has ended") for each in ranks], uid, grace)
 
@@ -57,7 +59,7 @@ def unwrapped_ranks(remover: Remover, snapshot: ProcessSnapshot, uid: int) -> No
         ):
             continue
         suspect = survey_processes.examine(snapshot, process, adopted=True)
-        if suspect.role in (Role.RANK, Role.WORKER) and not marker.jobs(snapshot.environ(process.pid)):
+        if suspect.role in (ProcessRole.RANK, ProcessRole.WORKER) and not marker.jobs(snapshot.environ(process.pid)):
             reason = verdict.process(suspect, wrapped=False).reason
             remover.items.append(Item(ItemKind.PROCESS, process.name, False, reason, uid, pid=process.pid))
 

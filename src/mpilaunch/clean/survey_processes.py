@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mpilaunch.clean import kinds
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.integrations import launchers, mpi, schedulers
-from mpilaunch.model.leftovers import Role
+from mpilaunch.model.leftovers import ProcessRole
 from mpilaunch.state.record import Job
 from mpilaunch.system import linux, processes, sockets
 from mpilaunch.system.processes import Process
@@ -19,7 +19,7 @@ _CONNECT_SECONDS = 60  # a daemon that is younger may not have reached its launc
 
 class Suspect(NamedTuple):
     process: Process
-    role: Role
+    role: ProcessRole
     adopted: bool = False  # its parent is dead
     is_connected: bool | None = None  # a daemon's pipe or link to its owner is open; None if that is unknown
     has_children: bool = False
@@ -81,21 +81,21 @@ def examine(snapshot: ProcessSnapshot, process: Process, *, adopted: bool, stder
     # A process that began to exit meanwhile has lost its arguments and its environment, so all of the above
     # may be wrong. That is why its state is read last.
     now = processes.read(process.pid)
-    return suspect if now and not now.is_exiting else Suspect(process, Role.EXITING, adopted)
+    return suspect if now and not now.is_exiting else Suspect(process, ProcessRole.EXITING, adopted)
 
 
-def _role(snapshot: ProcessSnapshot, process: Process, argv: list[str], stderr: str) -> Role:
+def _role(snapshot: ProcessSnapshot, process: Process, argv: list[str], stderr: str) -> ProcessRole:
     line = " ".join(argv[:8])
     if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
-        return Role.HELPER
+        return ProcessRole.HELPER
     # A fork server ends by itself just after its last client. Only workers that were left behind keep it alive.
     if kinds.FORK_SERVER_ARGUMENT in line and not process.is_fork and not snapshot.children(process.pid):
-        return Role.HELPER
+        return ProcessRole.HELPER
     if process.name in kinds.CARRIERS and any(f"{name} " in " ".join(argv) for name in kinds.DAEMONS):
-        return Role.CARRIER
+        return ProcessRole.CARRIER
     if _is_worker(process, line):
-        return Role.WORKER
-    return Role.RANK if _is_rank(snapshot, process, stderr) else Role.OTHER
+        return ProcessRole.WORKER
+    return ProcessRole.RANK if _is_rank(snapshot, process, stderr) else ProcessRole.OTHER
 
 
 def daemons(snapshot: ProcessSnapshot, uid: int) -> list[Suspect]:
@@ -120,18 +120,18 @@ def looks_adopted(snapshot: ProcessSnapshot, process: Process) -> bool:
 def _daemon(snapshot: ProcessSnapshot, process: Process, argv: list[str], adopted: bool) -> Suspect:
     pipes = [value for option, value in zip(argv, argv[1:]) if option in kinds.DEATH_PIPE_OPTIONS]
     if pipes:
-        return Suspect(process, Role.DAEMON, adopted, _pipe_has_writer(process.pid, pipes[0]))
+        return Suspect(process, ProcessRole.DAEMON, adopted, _pipe_has_writer(process.pid, pipes[0]))
     if not any(word in kinds.LINK_ARGUMENTS for word in argv):
-        return Suspect(process, Role.DVM, adopted)
+        return Suspect(process, ProcessRole.DVM, adopted)
     links = sockets.of(process.pid)
     states = {link.state for link in links}
     if sockets.ESTABLISHED in states:
-        return Suspect(process, Role.DAEMON, adopted, True)
+        return Suspect(process, ProcessRole.DAEMON, adopted, True)
     if any(name in snapshot.environ(process.pid) for name in kinds.LOCAL_DAEMON_VARIABLES):
-        return Suspect(process, Role.DAEMON, adopted, not adopted)  # mpiexec itself started it
+        return Suspect(process, ProcessRole.DAEMON, adopted, not adopted)  # mpiexec itself started it
     settled = sockets.CLOSE_WAIT in states or process.age > _CONNECT_SECONDS
     known = settled and any(processes.descriptors(process.pid).values()) and os.path.exists("/proc/net/tcp")
-    return Suspect(process, Role.DAEMON, adopted, False if known else None, bool(snapshot.children(process.pid)))
+    return Suspect(process, ProcessRole.DAEMON, adopted, False if known else None, bool(snapshot.children(process.pid)))
 
 
 def _pipe_has_writer(pid: int, number: str) -> bool | None:

@@ -9,7 +9,7 @@ from mpilaunch import units
 from mpilaunch.clean.survey_files import Contents, Evidence
 from mpilaunch.clean.survey_processes import Suspect
 from mpilaunch.model.enums import DirectoryKind
-from mpilaunch.model.leftovers import Proof, Role, Shape, Whereabouts
+from mpilaunch.model.leftovers import ProcessRole, Proof, Shape, Whereabouts
 from mpilaunch.model.machine import Host
 from mpilaunch.state.record import Job
 
@@ -27,21 +27,21 @@ def keep(reason: str) -> Verdict:
 
 
 def process(suspect: Suspect, *, wrapped: bool) -> Verdict:
-    if suspect.role is Role.EXITING:
+    if suspect.role is ProcessRole.EXITING:
         return keep("it is exiting")
-    if suspect.role is Role.DVM:
+    if suspect.role is ProcessRole.DVM:
         return keep("a DVM or server, persistent on purpose")
-    if suspect.role is Role.DAEMON:
+    if suspect.role is ProcessRole.DAEMON:
         if suspect.is_connected is None:
             return keep("cannot tell whether its owner lives")
         if suspect.is_connected:
             return keep("its owner is alive")
         return keep("it still has ranks") if suspect.has_children else Verdict(True, "owner gone")
-    if suspect.role not in (Role.RANK, Role.WORKER) or not suspect.adopted:
+    if suspect.role not in (ProcessRole.RANK, ProcessRole.WORKER) or not suspect.adopted:
         return keep("it may have been meant to outlive the job")
     if not wrapped:
         return keep("its parent seems gone, but mpilaunch did not start it")
-    return Verdict(True, "launcher gone" if suspect.role is Role.RANK else "parent gone")
+    return Verdict(True, "launcher gone" if suspect.role is ProcessRole.RANK else "parent gone")
 
 
 def _in_use(contents: Contents) -> str:

@@ -23,7 +23,7 @@ Document = dict[str, Any]
 
 class Answers(NamedTuple):
     documents: dict[str, Document]  # the JSON of each node that answered
-    problems: dict[str, str]  # and why each other one did not
+    problems: dict[str, Reply]  # and why each other one did not
 
     def findings(self, silence: Severity) -> list[Finding]:
         """With that severity for a node that did not answer."""
@@ -67,7 +67,7 @@ def ask(words: Sequence[str], seconds: float, routes: Mapping[str, Allocation], 
         try:
             answers.documents[host] = json.loads(reply.output)
         except ValueError:
-            answers.problems[host] = reply.problem or "its answer cannot be read"
+            answers.problems[host] = reply._replace(problem=reply.problem or "its answer cannot be read")
     return answers
 
 

@@ -3,33 +3,57 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from mpilaunch.cluster.ask import Nodes
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.integrations.schedulers.base import RunningJob
 from mpilaunch.model.machine import Allocation
 from mpilaunch.state.machine import LocalMachine
+from mpilaunch.system import processes
 from mpilaunch.system.processes import Process
 
 
-def of(job: Mapping[str, str], members: Iterable[Process], peers: Iterable[str], environ: Mapping[str, str]) -> Nodes:
-    """`job` is the job's environment, and the peers are the addresses that its launchers here are connected to."""
-    allocation = schedulers.allocation(job)
-    if hosts := schedulers.get(allocation.scheduler).hosts(job):
-        is_only_this = hosts == os.uname().nodename.partition(".")[0]
-        return Nodes() if is_only_this else Nodes(((allocation, hosts),))
-    # Outside an allocation, a scheduler's launcher has made one of its own.
-    sessions = {each.session for each in members if each.name in launchers.REMOTE_PROCESS_NAMES}
-    if not sessions:
-        return Nodes(hosts=tuple(peers))
-    machine = LocalMachine(environ)
-    started = [
-        (its_allocation, each.hosts)
-        for its_allocation, each in _running_jobs(machine)
-        if each.session in sessions and each.submit_host == machine.hostname.partition(".")[0]
-    ]
-    return Nodes(tuple(started), tuple(peers))
+class Finder:
+    """For one job. It remembers what the scheduler has said of the job's launchers."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._machine = LocalMachine(environ)
+        self._proven: dict[tuple[int, int], str] = {}  # a launcher's job, by its pid and start
+
+    def find(self, job: Mapping[str, str], members: Iterable[Process], peers: Iterable[str]) -> Nodes:
+        """From the job's variables, its processes, and the addresses that its launchers here are connected to."""
+        allocation = schedulers.allocation(job)
+        if hosts := schedulers.get(allocation.scheduler).hosts(job):
+            is_only_this = hosts == os.uname().nodename.partition(".")[0]
+            return Nodes() if is_only_this else Nodes(((allocation, hosts),))
+        # Outside an allocation, a scheduler's launcher has made one of its own, or has been told which to use.
+        remote = [each for each in members if each.name in launchers.REMOTE_PROCESS_NAMES and not each.is_fork]
+        return Nodes(tuple(self._used_by(remote)) if remote else (), tuple(peers))
+
+    def _used_by(self, remote: Sequence[Process]) -> list[tuple[Allocation, str]]:
+        """The user's other jobs must be left out, since a question would make a step in each."""
+        jobs = list(_running_jobs(self._machine))
+        used = {whole_id for launcher in remote for whole_id in self._jobs_of(launcher, jobs)}
+        return [(allocation, job.hosts) for allocation, job in jobs if job.whole_id in used]
+
+    def _jobs_of(self, launcher: Process, jobs: Sequence[tuple[Allocation, RunningJob]]) -> list[str]:
+        """Its own job once that is proven. Until then, those of which the scheduler has not told."""
+        key = (launcher.pid, launcher.start)
+        if key in self._proven:
+            return [self._proven[key]]
+        argv, untold = processes.argv(launcher.pid), []
+        for allocation, job in jobs:
+            scheduler = schedulers.get(allocation.scheduler)
+            if not scheduler.may_use(job, launcher.session, argv, self._machine):
+                continue
+            pids = scheduler.launcher_pids(job.id, self._machine)
+            if pids is None:
+                untold.append(job.whole_id)
+            elif launcher.pid in pids:
+                self._proven[key] = job.whole_id
+                return [job.whole_id]
+        return untold
 
 
 def of_allocation(job_id: str, environ: Mapping[str, str]) -> Nodes:

@@ -89,7 +89,7 @@ def everywhere(
         round_.wait(lambda count: tell(f"{count} of {len(routes)} nodes have answered"), len(routes))
     finally:
         round_.end()
-    return {host: round_.replies.get(host) or Reply(problem=round_.why_no_reply(host)) for host in routes}
+    return {host: round_.replies.get(host) or round_.in_place_of_reply(host) for host in routes}
 
 
 class _Messenger:
@@ -189,12 +189,10 @@ class _Round:
             for at in range(0, len(missing), size):
                 self.send(ended.allocation, missing[at : at + size])
 
-    def why_no_reply(self, host: str) -> str:
+    def in_place_of_reply(self, host: str) -> Reply:
         if host in self._begun:
-            return "it did not finish in time"
-        if host in self._remarks:
-            return f"it did not answer ({shortened(self._remarks[host], 160)})"
-        return "it did not answer"
+            return Reply(problem="it did not finish in time")
+        return Reply(problem="it did not answer", remark=shortened(self._remarks.get(host, ""), 160))
 
     def end(self) -> None:
         """A step that has done its work is given a moment to end by itself, or it would count as cancelled."""

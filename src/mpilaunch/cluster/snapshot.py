@@ -37,7 +37,7 @@ def _of_job(job: JobView, environ: Mapping[str, str]) -> Picture:
     launches = tuple({each.launch for each in members if each.may_be_rank})
     question = Question((job.id,) if job.id else (), launches, stacks=True)
     peers = answer.peers(members)
-    others = nodes.of(own.environ if own else {}, [each.process for each in members], peers, environ)
+    others = nodes.Finder(environ).find(own.environ if own else {}, [each.process for each in members], peers)
 
     def everywhere() -> list[Answer]:
         here = answer.to(question, also=job.pids)

@@ -29,6 +29,7 @@ _CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started b
 class ClusterView:
     def __init__(self, tracker: Tracker, question: Question, facts: Facts, environ: Mapping[str, str]) -> None:
         self._tracker, self._question, self._facts, self._environ = tracker, question, facts, environ
+        self._finder = nodes.Finder(environ)
         self._peers: dict[str, None] = {}
         self._began = self._next_peers = time.monotonic()
         self.own_launch = ranks.launch_of(facts.rank)
@@ -83,7 +84,7 @@ class ClusterView:
     def _nodes(self) -> Nodes:
         members = self.members
         peers = [*self._peers, *answer.peers(members)]
-        return nodes.of(self._environ, [each.process for each in members], peers, self._environ)
+        return self._finder.find(self._environ, [each.process for each in members], peers)
 
     def include_scheduled_ranks(self) -> None:
         """Those that a scheduler has started on this node are not below us."""

@@ -40,7 +40,7 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         return Answer(host, tuple(found), tuple(failures.read(cache, ids)), peers(members))
 
     other_cpu, has_partners = progress.of_other_processes(found, working)
-    stack_of, remarks = stacks.read([each.pid for each in found])
+    stack_of, remarks, lacks_ptrace = stacks.read([each.pid for each in found])
     found = [each._replace(**stack_of[each.pid]._asdict()) for each in found]
     remarks += flight_recorder.remarks(found)
     recorded = failures.read(cache, ids)
@@ -49,7 +49,9 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     if nameless:
         remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
     answer = Answer(host, tuple(found), tuple(failed), peers(members), tuple(remarks))
-    return answer._replace(other_cpu=other_cpu, has_partners=has_partners, has_nameless=bool(nameless))
+    return answer._replace(
+        other_cpu=other_cpu, has_partners=has_partners, has_nameless=bool(nameless), lacks_ptrace=lacks_ptrace
+    )
 
 
 def _noted(found: Sequence[RankView]) -> Iterator[Failure]:

@@ -16,7 +16,7 @@ from mpilaunch.diagnose import waits
 from mpilaunch.integrations import launchers, mpi, schedulers
 from mpilaunch.model import helpers
 from mpilaunch.model.enums import Position, Word
-from mpilaunch.model.leftovers import Role, Segment, Whereabouts
+from mpilaunch.model.leftovers import ProcessRole, Segment, Whereabouts
 from mpilaunch.model.machine import STATE_BASES, Host
 from mpilaunch.state import record, state_dirs
 from mpilaunch.system import hidden, mounts, processes, sockets
@@ -115,7 +115,7 @@ def _lingers_unseen(held: record.Record) -> bool:
 
 
 def _is_rank(snapshot: ProcessSnapshot, process: Process) -> bool:
-    return survey_processes.examine(snapshot, process, adopted=True).role is Role.RANK
+    return survey_processes.examine(snapshot, process, adopted=True).role is ProcessRole.RANK
 
 
 def _is_orphan(snapshot: ProcessSnapshot, process: Process, *, adopted: bool) -> bool:

@@ -42,9 +42,7 @@ _FRAMEWORK_WAITS = re.compile(r"c10d.*(?:Work|Reducer).*(?:wait|finalize_backwar
 _FRAMEWORK_START = "init_process_group"
 INSTALLED_FILES = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<")  # not the program's own
 _STARTS = ("_start", "__libc_start_main", "__libc_start_call_main")
-PTRACE_FORBIDDEN = (
-    "stacks cannot be read: ptrace is forbidden by seccomp or Yama (for its mode 1, see watch.any_tracer)"
-)
+_FORBIDDEN = "stacks cannot be read: ptrace is forbidden by seccomp or Yama (for its mode 1, see watch.any_tracer)"
 
 
 class Stack(NamedTuple):
@@ -53,6 +51,12 @@ class Stack(NamedTuple):
     where: str = ""
     frames: tuple[Frame, ...] = ()
     may_wake: bool = False
+
+
+class Stacks(NamedTuple):
+    by_pid: dict[int, Stack]
+    remarks: list[str]  # on what could not be had
+    lacks_ptrace: bool
 
 
 class _NativeFrame(NamedTuple):
@@ -89,13 +93,13 @@ def _is_mpi_or_beneath(library: str) -> bool:
     return bool(_MPI_LIBRARIES.search(library) or _BENEATH_MPI.search(library))
 
 
-def read(pids: Sequence[int]) -> tuple[dict[int, Stack], list[str]]:
-    """Each process's stack, and remarks on what could not be had."""
+def read(pids: Sequence[int]) -> Stacks:
     caught = _catch(pids)
     unwound = _unwind(caught)
     remarks = [remark for each in unwound.values() for remark in each["remarks"]]
-    if any(each.is_forbidden for each in caught.values()):
-        remarks.append(PTRACE_FORBIDDEN)
+    lacks_ptrace = any(each.is_forbidden for each in caught.values())
+    if lacks_ptrace:
+        remarks.append(_FORBIDDEN)
     found = {}
     for pid in pids:
         own = unwound.get(pid, {})
@@ -103,7 +107,7 @@ def read(pids: Sequence[int]) -> tuple[dict[int, Stack], list[str]]:
         may_wake = threads.one_will_wake(pid, theirs)
         stack = _interpret(pid, caught[pid], own)
         found[pid] = stack._replace(may_wake=stack.may_wake or may_wake)
-    return found, list(dict.fromkeys(remarks))
+    return Stacks(found, list(dict.fromkeys(remarks)), lacks_ptrace)
 
 
 def _programs_threads(files_of: Mapping[str, Sequence[str]]) -> list[str]:

@@ -16,7 +16,7 @@ class Proof(Word):
     NEVER = "never"
 
 
-class Role(Word):
+class ProcessRole(Word):
     """What a process is, as far as cleaning is concerned."""
 
     DAEMON = "daemon"

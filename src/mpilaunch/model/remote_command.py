@@ -14,3 +14,4 @@ class Reply(NamedTuple):
     status: int = 0
     output: str = ""
     problem: str = ""  # why there is no output to go by
+    remark: str = ""  # what ssh or the scheduler has said of that

@@ -100,3 +100,4 @@ class Answer(NamedTuple):
     other_cpu: float = 0  # seconds, of the job's processes that belong to no rank and no launcher
     has_partners: bool = False  # one of those has initialised MPI, as a manager or a spawned worker has
     has_nameless: bool = False  # a launcher's process has lost its variables, so it may be a rank that is missing
+    lacks_ptrace: bool = False  # so no stack could be read

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from mpilaunch import units
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.remote_command import Reply
 from mpilaunch.model.site import Suspects
 from mpilaunch.model.trial import Trial
 
@@ -25,13 +26,12 @@ def grouped(values: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
     return {value: tuple(host for host in values if values[host] == value) for value, _ in ranked}
 
 
-def unreachable(problems: Mapping[str, str], severity: Severity) -> Iterator[Finding]:
-    # ssh names the node in its message, which would keep equal ones apart.
-    general = {host: problem.replace(f" {host} ", " NODE ") for host, problem in problems.items()}
+def unreachable(replies: Mapping[str, Reply], severity: Severity) -> Iterator[Finding]:
+    # ssh names the node in its remark, which would keep equal ones apart.
+    general = {host: f"{each.problem} {each.remark}".replace(f" {host} ", " NODE ") for host, each in replies.items()}
     for hosts in grouped(general).values():
-        message, _, detail = problems[hosts[0]].partition(" (")
-        fix = "try `ssh NODE mpilaunch --version`"
-        yield finding("node-unreachable", severity, message, detail.removesuffix(")"), fix=fix)._replace(hosts=hosts)
+        first, fix = replies[hosts[0]], "try `ssh NODE mpilaunch --version`"
+        yield finding("node-unreachable", severity, first.problem, first.remark, fix=fix)._replace(hosts=hosts)
 
 
 def differences(traits: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:

@@ -21,6 +21,12 @@ class RunningJob(NamedTuple):
     hosts: str  # as ranges
     submit_host: str
     session: int  # of the process that asked for it
+    is_batch: bool
+
+    @property
+    def whole_id(self) -> str:
+        """The same for all parts of a heterogeneous job, which a user types as 7+0 and 7+1."""
+        return self.array_id.partition("+")[0]
 
 
 class Placement(NamedTuple):
@@ -117,6 +123,14 @@ class Scheduler:
     def running_jobs(self, machine: Machine, *, everyones: bool = False) -> list[RunningJob]:
         """By default, the user's own. This asks the controller."""
         return []
+
+    def may_use(self, job: RunningJob, session: int, argv: Sequence[str], machine: Machine) -> bool:
+        """Whether a launcher that runs here, outside any allocation, may have its ranks in that job."""
+        return False
+
+    def launcher_pids(self, job_id: str, machine: Machine) -> set[int] | None:
+        """Of the launchers on this host that have ranks in that job. None if the controller does not tell."""
+        return None
 
     def client_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables with which to run its commands."""

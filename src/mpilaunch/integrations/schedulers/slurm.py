@@ -1,6 +1,6 @@
 """Slurm: its allocations and its configuration. Its hooks have a file of their own, and srun is among the launchers.
 
-Only `running_jobs`, `shown_jobs` and the command from `on_each_node` contact the controller.
+Only `running_jobs`, `launcher_pids`, `shown_jobs` and the command from `on_each_node` contact the controller.
 """
 
 from __future__ import annotations
@@ -182,15 +182,32 @@ class Slurm(Scheduler):
     def running_jobs(self, machine: Machine, *, everyones: bool = False) -> list[RunningJob]:
         if not (self.can_submit(machine) and machine.which("squeue")):
             return []
-        fields = "JobID:24,JobArrayID:48,AllocNodes:128,AllocSID:16,NodeList:4096"
+        fields = "JobID:24,JobArrayID:48,AllocNodes:128,AllocSID:16,BatchFlag:8,NodeList:4096"
         listing = machine.output(
             [machine.which("squeue"), "--all" if everyones else "--me", "-h", "-t", "RUNNING", "-O", fields],
             depends_on=None,
         )
-        rows = [row for row in map(str.split, listing.splitlines()) if len(row) == 5 and row[3].isdigit()]
+        rows = [row for row in map(str.split, listing.splitlines()) if len(row) == 6 and row[3].isdigit()]
         return [
-            RunningJob(job, array, hosts, host.partition(".")[0], int(sid)) for job, array, host, sid, hosts in rows
+            RunningJob(job, array, hosts, host.partition(".")[0], int(sid), is_batch=batch != "0")
+            for job, array, host, sid, batch, hosts in rows
         ]
+
+    def may_use(self, job: RunningJob, session: int, argv: Sequence[str], machine: Machine) -> bool:
+        # A job is recorded with the session that asked for it, and one shell may have asked for many.
+        is_from_here = job.session == session and job.submit_host == machine.hostname.partition(".")[0]
+        named = re.findall(r" --jobid[= ](\S+)", " ".join(argv))
+        return (is_from_here and not job.is_batch) or job.id in named or job.array_id in named
+
+    def launcher_pids(self, job_id: str, machine: Machine) -> set[int] | None:
+        if not machine.which("scontrol"):
+            return None
+        shown = machine.output([machine.which("scontrol"), "--oneliner", "show", "step", job_id], depends_on=None)
+        sruns = re.findall(r" SrunHost:Pid=(\S+):(\d+)", shown)
+        if not sruns:
+            return set() if re.search(r"^Job step \S+ not found", shown, re.MULTILINE) else None
+        here = machine.hostname.partition(".")[0]
+        return {int(pid) for host, pid in sruns if host.partition(".")[0] == here}
 
     def client_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return client_environment(environ)

@@ -17,7 +17,7 @@ from mpilaunch.model.watch import Activity, Bond, Failure
 from mpilaunch.rules import running
 from mpilaunch.rules.running import Look
 from mpilaunch.state import failures
-from mpilaunch.supervise.watch.role import Role
+from mpilaunch.supervise.watch.leadership import Leadership
 from mpilaunch.supervise.watch.verdicts import Verdicts, mode_of
 
 _SETTLE_SECONDS = 1  # after a failure, for the launcher to act by itself
@@ -28,10 +28,16 @@ _MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them a
 
 class FailureCheck:
     def __init__(
-        self, request: Request, facts: Facts, tracker: Tracker, view: ClusterView, role: Role, verdicts: Verdicts
+        self,
+        request: Request,
+        facts: Facts,
+        tracker: Tracker,
+        view: ClusterView,
+        leadership: Leadership,
+        verdicts: Verdicts,
     ) -> None:
         self._request, self._facts, self._tracker, self._view = request, facts, tracker, view
-        self._role, self._verdicts = role, verdicts
+        self._leadership, self._verdicts = leadership, verdicts
         self._mode = mode_of(request.profile, "rank-failed")
         self._next_look = 0.0
 
@@ -39,7 +45,7 @@ class FailureCheck:
         """A rank has failed and the job goes on: the rank hangs in MPI_Finalize, or srun has let it die."""
         here = os.uname().nodename  # a pid of another node means nothing here
         joined = [each for each in self._tracker.failures if each.bond is Bond.JOINED and each.host == here]
-        first = running.first_failure(each for each in joined if each.is_alive or self._role.leads)
+        first = running.first_failure(each for each in joined if each.is_alive or self._leadership.leads)
         if self._mode == "off" or not first or time.time() < max(first.time + _SETTLE_SECONDS, self._next_look):
             return
         self._next_look = time.time() + (time.time() - first.time)  # the pause doubles each time
@@ -47,7 +53,7 @@ class FailureCheck:
         is_replaced = any(each.rank == first.rank and each.pid != first.pid for each in self._tracker.ranks)
         if is_replaced or (is_announced and self._mode != "end") or not self._tracker.ranks:
             return
-        if first.is_alive and stacks.read([first.pid])[0][first.pid].activity is not Activity.WAITING:
+        if first.is_alive and stacks.read([first.pid]).by_pid[first.pid].activity is not Activity.WAITING:
             return
         look = self._view.look([first.launch])
         is_announced |= any(each.is_announced for each in look.failures if each.launch == first.launch)
@@ -62,9 +68,9 @@ class FailureCheck:
 
     def conclude(self, status: int) -> tuple[int, Failure | None]:
         """For a job that has failed: the status to exit with, and the first failure."""
-        role, was_ended_by_us = self._role, self._verdicts.end_with is not None
-        must_report = role.has_handed_over and bool(self._request.report and self._facts.allocation.id)
-        known = running.latest_failures(self._view.failures(everywhere=role.leads or must_report))
+        leadership, was_ended_by_us = self._leadership, self._verdicts.end_with is not None
+        must_report = leadership.has_handed_over and bool(self._request.report and self._facts.allocation.id)
+        known = running.latest_failures(self._view.failures(everywhere=leadership.leads or must_report))
         first = running.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
             return status, None
@@ -72,11 +78,11 @@ class FailureCheck:
             return status, None
         if was_ended_by_us:
             return status, first
-        if role.leads or role.follows:
+        if leadership.leads or leadership.follows:
             self._tell(first, known)
         # A launcher's status would be that of the ranks that another watcher has ended. A script's is its own.
         was_ended_for_it = (first.has_ended_job and bool(self._facts.command.launcher)) or (
-            self._mode == "end" and first.is_announced and not role.leads
+            self._mode == "end" and first.is_announced and not leadership.leads
         )
         return (running.exit_status(first) if was_ended_for_it else status), first
 
@@ -109,7 +115,7 @@ class FailureCheck:
         first = running.first_failure(failures.merged([*known, own]))
         if not first or first.rank != info.rank:
             return status, None
-        if self._role.is_own_rank:
+        if self._leadership.is_own_rank:
             self._tell(first, known)
             if self._mode == "end" and first.bond is Bond.JOINED and launchers.of(self._facts).is_remote:
                 self._end_those_who_wait(first)

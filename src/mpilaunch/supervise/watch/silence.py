@@ -162,7 +162,7 @@ class Silence:
         return min(self._back_off, self._stall_limit / 2)
 
     def _warn_without_ptrace(self, look: Look) -> Verdict | None:
-        if self._has_warned_of_ptrace or not any(stacks.PTRACE_FORBIDDEN in each.remarks for each in look.answers):
+        if self._has_warned_of_ptrace or not any(each.lacks_ptrace for each in look.answers):
             return None
         self._has_warned_of_ptrace = True
         found = launch_rules.own_trouble("tell whether this silent job works or is deadlocked", "")

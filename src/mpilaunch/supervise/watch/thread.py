@@ -26,7 +26,7 @@ from mpilaunch.state.cache import Cache
 from mpilaunch.state.record import Record
 from mpilaunch.supervise.watch.failure import FailureCheck
 from mpilaunch.supervise.watch.launches import LaunchCheck
-from mpilaunch.supervise.watch.role import Role
+from mpilaunch.supervise.watch.leadership import Leadership
 from mpilaunch.supervise.watch.silence import Silence
 from mpilaunch.supervise.watch.start import StartCheck
 from mpilaunch.supervise.watch.verdicts import Verdicts
@@ -47,10 +47,10 @@ class Watch:
         question = Question((facts.global_job, facts.job), allocation=facts.allocation.id)
         self._tracker = Tracker(root, question, Cache(plan.state_dir))
         self._view = ClusterView(self._tracker, question, facts, plan.environ)
-        self._role = Role(request, facts, plan, self._tracker)
-        self._verdicts = Verdicts(request, facts, plan, self._view, self._role)
+        self._leadership = Leadership(request, facts, plan, self._tracker)
+        self._verdicts = Verdicts(request, facts, plan, self._view, self._leadership)
         self._start = StartCheck(request, facts, self._verdicts)
-        self._failure = FailureCheck(request, facts, self._tracker, self._view, self._role, self._verdicts)
+        self._failure = FailureCheck(request, facts, self._tracker, self._view, self._leadership, self._verdicts)
         self._silence = Silence(self._view, request.profile, request.stall_timeout)
         self._launches = LaunchCheck(request, facts, self._tracker, self._verdicts)
         self._lock = threading.Lock()
@@ -103,7 +103,7 @@ class Watch:
         """Once the job has ended and the watch has stopped: the status to exit with, and the first failure."""
         with self._lock:
             self._tracker.step(reaped)
-        if self._role.leads and not self.orders_end:
+        if self._leadership.leads and not self.orders_end:
             self._start.conclude([*self._tracker.seen.values(), *self._seen_elsewhere.values()])
         ordered = self._verdicts.end_with
         if self._facts.is_rank:
@@ -151,16 +151,17 @@ class Watch:
 
     def _preload_diagnosis(self) -> None:
         """By the time that a long job fails, mpilaunch may have been upgraded, and its files would not fit ours."""
-        speaks = self._role.leads or self._role.has_handed_over  # in every rank, it would take too much memory
+        # In every rank, it would take too much memory.
+        speaks = self._leadership.leads or self._leadership.has_handed_over
         if speaks and time.monotonic() - self._began > _LONG_JOB_SECONDS:
             importlib.import_module("mpilaunch.diagnose.causes")
 
     def _needs_whole_node(self) -> bool:
         """A rank's siblings, a detached daemon's ranks and a scheduler's tasks are not below us."""
         if self._facts.is_rank:
-            return self._role.leads and time.monotonic() - self._began > _SHORT_JOB_SECONDS
+            return self._leadership.leads and time.monotonic() - self._began > _SHORT_JOB_SECONDS
         is_detached = self._facts.position is Position.DAEMON and self._tracker.root != os.getpid()
-        return is_detached or (self._role.leads and self._view.has_remote_launcher)
+        return is_detached or (self._leadership.leads and self._view.has_remote_launcher)
 
     def _look_at_launchers(self) -> None:
         """A launcher that has started nothing for a while may never do so."""
@@ -171,12 +172,12 @@ class Watch:
             self._launches.step(waiting)
 
     def _judge(self) -> None:
-        if self._role.leads:
+        if self._leadership.leads:
             self._start.note(self._view.remote_launchers)
             self._start.step(self._tracker.ranks)
         self._failure.step()
         self._look_at_launchers()
-        if not self._role.leads or self._is_over:
+        if not self._leadership.leads or self._is_over:
             return
         verdict = self._silence.step()
         self._seen_elsewhere |= {each.launch: each for each in self._silence.remote_ranks}

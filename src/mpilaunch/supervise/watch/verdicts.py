@@ -13,7 +13,7 @@ from mpilaunch.model.profile import Profile
 from mpilaunch.model.request import Request
 from mpilaunch.output import messages
 from mpilaunch.rules import launch as launch_rules
-from mpilaunch.supervise.watch.role import Role
+from mpilaunch.supervise.watch.leadership import Leadership
 
 _KEYS_THAT_END = {"deadlock": "watch.deadlock", "rank-failed": "watch.rank_failure"}
 
@@ -28,8 +28,8 @@ def mode_of(profile: Profile, rule: str) -> str:
 
 
 class Verdicts:
-    def __init__(self, request: Request, facts: Facts, plan: Plan, view: ClusterView, role: Role) -> None:
-        self._request, self._facts, self._plan, self._view, self._role = request, facts, plan, view, role
+    def __init__(self, request: Request, facts: Facts, plan: Plan, view: ClusterView, leadership: Leadership) -> None:
+        self._request, self._facts, self._plan, self._view, self._leadership = request, facts, plan, view, leadership
         self.findings: list[Finding] = []
         self.end_with: int | None = None  # an order to the parent: end the job, and exit with this status
         self.is_too_late = False  # the job has ended by itself
@@ -52,7 +52,7 @@ class Verdicts:
             self._view.end(launches, status, grace)
             return
         self.end_with = status
-        if self._role.is_one_of_several:
+        if self._leadership.is_one_of_several:
             self._view.end_elsewhere(launches, status, grace)
 
     def _with_way_to_end(self, found: Finding) -> Finding:

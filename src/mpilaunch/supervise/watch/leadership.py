@@ -12,7 +12,7 @@ from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 
 
-class Role:
+class Leadership:
     def __init__(self, request: Request, facts: Facts, plan: Plan, tracker: Tracker) -> None:
         self._facts, self._tracker = facts, tracker
         # Under a scheduler's launcher this node may have no rank, so rank 0's wrapper leads in our place.
