@@ -240,19 +240,34 @@ def test_the_nodes_of_a_job_that_srun_is_told_to_use_are_found(freezer):
     assert "rank 0 on n1\n" in job.err and "rank 1 on n2\n" in job.err, job
 
 
+PARTS = "salloc -N1 -w n1 : -N1 -w n2"
+HETEROGENEOUS = {
+    "outside-an-allocation": "{wrap} srun --mpi=pmi2 -N1 -w n1 {program} : -N1 -w n2 {program}",
+    "inside": PARTS + " {wrap} srun --mpi=pmi2 {program} : {program}",
+    "behind-a-script": PARTS + " {wrap} sh -c 'srun --mpi=pmi2 {program} : {program}; exit'",
+}
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("line", HETEROGENEOUS.values(), ids=HETEROGENEOUS)
+def test_a_deadlock_across_the_parts_of_a_heterogeneous_job_is_found(freezer, line):
+    line = line.format(wrap=f"{WRAP} --set watch.deadlock=end", program="python $JOBS/faults.py deadlock")
+    job = Cluster(freezer).start_slurm().on("n1", line, "alice", "mpich").wait()
+    assert "[deadlock]" in job.err and "rank 1 on n2\n" in job.err, job
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "line",
-    [
-        "{wrap} srun --mpi=pmi2 -N1 -w n1 {program} : -N1 -w n2 {program}",
-        "salloc -N1 -w n1 : -N1 -w n2 {wrap} srun --mpi=pmi2 {program} : {program}",
-    ],
-    ids=["outside-an-allocation", "inside"],
-)
-def test_a_heterogeneous_job_is_not_ended_for_a_node_that_cannot_be_asked(freezer, line):
+@pytest.mark.parametrize("line", HETEROGENEOUS.values(), ids=HETEROGENEOUS)
+def test_work_in_another_part_of_a_heterogeneous_job_counts(freezer, line):
     line = line.format(wrap="mpilaunch --stall-timeout 2s", program="python $JOBS/busy_child.py")
     job = Cluster(freezer).start_slurm().on("n1", line, "alice", "mpich").succeeds()
     assert "mpilaunch:" not in job.err, job
+
+
+@pytest.mark.exhaustive
+def test_all_nodes_of_a_heterogeneous_job_are_those_of_every_part(freezer):
+    job = Cluster(freezer).start_slurm().on("n1", f"{PARTS} mpilaunch ps --nodes all", "alice").succeeds()
+    assert job.out == "n[1-2]: no MPI jobs\n", job
 
 
 @pytest.mark.exhaustive

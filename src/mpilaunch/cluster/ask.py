@@ -168,9 +168,16 @@ def parse(output: str) -> list[Answer]:
 def _through_scheduler(
     words: Sequence[str], allocation: Allocation, ranges: str, environ: Mapping[str, str], timeout: float
 ) -> list[Answer]:
-    hosts = expand(ranges)
-    argv, own = schedulers.get(allocation.scheduler).on_each_node(allocation.id, len(hosts), words, environ)
-    here = short(os.uname().nodename)
+    scheduler, hosts, here = schedulers.get(allocation.scheduler), expand(ranges), short(os.uname().nodename)
+    if allocation.part is None:
+        argv, own = scheduler.on_each_node(allocation, len(hosts), words, environ)
+    else:
+        # Parts are asked in turn. An order that ended this node's ranks would end us before the next part had it.
+        names = (here, short(schedulers.node_name(environ)))
+        hosts = [host for host in hosts if short(host) not in names]
+        if not hosts:
+            return []
+        argv, own = scheduler.on_nodes(allocation, hosts, words, environ)
     answers = parse(commands.partial_output([files.which(argv[0], own), *argv[1:]], own, timeout))
     missing = set(map(short, hosts)) - {short(each.host) for each in answers}
     # The scheduler may know a node by another name than its own, so names decide only if answers are missing.

@@ -116,7 +116,7 @@ class _Round:
     def send(self, allocation: Allocation, hosts: list[str]) -> None:
         if allocation.id:
             scheduler = schedulers.get(allocation.scheduler)
-            argv, environ = scheduler.on_nodes(allocation.id, hosts, self._argv, self._environ)
+            argv, environ = scheduler.on_nodes(allocation, hosts, self._argv, self._environ)
             self.start([LocalMachine(environ).which(argv[0]) or argv[0], *argv[1:]], environ, hosts, allocation)
         else:
             self.start(*ask.ssh_command(self._argv, hosts, self._environ, self._seconds + _SILENT_SECONDS), hosts)

@@ -33,10 +33,10 @@ def routes(
 
 def _of_running_jobs(job_id: str, environ: Mapping[str, str], *, all_users: bool) -> dict[str, Allocation]:
     return {
-        host: Allocation() if all_users else Allocation(scheduler.name, job.id)
+        host: Allocation() if all_users else job.allocation
         for scheduler in schedulers.ALL
         for job in scheduler.running_jobs(LocalMachine(environ), everyones=all_users)
-        if job_id in ("", job.id, job.array_id)
+        if not job_id or job.is_named(job_id)
         for host in host_lists.expand(job.hosts)
     }
 
@@ -44,6 +44,8 @@ def _of_running_jobs(job_id: str, environ: Mapping[str, str], *, all_users: bool
 def _in_allocation(environ: Mapping[str, str]) -> dict[str, Allocation]:
     allocation = schedulers.allocation(environ)
     scheduler = schedulers.get(allocation.scheduler)
+    if scheduler.has_parts(environ) and (parts := _of_running_jobs(allocation.id, environ, all_users=False)):
+        return parts
     if ranges := scheduler.hosts(environ):
         return dict.fromkeys(host_lists.expand(ranges), allocation)
     listed = ",".join(each.host for each in scheduler.slots(LocalMachine(environ)))

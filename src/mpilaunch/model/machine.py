@@ -22,6 +22,7 @@ class Allocation(NamedTuple):
 
     scheduler: str = ""  # its name in integrations.schedulers; empty outside any
     id: str = ""
+    part: Optional[int] = None  # of a heterogeneous job: the one through which some of its nodes are reached
 
 
 class Disk(NamedTuple):

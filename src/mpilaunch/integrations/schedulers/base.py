@@ -10,6 +10,7 @@ from mpilaunch.integrations.machine import Machine
 from mpilaunch.model.command import Command
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
+from mpilaunch.model.machine import Allocation
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.slots import Slots
 from mpilaunch.text import whole_number
@@ -22,11 +23,10 @@ class RunningJob(NamedTuple):
     submit_host: str
     session: int  # of the process that asked for it
     is_batch: bool
+    allocation: Allocation  # the parts of a heterogeneous job all have the id that its ranks know
 
-    @property
-    def whole_id(self) -> str:
-        """The same for all parts of a heterogeneous job, which a user types as 7+0 and 7+1."""
-        return self.array_id.partition("+")[0]
+    def is_named(self, name: str) -> bool:
+        return name in (self.id, self.array_id, self.allocation.id)
 
 
 class Placement(NamedTuple):
@@ -149,13 +149,13 @@ class Scheduler:
         return None
 
     def on_each_node(
-        self, job_id: str, nodes: int, words: Sequence[str], environ: Mapping[str, str]
+        self, job: Allocation, nodes: int, words: Sequence[str], environ: Mapping[str, str]
     ) -> tuple[list[str], dict[str, str]]:
         """The command and the environment that run these words once on each node, beside the job's own tasks."""
         raise NotImplementedError
 
     def on_nodes(
-        self, job_id: str, hosts: Sequence[str], words: Sequence[str], environ: Mapping[str, str]
+        self, job: Allocation, hosts: Sequence[str], words: Sequence[str], environ: Mapping[str, str]
     ) -> tuple[list[str], dict[str, str]]:
         """The same for some of the job's nodes."""
         raise NotImplementedError

@@ -16,6 +16,7 @@ from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.machine import Allocation
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.slots import Slots
 from mpilaunch.text import last, whole_number
@@ -189,15 +190,20 @@ class Slurm(Scheduler):
         )
         rows = [row for row in map(str.split, listing.splitlines()) if len(row) == 6 and row[3].isdigit()]
         return [
-            RunningJob(job, array, hosts, host.partition(".")[0], int(sid), is_batch=batch != "0")
+            RunningJob(job, array, hosts, host.partition(".")[0], int(sid), batch != "0", self._allocation(job, array))
             for job, array, host, sid, batch, hosts in rows
         ]
+
+    def _allocation(self, job_id: str, as_typed: str) -> Allocation:
+        """The second part of the heterogeneous job 7 is typed as 7+1."""
+        whole, plus, part = as_typed.partition("+")
+        return Allocation(self.name, whole, whole_number(part)) if plus else Allocation(self.name, job_id)
 
     def may_use(self, job: RunningJob, session: int, argv: Sequence[str], machine: Machine) -> bool:
         # A job is recorded with the session that asked for it, and one shell may have asked for many.
         is_from_here = job.session == session and job.submit_host == machine.hostname.partition(".")[0]
         named = re.findall(r" --jobid[= ](\S+)", " ".join(argv))
-        return (is_from_here and not job.is_batch) or job.id in named or job.array_id in named
+        return (is_from_here and not job.is_batch) or any(map(job.is_named, named))
 
     def launcher_pids(self, job_id: str, machine: Machine) -> set[int] | None:
         if not machine.which("scontrol"):
@@ -232,19 +238,21 @@ class Slurm(Scheduler):
         return f"Slurm says that job {job_id} is {' and '.join(states)}" if has_ended else ""
 
     def on_each_node(
-        self, job_id: str, nodes: int, words: Sequence[str], environ: Mapping[str, str]
+        self, job: Allocation, nodes: int, words: Sequence[str], environ: Mapping[str, str]
     ) -> tuple[list[str], dict[str, str]]:
         own = client_environment(environ)
         size = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1"]
         manner = ["--overlap", "--mpi=none", "--cpu-bind=none", "--gres=none", "--kill-on-bad-exit=0", "--chdir=/"]
-        argv = ["srun", f"--jobid={job_id}", *size, *manner, "--job-name=mpilaunch", "--quiet", "--input=none", *words]
+        # Without its allocation's variables, srun starts nothing in a heterogeneous job unless it is told the part.
+        where = [f"--jobid={job.id}"] + ([] if job.part is None else [f"--het-group={job.part}"])
+        argv = ["srun", *where, *size, *manner, "--job-name=mpilaunch", "--quiet", "--input=none", *words]
         return argv, own | {"MPILAUNCH_DISABLE": "1"}  # the task prolog has nothing to do for it
 
     def on_nodes(
-        self, job_id: str, hosts: Sequence[str], words: Sequence[str], environ: Mapping[str, str]
+        self, job: Allocation, hosts: Sequence[str], words: Sequence[str], environ: Mapping[str, str]
     ) -> tuple[list[str], dict[str, str]]:
         # A site's WaitTime would end the slower nodes' tasks.
-        return self.on_each_node(job_id, len(hosts), [f"--nodelist={','.join(hosts)}", "--wait=0", *words], environ)
+        return self.on_each_node(job, len(hosts), [f"--nodelist={','.join(hosts)}", "--wait=0", *words], environ)
 
     def repair(self, plan: Draft, facts: Facts) -> None:
         """Slurm's commands read the variables of the job around them as options."""
