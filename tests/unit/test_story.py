@@ -121,6 +121,19 @@ STORIES = {
         "srun: error: n1: tasks 0-3: Terminated\nsrun: error: n2: task 5: Segmentation fault (core dumped)\n",
         ("fatal-signal", "info", (5,), "rank 5 on n2 died of SIGSEGV"),
     ),
+    "an exit after srun's line on a killed task": (
+        "srun: error: n2: task 1: Killed\n" + LOST + "srun: error: n1: task 0: Exited with exit code 1\n",
+        ("oom-kill", "info", (1,), "SIGKILL ended rank 1 on n2"),
+    ),
+    "a crash after srun's line on a killed task": (
+        "srun: error: n2: task 3: Killed\nsrun: error: n1: task 0: Segmentation fault\n",
+        ("oom-kill", "info", (3,), "SIGKILL ended rank 3 on n2"),
+    ),
+    "a cancelled step whose tasks end in three ways": (
+        "srun: error: n1: task 0: Terminated\nsrun: error: n1: task 1: Exited with exit code 1\n"
+        "srun: error: n2: task 2: Killed\n",
+        ("ended-from-outside", "info", (0,), "Nothing failed first"),
+    ),
     "only Hydra gives TERM as 15": (
         "srun: error: n1: task 0: Exited with exit code 15\n",
         ("rank-failed", "info", (0,), "exited with status 15"),

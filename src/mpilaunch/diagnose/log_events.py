@@ -86,7 +86,8 @@ class Death(NamedTuple):
     signal: int = 0
     status: int = 0
     act: str = ""  # such as "called MPI_Abort"
-    is_root: bool = False  # this and the next are as in its EndReport
+    is_root: bool = False  # this and the rest are as in its EndReport
+    is_in_order: bool = False
     status_may_be_signal: bool = False
 
     def may_be_by(self, number: int) -> bool:
@@ -206,13 +207,19 @@ class Events:
         return True
 
     def _note_death(self, death: Death) -> None:
-        if not (death.signal or death.status or death.act):
-            return
-        if self.death and self.death.status_may_be_signal and death.status and death.status == self.death.status:
-            return  # an outer launcher repeats the inner one's exit code
-        # torchrun's summary repeats its first line, with the host and the global rank.
-        if not self.death or (_weight(death), death.is_root) > (_weight(self.death), self.death.is_root):
+        is_failure = death.signal or death.status or death.act
+        if is_failure and (not self.death or _says_more(death, self.death)):
             self.death = death
+
+
+def _says_more(later: Death, earlier: Death) -> bool:
+    if earlier.status_may_be_signal and later.status and later.status == earlier.status:
+        return False  # an outer launcher repeats the inner one's exit code
+    if earlier.is_in_order and later.is_in_order:
+        # A rank that has lost its peer may exit with an error, or crash. One that dumps core is reported late.
+        return earlier.was_told_to_end and later.signal in CRASHES
+    # torchrun's summary repeats its first line, with the host and the global rank.
+    return (_weight(later), later.is_root) > (_weight(earlier), earlier.is_root)
 
 
 def _weight(death: Death) -> int:
@@ -232,6 +239,7 @@ def _begun(report: EndReport, line: Line, excerpt: str) -> Death:
         excerpt[:_SHOWN],
         act=report.act,
         is_root=report.is_root,
+        is_in_order=report.is_in_order,
         status_may_be_signal=report.status_may_be_signal,
     )
 

@@ -13,4 +13,5 @@ class EndReport(NamedTuple):
     last_word: str = ""  # the pattern of a line that may come later, and gives the signal
     act: str = ""  # what the rank has done
     is_root: bool = False  # the launcher has timed the ranks' ends, and says that this came first
+    is_in_order: bool = False  # the launcher tells of each rank's end as it happens, so later ones have followed
     status_may_be_signal: bool = False

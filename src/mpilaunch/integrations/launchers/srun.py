@@ -68,6 +68,7 @@ _END_REPORTS = (
         "error",
         r"srun: error: (?P<host>\S+): tasks? (?P<rank>\d+)[\d,-]*: "
         r"(?:Exited with exit code (?P<status>\d+)|(?P<name>[A-Z][A-Za-z ]+))",
+        is_in_order=True,
     ),
 )
 
