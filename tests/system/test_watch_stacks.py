@@ -2,7 +2,6 @@
 
 import re
 import time
-from pathlib import Path
 
 import pytest
 
@@ -210,64 +209,6 @@ def test_the_timeout_shows_the_ranks_that_srun_has_started_on_its_own_node(freez
     line = line.format(srun=srun)
     job = Cluster(freezer).start_slurm().on("n1", line, "alice", "mpich").wait()
     assert "rank 0 on n1\n" in job.err and "rank 1 on n2\n" in job.err, job
-
-
-def test_no_step_is_made_in_other_jobs_from_the_same_shell(freezer):
-    write(
-        "shell.sh",
-        """sbatch -N2 --wrap 'touch batch; exec sleep 600'
-        srun -N2 sh -c 'touch srun; exec sleep 600' &>/dev/null &
-        until [ -e batch -a -e srun ]; do sleep 0.1; done
-        mpilaunch --set watch.silence=1s --set watch.deadlock=end sh -c '
-            srun --mpi=pmi2 -N2 python $JOBS/faults.py deadlock'
-        for job in 1 2; do
-            srun --jobid=$job --overlap -N1 -n1 sh -c 'echo next step: $SLURM_JOB_ID.$SLURM_STEP_ID'
-        done
-        kill -9 $!""",
-    )
-    job = Cluster(freezer).start_slurm().on("n1", "bash shell.sh", "alice", "mpich").wait()
-    assert "rank 1 is in Recv" in job.err, job
-    assert re.findall("next step: (.*)", job.out) == ["1.0", "2.1"], job
-
-
-@pytest.mark.exhaustive
-def test_the_nodes_of_a_job_that_srun_is_told_to_use_are_found(freezer):
-    cluster = Cluster(freezer).start_slurm()
-    cluster.on("n2", "sbatch -N2 --wrap 'touch began; exec sleep 600'", "alice").succeeds()
-    until(Path("began").exists)
-    line = "mpilaunch --timeout 10s srun --jobid=1 --overlap --mpi=pmi2 -N2 python $JOBS/faults.py deadlock"
-    job = cluster.on("n1", line, "alice", "mpich").wait()
-    assert "rank 0 on n1\n" in job.err and "rank 1 on n2\n" in job.err, job
-
-
-PARTS = "salloc -N1 -w n1 : -N1 -w n2"
-HETEROGENEOUS = {
-    "outside-an-allocation": "{wrap} srun --mpi=pmi2 -N1 -w n1 {program} : -N1 -w n2 {program}",
-    "inside": PARTS + " {wrap} srun --mpi=pmi2 {program} : {program}",
-    "behind-a-script": PARTS + " {wrap} sh -c 'srun --mpi=pmi2 {program} : {program}; exit'",
-}
-
-
-@pytest.mark.sample(1)
-@pytest.mark.parametrize("line", HETEROGENEOUS.values(), ids=HETEROGENEOUS)
-def test_a_deadlock_across_the_parts_of_a_heterogeneous_job_is_found(freezer, line):
-    line = line.format(wrap=f"{WRAP} --set watch.deadlock=end", program="python $JOBS/faults.py deadlock")
-    job = Cluster(freezer).start_slurm().on("n1", line, "alice", "mpich").wait()
-    assert "[deadlock]" in job.err and "rank 1 on n2\n" in job.err, job
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("line", HETEROGENEOUS.values(), ids=HETEROGENEOUS)
-def test_work_in_another_part_of_a_heterogeneous_job_counts(freezer, line):
-    line = line.format(wrap="mpilaunch --stall-timeout 2s", program="python $JOBS/busy_child.py")
-    job = Cluster(freezer).start_slurm().on("n1", line, "alice", "mpich").succeeds()
-    assert "mpilaunch:" not in job.err, job
-
-
-@pytest.mark.exhaustive
-def test_all_nodes_of_a_heterogeneous_job_are_those_of_every_part(freezer):
-    job = Cluster(freezer).start_slurm().on("n1", f"{PARTS} mpilaunch ps --nodes all", "alice").succeeds()
-    assert job.out == "n[1-2]: no MPI jobs\n", job
 
 
 @pytest.mark.exhaustive

@@ -35,6 +35,7 @@ class Nodes(NamedTuple):
 
     allocations: tuple[tuple[Allocation, str], ...] = ()  # each with its hosts, as ranges
     hosts: tuple[str, ...] = ()  # addresses, to be reached with ssh
+    is_partial: bool = False  # the scheduler has not told where a launcher's ranks are
 
     def __bool__(self) -> bool:
         return bool(self.allocations or self.hosts)

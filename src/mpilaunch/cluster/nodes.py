@@ -3,50 +3,68 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from mpilaunch.cluster.ask import Nodes
 from mpilaunch.integrations import launchers, schedulers
-from mpilaunch.integrations.schedulers.base import RunningJob
+from mpilaunch.integrations.schedulers.base import RunningJob, Scheduler
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import processes
 from mpilaunch.system.processes import Process
+
+_CONTROLLER_SECONDS = 10
+_REST = 10  # times as long as the controller took, so that a slow one does not hold up every question
 
 
 class Finder:
     """For one job. It remembers what the scheduler has said of the job's launchers."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self._machine = LocalMachine(environ)
+        self._environ = environ
         self._proven: dict[tuple[int, int], str] = {}  # a launcher's job, by its pid and start
+        self._found, self._found_for, self._found_until = Nodes(), set[tuple[int, int]](), 0.0
 
     def find(self, job: Mapping[str, str], members: Iterable[Process], peers: Iterable[str]) -> Nodes:
         """From the job's variables, its processes, and the addresses that its launchers here are connected to."""
         allocation = schedulers.allocation(job)
         scheduler = schedulers.get(allocation.scheduler)
-        if scheduler.has_parts(job) and (parts := of_allocation(allocation.id, self._machine.environ)):
-            return parts
+        if parts := scheduler.parts(job):
+            return Nodes(tuple(parts))
         if hosts := scheduler.hosts(job):
             is_only_this = hosts == os.uname().nodename.partition(".")[0]
             return Nodes() if is_only_this else Nodes(((allocation, hosts),))
         # Outside an allocation, a scheduler's launcher has made one of its own, or has been told which to use.
         remote = [each for each in members if each.name in launchers.REMOTE_PROCESS_NAMES and not each.is_fork]
-        jobs = _running_jobs(self._machine) if remote else []
-        # The user's other jobs must be left out, since a question would make a step in each.
-        used = {job_id for launcher in remote for job_id in self._jobs_of(launcher, jobs)}
-        return _of_jobs(each for each in jobs if each.allocation.id in used)._replace(hosts=tuple(peers))
+        return (self._of_launchers(remote) if remote else Nodes())._replace(hosts=tuple(peers))
+
+    def _of_launchers(self, remote: Sequence[Process]) -> Nodes:
+        began, keys = time.monotonic(), {(each.pid, each.start) for each in remote}
+        if keys != self._found_for or began > self._found_until:
+            self._found, self._found_for = self._ask_controller(remote), keys
+            now = time.monotonic()
+            self._found_until = now + _REST * (now - began)
+        return self._found
+
+    def _ask_controller(self, remote: Sequence[Process]) -> Nodes:
+        """The user's other jobs must be left out, since a question would make a step in each."""
+        jobs = running_jobs(self._environ)
+        of_each = [self._jobs_of(launcher, jobs) for launcher in remote]
+        used = {job_id for job_ids in of_each for job_id in job_ids}
+        return _of_jobs(each for each in jobs if each.allocation.id in used)._replace(is_partial=not all(of_each))
 
     def _jobs_of(self, launcher: Process, jobs: Sequence[RunningJob]) -> list[str]:
-        """Its own job once that is proven. Until then, those of which the scheduler has not told."""
-        key = (launcher.pid, launcher.start)
+        """Its own job. If the controller does not tell which that is, all that it may be."""
+        key, argv = (launcher.pid, launcher.start), processes.argv(launcher.pid)
         if key in self._proven:
-            return [self._proven[key]]
-        argv, untold = processes.argv(launcher.pid), []
+            return [job.allocation.id for job in jobs if job.allocation.id == self._proven[key]]
+        untold: list[str] = []
         for job in jobs:
             scheduler = schedulers.get(job.allocation.scheduler)
-            if not scheduler.may_use(job, launcher.session, argv, self._machine):
+            client = _client(scheduler, self._environ)
+            if not scheduler.may_use(job, launcher.session, argv, client):
                 continue
-            pids = scheduler.launcher_pids(job.id, self._machine)
+            pids = None if untold else scheduler.launcher_pids(job.id, client)
             if pids is None:
                 untold.append(job.allocation.id)
             elif launcher.pid in pids:
@@ -57,16 +75,21 @@ class Finder:
 
 def of_allocation(job_id: str, environ: Mapping[str, str]) -> Nodes:
     """For a job that is named by the scheduler's id."""
-    return _of_jobs(job for job in _running_jobs(LocalMachine(environ)) if job.is_named(job_id))
+    return _of_jobs(job for job in running_jobs(environ) if job.is_named(job_id))
 
 
 def of_user(environ: Mapping[str, str]) -> Nodes:
-    return _of_jobs(_running_jobs(LocalMachine(environ)))
+    return _of_jobs(running_jobs(environ))
+
+
+def running_jobs(environ: Mapping[str, str], *, everyones: bool = False) -> list[RunningJob]:
+    return [job for each in schedulers.ALL for job in each.running_jobs(_client(each, environ), everyones=everyones)]
+
+
+def _client(scheduler: Scheduler, environ: Mapping[str, str]) -> LocalMachine:
+    """Without the variables by which a user filters what the scheduler's commands show."""
+    return LocalMachine(scheduler.client_environment(environ), timeout=_CONTROLLER_SECONDS)
 
 
 def _of_jobs(jobs: Iterable[RunningJob]) -> Nodes:
     return Nodes(tuple((job.allocation, job.hosts) for job in jobs))
-
-
-def _running_jobs(machine: LocalMachine) -> list[RunningJob]:
-    return [job for scheduler in schedulers.ALL for job in scheduler.running_jobs(machine)]

@@ -41,7 +41,7 @@ def _of_job(job: JobView, environ: Mapping[str, str]) -> Picture:
 
     def everywhere() -> list[Answer]:
         here = answer.to(question, also=job.pids)
-        if running.is_all_here(here.ranks):
+        if not running.may_run_elsewhere(here, ranks.launcher_names(members)):
             return [here]
         return [here, *ask.everyone(question, others, files.own_command(), environ)]
 

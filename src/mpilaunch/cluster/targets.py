@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from mpilaunch.cluster import nodes
 from mpilaunch.errors import Error
 from mpilaunch.integrations import host_lists, schedulers
 from mpilaunch.model.machine import Allocation
@@ -34,8 +35,7 @@ def routes(
 def _of_running_jobs(job_id: str, environ: Mapping[str, str], *, all_users: bool) -> dict[str, Allocation]:
     return {
         host: Allocation() if all_users else job.allocation
-        for scheduler in schedulers.ALL
-        for job in scheduler.running_jobs(LocalMachine(environ), everyones=all_users)
+        for job in nodes.running_jobs(environ, everyones=all_users)
         if not job_id or job.is_named(job_id)
         for host in host_lists.expand(job.hosts)
     }
@@ -44,8 +44,8 @@ def _of_running_jobs(job_id: str, environ: Mapping[str, str], *, all_users: bool
 def _in_allocation(environ: Mapping[str, str]) -> dict[str, Allocation]:
     allocation = schedulers.allocation(environ)
     scheduler = schedulers.get(allocation.scheduler)
-    if scheduler.has_parts(environ) and (parts := _of_running_jobs(allocation.id, environ, all_users=False)):
-        return parts
+    if parts := scheduler.parts(environ):
+        return {host: part for part, ranges in parts for host in host_lists.expand(ranges)}
     if ranges := scheduler.hosts(environ):
         return dict.fromkeys(host_lists.expand(ranges), allocation)
     listed = ",".join(each.host for each in scheduler.slots(LocalMachine(environ)))

@@ -34,7 +34,6 @@ class ClusterView:
         self._began = self._next_peers = time.monotonic()
         self.own_launch = ranks.launch_of(facts.rank)
         self.questions = 0
-        self._has_asked_allocation = False
         self._since = time.time() - _CLOCK_SLACK
 
     @property
@@ -97,11 +96,8 @@ class ClusterView:
         """Those that the job's own launcher has made may have ranks on this node."""
         self._tracker.include(self._question._replace(allocation=each.id) for each, _ in known.allocations)
 
-    def _ask_others(self, question: Question) -> list[Answer]:
+    def _ask_others(self, question: Question, known: Nodes) -> list[Answer]:
         self.questions += 1
-        known = self._nodes()
-        in_parts = schedulers.get(self._facts.allocation.scheduler).has_parts(self._environ)
-        self._has_asked_allocation = bool(known.allocations) and not in_parts
         self._include_allocations(known)
         return ask.everyone(question, known, files.own_command(), self._environ)
 
@@ -113,7 +109,8 @@ class ClusterView:
         return self._current(failures.read(Cache.existing(), [launch]))
 
     def glance_elsewhere(self) -> list[RankView]:
-        return [each for other in self._ask_others(self._question) for each in other.ranks if each.size != 1]
+        answers = self._ask_others(self._question, self._nodes())
+        return [each for other in answers for each in other.ranks if each.size != 1]
 
     def look(self, launches: Sequence[str]) -> Look:
         """Every rank's stack and counters. Other nodes are asked only if a rank could be there."""
@@ -122,10 +119,17 @@ class ClusterView:
             here = answer.about(self.local_ranks, self.members, question)
         else:
             here = answer.to(question)
-        may_have_spawned = here.peers and any(each.library for each in here.ranks) and not self.has_remote_launcher
-        others = [] if running.is_all_here(here.ranks) and not may_have_spawned else self._ask_others(question)
+        if not running.may_run_elsewhere(here, ranks.launcher_names(self.members)):
+            return Look(time.monotonic(), [self._relevant(here)])
+        known = self._nodes()
+        others = self._ask_others(question, known)
         answers = [self._relevant(each) for each in (here, *others)]
-        return Look(time.monotonic(), answers, bool(others) and self._has_asked_allocation)
+        in_parts = schedulers.get(self._facts.allocation.scheduler).parts(self._environ)
+        is_of_allocation = bool(others and known.allocations and not in_parts)
+        found = {each.launch for own in (here, *others) for each in own.ranks}
+        found |= {each.launch for each in self._tracker.ranks}  # with those of a single rank
+        lacks_launch = len(found) < ranks.outermost_launchers(self.members)
+        return Look(time.monotonic(), answers, is_of_allocation, known.is_partial, lacks_launch)
 
     def _relevant(self, given: Answer) -> Answer:
         parallel = tuple(each for each in given.ranks if each.size != 1)
@@ -138,7 +142,7 @@ class ClusterView:
         answers = [answer.about([], [], question)]
         has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
         if everywhere and has_spread and not running.is_all_here(seen):
-            answers += self._ask_others(question)
+            answers += self._ask_others(question, self._nodes())
         told = self._current(failure for each in answers for failure in each.failures)
         return failures.merged([*self._tracker.failures, *told])
 
@@ -150,7 +154,7 @@ class ClusterView:
 
     def end_elsewhere(self, launches: Sequence[str], status: int, grace: float) -> None:
         if not running.is_all_here(self.local_ranks):
-            self._ask_others(self._order(launches, status, grace))
+            self._ask_others(self._order(launches, status, grace), self._nodes())
 
     def _order(self, launches: Sequence[str], status: int, grace: float) -> Question:
         return self._question._replace(launches=tuple(dict.fromkeys(launches)), end_with=status, grace=grace)

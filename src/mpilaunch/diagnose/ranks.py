@@ -100,6 +100,18 @@ def members(question: Question, also: Iterable[int] = ()) -> list[Member]:
     return [each for each in found if each.process.pid in pids or is_meant(each, question)]
 
 
+def launcher_names(found: Iterable[Member]) -> list[str]:
+    """One for each launcher among them. srun has a fork of itself, which starts nothing."""
+    candidates = (each.process for each in found if not each.process.is_fork)
+    return [each.name for each in candidates if each.name.startswith(kinds.LAUNCHERS)]
+
+
+def outermost_launchers(found: Iterable[Member]) -> int:
+    """How many of them there are. One below another only carries its daemons, or is one of its tasks."""
+    pids = {each.process.pid for each in found if each.process.name.startswith(kinds.LAUNCHERS)}
+    return sum(pids.isdisjoint(each.pid for each in processes.ancestors(pid)) for pid in pids)
+
+
 def with_descendants(found: Collection[Member]) -> list[Member]:
     """A child's work is the job's, even if it has other variables, or none."""
     pids = {each.process.pid for each in found}

@@ -41,6 +41,8 @@ class Look(NamedTuple):
     time: float
     answers: Sequence[Answer]
     is_of_allocation: bool = False  # every node of the job's allocation was asked
+    is_partial: bool = False  # the job may have nodes that we do not know of
+    lacks_launch: bool = False  # a launcher runs whose ranks were found nowhere, and they may be at work
 
     @property
     def launches(self) -> dict[str, list[RankView]]:
@@ -59,9 +61,13 @@ class Look(NamedTuple):
         return [answer.host for answer in self.answers if answer.problem]
 
     @property
+    def lacks_nodes(self) -> bool:
+        return self.is_partial or bool(self.unknown_hosts)
+
+    @property
     def may_hide_ranks(self) -> bool:
         """Whether a rank that nobody has found may be alive all the same."""
-        return any(answer.problem or answer.has_nameless for answer in self.answers)
+        return self.lacks_nodes or any(answer.has_nameless for answer in self.answers)
 
 
 def _placed(found: Finding, ranks: Iterable[RankView | Failure]) -> Finding:
@@ -108,6 +114,18 @@ def is_all_here(ranks: Sequence[RankView]) -> bool:
     return bool(ranks) and all(each.size == counts[each.launch] for each in ranks)
 
 
+def may_run_elsewhere(here: Answer, launcher_names: Sequence[str]) -> bool:
+    """Whether the job may have ranks on other nodes. The names are those of its launchers' processes on this one."""
+    if not is_all_here(here.ranks):
+        return True
+    # A script may run several launchers at once, and those that have no rank here have theirs elsewhere.
+    launches = {each.launch: launchers.get(each.launcher) for each in here.ranks}
+    if remote := sum(name in launchers.REMOTE_PROCESS_NAMES for name in launcher_names):
+        return remote > sum(launcher.is_remote for launcher in launches.values())
+    may_have_spawned = any(each.library for each in here.ranks)
+    return bool(here.peers) and (may_have_spawned or len(launcher_names) > len(launches))
+
+
 def is_open_ended(look: Look, launch: str) -> bool:
     return any(each.call in _OPEN_ENDED_CALLS for each in look.launches[launch])
 
@@ -115,9 +133,8 @@ def is_open_ended(look: Look, launch: str) -> bool:
 def may_go_on(look: Look, launch: str) -> bool:
     """Whether what looks like a deadlock could yet pass by itself. That is worth a warning, and no more."""
     # At a large scale, starting takes minutes, and its traffic is the daemons'. "MPI" is a call without a name.
-    return is_open_ended(look, launch) or any(
-        each.may_wake or each.call.startswith(_SLOW_CALLS) for each in look.launches[launch]
-    )
+    may_wake = any(each.may_wake or each.call.startswith(_SLOW_CALLS) for each in look.launches[launch])
+    return may_wake or is_open_ended(look, launch) or look.lacks_launch
 
 
 def is_whole(look: Look, launch: str) -> bool:
@@ -198,7 +215,7 @@ def _rest_is_idle(before: Look, after: Look) -> bool:
 
 def deadlocked(before: Look, after: Look) -> list[str]:
     """The launches that stay waiting, unless it could be for another part of the job, such as a spawned one."""
-    if after.unknown_hosts or any(each.has_partners for each in after.answers) or not _rest_is_idle(before, after):
+    if after.lacks_nodes or any(each.has_partners for each in after.answers) or not _rest_is_idle(before, after):
         return []
     waiting = [launch for launch in after.launches if stays_waiting(before, after, launch)]
     others = [each for launch, own in after.launches.items() if launch not in waiting for each in own]
@@ -207,7 +224,9 @@ def deadlocked(before: Look, after: Look) -> list[str]:
 
 def stays_idle(before: Look, after: Look) -> bool:
     """Whether no rank on any node has done anything from one look to the other."""
-    if before.unknown_hosts or after.unknown_hosts or before.launches.keys() != after.launches.keys():
+    if any(look.lacks_nodes or look.lacks_launch for look in (before, after)):
+        return False
+    if before.launches.keys() != after.launches.keys():
         return False
     for launch in after.launches:
         pairs = _pairs(before, after, launch)
@@ -229,6 +248,10 @@ def picture(look: Look, launch: str | None = None) -> list[str]:
     lines = [line for key, ranks in look.launches.items() if launch in (None, key) for line in stack_tree.lines(ranks)]
     if look.unknown_hosts:
         lines.append(f"unknown: {stack_tree.folded(look.unknown_hosts)} did not answer in time, or lacks mpilaunch")
+    if look.is_partial:
+        lines.append("unknown: the scheduler has not told which nodes the job has, or it is still in the queue")
+    elif look.lacks_launch and look.launches:
+        lines.append("unknown: the job has a launcher whose ranks were not found, or have not started")
     return lines + list(dict.fromkeys(remark for answer in look.answers for remark in answer.remarks))
 
 

@@ -112,9 +112,9 @@ class Scheduler:
         """Whether a job could be submitted from this machine."""
         return any(machine.which(command.split()[0]) for command in self.submit_commands)
 
-    def has_parts(self, environ: Mapping[str, str]) -> bool:
-        """Whether the job has several allocations, of which `hosts` names only one."""
-        return False
+    def parts(self, environ: Mapping[str, str]) -> list[tuple[Allocation, str]]:
+        """Each with its hosts, if the job has several allocations. `hosts` then names only some of its nodes."""
+        return []
 
     def hosts(self, environ: Mapping[str, str]) -> str:
         """The allocation's nodes as ranges, if `on_each_node` can reach them."""

@@ -79,6 +79,17 @@ def client_environment(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: environ[name] for name in kept if name in environ}
 
 
+def _of_each_part(name: str, environ: Mapping[str, str]) -> list[str]:
+    """That variable's values in a heterogeneous job. An srun that has made the job sets only the older names."""
+    values = []
+    for part in range(whole_number(environ.get("SLURM_HET_SIZE", "")) or 0):
+        value = environ.get(f"{name}_PACK_GROUP_{part}") or environ.get(f"{name}_HET_GROUP_{part}")
+        if not value:
+            break
+        values.append(value)
+    return values
+
+
 def shown_jobs(number: str, machine: Machine) -> list[str] | None:
     """The controller's line on that job, or on each of its components. None if it did not answer."""
     shown = machine.output([machine.which("scontrol"), "--oneliner", "show", "job", number], depends_on=None)
@@ -109,12 +120,15 @@ class Slurm(Scheduler):
     configuration_variable = "SLURM_CONF"
     launcher = "srun"
 
-    def has_parts(self, environ: Mapping[str, str]) -> bool:
-        return bool(environ.get("SLURM_HET_SIZE"))
+    def parts(self, environ: Mapping[str, str]) -> list[tuple[Allocation, str]]:
+        ids, hosts = _of_each_part("SLURM_JOB_ID", environ), _of_each_part("SLURM_JOB_NODELIST", environ)
+        if self.job_id(environ) not in ids:  # a job inherits these from a heterogeneous one that has submitted it
+            return []
+        return [(Allocation(self.name, ids[0], part), its_hosts) for part, its_hosts in enumerate(hosts)]
 
     def has_other_nodes(self, environ: Mapping[str, str]) -> bool:
         # A heterogeneous job's count is that of its first component.
-        return self.has_parts(environ) or super().has_other_nodes(environ)
+        return bool(environ.get("SLURM_HET_SIZE")) or super().has_other_nodes(environ)
 
     def slots(self, machine: Machine) -> tuple[Slots, ...]:
         # Of a heterogeneous job, srun takes the first component. salloc names its variables only with a suffix.
@@ -184,10 +198,10 @@ class Slurm(Scheduler):
         if not (self.can_submit(machine) and machine.which("squeue")):
             return []
         fields = "JobID:24,JobArrayID:48,AllocNodes:128,AllocSID:16,BatchFlag:8,NodeList:4096"
-        listing = machine.output(
-            [machine.which("squeue"), "--all" if everyones else "--me", "-h", "-t", "RUNNING", "-O", fields],
-            depends_on=None,
-        )
+        # Without --all, squeue and scontrol leave out the jobs in hidden partitions.
+        whose = ["--all"] if everyones else ["--all", "--me"]
+        argv = [machine.which("squeue"), *whose, "-h", "-t", "RUNNING", "-O", fields]
+        listing = machine.output(argv, depends_on=None)
         rows = [row for row in map(str.split, listing.splitlines()) if len(row) == 6 and row[3].isdigit()]
         return [
             RunningJob(job, array, hosts, host.partition(".")[0], int(sid), batch != "0", self._allocation(job, array))
@@ -208,7 +222,8 @@ class Slurm(Scheduler):
     def launcher_pids(self, job_id: str, machine: Machine) -> set[int] | None:
         if not machine.which("scontrol"):
             return None
-        shown = machine.output([machine.which("scontrol"), "--oneliner", "show", "step", job_id], depends_on=None)
+        argv = [machine.which("scontrol"), "--all", "--oneliner", "show", "step", job_id]
+        shown = machine.output(argv, depends_on=None)
         sruns = re.findall(r" SrunHost:Pid=(\S+):(\d+)", shown)
         if not sruns:
             return set() if re.search(r"^Job step \S+ not found", shown, re.MULTILINE) else None

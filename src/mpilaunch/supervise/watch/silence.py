@@ -137,7 +137,8 @@ class Silence:
         # Equal looks must span half of a deadlock's time. For the other half, silent glances are enough.
         deadlocked = min(quiet, 2 * stood) if waiting else 0
         is_open_ended = any(running.is_open_ended(look, launch) for launch in look.launches)
-        if not is_open_ended and waiting == list(look.launches) and deadlocked >= self._stall_limit:
+        do_all_wait = waiting == list(look.launches) and not look.lacks_launch
+        if not is_open_ended and do_all_wait and deadlocked >= self._stall_limit:
             return self._deadlock(look, waiting[0], deadlocked, TIME_LIMIT)
         if not is_open_ended and is_idle and stood >= self._stall_limit:
             return Verdict(running.stalled(look, self._stall_limit), TIME_LIMIT, list(look.launches))
@@ -151,7 +152,9 @@ class Silence:
             limits = [self._stall_limit] if self._has_warned else [self._stall_limit, self._silence_limit]
             waits += [max(limit - quiet, limit / 2 - stood) for limit in limits]
         is_settled = is_open_ended and (self._has_warned or self._silence_limit == math.inf)
-        self._next_look = time.monotonic() + (math.inf if is_settled else max(min(waits), 0))
+        # One that is due and has not come waits for something else, which may take days.
+        pause = min(waits) if min(waits) > 0 else self._longer_pause()
+        self._next_look = time.monotonic() + (math.inf if is_settled else pause)
         return None
 
     def _longer_pause(self) -> float:
