@@ -1,4 +1,4 @@
-"""For ten seconds it computes on the host that is named, and sleeps on any other."""
+"""For ten seconds it computes on the host that is named, or only prints if told "slowly". It sleeps on any other."""
 
 import os
 import sys
@@ -8,5 +8,7 @@ until = time.monotonic() + 10
 if os.uname().nodename != sys.argv[1]:
     time.sleep(10)
 while time.monotonic() < until:
-    pass
+    if "slowly" in sys.argv:
+        print("a step", flush=True)
+        time.sleep(0.3)
 print("done")

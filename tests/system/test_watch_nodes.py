@@ -142,11 +142,47 @@ def test_two_idle_launches_on_two_nodes_are_a_stall(freezer, way):
 
 
 @pytest.mark.exhaustive
-def test_a_deadlock_beside_a_launch_that_is_not_found_ends_the_job_only_after_that_launch(freezer):
-    script = f"srun --export=NONE -N1 -n2 -w n2 {WORK} & srun --mpi=pmi2 -N1 -n2 -w n1 python $JOBS/faults.py deadlock"
-    line = f"{SLOTS} {WRAP} --set watch.deadlock=end --stall-timeout 4s sh -c '{script}; wait'"
+@pytest.mark.parametrize("way", UNMARKED)
+def test_an_idle_launch_without_the_jobs_variables_does_not_keep_it_alive(freezer, way):
+    job = side_by_side(freezer, way, "/bin/sleep 600")
+    assert job.status == 124 and "[stalled]" in job.err, job
+
+
+@pytest.mark.exhaustive
+def test_output_is_work_in_a_launch_without_the_jobs_variables(freezer):
+    script = f"srun -N1 -n2 -w n1 sleep 10 & srun --export=NONE -N1 -n2 -w n2 {WORK} slowly; wait"
+    job = Cluster(freezer).start_slurm().on("n1", f"{SLOTS} {STALL} sh -c '{script}'", "alice").succeeds()
+    assert job.out.count("done") == 2, job
+
+
+DEADLOCK = "srun --mpi=pmi2 -N1 -n2 -w n1 python $JOBS/faults.py deadlock"
+
+
+@pytest.mark.exhaustive
+def test_a_deadlock_beside_a_launch_without_the_jobs_variables_ends_the_job_after_that_launch(freezer):
+    script = f"srun --export=NONE -N1 -n2 -w n2 {WORK} & {DEADLOCK}; wait"
+    line = f"{SLOTS} {WRAP} --set watch.deadlock=end sh -c '{script}'"
     job = Cluster(freezer).start_slurm().on("n1", line, "alice", "mpich").wait()
     assert job.status == 124 and "[deadlock]" in job.err and job.out.count("done") == 2, job
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("allocation", "script"),
+    [
+        (SLOTS, f"{DEADLOCK} & {DEADLOCK} & wait"),
+        ("", f"srun --begin=now+1hour true & {DEADLOCK}"),
+        (
+            "salloc -N2",
+            "srun -N1 -n1 -w n1 mpiexec -launcher fork -hosts n1 -n 2 python $JOBS/faults.py deadlock; exit",
+        ),
+    ],
+    ids=["a-step-waits", "a-job-waits", "a-launcher-is-a-task"],
+)
+def test_a_launcher_without_ranks_of_its_own_hides_no_deadlock(freezer, allocation, script):
+    line = f"{allocation} {WRAP} --set watch.deadlock=end sh -c '{script}'"
+    job = Cluster(freezer).start_slurm().on("n1", line, "alice", "mpich").wait()
+    assert job.status == 124 and "[deadlock]" in job.err, job
 
 
 @pytest.mark.exhaustive

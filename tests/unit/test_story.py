@@ -129,10 +129,14 @@ STORIES = {
         "srun: error: n2: task 3: Killed\nsrun: error: n1: task 0: Segmentation fault\n",
         ("oom-kill", "info", (3,), "SIGKILL ended rank 3 on n2"),
     ),
-    "a cancelled step whose tasks end in three ways": (
-        "srun: error: n1: task 0: Terminated\nsrun: error: n1: task 1: Exited with exit code 1\n"
-        "srun: error: n2: task 2: Killed\n",
+    "a cancelled step's task that had to be killed": (
+        "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***\n"
+        "srun: error: n1: task 0: Terminated\nsrun: error: n2: task 2: Killed\n",
         ("ended-from-outside", "info", (0,), "Nothing failed first"),
+    ),
+    "a crash in the step after one that may fail": (
+        "srun: error: n1: task 0: Exited with exit code 1\nsrun: error: n2: task 1: Segmentation fault\n",
+        ("fatal-signal", "info", (1,), "rank 1 on n2 died of SIGSEGV"),
     ),
     "only Hydra gives TERM as 15": (
         "srun: error: n1: task 0: Exited with exit code 15\n",
@@ -195,6 +199,14 @@ def test_what_followed_is_an_info_and_comes_last():
         ("ended-from-outside", "info"),
         ("peer-lost", "info"),
     ]
+
+
+@pytest.mark.parametrize("size", [300, logs.BLOCK])
+def test_a_kill_that_srun_has_announced_does_not_hide_a_crash(size):
+    notice = "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.\n"
+    ends = "srun: error: n1: task 0: Killed\nsrun: error: n1: task 1: Segmentation fault (core dumped)\n"
+    found = {each.rule: each.ranks for each in scan(notice + STEPS + ends, size)}
+    assert found["fatal-signal"] == (1,) and "oom-kill" not in found
 
 
 def test_harmless_lines_name_nothing():

@@ -114,22 +114,22 @@ class ClusterView:
 
     def look(self, launches: Sequence[str]) -> Look:
         """Every rank's stack and counters. Other nodes are asked only if a rank could be there."""
-        question = self._question._replace(launches=tuple(dict.fromkeys(launches)), stacks=True)
+        launcher_names = ranks.launcher_names(self.members)
+        question = self._question._replace(
+            launches=tuple(dict.fromkeys(launches)), stacks=True, counts_unmarked=len(launcher_names) > 1
+        )
         if self._tracker.whole_node or not self._facts.is_rank:
             here = answer.about(self.local_ranks, self.members, question)
         else:
             here = answer.to(question)
-        if not running.may_run_elsewhere(here, ranks.launcher_names(self.members)):
+        if not running.may_run_elsewhere(here, launcher_names):
             return Look(time.monotonic(), [self._relevant(here)])
         known = self._nodes()
         others = self._ask_others(question, known)
         answers = [self._relevant(each) for each in (here, *others)]
         in_parts = schedulers.get(self._facts.allocation.scheduler).parts(self._environ)
         is_of_allocation = bool(others and known.allocations and not in_parts)
-        found = {each.launch for own in (here, *others) for each in own.ranks}
-        found |= {each.launch for each in self._tracker.ranks}  # with those of a single rank
-        lacks_launch = len(found) < ranks.outermost_launchers(self.members)
-        return Look(time.monotonic(), answers, is_of_allocation, known.is_partial, lacks_launch)
+        return Look(time.monotonic(), answers, is_of_allocation, known.is_partial)
 
     def _relevant(self, given: Answer) -> Answer:
         parallel = tuple(each for each in given.ranks if each.size != 1)

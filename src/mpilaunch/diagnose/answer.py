@@ -39,7 +39,8 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     if not question.stacks:
         return Answer(host, tuple(found), tuple(failures.read(cache, ids)), peers(members))
 
-    other_cpu, has_partners = progress.of_other_processes(found, working)
+    unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []
+    other_cpu, has_partners = progress.of_other_processes(found, [*working, *unmarked])
     stack_of, remarks, lacks_ptrace = stacks.read([each.pid for each in found])
     found = [each._replace(**stack_of[each.pid]._asdict()) for each in found]
     remarks += flight_recorder.remarks(found)
@@ -50,7 +51,11 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
     answer = Answer(host, tuple(found), tuple(failed), peers(members), tuple(remarks))
     return answer._replace(
-        other_cpu=other_cpu, has_partners=has_partners, has_nameless=bool(nameless), lacks_ptrace=lacks_ptrace
+        other_cpu=other_cpu,
+        unmarked_bytes=progress.bytes_moved(unmarked),
+        has_partners=has_partners,
+        has_nameless=bool(nameless),
+        lacks_ptrace=lacks_ptrace,
     )
 
 

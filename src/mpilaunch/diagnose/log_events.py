@@ -87,7 +87,7 @@ class Death(NamedTuple):
     status: int = 0
     act: str = ""  # such as "called MPI_Abort"
     is_root: bool = False  # this and the rest are as in its EndReport
-    is_in_order: bool = False
+    follows_notice: bool = False
     status_may_be_signal: bool = False
 
     def may_be_by(self, number: int) -> bool:
@@ -116,6 +116,7 @@ class Events:
         self.raised: Raised | None = None
         self.last_raised = 0  # the line of the latest exception, of any kind
         self.death: Death | None = None
+        self._notice = 0  # the line of a launcher's first notice that it ends the ranks
         self._raiser: bytes | None = None
         self._open: dict[bytes | None, _Traceback] = {}
         self._summary: Death | None = None  # as far as it has been read
@@ -183,7 +184,10 @@ class Events:
             if report.phrase not in joined:
                 continue
             # The line alone comes first, or a report on the line before would hide its own.
-            if found := re.search(report.pattern, words) or re.search(report.pattern, joined):
+            found = re.search(report.pattern, words) or re.search(report.pattern, joined)
+            if found and report.is_notice:
+                self._notice = self._notice or line.number
+            elif found:
                 self._note_death(_filled(_begun(report, line, found[0]), found))
         for pattern in _LAST_WORDS:
             if self.death and (found := pattern.search(words)):
@@ -208,16 +212,18 @@ class Events:
 
     def _note_death(self, death: Death) -> None:
         is_failure = death.signal or death.status or death.act
-        if is_failure and (not self.death or _says_more(death, self.death)):
+        if is_failure and (not self.death or _says_more(death, self.death, self._notice)):
             self.death = death
 
 
-def _says_more(later: Death, earlier: Death) -> bool:
+def _says_more(later: Death, earlier: Death, notice: int) -> bool:
     if earlier.status_may_be_signal and later.status and later.status == earlier.status:
         return False  # an outer launcher repeats the inner one's exit code
-    if earlier.is_in_order and later.is_in_order:
-        # A rank that has lost its peer may exit with an error, or crash. One that dumps core is reported late.
-        return earlier.was_told_to_end and later.signal in CRASHES
+    if earlier.follows_notice and later.follows_notice:
+        if later.signal == signal.SIGKILL and notice:
+            return False  # the launcher has sent it
+        if earlier.signal == signal.SIGKILL and not 0 < notice < earlier.line:
+            return False  # the launcher has not, and ranks that lose their peer exit with an error, or crash
     # torchrun's summary repeats its first line, with the host and the global rank.
     return (_weight(later), later.is_root) > (_weight(earlier), earlier.is_root)
 
@@ -239,7 +245,7 @@ def _begun(report: EndReport, line: Line, excerpt: str) -> Death:
         excerpt[:_SHOWN],
         act=report.act,
         is_root=report.is_root,
-        is_in_order=report.is_in_order,
+        follows_notice=report.follows_notice,
         status_may_be_signal=report.status_may_be_signal,
     )
 

@@ -107,6 +107,10 @@ def of_other_processes(ranks: Sequence[RankView], members: Sequence[Member]) -> 
     return sum(_cpu(f"/proc/{each.pid}/stat") for each in programs if each.pid not in counted), has_partners
 
 
+def bytes_moved(members: Iterable[Member]) -> int:
+    return sum(int(count) for each in members for count in _transferred(each.process.pid)[1::2])
+
+
 def _families(ranks: Sequence[RankView], members: Iterable[Member]) -> dict[int, list[int]]:
     """Each rank with its workers, but not the wrappers above it, such as mpilaunch itself."""
     children: dict[int, list[int]] = {}

@@ -106,10 +106,14 @@ def launcher_names(found: Iterable[Member]) -> list[str]:
     return [each.name for each in candidates if each.name.startswith(kinds.LAUNCHERS)]
 
 
-def outermost_launchers(found: Iterable[Member]) -> int:
-    """How many of them there are. One below another only carries its daemons, or is one of its tasks."""
-    pids = {each.process.pid for each in found if each.process.name.startswith(kinds.LAUNCHERS)}
-    return sum(pids.isdisjoint(each.pid for each in processes.ancestors(pid)) for pid in pids)
+def unmarked(question: Question, known: Iterable[Member]) -> list[Member]:
+    """The user's further ranks that name no job of mpilaunch's, with their children. They may be any job's."""
+    pids = {os.getpid(), *(each.process.pid for each in known)}
+    found = [member(each) for each in processes.table().values() if each.pid not in pids and is_ours(each)]
+    found = [each for each in found if each.may_be_rank and not marker.jobs(each.environ)]
+    if question.allocation:
+        found = [each for each in found if schedulers.allocation(each.environ).id == question.allocation]
+    return [each for each in with_descendants(found) if each.process.pid not in pids]
 
 
 def with_descendants(found: Collection[Member]) -> list[Member]:

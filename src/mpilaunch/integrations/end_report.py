@@ -13,5 +13,6 @@ class EndReport(NamedTuple):
     last_word: str = ""  # the pattern of a line that may come later, and gives the signal
     act: str = ""  # what the rank has done
     is_root: bool = False  # the launcher has timed the ranks' ends, and says that this came first
-    is_in_order: bool = False  # the launcher tells of each rank's end as it happens, so later ones have followed
+    is_notice: bool = False  # it tells of no rank yet, but says that the launcher is about to end them all
+    follows_notice: bool = False  # a KILL that it tells of is the launcher's only if there has been such a notice
     status_may_be_signal: bool = False

@@ -88,6 +88,7 @@ class Question(NamedTuple):
     stacks: bool = False
     end_with: Optional[int] = None  # end the launches' ranks, and have their wrappers exit with this status
     grace: float = 5
+    counts_unmarked: bool = False  # a launcher may not have passed the job's id on, so ranks without one count as work
 
 
 class Answer(NamedTuple):
@@ -98,6 +99,7 @@ class Answer(NamedTuple):
     remarks: tuple[str, ...] = ()  # such as why a stack could not be read
     problem: str = ""  # why the node gave no answer; it is then unknown
     other_cpu: float = 0  # seconds, of the job's processes that belong to no rank and no launcher
-    has_partners: bool = False  # one of those has initialised MPI, as a manager or a spawned worker has
+    unmarked_bytes: int = 0  # read and written by ranks that name no job. Their CPU time is in `other_cpu`
+    has_partners: bool = False  # one of all those has initialised MPI, as a manager or a spawned worker has
     has_nameless: bool = False  # a launcher's process has lost its variables, so it may be a rank that is missing
     lacks_ptrace: bool = False  # so no stack could be read

@@ -42,7 +42,6 @@ class Look(NamedTuple):
     answers: Sequence[Answer]
     is_of_allocation: bool = False  # every node of the job's allocation was asked
     is_partial: bool = False  # the job may have nodes that we do not know of
-    lacks_launch: bool = False  # a launcher runs whose ranks were found nowhere, and they may be at work
 
     @property
     def launches(self) -> dict[str, list[RankView]]:
@@ -133,8 +132,9 @@ def is_open_ended(look: Look, launch: str) -> bool:
 def may_go_on(look: Look, launch: str) -> bool:
     """Whether what looks like a deadlock could yet pass by itself. That is worth a warning, and no more."""
     # At a large scale, starting takes minutes, and its traffic is the daemons'. "MPI" is a call without a name.
-    may_wake = any(each.may_wake or each.call.startswith(_SLOW_CALLS) for each in look.launches[launch])
-    return may_wake or is_open_ended(look, launch) or look.lacks_launch
+    return is_open_ended(look, launch) or any(
+        each.may_wake or each.call.startswith(_SLOW_CALLS) for each in look.launches[launch]
+    )
 
 
 def is_whole(look: Look, launch: str) -> bool:
@@ -207,6 +207,8 @@ def stays_waiting(before: Look, after: Look, launch: str) -> bool:
 
 def _rest_is_idle(before: Look, after: Look) -> bool:
     """Of the job's processes that are no ranks, such as a script that prepares their input."""
+    if sum(each.unmarked_bytes for each in before.answers) != sum(each.unmarked_bytes for each in after.answers):
+        return False
     earlier = {each.host: each.other_cpu for each in before.answers}
     return all(
         abs(each.other_cpu - earlier.get(each.host, 0)) <= 2 * _idle_cpu(before, after) for each in after.answers
@@ -215,7 +217,7 @@ def _rest_is_idle(before: Look, after: Look) -> bool:
 
 def deadlocked(before: Look, after: Look) -> list[str]:
     """The launches that stay waiting, unless it could be for another part of the job, such as a spawned one."""
-    if after.lacks_nodes or any(each.has_partners for each in after.answers) or not _rest_is_idle(before, after):
+    if after.unknown_hosts or any(each.has_partners for each in after.answers) or not _rest_is_idle(before, after):
         return []
     waiting = [launch for launch in after.launches if stays_waiting(before, after, launch)]
     others = [each for launch, own in after.launches.items() if launch not in waiting for each in own]
@@ -224,9 +226,7 @@ def deadlocked(before: Look, after: Look) -> list[str]:
 
 def stays_idle(before: Look, after: Look) -> bool:
     """Whether no rank on any node has done anything from one look to the other."""
-    if any(look.lacks_nodes or look.lacks_launch for look in (before, after)):
-        return False
-    if before.launches.keys() != after.launches.keys():
+    if before.lacks_nodes or after.lacks_nodes or before.launches.keys() != after.launches.keys():
         return False
     for launch in after.launches:
         pairs = _pairs(before, after, launch)
@@ -250,8 +250,6 @@ def picture(look: Look, launch: str | None = None) -> list[str]:
         lines.append(f"unknown: {stack_tree.folded(look.unknown_hosts)} did not answer in time, or lacks mpilaunch")
     if look.is_partial:
         lines.append("unknown: the scheduler has not told which nodes the job has, or it is still in the queue")
-    elif look.lacks_launch and look.launches:
-        lines.append("unknown: the job has a launcher whose ranks were not found, or have not started")
     return lines + list(dict.fromkeys(remark for answer in look.answers for remark in answer.remarks))
 
 

@@ -68,8 +68,11 @@ _END_REPORTS = (
         "error",
         r"srun: error: (?P<host>\S+): tasks? (?P<rank>\d+)[\d,-]*: "
         r"(?:Exited with exit code (?P<status>\d+)|(?P<name>[A-Z][A-Za-z ]+))",
-        is_in_order=True,
+        follows_notice=True,
     ),
+    EndReport("Job step aborted", "aborted", "srun: Job step aborted", is_notice=True),
+    EndReport("Terminating ", "terminating", "srun: .*Terminating (?:StepId|job step)", is_notice=True),
+    EndReport(" CANCELLED AT ", "cancelled", r"\*\*\* (?:STEP|JOB) .* CANCELLED AT ", is_notice=True),
 )
 
 

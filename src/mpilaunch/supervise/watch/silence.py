@@ -137,8 +137,7 @@ class Silence:
         # Equal looks must span half of a deadlock's time. For the other half, silent glances are enough.
         deadlocked = min(quiet, 2 * stood) if waiting else 0
         is_open_ended = any(running.is_open_ended(look, launch) for launch in look.launches)
-        do_all_wait = waiting == list(look.launches) and not look.lacks_launch
-        if not is_open_ended and do_all_wait and deadlocked >= self._stall_limit:
+        if not is_open_ended and waiting == list(look.launches) and deadlocked >= self._stall_limit:
             return self._deadlock(look, waiting[0], deadlocked, TIME_LIMIT)
         if not is_open_ended and is_idle and stood >= self._stall_limit:
             return Verdict(running.stalled(look, self._stall_limit), TIME_LIMIT, list(look.launches))
