@@ -196,8 +196,11 @@ def test_a_deadlock_in_a_hidden_partition_is_found(freezer):
 @pytest.mark.exhaustive
 def test_a_time_limit_waits_only_once_for_an_scontrol_that_hangs(freezer):
     cluster = Cluster(freezer).start_slurm()
-    hanging = replace_command("scontrol", "echo asked >> /mnt/work/questions; exec sleep 600")
+    # Calls that are cut short when the watch stops cost no time, and do not count.
+    log = "/mnt/work/questions"
+    hanging = replace_command("scontrol", f"echo asked >> {log}; sleep 8; echo waited >> {log}; exec sleep 600")
     script = "srun --mpi=pmi2 -N2 python $JOBS/faults.py deadlock; exit"
     job = cluster.on("n1", f"{hanging} mpilaunch --timeout 5s sh -c '{script}'", "alice", "mpich").wait()
     assert job.status == 124 and "rank 1 on n2\n" in job.err, job
-    assert Path("questions").read_text() == "asked\n"
+    calls = Path(log).read_text().split()
+    assert "asked" in calls and calls.count("waited") <= 1, calls

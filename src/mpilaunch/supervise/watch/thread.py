@@ -84,10 +84,11 @@ class Watch:
         """Also end the helpers that it has started, which would pass for the job's own processes."""
         self._verdicts.is_too_late = True
         os.write(self._wake, b"!")
-        while self._thread.is_alive() and commands.end_all():
+        until = time.monotonic() + _STOP_SECONDS
+        while self._thread.is_alive() and time.monotonic() < until:
+            if commands.end_all():  # it may start another, after a moment without any
+                until = time.monotonic() + _STOP_SECONDS
             self._thread.join(0.05)
-        if self._thread.is_alive():
-            self._thread.join(_STOP_SECONDS)
 
     def picture(self) -> list[str]:
         """Where every rank is now, for a time limit. Empty for a job without ranks."""
