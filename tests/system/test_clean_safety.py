@@ -325,8 +325,9 @@ def test_a_job_that_inherited_the_marker_keeps_the_directories_and_its_life():
     """As a job submitted from inside the first one would, where it lands on the same node."""
     first = Job("mpilaunch -p ci sh -c 'env -0; echo listed; until [ -e go ]; do sleep 0.02; done'").says("listed")
     inherited = dict(entry.split("=", 1) for entry in first.out.split("\0")[:-1])
-    shell("sleep 601 &", env={**inherited, "SLURM_JOB_ID": "2"}).succeeds()
-    (second,) = until(lambda: [each for each in named("sleep") if each.cmdline()[1:] == ["601"]])
+    started = shell("sleep 601 & echo $!", env={**inherited, "SLURM_JOB_ID": "2"}).succeeds()
+    second = psutil.Process(int(started.out))
+    until(lambda: second.name() == "sleep")
     write("go", "")
     first.quietly_succeeds()
     clean()
