@@ -114,3 +114,11 @@ def test_a_missing_rank_is_not_gone_while_a_process_without_variables_may_be_it(
         return bool(running.deadlocked(*looks)) or running.stays_idle(*looks)
 
     assert judged(has_nameless=False) and not judged(has_nameless=True)
+
+
+def test_idle_ranks_are_no_stall_while_the_scheduler_has_not_named_all_nodes():
+    def is_stall(is_partial):
+        answers = [Answer("n1", (WAITING._replace(activity=Activity.SLEEPING),))]
+        return running.stays_idle(*(Look(time, answers, is_partial=is_partial) for time in (0, 10)))
+
+    assert is_stall(is_partial=False) and not is_stall(is_partial=True)

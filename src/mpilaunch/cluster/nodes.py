@@ -14,7 +14,8 @@ from mpilaunch.system import processes
 from mpilaunch.system.processes import Process
 
 _CONTROLLER_SECONDS = 10
-_REST = 10  # times as long as the controller took, so that a slow one does not hold up every question
+# An answer is reused for this many times as long as it took, so that a slow controller does not hold up every question.
+_REUSE_FACTOR = 10
 
 
 class Finder:
@@ -43,7 +44,7 @@ class Finder:
         if keys != self._found_for or began > self._found_until:
             self._found, self._found_for = self._ask_controller(remote), keys
             now = time.monotonic()
-            self._found_until = now + _REST * (now - began)
+            self._found_until = now + _REUSE_FACTOR * (now - began)
         return self._found
 
     def _ask_controller(self, remote: Sequence[Process]) -> Nodes:
@@ -55,15 +56,17 @@ class Finder:
 
     def _jobs_of(self, launcher: Process, jobs: Sequence[RunningJob]) -> list[str]:
         """Its own job. If the controller does not tell which that is, all that it may be."""
-        key, argv = (launcher.pid, launcher.start), processes.argv(launcher.pid)
+        key = (launcher.pid, launcher.start)
         if key in self._proven:
             return [job.allocation.id for job in jobs if job.allocation.id == self._proven[key]]
+        argv = processes.argv(launcher.pid)
         untold: list[str] = []
         for job in jobs:
             scheduler = schedulers.get(job.allocation.scheduler)
             client = _client(scheduler, self._environ)
             if not scheduler.may_use(job, launcher.session, argv, client):
                 continue
+            # A controller that has not told of one job is not waited for again.
             pids = None if untold else scheduler.launcher_pids(job.id, client)
             if pids is None:
                 untold.append(job.allocation.id)

@@ -93,11 +93,14 @@ def is_ours(process: Process) -> bool:
     return processes.identity(process.pid)[0] == os.getuid() and not is_apart
 
 
+def _all_ours() -> list[Member]:
+    return [member(each) for each in processes.table().values() if is_ours(each)]
+
+
 def members(question: Question, also: Iterable[int] = ()) -> list[Member]:
     """One look at all of the user's processes."""
     pids = set(also)
-    found = [member(each) for each in processes.table().values() if is_ours(each)]
-    return [each for each in found if each.process.pid in pids or is_meant(each, question)]
+    return [each for each in _all_ours() if each.process.pid in pids or is_meant(each, question)]
 
 
 def launcher_names(found: Iterable[Member]) -> list[str]:
@@ -109,7 +112,7 @@ def launcher_names(found: Iterable[Member]) -> list[str]:
 def unmarked(question: Question, known: Iterable[Member]) -> list[Member]:
     """The user's further ranks that name no job of mpilaunch's, with their children. They may be any job's."""
     pids = {os.getpid(), *(each.process.pid for each in known)}
-    found = [member(each) for each in processes.table().values() if each.pid not in pids and is_ours(each)]
+    found = [each for each in _all_ours() if each.process.pid not in pids]
     found = [each for each in found if each.may_be_rank and not marker.jobs(each.environ)]
     if question.allocation:
         found = [each for each in found if schedulers.allocation(each.environ).id == question.allocation]

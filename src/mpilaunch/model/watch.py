@@ -99,7 +99,7 @@ class Answer(NamedTuple):
     remarks: tuple[str, ...] = ()  # such as why a stack could not be read
     problem: str = ""  # why the node gave no answer; it is then unknown
     other_cpu: float = 0  # seconds, of the job's processes that belong to no rank and no launcher
-    unmarked_bytes: int = 0  # read and written by ranks that name no job. Their CPU time is in `other_cpu`
-    has_partners: bool = False  # one of all those has initialised MPI, as a manager or a spawned worker has
+    has_partners: bool = False  # one of those has initialised MPI, as a manager or a spawned worker has
+    unmarked_bytes: int = 0  # read and written by ranks without a job's id, which also count in the two above
     has_nameless: bool = False  # a launcher's process has lost its variables, so it may be a rank that is missing
     lacks_ptrace: bool = False  # so no stack could be read

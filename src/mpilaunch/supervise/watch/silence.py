@@ -151,7 +151,7 @@ class Silence:
             limits = [self._stall_limit] if self._has_warned else [self._stall_limit, self._silence_limit]
             waits += [max(limit - quiet, limit / 2 - stood) for limit in limits]
         is_settled = is_open_ended and (self._has_warned or self._silence_limit == math.inf)
-        # One that is due and has not come waits for something else, which may take days.
+        # An overdue verdict is held up by another launch, perhaps for days. Looking at once would flood the scheduler.
         pause = min(waits) if min(waits) > 0 else self._longer_pause()
         self._next_look = time.monotonic() + (math.inf if is_settled else pause)
         return None
