@@ -1,9 +1,6 @@
 version: 1
 description: Shared GPU machines; also runs where there is no GPU
 extends: cpu-node
-python:
-  # A rank that dies of an exception would leave the others spinning on their GPUs.
-  abort_on_exception: true
 launcher:
   auto: gpus
 threads:
@@ -11,4 +8,5 @@ threads:
 shm:
   wanted: 512M
 watch:
+  # A failed rank would leave the others spinning on their GPUs.
   rank_failure: end

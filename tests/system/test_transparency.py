@@ -173,7 +173,7 @@ def test_the_jobs_modules_do_not_shadow_ours():
             os.unlink("lib/typing.py")  # there `python -m` itself imports it, before our code runs
         script = f"STACKS=$(dirname $(command -v mpilaunch))/..; cd lib; {start} -p ../own.yaml printenv PYTHONPATH"
         job = shell(script + f" && {start} ps", env={"PYTHONPATH": "/mnt/work/lib"}).quietly_succeeds()
-        assert job.out.endswith(":/mnt/work/lib\nNo MPI jobs.\n")
+        assert job.out == "/mnt/work/lib\nNo MPI jobs.\n"
 
 
 def test_a_script_without_a_shebang_runs_as_in_a_shell():

@@ -12,12 +12,13 @@ if TYPE_CHECKING:
 
 
 def main() -> "NoReturn":
-    # The job's PYTHONPATH and working directory may hold a yaml.py. They go last rather than away,
-    # since a modulefile may provide our own dependencies through PYTHONPATH.
-    listed = os.environ.get("PYTHONPATH")
-    theirs = {"", *map(os.path.abspath, listed.split(os.pathsep) if listed else ()), *sys.path[:1]}
-    theirs.discard(os.path.dirname(os.__file__))
-    sys.path.sort(key=theirs.__contains__)
+    if not sys.flags.isolated:
+        # Under `python -m mpilaunch`, the job's PYTHONPATH and working directory may hold a yaml.py. They go last
+        # rather than away, since a modulefile may provide our own dependencies through PYTHONPATH.
+        listed = os.environ.get("PYTHONPATH")
+        theirs = {"", *map(os.path.abspath, listed.split(os.pathsep) if listed else ()), *sys.path[:1]}
+        theirs.discard(os.path.dirname(os.__file__))
+        sys.path.sort(key=theirs.__contains__)
 
     import signal
 
@@ -54,6 +55,8 @@ def main() -> "NoReturn":
 def _exec_bare(argv: list[str]) -> "NoReturn":
     import signal
 
+    from mpilaunch.system import original_environ
+
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the job would inherit that
         signal.signal(number, signal.SIG_DFL)
-    os.execvp(argv[0], argv)
+    os.execvpe(argv[0], argv, original_environ.restore(dict(os.environ)))

@@ -13,7 +13,7 @@ from typing import NoReturn
 from mpilaunch.cli.early import leave
 from mpilaunch.errors import BAD_INPUT, REFUSED, CommandNotFound, Error, describe
 from mpilaunch.supervise import seat
-from mpilaunch.system import processes
+from mpilaunch.system import original_environ, processes
 from mpilaunch.text import say, suggestion
 
 COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm")
@@ -28,7 +28,7 @@ def main(words: list[str]) -> NoReturn:
         seat.give_up()
     try:
         # Python adds LC_CTYPE to its own environment; /proc has the one that we were given.
-        environ = processes.environ(os.getpid()) if processes.visible() else dict(os.environ)
+        environ = processes.environ(os.getpid()) if processes.visible() else original_environ.restore(dict(os.environ))
         command = importlib.import_module(f"mpilaunch.cli.{name}")
         gc.freeze()
         gc.enable()

@@ -10,7 +10,6 @@ import json
 import math
 import os
 import shlex
-import sys
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -186,23 +185,20 @@ def _through_scheduler(
     return [each for each in answers if short(each.host) != here] + unknown
 
 
-def ssh_command(
-    words: Sequence[str], hosts: Sequence[str], environ: Mapping[str, str], timeout: float
-) -> tuple[list[str], dict[str, str]]:
-    """With its environment. ClusterShell's clush puts the host's name before each line."""
+def ssh_command(words: Sequence[str], hosts: Sequence[str], timeout: float) -> list[str]:
+    """ClusterShell's clush puts the host's name before each line."""
     options = ["-f", str(_FAN_OUT), "-u", str(timeout), "-o", _SSH_OPTIONS, "--nostdin", "--color=never"]
-    # With -m, a file in the working directory could stand in for a module, and root runs this too.
-    clush = "import sys; sys.path[:] = filter(None, sys.path); from ClusterShell.CLI.Clush import main; main()"
-    argv = [sys.executable, "-c", clush, *options, "-w", ",".join(hosts), shlex.join(words)]
-    return argv, {**environ, **files.own_python()}
+    clush = files.own_python("from ClusterShell.CLI.Clush import main; main()")
+    return [*clush, *options, "-w", ",".join(hosts), shlex.join(words)]
 
 
 def _through_ssh(
     words: Sequence[str], hosts: Sequence[str], environ: Mapping[str, str], timeout: float
 ) -> list[Answer]:
     waves = math.ceil(len(hosts) / _FAN_OUT)
-    argv, own = ssh_command(words, hosts, environ, timeout)
-    lines = commands.partial_output(argv, own, min(waves, 4) * timeout + 5).splitlines()
+    lines = commands.partial_output(
+        ssh_command(words, hosts, timeout), environ, min(waves, 4) * timeout + 5
+    ).splitlines()
     answered = {line.partition(": ")[0] for line in lines if TAG in line}
     return parse("\n".join(lines)) + _unknown(set(hosts) - answered)
 

@@ -119,7 +119,7 @@ class _Round:
             argv, environ = scheduler.on_nodes(allocation, hosts, self._argv, self._environ)
             self.start([LocalMachine(environ).which(argv[0]) or argv[0], *argv[1:]], environ, hosts, allocation)
         else:
-            self.start(*ask.ssh_command(self._argv, hosts, self._environ, self._seconds + _SILENT_SECONDS), hosts)
+            self.start(ask.ssh_command(self._argv, hosts, self._seconds + _SILENT_SECONDS), self._environ, hosts)
 
     def start(
         self, argv: Sequence[str], environ: Mapping[str, str], hosts: list[str], allocation: Allocation | None = None

@@ -23,9 +23,9 @@ def own_line(environ: Mapping[str, str]) -> str:
 
 def of(hosts: Sequence[str], environ: Mapping[str, str]) -> dict[str, Resources]:
     """A host that is slow, dead or lacks mpilaunch is left out."""
-    argv, own = ask.ssh_command([files.own_command() or "mpilaunch", OPTION], hosts, environ, _SECONDS)
+    argv = ask.ssh_command([files.own_command() or "mpilaunch", OPTION], hosts, _SECONDS)
     found = {}
-    for line in commands.partial_output(argv, own, 4 * _SECONDS).splitlines():
+    for line in commands.partial_output(argv, environ, 4 * _SECONDS).splitlines():
         host, _, answer = line.partition(f": {_TAG}")
         with suppress(AttributeError, TypeError, ValueError):
             found[host] = codec.decode(Resources, json.loads(answer))

@@ -71,6 +71,12 @@ class ClusterView:
     def asks_scheduler(self) -> bool:
         return self.has_remote_launcher or bool(self._facts.allocation.id)
 
+    def is_only_launch(self) -> bool:
+        """Whether the command is a launcher, and has no other below it, which a rank's script could have started."""
+        launches = {rank.launch for rank in self._tracker.ranks}
+        inner = [member for member in self.members if member.launch not in ("", self.own_launch)]
+        return bool(self._facts.command.launcher) and len(launches) <= 1 and not ranks.launcher_names(inner)
+
     def update(self) -> None:
         """Note the launcher's connections while it has them. After a failure they are gone."""
         now = time.monotonic()
@@ -122,14 +128,19 @@ class ClusterView:
             here = answer.about(self.local_ranks, self.members, question)
         else:
             here = answer.to(question)
+        alone = Look(time.monotonic(), [self._relevant(here)], wall_time=time.time())
+        alone = alone._replace(launcher_count=max(len(launcher_names), 1))
         if not running.may_run_elsewhere(here, launcher_names):
-            return Look(time.monotonic(), [self._relevant(here)])
+            return alone
         known = self._nodes()
         others = self._ask_others(question, known)
-        answers = [self._relevant(each) for each in (here, *others)]
         in_parts = schedulers.get(self._facts.allocation.scheduler).parts(self._environ)
-        is_of_allocation = bool(others and known.allocations and not in_parts)
-        return Look(time.monotonic(), answers, is_of_allocation, known.is_partial)
+        return alone._replace(
+            time=time.monotonic(),
+            answers=[*alone.answers, *map(self._relevant, others)],
+            is_of_allocation=bool(others and known.allocations and not in_parts),
+            is_partial=known.is_partial,
+        )
 
     def _relevant(self, given: Answer) -> Answer:
         parallel = tuple(each for each in given.ranks if each.size != 1)
@@ -148,9 +159,10 @@ class ClusterView:
 
     def end(self, launches: Sequence[str], status: int, grace: float) -> None:
         """The other nodes first: ending this node's ranks ends us too."""
-        failures.order_end(Cache.existing(), self.own_launch, status)
+        if self.own_launch in launches:
+            failures.order_end(Cache.existing(), self.own_launch, status)
         self.end_elsewhere(launches, status, grace)
-        answer.to(self._order(launches, status, grace))
+        answer.to(self._order(launches, status, grace), self._tracker.members)
 
     def end_elsewhere(self, launches: Sequence[str], status: int, grace: float) -> None:
         if not running.is_all_here(self.local_ranks):

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from mpilaunch.clean import kinds
 from mpilaunch.clean.remove import Remover
-from mpilaunch.diagnose import flight_recorder, notes, progress, ranks, stacks
+from mpilaunch.diagnose import flight_recorder, notes, progress, ranks, stacks, unseen_work
 from mpilaunch.diagnose.ranks import Member
+from mpilaunch.integrations import launchers
+from mpilaunch.model.enums import Recovery
 from mpilaunch.model.watch import Answer, Bond, Failure, Question, RankView
 from mpilaunch.rules import running
 from mpilaunch.state import failures, record, state_dirs
@@ -56,7 +58,31 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         has_partners=has_partners,
         has_nameless=bool(nameless),
         lacks_ptrace=lacks_ptrace,
+        recovery=_recovery(found, members),
+        unseen_work=_unseen_work(found, working),
     )
+
+
+def _recovery(found: Sequence[RankView], members: Sequence[Member]) -> Recovery:
+    """A launcher shows it in its own arguments and variables, or in those that it gives its ranks."""
+    kinds_of_ranks = {launchers.get(rank.launcher) for rank in found}
+    pids = {rank.pid for rank in found}
+    settings = [(processes.argv(starter.pid), processes.environ(starter.pid)) for starter in _starters(members)]
+    settings += [([], member.environ) for member in members if member.process.pid in pids]
+    told = {launcher.recovery(argv, environ) for launcher in kinds_of_ranks for argv, environ in settings}
+    return max(told, key=list(Recovery).index, default=Recovery.NONE)
+
+
+def _unseen_work(found: Sequence[RankView], members: Sequence[Member]) -> tuple[str, ...]:
+    """A rank that is in one of MPI's calls is not waiting for its GPU, and a launcher only looks at the devices."""
+    in_mpi = {rank.pid for rank in found if rank.frames and rank.frames[-1].function.startswith("MPI")}
+    job = [member.process for member in members if member.process.pid != os.getpid()]
+    with_gpu = [process for process in job if process.pid not in in_mpi and not process.name.startswith(ranks.NO_RANKS)]
+    sentences = [
+        *map(unseen_work.on_gpu, with_gpu),
+        *(unseen_work.elsewhere(process, sees_ranks=True) for process in job),
+    ]
+    return tuple(f"on {os.uname().nodename}, {sentence}" for sentence in sentences if sentence)
 
 
 def _noted(found: Sequence[RankView]) -> Iterator[Failure]:
@@ -66,9 +92,9 @@ def _noted(found: Sequence[RankView]) -> Iterator[Failure]:
         if fd is not None:
             note = notes.read(fd)
             os.close(fd)
-            if note and note.time:
+            if note:
                 who = (each.launch, each.rank, each.host, each.pid)
-                yield Failure(*who, note.time, note.status, note.cause, note.where, each.bond, is_alive=True)
+                yield Failure(*who, note.time, notes.STATUS, note.cause, note.where, each.bond, is_alive=True)
 
 
 def in_local_terms(question: Question) -> list[Question]:
@@ -88,10 +114,14 @@ def in_local_terms(question: Question) -> list[Question]:
 
 def peers(members: Sequence[Member]) -> tuple[str, ...]:
     """Only launchers and daemons count. A rank may be connected to anything, such as a database."""
-    above = [ancestor for each in members if each.launch for ancestor in processes.ancestors(each.process.pid)]
-    candidates = {each.pid: each for each in (*above, *(each.process for each in members))}.values()
-    starters = [each for each in candidates if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
-    return traffic.remote_addresses(each.pid for each in starters if each.name not in kinds.CARRIERS)
+    return traffic.remote_addresses(starter.pid for starter in _starters(members) if starter.name not in kinds.CARRIERS)
+
+
+def _starters(members: Sequence[Member]) -> list[Process]:
+    """Return the launchers and daemons among those processes, and above the ranks."""
+    above = [ancestor for member in members if member.launch for ancestor in processes.ancestors(member.process.pid)]
+    candidates = {process.pid: process for process in (*above, *(member.process for member in members))}.values()
+    return [process for process in candidates if process.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
 
 
 def _end(members: Sequence[Member], question: Question, status: int, cache: Cache) -> None:
@@ -103,6 +133,7 @@ def _end(members: Sequence[Member], question: Question, status: int, cache: Cach
     doomed = [each for each in doomed if each.pid != os.getpid() and not each.name.startswith(kinds.DAEMONS)]
     Remover().end([(each, "its job was ended") for each in doomed], os.geteuid(), question.grace)
     stuck = _stuck_daemons([each.process for each in members if each.process.name in kinds.HANGING_DAEMONS], doomed)
+    stuck += _stuck_launchers(members, doomed)
     Remover().end([(each, "it hangs after its ranks were ended") for each in stuck], os.geteuid(), 0)
 
 
@@ -114,8 +145,23 @@ def _stuck_daemons(daemons: Sequence[Process], ended: Sequence[Process]) -> list
     return stuck
 
 
+def _stuck_launchers(members: Sequence[Member], ended: Sequence[Process]) -> list[Process]:
+    """An mpirun can hang in the same way, and the script around it would then wait for ever."""
+    parents = {process.ppid for process in ended}
+    mpiruns = [member.process for member in members if member.process.name.startswith(launchers.MPIRUN_NAMES)]
+    left = processes.wait_gone([mpirun for mpirun in mpiruns if mpirun.pid in parents], _REAPING_SECONDS)
+    return [mpirun for mpirun in left if not _has_work(_below(mpirun))]
+
+
+def _below(process: Process) -> list[Process]:
+    return [child for child in map(processes.read, processes.descendants(process.pid) - {process.pid}) if child]
+
+
+def _has_work(below: Sequence[Process]) -> bool:
+    return any(process.alive and process.name not in kinds.CARRIERS for process in below)
+
+
 def _has_only_unreaped(daemon: Process, ended: Sequence[Process]) -> bool:
     """Whether one of those is still its child, and it has no other work than to reach other nodes."""
-    below = [each for each in map(processes.read, processes.descendants(daemon.pid) - {daemon.pid}) if each]
-    has_work = any(each.alive and each.name not in kinds.CARRIERS for each in below)
-    return not has_work and not {each.pid for each in below}.isdisjoint(each.pid for each in ended)
+    below = _below(daemon)
+    return not _has_work(below) and not {process.pid for process in below}.isdisjoint(process.pid for process in ended)

@@ -6,7 +6,6 @@ from what the watch knows of its ranks, and from a log file if there happens to 
 
 from __future__ import annotations
 
-import ast
 import os
 import stat
 import time
@@ -15,7 +14,7 @@ from contextlib import suppress
 
 from mpilaunch import units
 from mpilaunch.clean import kinds, survey_files
-from mpilaunch.diagnose import crash, logs, story
+from mpilaunch.diagnose import crash, logs, notes, story
 from mpilaunch.diagnose.resources import ResourceMonitor
 from mpilaunch.inspection import node
 from mpilaunch.integrations import launchers
@@ -75,12 +74,7 @@ def _last_words(monitor: ResourceMonitor, ending: Ending) -> str:
             parts.append(file.read(_OUTPUT_BYTES).decode(errors="replace"))
     if ending.first_failure:
         parts.append(ending.first_failure.cause)
-    noted = linux.read(f"/proc/self/fd/{monitor.exceptions}") if monitor.exceptions is not None else b""
-    for line in noted.decode(errors="replace").splitlines():
-        with suppress(SyntaxError, TypeError, ValueError):
-            when, text = ast.literal_eval(line)
-            if when > time.time() - _RECENT_SECONDS:
-                parts.append(str(text))
+    parts += [note.text for note in notes.passed_up() if note.time > time.time() - _RECENT_SECONDS]
     return "\n".join(dict.fromkeys(parts))
 
 

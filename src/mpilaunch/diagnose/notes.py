@@ -1,6 +1,6 @@
-"""Reading what injected/sitecustomize.py notes in a Python rank: its fatal exception, or the line where it crashed.
+"""Reading what the hook, injected/hook/sitecustomize.py, notes of a Python process's fatal exception.
 
-The notes are in a file in the rank's memory. Holding that open keeps them after the rank has died.
+A rank's notes are in a file in its memory. Holding that open keeps them after the rank has died.
 """
 
 from __future__ import annotations
@@ -13,21 +13,27 @@ from typing import NamedTuple
 
 from mpilaunch.diagnose.stacks import INSTALLED_FILES
 from mpilaunch.system import linux, processes
+from mpilaunch.text import without_secrets
 
+STATUS = 1  # with which Python exits after an exception
 _NAME = "memfd:mpilaunch-notes"
 _PASSED_UP = "memfd:mpilaunch-exceptions"
 _VARIABLES = "memfd:mpilaunch-variables"
-_BYTES = 2**16
-_NOTE = re.compile(r"^note (.*)\n", re.MULTILINE)
+_BYTES = 2**18
+_LONGEST_CAUSE = 300
+_NOTE = re.compile(rb"^note (.*)\n", re.MULTILINE)
 _LIFELINE = re.compile(rb"lifeline (\d+) (\d+)\n")
-_CRASH_LINE = re.compile(r'File "(.*)", line (\d+) in ')
 
 
 class Note(NamedTuple):
-    cause: str = ""
-    where: str = ""
-    time: float | None = None
-    status: int | None = None  # that it means to exit with
+    pid: int
+    time: float
+    text: str  # the exception and its causes, without secrets
+    where: str
+
+    @property
+    def cause(self) -> str:
+        return self.text.partition("\n")[0][:_LONGEST_CAUSE]
 
 
 def open_for(pid: int) -> int | None:
@@ -55,28 +61,26 @@ def open_lifeline(pid: int, notes: int) -> int | None:
 
 
 def read(fd: int) -> Note | None:
-    return _parse(os.pread(fd, _BYTES, 0).decode(errors="replace"))
+    return next(iter(_parse(os.pread(fd, _BYTES, 0))), None)
 
 
-def passed_up(pid: int) -> Note | None:
-    """The copy of its note that a process has left with us, if an exception has ended it."""
+def passed_up() -> list[Note]:
+    """Return the notes that processes below this mpilaunch have left with it, the oldest first."""
     own = [fd for fd, target in processes.descriptors(os.getpid()).items() if _PASSED_UP in target]
-    text = "".join(linux.read(f"/proc/self/fd/{fd}").decode(errors="replace") for fd in own)
-    copies = re.findall(rf"^{pid} (note .*\n)", text, re.MULTILINE)
-    return _parse(copies[-1]) if copies else None
+    return [note for fd in own for note in _parse(linux.read(f"/proc/self/fd/{fd}"))]
 
 
-def _parse(text: str) -> Note | None:
-    for line in _NOTE.findall(text):
-        with suppress(SyntaxError, TypeError, ValueError):
-            cause, status, frames, when = ast.literal_eval(line)
-            return Note(str(cause), _programs_own(frames), float(when), int(status))
-    # faulthandler's, the innermost first. An earlier crash was that of a fork, such as a loader's worker.
-    frames = _CRASH_LINE.findall(text.rpartition("Fatal Python error")[2])
-    return Note(where=_programs_own(frames)) if frames else None
+def _parse(data: bytes) -> list[Note]:
+    found = []
+    for line in _NOTE.findall(data):
+        with suppress(AttributeError, SyntaxError, TypeError, ValueError):
+            pid, time, chain, frames, quoted = ast.literal_eval(line.decode())
+            # The program may never have printed the exception, so it must not give away what is in it.
+            found.append(Note(int(pid), float(time), without_secrets("\n".join(chain), quoted), _programs_own(frames)))
+    return found
 
 
-def _programs_own(frames: list[tuple[str, str]]) -> str:
+def _programs_own(frames: list[tuple[str, int]]) -> str:
     """The innermost line that is not a library's."""
     own = [frame for frame in frames if not INSTALLED_FILES.search(frame[0])] or frames
     return f"{os.path.basename(own[0][0])}:{own[0][1]}" if own else ""

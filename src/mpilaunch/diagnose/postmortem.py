@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import os
 import signal
-import time
 
 from mpilaunch import text, units
-from mpilaunch.clean import kinds, remove, survey_files
+from mpilaunch.clean import kinds, survey_files
 from mpilaunch.diagnose import waits
 from mpilaunch.diagnose.resources import ResourceMonitor
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import SHM
-from mpilaunch.plan.python import STACK_SIGNAL
-from mpilaunch.system import cgroups, deadline, linux, processes
+from mpilaunch.model.watch import Frame
+from mpilaunch.system import cgroups, processes
 from mpilaunch.system.processes import Process
 
 _ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE)
-_STACK_SECONDS = 3
-_FRAMES = 12
 _NAMED = 4  # of the processes that have the same stack
 
 
@@ -62,58 +59,22 @@ def _unbacked(since: float) -> list[str]:
 
 def whereabouts(members: list[Process]) -> list[str]:
     """Processes with the same stack are listed together, so that a hundred ranks fit on a screen."""
-    lines = [each.text for each in waits.connections(members)]
-    places = {each: waits.sleeping_place(each) for each in members}  # before a signal wakes them
-    groups: dict[tuple[str, ...], list[Process]] = {}
-    for process, stack in _stacks(members).items():
-        groups.setdefault(stack, []).append(process)
-    lines += [places[each] for each in groups.pop((), [])]
+    from mpilaunch.diagnose import stacks  # a job that meets no limit does not pay for this import
+
+    lines = [connection.text for connection in waits.connections(members)]
+    frames = stacks.python_frames([process.pid for process in members])
+    groups: dict[tuple[Frame, ...], list[Process]] = {}
+    for process in members:
+        groups.setdefault(frames.get(process.pid, ()), []).append(process)
+    lines += map(waits.sleeping_place, groups.pop((), []))
     for stack, group in groups.items():
-        lines += [_ranked(each) + places[each] for each in group[:_NAMED]]
+        lines += [_ranked(process) + waits.sleeping_place(process) for process in group[:_NAMED]]
         if len(group) > _NAMED:
             lines.append(f"and {len(group) - _NAMED} more")
-        lines += [f"  {frame}" for frame in stack]
+        lines += [f"  {frame.label}" for frame in stack]
     return lines
 
 
 def _ranked(process: Process) -> str:
     place = launchers.read_rank(processes.environ(process.pid))
     return f"rank {place.info.rank}: " if place.launcher else ""
-
-
-def _stacks(members: list[Process]) -> dict[Process, tuple[str, ...]]:
-    """injected/sitecustomize.py has each Python dump its threads into a file in memory. Forks share that
-    file, so they are asked one at a time."""
-    found: dict[Process, tuple[str, ...]] = dict.fromkeys(members, ())
-    until = time.monotonic() + 5 * _STACK_SECONDS
-    for process in members:
-        fds = [fd for fd, target in processes.descriptors(process.pid).items() if "memfd:mpilaunch-stack" in target]
-        if fds and _catches(process.pid, STACK_SIGNAL) and time.monotonic() <= until:
-            found[process] = _main_threads_frames(_request_dump(process, f"/proc/{process.pid}/fd/{fds[0]}"))
-    return found
-
-
-def _catches(pid: int, number: int) -> bool:
-    """Whether it has a handler for that signal. Bit 0 of the kernel's mask stands for signal 1."""
-    mask = linux.read(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1]
-    return bool(mask and int(mask[0], 16) & (1 << (number - 1)))
-
-
-def _request_dump(process: Process, path: str) -> bytes:
-    """Send the signal, and return what the process then appends to that file."""
-    start = len(linux.read(path))
-    remove.send(process.pid, process.start, STACK_SIGNAL)
-    deadline.renew()
-    timeout, dump = time.monotonic() + _STACK_SECONDS, b""
-    while time.monotonic() < timeout:
-        time.sleep(0.02)
-        before, dump = dump, linux.read(path)[start:]
-        if dump == before and dump.endswith(b"\n"):
-            break
-    return dump
-
-
-def _main_threads_frames(dump: bytes) -> tuple[str, ...]:
-    """faulthandler dumps the main thread last."""
-    frames = [line.strip() for line in os.fsdecode(dump).rpartition("(most recent call first):\n")[2].splitlines()]
-    return tuple(frames if len(frames) <= _FRAMES else [*frames[: _FRAMES - 2], "...", frames[-1]])

@@ -26,7 +26,7 @@ from mpilaunch.system.processes import Process
 _FRAMEWORK_THREADS = ("gloo_", "pt_gloo", "pt_nccl")  # how the names of torch.distributed's own threads begin
 _STARTING_SECONDS = 3
 _STARTERS = (*kinds.LAUNCHERS, *kinds.DAEMONS, *(each.task_parent for each in schedulers.ALL if each.task_parent))
-_NO_RANKS = (*kinds.LAUNCHERS, *kinds.DAEMONS, *kinds.HELPER_NAMES, "mpilaunch")
+NO_RANKS = (*kinds.LAUNCHERS, *kinds.DAEMONS, *kinds.HELPER_NAMES, "mpilaunch")
 
 
 class Member(NamedTuple):
@@ -39,7 +39,7 @@ class Member(NamedTuple):
 
     @property
     def may_be_rank(self) -> bool:
-        return bool(self.launch) and not self.process.is_fork and not self.process.name.startswith(_NO_RANKS)
+        return bool(self.launch) and not self.process.is_fork and not self.process.name.startswith(NO_RANKS)
 
 
 def launch_of(rank: Rank) -> str:

@@ -6,7 +6,6 @@ import base64
 import json
 import os
 import re
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -110,6 +109,16 @@ def read(pids: Sequence[int]) -> Stacks:
     return Stacks(found, list(dict.fromkeys(remarks)), lacks_ptrace)
 
 
+def python_frames(pids: Sequence[int]) -> dict[int, tuple[Frame, ...]]:
+    """Return the main threads' frames of those that run Python. None of them is stopped."""
+    unwound = _unwind({pid: _Caught(Activity.UNKNOWN) for pid in pids if _has_interpreter(pid)})
+    return {pid: tuple(_shortened([Frame(*frame) for frame in found["python"]])) for pid, found in unwound.items()}
+
+
+def _shortened(frames: list[Frame]) -> list[Frame]:
+    return frames if len(frames) <= _FRAMES else [*frames[: _FRAMES // 2], Frame("..."), *frames[-_FRAMES // 2 :]]
+
+
 def _programs_threads(files_of: Mapping[str, Sequence[str]]) -> list[str]:
     """The Python threads that run the program's own code, or a threading.Timer that is going to."""
     return [
@@ -165,14 +174,17 @@ def _unwind(caught: Mapping[int, _Caught]) -> dict[int, dict[str, Any]]:
     for pid, each in caught.items():
         sample = each.sample or threads.Sample(0, {}, {})
         stack = {address: base64.b64encode(page).decode() for address, page in sample.stack.items()}
-        is_python = _runs_python(pid) or b"/libpython" in processes.maps(pid)
-        samples.append({**sample._asdict(), "pid": pid, "stack": stack, "is_python": is_python})
+        samples.append({**sample._asdict(), "pid": pid, "stack": stack, "is_python": _has_interpreter(pid)})
     # Without the user's variables, it cannot be told to fetch debug information over the network.
-    argv = [sys.executable, "-B", os.path.join(files.INJECTED, "unwind.py")]
+    argv = files.own_python("from mpilaunch.injected import unwind; unwind.main()")
     timeout = _HELPER_SECONDS + _HELPER_SECONDS_EACH * len(samples)
-    output = commands.output_of(argv, files.own_python(), timeout, json.dumps(samples).encode()) if samples else ""
+    output = commands.output_of(argv, {}, timeout, json.dumps(samples).encode()) if samples else ""
     lines = [json.loads(line) for line in (output or "").splitlines() if line.startswith('{"pid"')]
     return {each["pid"]: each for each in lines}
+
+
+def _has_interpreter(pid: int) -> bool:
+    return _runs_python(pid) or b"/libpython" in processes.maps(pid)
 
 
 def _runs_python(pid: int) -> bool:
@@ -192,8 +204,7 @@ def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
         frames = _from_main(native)
     programs_own = [frame for frame in frames if frame.line and not INSTALLED_FILES.search(frame.file)]
     where = programs_own[-1].place if programs_own else ""
-    if len(frames) > _FRAMES:
-        frames = [*frames[: _FRAMES // 2], Frame("..."), *frames[-_FRAMES // 2 :]]
+    frames = _shortened(frames)
     if caught.activity is Activity.STOPPED:
         return Stack(Activity.STOPPED, "", where, tuple(frames))
     if call == "MPI" and not python and not unwound["remarks"] and _runs_python(pid):

@@ -28,7 +28,6 @@ _DESCRIPTORS_EACH = 4  # three for each rank, and some to spare
 _TICK = 0.02  # the kernel rounds a process's start down
 _YOUNG_SECONDS = 2  # a process this young is likely to exec, and so get another name and other variables
 _RECHECK_SHARE = 0.25  # an older process may still exec, so it is read again after this share of its age
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 _OOM_CAUSE = "the kernel killed it for want of memory"
 
 
@@ -224,10 +223,9 @@ class Tracker:
         """A rank may have left its program with an error, and live on in MPI_Finalize."""
         if each.notes is None or each.has_raised or each.view.size == 1:
             return
-        note = notes.read(each.notes)
-        if note and note.time:
+        if note := notes.read(each.notes):
             each.has_raised = True
-            self._record(self._failure(each, note.status, note)._replace(is_alive=True))
+            self._record(self._failure(each, notes.STATUS, note)._replace(is_alive=True))
 
     def _look_again(self, each: _Followed) -> None:
         """Until it is known whether the rank has joined the others."""
@@ -252,25 +250,27 @@ class Tracker:
         each = self._followed[pid]
         status = _wait_status(each) if status is None else status
         code = None if status is None else os.waitstatus_to_exitcode(status)
-        note = _last_note(each, code) or notes.Note()
+        note = _last_note(each, code)
         is_parallel_rank = each.view.size != 1 and any(view.pid == pid for view in self.ranks)
-        if not note.time and code is not None and -code not in _CRASHES:
-            note = notes.Note()  # it was a fork that crashed
-        has_failed = bool(note.where) if code is None else code != 0
+        if note and code is None:
+            code = notes.STATUS
+        has_failed = code not in (0, None)
         has_recovered = each.has_raised and code == 0  # recording status 0 withdraws its failure
         if has_recovered or (is_parallel_rank and has_failed):
             self._record(self._failure(each, code, note))
         elif is_parallel_rank and code == 0 and each.view.bond is Bond.JOINED:
-            failures.add_departure(self.cache, self._failure(each, code, notes.Note()))
+            failures.add_departure(self.cache, self._failure(each, code, None))
         self._forget(pid)
         self.members.pop(pid, None)
 
-    def _failure(self, each: _Followed, status: int | None, note: notes.Note) -> Failure:
-        view, cause = each.view, note.cause
+    def _failure(self, each: _Followed, status: int | None, note: notes.Note | None) -> Failure:
+        view = each.view
+        cause, where = (note.cause, note.where) if note else ("", "")
         if status == -signal.SIGKILL and not cause and (kills := cgroups.oom_kills()) > self._oom_kills:
             cause, self._oom_kills = _OOM_CAUSE, kills
-        when = note.time or (each.died if each.died > time.time() - _DYING_SECONDS else time.time())
-        failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, note.where, view.bond)
+        died = each.died if each.died > time.time() - _DYING_SECONDS else time.time()
+        when = note.time if note else died
+        failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, where, view.bond)
         is_bare_kill = status == -signal.SIGKILL and not cause
         may_be_launchers = is_bare_kill and launchers.get(view.launcher).kills_at_once
         return failure._replace(may_be_launchers=may_be_launchers, library=view.library)
@@ -288,8 +288,9 @@ def _last_note(each: _Followed, code: int | None) -> notes.Note | None:
     if each.notes is not None:
         return notes.read(each.notes)
     # It may have failed before a second look. An older note is that of another process with this pid.
-    note = notes.passed_up(each.view.pid) if code != 0 else None
-    return note if note and note.time and note.time > time.time() - each.member.process.age - _TICK else None
+    began = time.time() - each.member.process.age - _TICK
+    passed_up = notes.passed_up() if code != 0 else []
+    return next((note for note in passed_up if note.pid == each.view.pid and note.time > began), None)
 
 
 def _wait_status(each: _Followed) -> int | None:

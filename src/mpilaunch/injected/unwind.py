@@ -143,7 +143,3 @@ def main() -> None:
         except Exception:  # the interpreter has gone, is changing its frames, or is not ours to read
             pass
         print(json.dumps(found), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from mpilaunch import text
 from mpilaunch.errors import describe
-from mpilaunch.inspection import command, hints, node, programs, rank
+from mpilaunch.inspection import command, hints, interpreter, node, programs, rank
 from mpilaunch.integrations import frameworks, launchers, mpi, prefixes, schedulers
 from mpilaunch.model.command import Command, Program
 from mpilaunch.model.enums import Position, Reach
@@ -43,6 +43,7 @@ def facts(request: Request, *, contested: bool = False) -> Facts:
     found = _with_launch(found, profile, environ, cache)
     if found.host.supervised and found.position not in _NO_PROGRAM:
         try:
+            found = found._replace(starts_python=interpreter.starts_python(found.command, environ))
             if profile["frameworks.env"] and found.position is not Position.SINGLETON:
                 from mpilaunch.inspection import rendezvous  # other profiles do not pay for this import
 

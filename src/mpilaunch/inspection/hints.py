@@ -27,7 +27,6 @@ _WORDS: dict[Hint, tuple[str, ...]] = {
     Hint.STARTS_LAUNCHER: tuple(
         name for name in launchers.COMMANDS if len(name) > 4 or name in launchers.PROCESS_NAMES
     ),
-    Hint.PYTHON: ("python", ".py", "torchrun"),
     Hint.SPAWNS: ("Spawn", "_spawn", "UNIVERSE_SIZE", "mpi4py.futures", "MPIPoolExecutor"),
     Hint.GPU_PER_RANK: ("nccl", "set_device", "lightning"),
     Hint.NEEDS_SHARED_MEMORY: ("DataLoader", "nccl", "lightning", "deepspeed"),

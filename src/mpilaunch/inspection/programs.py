@@ -87,16 +87,14 @@ class _Reader(NamedTuple):
         if start.startswith(b"\x7fELF"):
             # This is a hint only; the loader is asked when it matters.
             return InspectedProgram(program, binary=path, use=MpiUse.POSSIBLE if b"libmpi" in start else MpiUse.UNUSED)
-        line = files.shebang(path)
-        while line and (os.path.basename(line[0]) == "env" or line[0] == "-S"):
-            line.pop(0)
+        line = interpreter_line(path)
         if line and is_python(line[0]):
             return self._python(line[0], (*line[1:], path))
         what = "a script" if start else "no program that can be read"
         return InspectedProgram(program, evidence=f"{argv[0]} is {what}")
 
     def _python(self, interpreter: str, words: Sequence[str]) -> InspectedProgram:
-        flags, mode, operand = _python_arguments(words)
+        flags, mode, operand = python_arguments(words)
         if self.follows_packages and not mode and files.is_file(f"{operand}/__main__.py"):
             operand = f"{operand}/__main__.py"
         paths = [path for path in self.environ.get("PYTHONPATH", "").split(":") if path]
@@ -139,7 +137,15 @@ def has_own_environment(script: str) -> bool:
     return b"# /// script" in files.head(script, 4096)
 
 
-def _python_arguments(words: Sequence[str]) -> tuple[list[str], str, str]:
+def interpreter_line(script: str) -> list[str]:
+    """Return the words of its #! line, without a leading `env`."""
+    line = files.shebang(script)
+    while line and (os.path.basename(line[0]) == "env" or line[0] == "-S"):
+        line.pop(0)
+    return line
+
+
+def python_arguments(words: Sequence[str]) -> tuple[list[str], str, str]:
     """The flags that bear on imports; "c", "m" or nothing; and the code, the module or the script."""
     rest, flags = list(words), []
     while rest and rest[0].startswith("-") and rest[0] != "-":

@@ -46,7 +46,8 @@ def _with_keys(rank: Rank, environ: Mapping[str, str], family: Iterable[Process]
     on_all_nodes = launcher.job_key(environ, parent)
     # Launches on different nodes may have the same variables, as each default torchrun of a task farm does.
     if any(on_all_nodes) and rank.info.size and rank.info.size == rank.info.local_size:
-        on_all_nodes.append(os.uname().nodename)
+        # So may two that follow each other on one node.
+        on_all_nodes += [os.uname().nodename, f"{parent.pid}@{parent.start}" if parent else ""]
     on_this_node = [environ.get(name, "") for name in launcher.node_variables]
     on_this_node.append(f"{parent.pid}@{parent.start}" if parent else "")
     return rank._replace(job_key=_key(rank, on_all_nodes), node_key=_key(rank, on_all_nodes + on_this_node))

@@ -14,7 +14,7 @@ from mpilaunch.model.program import InspectedProgram
 from mpilaunch.model.start import Installed, Kind, Survey, Wanted
 from mpilaunch.state.cache import Cache
 from mpilaunch.state.machine import LocalMachine
-from mpilaunch.system import files
+from mpilaunch.system import files, linux, processes
 
 _MPIRUNS = tuple(dict.fromkeys(name for each in launchers.ALL if each.is_mpirun for name in each.commands))
 
@@ -49,12 +49,23 @@ def survey(wanted: Wanted, argv: Sequence[str], environ: dict[str, str], profile
         resources.gather(given),
         allocation=allocation,
         has_chosen_tasks=bool(allocation) and scheduler.has_chosen_tasks(environ),
+        is_batch_script=bool(allocation) and _is_batch_script(scheduler.task_parent, environ),
         site_launcher=installed(profile["launcher.command"] or ""),
         scheduler_launcher=installed(scheduler.launcher) if allocation else None,
         framework_launcher=_framework_launcher(program, python, beside, machine) if may_be_framework else None,
         for_other_nodes=mpi.get(library.vendor).variables_for_other_nodes(library, machine) if library else {},
         mpiruns=_mpiruns(program, beside, machine),
     )
+
+
+def _is_batch_script(task_parent: str, environ: Mapping[str, str]) -> bool:
+    """Whether we run in an allocation's own shell. In a container, a new step would not see what we see."""
+    below = os.getpid()
+    for ancestor in () if launchers.read_rank(environ).launcher else processes.ancestors():
+        if ancestor.name == task_parent:
+            return linux.read_link(f"/proc/{below}/ns/mnt") == linux.read_link("/proc/self/ns/mnt")
+        below = ancestor.pid
+    return False
 
 
 def _check(parsed: Command, environ: Mapping[str, str]) -> None:

@@ -9,6 +9,7 @@ from mpilaunch.integrations.syntax import ARGPARSE, GETOPT, UNABBREVIATED, Style
 CONTAINERS = ("apptainer", "singularity", "docker", "podman", "podman-hpc", "enroot", "shifter", "bwrap", "ch-run")
 CONTAINER_CLIENTS = ("docker", "podman")  # the work goes on in processes that are not their descendants
 REMOTE_SHELLS = ("ssh",)
+REMOTE_CLIENTS = ("rsh", "pdsh", "clush", "kubectl", "ray")  # they wait for a command on another machine
 MODULE_OPTIONS = ("-m", "--module")  # of a prefix that runs Python scripts itself
 
 

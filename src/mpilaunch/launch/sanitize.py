@@ -8,7 +8,7 @@ import sys
 import warnings
 
 from mpilaunch.errors import REFUSED, Error
-from mpilaunch.injected import sitecustomize
+from mpilaunch.injected.hook import sitecustomize as hook
 from mpilaunch.integrations import mpi
 from mpilaunch.launch import fallback, sequence
 from mpilaunch.launch.fallback import Trouble
@@ -16,6 +16,7 @@ from mpilaunch.launch.judge import Judged
 from mpilaunch.model.finding import errors
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
+from mpilaunch.plan import python
 from mpilaunch.state import marker, record
 from mpilaunch.supervise import execute
 from mpilaunch.supervise.prepared import Prepared
@@ -40,7 +41,9 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
     can_wait = signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL
     script = [path for path in sys.argv[:1] if can_wait and os.path.isfile(path)]
     chosen = fallback.profile(os.fspath(profile or ""), environ)
-    request = Request([sys.executable, *script], environ, chosen, exec=True)
+    # This Python has started already, so only its children would find a hook in PYTHONPATH.
+    without_hook = chosen.changed(dict.fromkeys(python.KEYS, False), "sanitize()")
+    request = Request([sys.executable, *script], environ, without_hook, exec=True)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         with warnings.catch_warnings():
@@ -58,6 +61,8 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     _apply(judged.plan)
+    if chosen["python.abort_on_exception"]:
+        hook.abort_on_exception()
     return dict(_applied)
 
 
@@ -91,5 +96,3 @@ def _apply(plan: Plan) -> None:
     # tempfile remembers its first choice. One that the program made itself stays.
     if tempfile and "TMPDIR" in _applied and tempfile.tempdir in (before, "/tmp", "/var/tmp", os.getcwd()):
         tempfile.tempdir = None  # type: ignore[attr-defined]
-    if marker.ABORT in _applied:
-        sitecustomize.abort_on_exception()

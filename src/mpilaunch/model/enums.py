@@ -48,6 +48,14 @@ class Reach(Word):
     OTHER_NODES = "other-nodes"
 
 
+class Recovery(Word):
+    """What a launcher has been told to do when a rank dies."""
+
+    NONE = "none"
+    GOES_ON = "goes-on"  # the job is built to do without that rank
+    RESTARTS = "restarts"
+
+
 class WireProtocol(Word):
     """How MPI_Init can reach a launcher."""
 
@@ -62,7 +70,6 @@ class Hint(Word):
     SUBMITS_JOBS = "submits-jobs"
     CONTAINER = "container"
     STARTS_LAUNCHER = "starts-launcher"
-    PYTHON = "python"
     SPAWNS = "spawns"
     GPU_PER_RANK = "gpu-per-rank"
     GPU_BY_LOCAL_RANK = "gpu-by-local-rank"

@@ -35,6 +35,7 @@ class Facts(NamedTuple):
     parameters: dict[str, Parameter] = {}  # noqa: RUF012 (those that are set already; never changed)
     named_parameters: frozenset[str] = frozenset()  # those that a script mentions, and so may set later
     programs: tuple[InspectedProgram, ...] = ()
+    starts_python: bool = False  # each program is an interpreter that reads PYTHONPATH, with no script before it
     plugins: Plugins = Plugins()
     node: Optional[Node] = None  # only for a job that may be parallel
     gpu: str = ""  # the one that this rank has claimed

@@ -59,6 +59,7 @@ class Survey(NamedTuple):
     elsewhere: dict[str, Resources] = {}  # noqa: RUF012 (of the hosts that were asked and answered; never changed)
     allocation: tuple[Slots, ...] = ()
     has_chosen_tasks: bool = False
+    is_batch_script: bool = False  # the allocation's own shell: in no step of it, and in no container
     site_launcher: Optional[Installed] = None
     scheduler_launcher: Optional[Installed] = None
     framework_launcher: Optional[Installed] = None
@@ -105,6 +106,7 @@ class Order(NamedTuple):
     kind: Kind = Kind.MPI
     may_bind: bool = True  # the profile's own options say nothing of binding
     unbound: bool = False
+    ends_on_failure: bool = False  # the first rank to fail is to end the others
 
 
 class Start(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Optional
 
-from mpilaunch.model.enums import Word
+from mpilaunch.model.enums import Recovery, Word
 
 
 class Bond(Word):
@@ -32,6 +32,10 @@ class Frame(NamedTuple):
     def place(self) -> str:
         name = self.file.rpartition("/")[2]
         return f"{name}:{self.line}" if self.line else name
+
+    @property
+    def label(self) -> str:
+        return f"{self.function} ({self.place})" if self.place else self.function
 
 
 class RankView(NamedTuple):
@@ -64,7 +68,7 @@ class Failure(NamedTuple):
     pid: int
     time: float
     status: Optional[int] = None  # its exit code, or minus its signal
-    cause: str = ""  # an exception, or what it gave to sys.exit
+    cause: str = ""  # such as an exception
     where: str = ""
     bond: Bond = Bond.UNKNOWN
     is_alive: bool = False
@@ -72,11 +76,6 @@ class Failure(NamedTuple):
     has_ended_job: bool = False  # a watcher has ended the other ranks for it
     may_be_launchers: bool = False  # a KILL, under a launcher that ends the other ranks that way
     library: str = ""  # the MPI that it had loaded
-
-    @property
-    def has_called_exit(self) -> bool:
-        """injected/sitecustomize.py notes such a cause as the call itself."""
-        return self.cause.startswith("sys.exit(")
 
 
 class Question(NamedTuple):
@@ -103,3 +102,5 @@ class Answer(NamedTuple):
     unmarked_bytes: int = 0  # read and written by ranks without a job's id, which also count in the two above
     has_nameless: bool = False  # a launcher's process has lost its variables, so it may be a rank that is missing
     lacks_ptrace: bool = False  # so no stack could be read
+    recovery: Recovery = Recovery.NONE  # the most that any of the job's launchers here would do about a dead rank
+    unseen_work: tuple[str, ...] = ()  # a sentence for each process that may be waiting for work that no counter shows

@@ -8,7 +8,7 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
-from mpilaunch.plan import places, profile_variables
+from mpilaunch.plan import places, profile_variables, python
 from mpilaunch.state import marker
 
 
@@ -18,6 +18,7 @@ def begin(facts: Facts, profile: Profile) -> Draft:
     _match_first_task(plan, facts)
     for name in facts.undone:
         plan.set(name, facts.inherited[name][1], "it held only for the job that set it", marker.JOB)
+    python.withdraw(plan, facts)
     _remove_stale_rank(plan, facts)
     _remove_lost_connection(plan, facts)
     profile_variables.forget_earlier_defaults(plan, facts, profile)

@@ -12,13 +12,13 @@ import os
 from mpilaunch.integrations import launchers, remote_start
 from mpilaunch.integrations.launchers.base import Forwarding
 from mpilaunch.integrations.syntax import occupied
-from mpilaunch.model.enums import Position, Severity
+from mpilaunch.model.enums import Position, Recovery, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
 from mpilaunch.model.machine import SHM
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import DEFAULT_ORIGIN, Profile
-from mpilaunch.plan import frameworks, places
+from mpilaunch.plan import frameworks, places, python
 from mpilaunch.state import payload
 from mpilaunch.text import is_secret
 
@@ -120,10 +120,15 @@ def _payload(role: Position, plan: Draft, facts: Facts, profile: Profile) -> str
     settings = {key: value for key, value in chosen.items() if travels(key, value)}
     settings["verify.mode"] = "never"
     settings |= {f"env.default.{name}": value for name, value in frameworks.users_meeting(plan, facts, profile).items()}
+    recovery = launchers.of(facts).recovery(facts.command.argv[: facts.command.programs[0].at], {})
+    if facts.command.is_remote and recovery is not Recovery.NONE and profile["watch.rank_failure"] == "end":
+        settings["watch.rank_failure"] = "warn"  # the ranks' wrappers judge the job, and cannot see these options
     if role is Position.DAEMON:
         # A daemon may detach, which must not look like the job's end.
         settings["tmpdir.mode"] = "auto"
         settings["cleanup.processes"] = "none" if profile["cleanup.processes"] == "none" else "mpi"
+        if not python.may_have_hook(facts):  # a daemon cannot tell what its ranks will run
+            settings |= dict.fromkeys(python.KEYS, False)
         if facts.may_start_container:
             settings |= {"shm.dir": None, "shm.min_free": 0}
     # Under a scheduler's launcher this node may have no rank, and so cannot tell when the job falls silent.

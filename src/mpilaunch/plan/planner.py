@@ -31,12 +31,12 @@ def make(facts: Facts, profile: Profile) -> Plan:
     for library in mpi.ALL:
         library.repair(plan, facts)
         library.apply_profile(plan, facts, profile)
-    python.inject(plan, facts, profile)
     if facts.node:
         remedies.apply(plan, facts, facts.node, profile)
     frameworks.export(plan, facts, profile)
     tmpdir.choose(plan, facts, profile)
     nodes.reach(plan, facts, profile)
+    python.inject(plan, facts, profile)
     directories.session(plan, facts, profile)
     directories.segments(plan, facts, profile)
     hwloc.exclude(plan, facts, profile)

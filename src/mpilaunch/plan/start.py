@@ -15,6 +15,8 @@ from mpilaunch.model.start import Installed, Kind, Layout, Order, Start, Survey
 from mpilaunch.plan import layout as layouts
 from mpilaunch.text import shortened
 
+_ON_FAILURE = "watch.rank_failure"
+
 
 def make(survey: Survey, profile: Profile) -> Start:
     kind, evidence = _kind(survey)
@@ -24,17 +26,23 @@ def make(survey: Survey, profile: Profile) -> Start:
     # Options that were written for the site's launcher would mean nothing to another.
     site_options = profile["launcher.options"] if survey.site_launcher in (None, installed) else []
     _check_words(survey, launcher.separates_programs, launcher.title)
-    # A training program has threads and loader workers, which one core would starve.
-    needs_all_cores = kind is Kind.TORCH or survey.program.framework or (layout.is_here and survey.here.is_narrowed)
+    settings = _implied(survey, kind, profile)
+    is_framework = kind is Kind.TORCH or bool(survey.program.framework)
+    is_ending = (
+        settings.get(_ON_FAILURE, profile[_ON_FAILURE]) == "end" and profile.table("rules").get("rank-failed") != "off"
+    )
     order = Order(
         layout,
         survey.environ,
         in_allocation=bool(survey.allocation),
         library=survey.program.library,
         plugin=_plugin(installed, survey) if kind is Kind.MPI else "",
-        kind=Kind.TORCH if survey.program.framework else kind,
+        kind=Kind.TORCH if is_framework else kind,
         may_bind=not any("bind" in word for word in site_options),
-        unbound=bool(needs_all_cores),
+        # A training program has threads and loader workers, which one core would starve.
+        unbound=is_framework or (layout.is_here and survey.here.is_narrowed),
+        # That is how torchrun behaves. The survivors may spin in CUDA, where the watch could prove nothing.
+        ends_on_failure=is_framework and is_ending,
     )
     program = launcher.program_words(_program(survey, installed))
     unset = [word for name in launcher.unset_for(order) for word in ("-u", name)]
@@ -42,7 +50,8 @@ def make(survey: Survey, profile: Profile) -> Start:
     argv = (*before, *installed.words, *launcher.options_for(order), *site_options, *program)
     needed = launcher.variables_for(order) | (survey.for_other_nodes if len(layout.counts) != 1 else {})
     variables = {name: value for name, value in needed.items() if name not in survey.environ}
-    settings = _implied(survey, kind, profile) | {f"env.default.{name}": value for name, value in variables.items()}
+    settings |= {f"env.default.{name}": value for name, value in variables.items()}
+    settings |= {f"env.set.{name}": value for name, value in launcher.overwritten(order).items()}
     return Start(argv, installed.name, kind, evidence, layout, variables, settings, tuple(findings))
 
 
@@ -129,13 +138,17 @@ def _for_framework(survey: Survey) -> Iterator[Installed | None]:
     site = survey.site_launcher
     if site and not launchers.get(site.name).starts_mpi:
         yield site
+    # Only a step's tasks get the signal that warns of a batch job's time limit, and torchrun would die of it.
+    scheduler = survey.scheduler_launcher
+    if survey.is_batch_script and scheduler and launchers.get(scheduler.name).wraps_ranks and not site:
+        yield scheduler
     yield survey.framework_launcher
     understood = frameworks.get(survey.program.framework.name if survey.program.framework else "").understood_launchers
     mpiruns = sorted(
         survey.mpiruns,
         key=lambda each: (each.name not in understood, not launchers.get(each.name).forwards_environment),
     )
-    for each in (site, survey.scheduler_launcher, *mpiruns):
+    for each in (site, scheduler, *mpiruns):
         if each and launchers.get(each.name).wraps_ranks:
             yield each
 
@@ -162,7 +175,7 @@ def _program(survey: Survey, installed: Installed) -> list[str]:
 
 def _implied(survey: Survey, kind: Kind, profile: Profile) -> dict[str, object]:
     """What the profile itself says stays."""
-    implied: dict[str, object] = {"watch.rank_failure": "end"}
+    implied: dict[str, object] = {_ON_FAILURE: "end"}
     program = survey.program
     # A compiled MPI program has no use for the variables, and is spared a wrapper for each rank. One that is to get
     # its GPU as device 0 must not pass for a framework's.

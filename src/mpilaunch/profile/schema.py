@@ -75,9 +75,7 @@ KEYS = {
     "mpi.skip_absent": Key(BOOLEAN, True, "Keep MPI from probing for fabrics that a local job provably lacks."),
     "nodes.wrap": Key(BOOLEAN, True, "Start mpilaunch on the job's other nodes too."),
     "python.abort_on_exception": Key(BOOLEAN, False, "An uncaught exception in an mpi4py rank aborts the job."),
-    "python.stacks": Key(
-        BOOLEAN, True, "Have Python note a rank's exception or crash, and show stacks when a time limit ends the job."
-    ),
+    "python.stacks": Key(BOOLEAN, True, "Put a hook into a Python rank, which tells of its fatal exception."),
     "threads.share": Key(BOOLEAN, False, "Set OMP_NUM_THREADS where ranks would oversubscribe; unbind threaded ranks."),
     "gpus.one_per_rank": Key(
         BOOLEAN, False, "Give each rank the nearest free GPU, as the device that it will ask for."

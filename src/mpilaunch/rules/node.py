@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from resource import RLIM_INFINITY
 
 from mpilaunch import units
+from mpilaunch.injected.hook import sitecustomize as hook
 from mpilaunch.integrations import launchers, mpi, schedulers
 from mpilaunch.model.enums import Hint, MpiUse, Severity
 from mpilaunch.model.facts import Facts
@@ -13,7 +14,6 @@ from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Plan
 from mpilaunch.rules import values
-from mpilaunch.state import marker
 
 _LAUNCHER_FILES = 24
 _FILES_PER_RANK = 4  # a launcher's pipes and socket
@@ -99,6 +99,6 @@ def _unguarded_ranks(facts: Facts, environ: Mapping[str, str]) -> Iterator[Findi
     is_unguarded = any(
         each.python and each.use is MpiUse.CERTAIN and "mpi4py" not in each.program.argv for each in facts.programs
     )
-    if is_unguarded and (facts.size or 0) > 1 and marker.ABORT not in environ:
+    if is_unguarded and (facts.size or 0) > 1 and hook.ABORT not in environ.get(hook.VARIABLE, ""):
         message = "an uncaught exception in one rank would hang the others"
         yield finding("rank-exception-deadlock", Severity.INFO, message)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mpilaunch import units
 from mpilaunch.integrations import launchers, mpi
-from mpilaunch.model.enums import Severity
+from mpilaunch.model.enums import Recovery, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.watch import Activity, Answer, Bond, Failure, RankView
@@ -18,8 +18,10 @@ from mpilaunch.rules import stack_tree
 from mpilaunch.text import plural
 
 _IDLE_SHARE = 0.02  # of one core
+_MOST_DOUBTS = 4  # in a message
 _TICK = 0.02  # the kernel counts CPU time no finer than this
 _LAST_CALL = "Finalize"
+_LEFT_EARLY = "it left early"
 # A rank that waits for a client, or for a server, may do so for as long as it likes.
 _OPEN_ENDED_CALLS = ("Comm_accept", "Comm_connect", "Comm_join", "Lookup_name")
 _SLOW_CALLS = ("Init", "init_process_group", "Comm_spawn", "MPI")
@@ -42,6 +44,8 @@ class Look(NamedTuple):
     answers: Sequence[Answer]
     is_of_allocation: bool = False  # every node of the job's allocation was asked
     is_partial: bool = False  # the job may have nodes that we do not know of
+    wall_time: float = 0
+    launcher_count: int = 1  # of the launchers that the job is running
 
     @property
     def launches(self) -> dict[str, list[RankView]]:
@@ -62,6 +66,10 @@ class Look(NamedTuple):
     @property
     def lacks_nodes(self) -> bool:
         return self.is_partial or bool(self.unknown_hosts)
+
+    @property
+    def unseen_work(self) -> list[str]:
+        return [sentence for answer in self.answers for sentence in answer.unseen_work]
 
     @property
     def may_hide_ranks(self) -> bool:
@@ -131,10 +139,31 @@ def is_open_ended(look: Look, launch: str) -> bool:
 
 def may_go_on(look: Look, launch: str) -> bool:
     """Whether what looks like a deadlock could yet pass by itself. That is worth a warning, and no more."""
+    ranks = look.launches[launch]
     # At a large scale, starting takes minutes, and its traffic is the daemons'. "MPI" is a call without a name.
-    return is_open_ended(look, launch) or any(
-        each.may_wake or each.call.startswith(_SLOW_CALLS) for each in look.launches[launch]
-    )
+    is_slow = any(rank.call.startswith(_SLOW_CALLS) for rank in ranks)
+    return is_slow or is_open_ended(look, launch) or any(rank.may_wake for rank in ranks)
+
+
+def is_doomed(look: Look, failure: Failure) -> bool:
+    """For a launch whose ranks all wait: whether it provably cannot get past that failure."""
+    ranks = look.launches.get(failure.launch, [])
+    others = [rank for rank in ranks if rank.rank != failure.rank]
+    if is_open_ended(look, failure.launch) or any(rank.may_wake or rank.call == "MPI" for rank in others):
+        return False
+    # They may be waiting for processes that they have spawned, or that have spawned them.
+    has_spawned = len(look.launches) > look.launcher_count and not all(all_wait(look, each) for each in look.launches)
+    if has_spawned or look.unknown_hosts or any(answer.has_partners for answer in look.answers):
+        return False
+    is_dead = len(others) == len(ranks)
+    return not (is_dead and any(answer.recovery is not Recovery.NONE for answer in look.answers))
+
+
+def awaits_restart(look: Look) -> bool:
+    """Whether a launch has lost a rank, and its launcher is going to start all of them again."""
+    lacks_ranks = any(len(ranks) < (ranks[0].size or 0) for ranks in look.launches.values())
+    has_failed = any(failure.launch in look.launches and failure.status != 0 for failure in look.failures)
+    return lacks_ranks and has_failed and any(answer.recovery is Recovery.RESTARTS for answer in look.answers)
 
 
 def is_whole(look: Look, launch: str) -> bool:
@@ -263,18 +292,40 @@ def stalled(look: Look, seconds: float) -> Finding:
     return _placed(finding("stalled", Severity.ERROR, message, *picture(look)), ranks)
 
 
+def unseen_stall(seconds: float, unseen_work: Sequence[str]) -> Finding:
+    message = f"the job has shown no work for {units.format_duration(seconds)}, but is not ended: some may not show"
+    return finding("watch-incomplete", Severity.WARNING, message, *unseen_work[:_MOST_DOUBTS])
+
+
+def awaited_failure(look: Look, launch: str) -> Failure | None:
+    """For a launch whose ranks all wait: the rank that has failed or left early. Without one, it is a deadlock."""
+    failed = _current_failures(look, launch)
+    # Since the other ranks live, a TERM was not the launcher's.
+    ended = (failure for failure in failed if failure.status != 0 and not failure.cause)
+    if first := first_failure(failed) or min(ended, key=lambda failure: failure.time, default=None):
+        return first
+    for rank in sorted(look.launches[launch], key=lambda rank: rank.rank):
+        if rank.call == _LAST_CALL:
+            who = (launch, rank.rank, rank.host, rank.pid)
+            return Failure(*who, look.wall_time, cause=_LEFT_EARLY, where=rank.where, bond=rank.bond, is_alive=True)
+    return None
+
+
+def _current_failures(look: Look, launch: str) -> list[Failure]:
+    """Those of an earlier attempt are left out."""
+    ranks = look.launches[launch]
+    alive = {(rank.host, rank.pid) for rank in ranks}
+    gone = set(range(ranks[0].size or 0)) - {rank.rank for rank in ranks}
+    own = (failure for failure in look.failures if failure.launch == launch)
+    return [failure for failure in own if (failure.host, failure.pid) in alive or failure.rank in gone]
+
+
 def halted(look: Look, launch: str, seconds: float) -> tuple[Finding, Failure | None]:
     """For a launch whose ranks all wait: a deadlock, unless it is a failed rank that they wait for."""
-    ranks = look.launches[launch]
-    alive = {(each.host, each.pid) for each in ranks}
-    gone = set(range(ranks[0].size or 0)) - {each.rank for each in ranks}
-    own = (each for each in look.failures if each.launch == launch)
-    failed = [each for each in own if (each.host, each.pid) in alive or each.rank in gone]
-    # Since the other ranks live, a TERM was not the launcher's.
-    ended = (each for each in failed if each.status != 0 and not each.cause)
-    if first := first_failure(failed) or min(ended, key=lambda each: each.time, default=None):
-        return rank_failed(first, failed, ranks, *picture(look, launch)), first
-    return deadlock(look, launch, seconds), None
+    first = awaited_failure(look, launch)
+    if not first:
+        return deadlock(look, launch, seconds), None
+    return rank_failed(first, _current_failures(look, launch), look.launches[launch], *picture(look, launch)), first
 
 
 def deadlock(look: Look, launch: str, seconds: float) -> Finding:
@@ -317,11 +368,6 @@ def has_own_cause(failure: Failure) -> bool:
     return has_crashed or bool(failure.where or failure.cause)
 
 
-def is_certain(failure: Failure) -> bool:
-    """While a rank lives, its sys.exit may have been caught and replaced with another SystemExit."""
-    return not (failure.is_alive and failure.has_called_exit)
-
-
 def is_worth_telling(failure: Failure) -> bool:
     """One task of a farm may fail without harm to the others."""
     return failure.bond in (Bond.ABLE, Bond.JOINED) and not failure.is_announced
@@ -342,11 +388,12 @@ def latest_failures(failures: Iterable[Failure]) -> list[Failure]:
 def rank_failed(
     first: Failure, failures: Iterable[Failure], waiting: Sequence[RankView] = (), *evidence: str
 ) -> Finding:
-    """Such as "rank 1 on n2 died first: SIGSEGV at train.py:17; 3 others followed"."""
+    """Such as "rank 1 on n2 died first: ValueError: no data at train.py:17; 3 others followed"."""
     cause = first.cause or _ending(first.status)
     if first.cause and first.status == -signal.SIGKILL and not first.where:
         cause = f"SIGKILL: {first.cause}"
-    message = f"rank {first.rank} on {first.host} {'failed' if first.is_alive else 'died'} first: {cause}"
+    told = "left early" if first.cause == _LEFT_EARLY else f"{'failed' if first.is_alive else 'died'} first: {cause}"
+    message = f"rank {first.rank} on {first.host} {told}"
     if first.where:
         message += f" at {first.where}"
     followers = {each.rank for each in failures if each.launch == first.launch and each.status != 0} - {first.rank}
@@ -362,7 +409,7 @@ def rank_failed(
 
 def _ending(status: int | None) -> str:
     if status is None:
-        return "a crash"
+        return "an unknown status"
     if status >= 0:
         return f"exit status {status}"
     return signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"

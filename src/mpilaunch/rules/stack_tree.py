@@ -93,8 +93,7 @@ def _branches(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: 
 def _trunk(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: int) -> Iterator[str]:
     first, common = next(iter(paths)), []
     while depth < len(first) and all(path[depth : depth + 1] == first[depth : depth + 1] for path in paths):
-        frame = first[depth]
-        common.append(f"{frame.function} ({frame.place})" if frame.place else frame.function)
+        common.append(first[depth].label)
         depth += 1
     if len(common) > run:
         common = ["...", *common[-(run - 1) :]]

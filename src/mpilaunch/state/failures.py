@@ -64,7 +64,8 @@ def merged(failures: Iterable[Failure]) -> list[Failure]:
         old = found.get((new.host, new.pid), new)
         found[new.host, new.pid] = new._replace(
             time=min(old.time, new.time),
-            status=new.status if old.status is None or new.status == 0 else old.status,
+            # A rank that has left early has no status of its own, and the one that it is then ended with is ours.
+            status=new.status if (old.status is None and not old.cause) or new.status == 0 else old.status,
             cause=old.cause or new.cause,
             where=old.where or new.where,
             library=old.library or new.library,

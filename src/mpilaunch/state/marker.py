@@ -14,11 +14,6 @@ from mpilaunch.model.facts import Replaced
 JOB = "MPILAUNCH_JOB"
 REPLACED = "MPILAUNCH_REPLACED"
 DEFAULTS = "MPILAUNCH_DEFAULTS"  # plan/profile_variables.py describes it
-# injected/sitecustomize.py acts on these.
-ABORT = "MPILAUNCH_ABORT"
-STACKS = "MPILAUNCH_STACKS"
-NOTES = "MPILAUNCH_NOTES"
-EXCEPTIONS = "MPILAUNCH_EXCEPTIONS"  # a part of NOTES, for a job without ranks
 # The first release's task prolog replaces TMPDIR=/tmp on its own node, whatever the job's other nodes have. It takes
 # this spelling for the user's choice, so a later hook gives it as the value that TMPDIR had before.
 TMP_AS_IF_CHOSEN = "/tmp/."

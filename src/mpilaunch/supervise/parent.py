@@ -28,7 +28,6 @@ from mpilaunch.rules import launch as rules
 from mpilaunch.supervise import execute, forks, inheritance, teardown, term_delay
 from mpilaunch.supervise.prepared import Prepared
 from mpilaunch.supervise.signal_loop import INTERRUPTS, Supervisor
-from mpilaunch.supervise.stall import Stall
 from mpilaunch.supervise.teardown import JobProcesses
 from mpilaunch.supervise.watch.load import make_watch
 from mpilaunch.system import deadline, linux, mounts, processes
@@ -170,16 +169,21 @@ def _wait(
 ) -> Finding | None:
     """Until the job has ended, or has to be. Return the limit that it has reached, if that is the reason."""
     until = time.monotonic() + (request.timeout or math.inf)
-    stall = Stall(request.stall_timeout) if request.stall_timeout else None
+    stall = None
+    if request.stall_timeout:
+        from mpilaunch.supervise.stall import Stall  # other jobs do not pay for this import
+
+        stall = Stall(request.stall_timeout, request.profile["watch.silence"])
     while job.wait(min(monitor.look(), until - time.monotonic(), stall.pause if stall else math.inf)) is None:
         if watch and watch.orders_end:
             return None
         if time.monotonic() >= until:
             message = f"the time limit of {units.format_duration(request.timeout or 0)} is over; ending the job"
             return finding("time-limit", Severity.ERROR, message)
-        if stall and stall.is_due and not (watch and watch.judges_stalls) and stall.is_over(members.current()):
-            message = f"the job has done nothing for {units.format_duration(stall.seconds)}; ending it"
-            return finding("stalled", Severity.ERROR, message)
+        if stall and stall.is_due and not (watch and watch.judges_stalls) and (found := stall.look(members.current())):
+            if found.severity is Severity.ERROR:
+                return found
+            messages.plainly(weigh([found], request.profile.table("rules")), request.verbosity)
     return None
 
 

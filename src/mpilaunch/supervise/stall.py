@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 
-from mpilaunch.integrations import launchers, prefixes, schedulers
+from mpilaunch import units
+from mpilaunch.diagnose import unseen_work
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.finding import Finding, finding
+from mpilaunch.rules import running
 from mpilaunch.system import linux
 from mpilaunch.system.processes import Process
 
 _IDLE_SHARE = 0.02  # of one core
 _TICKS = os.sysconf("SC_CLK_TCK")
-# While one of these runs, the work may be going on where we cannot see it.
-_STAND_INS = (
-    *(command.split()[0] for launcher in launchers.ALL if launcher.is_remote for command in launcher.commands),
-    *schedulers.SUBMIT_COMMANDS,
-    *prefixes.REMOTE_SHELLS,
-    *prefixes.CONTAINER_CLIENTS,
-)
 
 
 class Stall:
     """Any doubt counts as work: a process that comes, goes or is stopped, or a pause of our own."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, silence: float) -> None:
+        """After that silence, the user is told once of doubt that keeps the job from being ended."""
+        self._doubt_seconds = max(seconds, silence) if silence else math.inf
         self.seconds, self.pause = seconds, min(max(seconds / 8, 0.1), 15)
         self._state: object = None
         self._cpu = 0
@@ -33,14 +33,30 @@ class Stall:
     def is_due(self) -> bool:
         return time.monotonic() >= self._looked + self.pause
 
-    def is_over(self, members: list[Process]) -> bool:
+    def look(self, members: list[Process]) -> Finding | None:
+        """Return an error if the job is to be ended, or a warning."""
+        idle = self._idle_seconds(members)
+        if idle < self.seconds:
+            return None
+        doubts = [
+            sentence
+            for process in members
+            if (sentence := unseen_work.elsewhere(process, sees_ranks=False) or unseen_work.on_gpu(process))
+        ]
+        if not doubts:
+            message = f"the job has done nothing for {units.format_duration(self.seconds)}; ending it"
+            return finding("stalled", Severity.ERROR, message)
+        if idle < self._doubt_seconds:
+            return None
+        self._doubt_seconds = math.inf
+        return running.unseen_stall(idle, doubts)
+
+    def _idle_seconds(self, members: list[Process]) -> float:
         now = time.monotonic()
         state = {(each.pid, each.start): linux.read(f"/proc/{each.pid}/io") for each in members}
         cpu = sum(each.cpu for each in members)
-        unclear = now - self._looked > 2 * self.pause + 1 or any(
-            p.state in "Tt" or p.name in _STAND_INS for p in members
-        )
+        unclear = now - self._looked > 2 * self.pause + 1 or any(process.state in "Tt" for process in members)
         if unclear or state != self._state or cpu - self._cpu > max(2, _IDLE_SHARE * self.seconds * _TICKS):
             self._state, self._cpu, self._since = state, cpu, now
         self._looked = now
-        return now - self._since >= self.seconds
+        return now - self._since

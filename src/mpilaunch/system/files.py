@@ -88,6 +88,7 @@ def own_command() -> str:
     return path if os.access(path, os.X_OK) else ""
 
 
-def own_python() -> dict[str, str]:
-    """The variable with which another run of our interpreter finds the same packages."""
-    return {"PYTHONPATH": os.pathsep.join(path for path in sys.path if os.path.isabs(path))}
+def own_python(code: str) -> list[str]:
+    """The words that run code in our interpreter, with our packages, whatever the variables and the directory hold."""
+    paths = [path for path in sys.path if os.path.isabs(path)]
+    return [sys.executable, "-IB", "-c", f"import sys; sys.path[:] = {paths!a}; {code}"]

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mpilaunch.system import deadline, linux
+from mpilaunch.system import deadline, linux, original_environ
 
 _EXITING, _FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 0x4, 0x40, 0x200000
 _ENVIRON_BYTES = 2**23
@@ -196,7 +196,7 @@ def parse_environ(block: bytes) -> dict[str, str]:
     for name, equals, value in entries:
         if name and equals:
             found.setdefault(name, value)
-    return found
+    return original_environ.restore(found)
 
 
 def maps(pid: int) -> bytes:

@@ -15,6 +15,8 @@ _HIP_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # it reads the
 class Amd(GpuVendor):
     hardware = "AMD GPU"
     signs = (("/dev", "kfd"), ("/sys/module", "amdgpu"))
+    devices = ("/dev/kfd",)
+    driver = "libhsa-runtime"
     visible_variable = "ROCR_VISIBLE_DEVICES"
     # These index what that one has left. The last is only OpenCL's.
     other_variables = (*_HIP_VARIABLES, "GPU_DEVICE_ORDINAL")

@@ -16,6 +16,8 @@ Signs = tuple[tuple[str, str], ...]
 class GpuVendor:
     hardware = ""  # how `doctor` names it
     signs: Signs = ()
+    devices: tuple[str, ...] = ()  # how the paths begin that a process holds open while it uses such a GPU
+    driver = ""  # how the name of the library begins through which it does so
     visible_variable = ""  # limits a process to some of the GPUs
     other_variables: tuple[str, ...] = ()  # so do these
 

@@ -16,6 +16,8 @@ _INTEGRATED = "0000:00:02.0"
 
 class Intel(GpuVendor):
     hardware = "Intel GPU"
+    devices = ("/dev/dri/render",)
+    driver = "libze_intel_gpu"
     visible_variable = "ZE_AFFINITY_MASK"
 
     def is_present(self, machine: Machine) -> bool:

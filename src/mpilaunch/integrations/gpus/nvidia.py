@@ -19,6 +19,8 @@ _ORDER, _BY_BUS = "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
 class Nvidia(GpuVendor):
     hardware = "NVIDIA GPU"
     signs = (("/dev", "nvidia"), ("/dev", "dxg"), ("/sys/module", "nvidia"))
+    devices = ("/dev/nvidia", "/dev/dxg")
+    driver = "libcuda.so"
     visible_variable = "CUDA_VISIBLE_DEVICES"
 
     def visible(self, machine: Machine) -> tuple[Gpu, ...]:

@@ -55,6 +55,7 @@ _NONE = Launcher()
 COMMANDS = tuple(dict.fromkeys(command for each in ALL for command in each.commands))
 PROCESS_NAMES = tuple(name for each in ALL for name in each.process_names)
 REMOTE_PROCESS_NAMES = tuple(name for each in ALL if each.is_remote for name in each.process_names)
+MPIRUN_NAMES = tuple(name for each in ALL if each.is_mpirun for name in each.process_names)
 DAEMON_NAMES = tuple(name for each in ALL for name in each.daemon_names)
 RANK_IDENTITY = pmi.RANK_IDENTITY
 CONNECTION_VARIABLE = pmi.CONNECTION_VARIABLE

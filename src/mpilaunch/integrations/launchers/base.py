@@ -5,6 +5,7 @@ The defaults claim as little as possible, so a new launcher needs only its name,
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from mpilaunch.integrations.machine import Machine, is_this_host
 from mpilaunch.integrations.mpi.base import Starter
 from mpilaunch.integrations.syntax import Syntax
 from mpilaunch.model.command import Command, Option, Program, Variables
-from mpilaunch.model.enums import Hint, Reach
+from mpilaunch.model.enums import Hint, Reach, Recovery
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.leftovers import Segment
@@ -129,6 +130,9 @@ class Launcher:
     ranks_share_stderr = False  # else each writes to a pipe
     leaves_orphans = True  # its ranks may outlive it
     kills_ranks_on_term = False  # it gives them no time to save their work
+    # Patterns for its arguments and its or a rank's NAME=VALUE, with which a rank's death is not the job's end.
+    restart_settings = ""
+    survival_settings = ""
     end_reports: tuple[EndReport, ...] = ()  # how it tells of their ends
 
     # Its processes
@@ -156,6 +160,10 @@ class Launcher:
         if not self.runs_python or command.option("no-python"):
             return None
         return ("-m", *program.argv) if command.option("m", "module") else program.argv
+
+    def starts_ranks_as_children(self, command: Command, environ: Mapping[str, str]) -> bool:
+        """For one that runs Python: whether each rank is a new process that it starts itself, with its variables."""
+        return False
 
     def size(self, command: Command, environ: Mapping[str, str]) -> int | None:
         return command.ranks
@@ -200,6 +208,10 @@ class Launcher:
         return [*placing, ",".join(hosts), "-n", str(len(hosts))]
 
     def variables_for(self, order: Order) -> dict[str, str]:
+        return {}
+
+    def overwritten(self, order: Order) -> dict[str, str]:
+        """The user's variables that it would replace in the ranks, and that must be set there again."""
         return {}
 
     def unset_for(self, order: Order) -> list[str]:
@@ -293,6 +305,15 @@ class Launcher:
 
     def ends_all_at_first_failure(self, command: Command, environ: Mapping[str, str]) -> bool:
         return not self.is_remote
+
+    def recovery(self, argv: Sequence[str], environ: Mapping[str, str]) -> Recovery:
+        """What it has been told to do about a dead rank. A word of the program's may match too, which ends nothing."""
+        words = " ".join([*argv, *map("=".join, environ.items())])
+        if self.restart_settings and re.search(self.restart_settings, words):
+            return Recovery.RESTARTS
+        return (
+            Recovery.GOES_ON if self.survival_settings and re.search(self.survival_settings, words) else Recovery.NONE
+        )
 
     def blocker(self, argv: Sequence[str], machine: Machine) -> Finding | None:
         """For one of its processes that has started nothing so far: what it will wait for in vain, if anything."""

@@ -95,6 +95,11 @@ _BINDING_POLICY = "hwloc_base_binding_policy"
 _BOUND_TO_CORES = 2  # it binds this many ranks, or fewer, to one core each
 _SLOT_OPTIONS = "oversubscribe use-hwthread-cpus map-by mapby"
 _SLOT_SETTINGS = ("rmaps_", "hwthread", "hostfile", "default_slots", "HWLOC_XML", "HWLOC_SYN")
+_RESTARTS = r"max[-_]restarts"
+_SURVIVAL = (
+    r"enable[-_]recovery|continuous|recoverable|with-ft|ft-mpi|mpi_ft_enable|abort_on_non_zero_status"
+    r"|error-nonzero-status|allowed_exit_without_sync"
+)
 _WHO = r"process rank (?P<rank>\d+) with PID \d+ on node (?P<host>\S+)"
 _END_REPORTS = (
     EndReport("process rank", "pid", rf"{_WHO} exited on signal (?P<signal>\d+)"),
@@ -125,6 +130,7 @@ class OpenMpiRanks(Launcher):
     node_variables = ("PMIX_SERVER_TMPDIR",)
     ranks_lead_sessions = False
     kills_ranks_on_term = True
+    restart_settings, survival_settings = _RESTARTS, _SURVIVAL
     rank_details = ("OMPI_MCA_orte_base_applied_binding",)
     identity_signs = ("OMPI_UNIVERSE_SIZE",)
     identity_prefixes = ("OMPI_COMM_WORLD_", "OMPI_WORLD_", "OMPI_MCA_ess_base_", "OMPI_MCA_orte_ess_")

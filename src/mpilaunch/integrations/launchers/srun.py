@@ -60,6 +60,7 @@ _GPU_OPTIONS = "G gpus gpus-per-task gpus-per-socket tres-per-task"
 _COUNTING_VARIABLE = re.compile(r"SLURM_(?:NPROCS|NTASKS|GPUS_PER_TASK|HOSTFILE|HET_SIZE)")
 # Each variable, and what its value holds if it gives every task GPUs of its own.
 _PER_TASK_GPUS = {"SLURM_GPUS_PER_TASK": "", "SLURM_TRES_PER_TASK": "gpu", "SLURM_TRES_BIND": "gpu:per_task"}
+_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")  # Slurm sets these for each step
 _UNTRIED_OPTIONS = "o output e error i input pty l label J job-name"
 _LAST_REAL_STEP = 0xFFFFFFF0  # a batch script and salloc's shell have higher numbers
 _END_REPORTS = (
@@ -97,6 +98,9 @@ class Srun(Launcher):
     node_variables = ("SLURMD_NODENAME",)
     first_task_tmpdir = "/tmp"
     leaves_orphans = False  # Slurm ends a step's tasks
+    survival_settings = (
+        r" -K0| --kill-on-bad-exit=0| -k | --no-kill(?!=off)|SLURM_KILL_BAD_EXIT=0|SLURM_NO_KILL=(?!off)"
+    )
     end_reports = _END_REPORTS
 
     def starts_container(self, command: Command) -> bool:
@@ -128,6 +132,8 @@ class Srun(Launcher):
         words.append(f"--ntasks={layout.ranks}")
         if layout.block:  # else it would spread them evenly
             words.append(f"--distribution=plane={layout.block}")
+        if order.ends_on_failure and "SLURM_KILL_BAD_EXIT" not in environ:
+            words.append("--kill-on-bad-exit=1")
         # The program was found, and its launcher chosen, in this environment.
         if _withholding(None, environ):
             words.append(self.forwarding([]))
@@ -145,7 +151,8 @@ class Srun(Launcher):
             words.append(f"--cpus-per-task={min(asked, layout.cpus_per_rank) or 1}")
         if layout.exceeds_cpus:
             words.append("--overcommit")
-        if self.read_rank(environ):  # the step around this one holds the CPUs
+        # A step around this one holds the CPUs. And on one node, a script may start several trainings side by side.
+        if self.read_rank(environ) or (order.kind is Kind.TORCH and layout.is_here):
             words.append("--overlap")
         return words
 
@@ -153,6 +160,13 @@ class Srun(Launcher):
         """Slurm offers munge, and a PMIx that lacks it complains at length. It authenticates as it would anyway."""
         is_noisy = order.plugin == Starter.PMIX and order.library and order.library.lacks_munge
         return {"PMIX_MCA_psec": "^munge"} if is_noisy else {}
+
+    def overwritten(self, order: Order) -> dict[str, str]:
+        """A batch script may have chosen some of its node's GPUs, and each step would get all of them again."""
+        granted = whole_number(order.environ.get("SLURM_GPUS_ON_NODE"))
+        lists = {name: order.environ[name] for name in _GPU_LISTS if name in order.environ}
+        chosen = {name: value for name, value in lists.items() if len(list(filter(None, value.split(",")))) != granted}
+        return chosen if granted and order.layout.is_here else {}
 
     def unset_for(self, order: Order) -> list[str]:
         """--gpus-per-task hides the other tasks' GPUs, and a training program asks for that of its local rank.

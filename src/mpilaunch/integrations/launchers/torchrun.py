@@ -86,6 +86,7 @@ class Torchrun(Launcher):
     job_variables = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
     rank_parents = process_names = ("torchrun", "pt_elastic")  # the next run may have the same variables
     ranks_share_stderr = True
+    restart_settings = r"TORCHELASTIC_MAX_RESTARTS=0*[1-9]"
     end_reports = _END_REPORTS
 
     def can_start(self, layout: Layout) -> bool:
@@ -109,6 +110,10 @@ class Torchrun(Launcher):
         if _is_on("no-python", command, environ):
             return None
         return ("-m", *program.argv) if command.option("m") or _is_on("module", command, environ) else program.argv
+
+    def starts_ranks_as_children(self, command: Command, environ: Mapping[str, str]) -> bool:
+        # With --run-path a rank may be a fork, and PYTHON_EXEC may name a script.
+        return not _is_on("run-path", command, environ) and "PYTHON_EXEC" not in environ
 
     def size(self, command: Command, environ: Mapping[str, str]) -> int | None:
         each = whole_number(_setting("nproc-per-node", command, environ))

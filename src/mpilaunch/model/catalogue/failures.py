@@ -369,7 +369,7 @@ RULES = {
     "rank-exception-deadlock": Rule(
         "One traceback, and then the job hangs.",
         "That mpi4py rank waits in MPI_Finalize while the others wait for it.",
-        "add --set python.abort_on_exception=true",
+        "add --set watch.rank_failure=end, which ends the job once the others wait",
     ),
     "sighup-despite-nohup": Rule(
         "A torchrun job ends at logout, although it was started with nohup.",
@@ -412,6 +412,12 @@ RULES = {
         "The job hangs, though its ranks may keep their cores busy.",
         "Every rank waits for another, as when they call different collectives.",
         "change the program so that the ranks' calls match; the smallest group of ranks is shown first",
+    ),
+    "watch-incomplete": Rule(
+        "The job seems to stand still, and --stall-timeout does not end it.",
+        "A part of it may be at work where mpilaunch cannot see, such as on a GPU or behind ssh.",
+        "look at that part yourself, as with nvidia-smi; --timeout ends a job whatever it does",
+        role=Role.SYMPTOM,
     ),
     "time-limit": Rule(
         "The job was ended by --timeout.",

@@ -39,27 +39,31 @@ class FailureCheck:
         self._request, self._facts, self._tracker, self._view = request, facts, tracker, view
         self._leadership, self._verdicts = leadership, verdicts
         self._mode = mode_of(request.profile, "rank-failed")
-        self._next_look = 0.0
+        self._next_looks: dict[int, float] = {}  # by the failed rank's pid
 
     def step(self) -> None:
         """A rank has failed and the job goes on: the rank hangs in MPI_Finalize, or srun has let it die."""
         here = os.uname().nodename  # a pid of another node means nothing here
-        joined = [each for each in self._tracker.failures if each.bond is Bond.JOINED and each.host == here]
-        first = running.first_failure(each for each in joined if each.is_alive or self._leadership.leads)
-        if self._mode == "off" or not first or time.time() < max(first.time + _SETTLE_SECONDS, self._next_look):
+        running_launches = {rank.launch for rank in self._tracker.ranks}
+        known = [failure for failure in self._tracker.failures if failure.launch in running_launches]
+        joined = [failure for failure in known if failure.bond is Bond.JOINED and failure.host == here]
+        first = running.first_failure(failure for failure in joined if failure.is_alive or self._leadership.leads)
+        if self._mode == "off" or not first or time.time() < first.time + _SETTLE_SECONDS:
             return
-        self._next_look = time.time() + (time.time() - first.time)  # the pause doubles each time
+        if time.time() < self._next_looks.get(first.pid, 0):
+            return
+        self._next_looks[first.pid] = time.time() + (time.time() - first.time)  # the pause doubles each time
         is_announced = any(each.is_announced for each in self._view.failures_here(first.launch))
         is_replaced = any(each.rank == first.rank and each.pid != first.pid for each in self._tracker.ranks)
-        if is_replaced or (is_announced and self._mode != "end") or not self._tracker.ranks:
+        if is_replaced or (is_announced and self._mode != "end"):
             return
         if first.is_alive and stacks.read([first.pid]).by_pid[first.pid].activity is not Activity.WAITING:
             return
         look = self._view.look([first.launch])
         is_announced |= any(each.is_announced for each in look.failures if each.launch == first.launch)
         is_waited_for = self._stays_waiting(look, first.launch)
-        if is_waited_for or (first.is_alive and running.is_certain(first)):
-            must_end = self._mode == "end" and is_waited_for
+        if is_waited_for or first.is_alive:
+            must_end = self._mode == "end" and is_waited_for and running.is_doomed(look, first)
             is_announced |= not self._tracker.claim(first._replace(has_ended_job=must_end))
             waiting = look.launches.get(first.launch, [])
             found = running.rank_failed(first, look.failures, waiting, *running.picture(look, first.launch))
@@ -70,7 +74,10 @@ class FailureCheck:
         """For a job that has failed: the status to exit with, and the first failure."""
         leadership, was_ended_by_us = self._leadership, self._verdicts.end_with is not None
         must_report = leadership.has_handed_over and bool(self._request.report and self._facts.allocation.id)
-        known = running.latest_failures(self._view.failures(everywhere=leadership.leads or must_report))
+        recorded = self._view.failures(everywhere=leadership.leads or must_report)
+        # The ranks of a launch that we have ended have died of that.
+        ended = self._verdicts.ended_launches
+        known = running.latest_failures(each for each in recorded if each.is_announced or each.launch not in ended)
         first = running.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
             return status, None
@@ -146,7 +153,7 @@ class FailureCheck:
             look = self._view.look([first.launch])
             if not look.launches.get(first.launch):
                 return
-            if self._stays_waiting(look, first.launch):
+            if self._stays_waiting(look, first.launch) and running.is_doomed(look, first):
                 self._view.end([first.launch], running.exit_status(first), self._request.profile["cleanup.grace"])
                 return
             time.sleep(_SETTLE_SECONDS)

@@ -3,6 +3,9 @@
 There are three levels. A glance at counters on this node shows that most jobs move. After silence, a look
 at where its ranks run shows that most of the rest compute. Only then are stacks read and other nodes asked,
 twice, since a verdict needs the same picture at two times.
+
+Ranks that wait for one which has failed, or has left early, are told of sooner than a deadlock. So the first looks
+come early too. Each one that finds work doubles the silence that the next takes.
 """
 
 from __future__ import annotations
@@ -29,6 +32,9 @@ _LONGEST_BACK_OFF = 10  # times the limit
 _FREE_QUESTIONS, _RATIONED_SECONDS = 200, 600  # each question is a job step in the scheduler's accounting
 _STARTING_SECONDS, _STARTING_PAUSE = 30, 1.0  # how long, and how often, a launch is asked whether it has formed
 _STARTED = (Bond.JOINED, Bond.ALONE)  # ranks that are alone to MPI may have met through PyTorch
+_FAILURE_SECONDS = 10  # for so long, ranks must have waited for one that has failed
+_USUAL_PACE = 60  # in place of a limit, where only failures are looked for
+_YOUNG_SHARE = 0.05  # of its age, a young launch may go between two glances
 _LOST_SECONDS = 5  # after a longer pause we were stopped or starved, and the job may have been too
 
 
@@ -48,15 +54,22 @@ class Silence:
         self._silence_limit = math.inf
         if self._on_deadlock != "off" and profile["watch.silence"]:
             self._silence_limit = max(profile["watch.silence"], _SHORTEST_SILENCE)
+        self._failure_limit = math.inf if self._on_failure == "off" else min(self._silence_limit, _FAILURE_SECONDS)
         self._limit = min(self._silence_limit, self._stall_limit)
+        self._is_off = self._limit == self._failure_limit == math.inf
+        if self._limit == math.inf:
+            self._limit = _USUAL_PACE
         self._pause = min(max(self._limit / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        # How long a silence must be for a look. It grows from the first of these to the second.
+        self._quiet_for_look = self._failure_limit / 2
+        self._usual_quiet = self._limit / (4 if self._has_stall_timeout else 2)
         # A warning may come one glance early, but silence must not end a job early.
         self._glance = Glance(stops_early=not self._has_stall_timeout and self._on_deadlock != "end")
         self._next_glance = time.monotonic() + min(self._pause, 1)
         self._remote_pause = 1.0
         self._launchers, self._launched = frozenset[int](), time.monotonic()
         self._remote_counters: dict[tuple[str, int], str] = {}
-        self._has_warned = self._has_resumed = self._has_warned_of_ptrace = False
+        self._has_warned = self._has_resumed = self._has_warned_of_ptrace = self._has_warned_of_doubt = False
         self.remote_ranks: list[RankView] = []  # as last seen, where this node has none
         self._start_again()
 
@@ -78,16 +91,16 @@ class Silence:
 
     def step(self) -> Verdict | None:
         self._notice_launches()
-        if self._limit == math.inf or time.monotonic() < self._next_glance:
+        if self._is_off or time.monotonic() < self._next_glance:
             return None
         local = self._view.local_ranks
         has_moved = self._glance.sees_movement(local, self._view.members) if local else self._has_moved_elsewhere()
-        self._next_glance = time.monotonic() + (self._pause if local else self._remote_pause)
+        self._next_glance = time.monotonic() + (self._local_pause() if local else self._remote_pause)
         if has_moved:
             self._start_again()
             return None
         quiet = time.monotonic() - self._moved
-        if quiet < self._limit / (4 if self._has_stall_timeout else 2) or time.monotonic() < self._next_look:
+        if quiet < min(self._quiet_for_look, self._usual_quiet) or time.monotonic() < self._next_look:
             return None
         ranks = local or self.remote_ranks
         if not self._has_stall_timeout and not any(each.bond in _STARTED for each in ranks):
@@ -97,12 +110,18 @@ class Silence:
             return None
         return self._judge(self._view.look([each.launch for each in ranks]), quiet)
 
+    def _local_pause(self) -> float:
+        """Most failures come soon after the start, and a week's job must not pay for that."""
+        age = time.monotonic() - self._launched
+        return min(self._pause, max(self._failure_limit / 4, _YOUNG_SHARE * age, _SHORTEST_PAUSE))
+
     def _notice_launches(self) -> None:
         """A script may start its launcher at any time. One that starts thousands is not asked about each."""
         running_now = self._view.running_launchers
         if running_now - self._launchers and self._view.questions < _FREE_QUESTIONS / 2:
             self._launched, self._remote_pause = time.monotonic(), _STARTING_PAUSE / 2
             self._next_glance = min(self._next_glance, self._launched + _STARTING_PAUSE)
+            self._quiet_for_look = self._failure_limit / 2
         self._launchers = running_now
 
     def _has_moved_elsewhere(self) -> bool:
@@ -130,25 +149,36 @@ class Silence:
         is_idle = self._has_stall_timeout and running.stays_idle(first, look)
         if not (waiting or is_idle):
             self._first_look = None
-            self._next_look = time.monotonic() + self._longer_pause()
+            if quiet < self._usual_quiet:
+                self._quiet_for_look = 2 * quiet
+            else:
+                self._next_look = time.monotonic() + self._longer_pause()
             return self._warn_without_ptrace(look) if quiet >= self._silence_limit else None
         self._first_look = first
         stood = look.time - first.time
         # Equal looks must span half of a deadlock's time. For the other half, silent glances are enough.
         deadlocked = min(quiet, 2 * stood) if waiting else 0
         is_open_ended = any(running.is_open_ended(look, launch) for launch in look.launches)
-        if not is_open_ended and waiting == list(look.launches) and deadlocked >= self._stall_limit:
-            return self._deadlock(look, waiting[0], deadlocked, TIME_LIMIT)
-        if not is_open_ended and is_idle and stood >= self._stall_limit:
+        is_all_waiting = waiting == list(look.launches) and deadlocked >= self._stall_limit
+        is_stalled = is_all_waiting or (is_idle and stood >= self._stall_limit)
+        if is_stalled and not (is_open_ended or look.unseen_work or running.awaits_restart(look)):
+            if is_all_waiting:
+                return self._halted(look, waiting[0], deadlocked)._replace(status=TIME_LIMIT, launches=waiting)
             return Verdict(running.stalled(look, self._stall_limit), TIME_LIMIT, list(look.launches))
-        if deadlocked >= self._silence_limit and not self._has_warned:
+        with_failure = [
+            launch for launch in waiting if self._on_failure != "off" and running.awaited_failure(look, launch)
+        ]
+        warning_limit = self._failure_limit if with_failure else self._silence_limit
+        if deadlocked >= warning_limit and not self._has_warned:
             self._has_warned = True
-            ends = self._on_deadlock == "end" and not running.may_go_on(look, waiting[0])
-            return self._deadlock(look, waiting[0], deadlocked, TIME_LIMIT if ends else None)
+            return self._halted(look, (with_failure or waiting)[0], deadlocked)
+        if is_stalled and look.unseen_work and stood >= self._silence_limit and not self._has_warned_of_doubt:
+            self._has_warned_of_doubt = True
+            return Verdict(running.unseen_stall(stood, look.unseen_work), None, [])
         # Look again when the next verdict could be due.
         waits = [self._stall_limit - stood] if is_idle else []
         if waiting:
-            limits = [self._stall_limit] if self._has_warned else [self._stall_limit, self._silence_limit]
+            limits = [self._stall_limit] if self._has_warned else [self._stall_limit, warning_limit]
             waits += [max(limit - quiet, limit / 2 - stood) for limit in limits]
         is_settled = is_open_ended and (self._has_warned or self._silence_limit == math.inf)
         # An overdue verdict is held up by another launch, perhaps for days. Looking at once would flood the scheduler.
@@ -170,10 +200,14 @@ class Silence:
         found = launch_rules.own_trouble("tell whether this silent job works or is deadlocked", "")
         return Verdict(found._replace(evidence=tuple(running.picture(look))), None, [])
 
-    def _deadlock(self, look: Look, launch: str, seconds: float, status: int | None) -> Verdict:
+    def _halted(self, look: Look, launch: str, seconds: float) -> Verdict:
+        """For a launch whose ranks all wait. It has a status if the profile has such a launch ended."""
         if self._on_failure == "off":
-            return Verdict(running.deadlock(look, launch, seconds), status, [launch])
-        found, failure = running.halted(look, launch, seconds)
-        if failure and self._on_failure == "end":
-            status = running.exit_status(failure)
-        return Verdict(found, status, [launch], failure)
+            found, failure = running.deadlock(look, launch, seconds), None
+        else:
+            found, failure = running.halted(look, launch, seconds)
+        if failure and self._on_failure == "end" and running.is_doomed(look, failure):
+            return Verdict(found, running.exit_status(failure), [launch], failure)
+        is_doubtful = running.may_go_on(look, launch) or look.unseen_work or running.awaits_restart(look)
+        ends = self._on_deadlock == "end" and not is_doubtful
+        return Verdict(found, TIME_LIMIT if ends else None, [launch], failure)

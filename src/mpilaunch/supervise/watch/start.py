@@ -26,10 +26,12 @@ class StartCheck:
             self._unseen.note(remote_launchers)
 
     def step(self, ranks: Sequence[RankView]) -> None:
-        for each in self._news(self._fault(ranks)):
-            is_error = each.severity is Severity.ERROR
-            launches = [rank.launch for rank in ranks]
-            self._verdicts.act(each, REFUSED if is_error else None, launches, before_job=not is_error)
+        for launch in dict.fromkeys(rank.launch for rank in ranks):
+            found = self._weighed(self._fault([rank for rank in ranks if rank.launch == launch]))
+            if found and launch not in self._verdicts.ended_launches:
+                is_error = found.severity is Severity.ERROR
+                news = None if self._has_been_said(found) else found
+                self._verdicts.act(news, REFUSED if is_error else None, [launch], before_job=not is_error)
 
     def conclude(self, seen: Sequence[RankView]) -> None:
         """A short job may end between two looks. --expect takes what was seen of it, and never passes on nothing."""
@@ -37,19 +39,22 @@ class StartCheck:
         if expect and not found:
             found = running.unseen(seen, self._facts, expect)
             found = self._unseen.judge(found) if found and not seen else found
-        for each in self._news(found):
-            self._verdicts.say(each, before_job=each.severity is not Severity.ERROR)
-            if each.severity is Severity.ERROR:
+        found = self._weighed(found)
+        if found and not self._has_been_said(found):
+            self._verdicts.say(found, before_job=found.severity is not Severity.ERROR)
+            if found.severity is Severity.ERROR:
                 self._verdicts.end_with = REFUSED
 
     def _fault(self, ranks: Sequence[RankView]) -> Finding | None:
         expect = self._request.expect
         return running.singletons(ranks) or (running.wrong_size(ranks, expect) if expect else None)
 
-    def _news(self, found: Finding | None) -> list[Finding]:
-        """The finding with the severity that the user wants, unless it has been said."""
-        if not found or any(each.rule == found.rule for each in self._verdicts.findings):
-            return []
-        if self._request.expect:
+    def _weighed(self, found: Finding | None) -> Finding | None:
+        """Return the finding with the severity that the user wants, unless its rule is off."""
+        if found and self._request.expect:
             found = found._replace(severity=Severity.ERROR)
-        return weigh([found], self._request.profile.table("rules"), strict=self._request.strict)
+        weighed = weigh(filter(None, [found]), self._request.profile.table("rules"), strict=self._request.strict)
+        return weighed[0] if weighed else None
+
+    def _has_been_said(self, found: Finding) -> bool:
+        return any(said.rule == found.rule for said in self._verdicts.findings)

@@ -104,12 +104,12 @@ class Watch:
         """Once the job has ended and the watch has stopped: the status to exit with, and the first failure."""
         with self._lock:
             self._tracker.step(reaped)
-        if self._leadership.leads and not self.orders_end:
+        if self._leadership.leads and not (self.orders_end or self._verdicts.ended_launches):
             self._start.conclude([*self._tracker.seen.values(), *self._seen_elsewhere.values()])
         ordered = self._verdicts.end_with
         if self._facts.is_rank:
             return (ordered, None) if ordered else self._failure.conclude_rank(status, was_interrupted=was_interrupted)
-        status = ordered or status
+        status = self._verdicts.final_status(status)
         if not status or self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
             return status, None
         return self._failure.conclude(status)

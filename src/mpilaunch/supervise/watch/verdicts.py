@@ -1,10 +1,16 @@
-"""Acting on what the watch has found: saying it, and ending the job."""
+"""Acting on what the watch has found: saying it, and ending a launch.
+
+Only the launch that cannot go on is ended. A script around it sees its launcher fail, and decides what comes next.
+"""
 
 from __future__ import annotations
 
+import signal
+import time
 from collections.abc import Sequence
 
 from mpilaunch.cluster.view import ClusterView
+from mpilaunch.errors import REFUSED, TIME_LIMIT
 from mpilaunch.model.enums import Position, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, weigh
@@ -16,6 +22,9 @@ from mpilaunch.rules import launch as launch_rules
 from mpilaunch.supervise.watch.leadership import Leadership
 
 _KEYS_THAT_END = {"deadlock": "watch.deadlock", "rank-failed": "watch.rank_failure"}
+# A launcher whose ranks we have ended exits with one of these, and a script may pass it on.
+_AFTER_ENDING = {base + number for base in (0, 128) for number in (signal.SIGTERM, signal.SIGKILL)}
+_PASSING_ON_SECONDS = 30
 
 
 def _is_skipped(profile: Profile, rule: str) -> bool:
@@ -33,11 +42,14 @@ class Verdicts:
         self.findings: list[Finding] = []
         self.end_with: int | None = None  # an order to the parent: end the job, and exit with this status
         self.is_too_late = False  # the job has ended by itself
+        self.ended_launches: set[str] = set()  # inside a command that has gone on
+        self._demanded_status: int | None = None
+        self._last_ended = (0, 0.0)  # that launch's status, and when
 
     def act(
         self, found: Finding | None, status: int | None, launches: Sequence[str], *, before_job: bool = False
     ) -> None:
-        """With a status, end the job. The reason for that is said even if its rule is skipped."""
+        """With a status, end those launches. The reason for that is said even if its rule is skipped."""
         if self.is_too_late:
             return
         if found:
@@ -51,9 +63,26 @@ class Verdicts:
         if self._facts.position in (Position.RANK, Position.DAEMON):
             self._view.end(launches, status, grace)
             return
+        if not self._view.is_only_launch():
+            self._end_inside(launches, status, grace)
+            return
         self.end_with = status
         if self._leadership.is_one_of_several:
             self._view.end_elsewhere(launches, status, grace)
+
+    def _end_inside(self, launches: Sequence[str], status: int, grace: float) -> None:
+        self.ended_launches.update(launches)
+        self._last_ended = (status, time.monotonic())
+        # --expect, --strict and --stall-timeout promise their status, whatever the script makes of the failure.
+        if status == REFUSED or (status == TIME_LIMIT and self._request.stall_timeout):
+            self._demanded_status = status
+        self._view.end(launches, status, grace)
+
+    def final_status(self, status: int) -> int:
+        """Return the status to exit with, for a command that has ended with that one."""
+        ordered, when = self._last_ended
+        is_passed_on = ordered and status in _AFTER_ENDING and time.monotonic() < when + _PASSING_ON_SECONDS
+        return self.end_with or self._demanded_status or (ordered if is_passed_on else status)
 
     def _with_way_to_end(self, found: Finding) -> Finding:
         key = _KEYS_THAT_END.get(found.rule)

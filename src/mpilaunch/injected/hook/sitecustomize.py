@@ -1,0 +1,232 @@
+"""The hook in a rank's own Python, which tells mpilaunch of the exception that has ended the program.
+
+It gets there through PYTHONPATH, and first of all takes itself out again, so the program and its children see the
+variables and the sys.path that they would see bare. Then it only adds: an exit handler, and descriptors above 200.
+It replaces nothing, since every stand-in for a part of Python is found out by some library. plan/python.py says who
+gets it. It must load in any Python, and import as little as it can.
+"""
+
+import os
+import sys
+
+# MPILAUNCH_HOOK lists what is wanted of it, with commas in between.
+VARIABLE = "MPILAUNCH_HOOK"
+EXCEPTION = "exception"  # pass a fatal exception up to the nearest mpilaunch
+RANK = "rank"  # keep what the watch needs of a rank
+ABORT = "abort"
+OUR_TRACER, ANY_TRACER = "our-tracer", "any-tracer"
+LAUNCHER = "launcher"  # this Python is the launcher, and its children are the ranks
+WAS_EMPTY = "was-empty"  # PYTHONPATH was set, to nothing
+
+DIRECTORY = os.path.dirname(os.path.abspath(__file__))
+_FIRST_DESCRIPTOR = 200  # clear of the job's own numbers
+_LONGEST_TEXT, _MOST_CAUSES, _MOST_FRAMES = 2000, 4, 40
+_PASSED_UP_BYTES = 2**18
+_PR_SET_PTRACER = 0x59616D61
+
+
+def path_without_hook(listed, wanted, directory):  # type: (str, list[str], str) -> str | None
+    """Return PYTHONPATH as it was before that directory was added. None means that it was not set."""
+    entries = [entry for entry in listed.split(":") if entry != directory]
+    return ":".join(entries) if entries or WAS_EMPTY in wanted else None
+
+
+def _leave_environment():  # type: () -> list[str]
+    """Return what is wanted of this process."""
+    wanted = os.environ.pop(VARIABLE, "").split(",")
+    if LAUNCHER in wanted:
+        os.environ[VARIABLE] = ",".join(word for word in wanted if word != LAUNCHER)
+        return []
+    original = path_without_hook(os.environ.pop("PYTHONPATH", DIRECTORY), wanted, DIRECTORY)
+    if original is not None:
+        os.environ["PYTHONPATH"] = original
+    return wanted
+
+
+def _memory_file(name):  # type: (str) -> int
+    if hasattr(os, "memfd_create"):
+        return _moved_up(os.memfd_create(name))
+    import ctypes  # conda's Pythons lack that function
+
+    return _moved_up(ctypes.CDLL(None).memfd_create(name.encode(), 1))
+
+
+def _moved_up(low):  # type: (int) -> int
+    import fcntl
+
+    try:
+        return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR)
+    finally:
+        os.close(low)
+
+
+def _fatal_exception():  # type: () -> Any
+    """Return the exception that has ended the program, if one has. pytest also sets sys.last_value, for its tests."""
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or hasattr(sys, "ps1") or sys.flags.inspect:
+        return None
+    outermost = traceback.tb_frame
+    is_program = outermost.f_back is None and outermost.f_code.co_name in ("<module>", "_run_module_as_main")
+    return sys.last_value if is_program else None
+
+
+def _describe(error):  # type: (BaseException) -> str
+    text = str(error).strip()
+    if len(text) > _LONGEST_TEXT:  # half of a secret would not be recognised, so only whole words stay
+        text = text[:_LONGEST_TEXT].rpartition(" ")[0]
+    return type(error).__name__ + (": " + text if text else "")
+
+
+def _note(error):  # type: (BaseException | None) -> bytes
+    """Return the line that diagnose/notes.py reads."""
+    from time import time
+
+    chain = []  # type: list[str]
+    while error is not None and len(chain) < _MOST_CAUSES:
+        chain.append(_describe(error))
+        error = error.__cause__
+    frames, traceback = [], sys.last_traceback  # type: (list[tuple[str, int]], Any)
+    while traceback:
+        frames.insert(0, (traceback.tb_frame.f_code.co_filename, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    # The program may have set a secret itself, as from a .env file, and mpilaunch must be able to hide it.
+    quoted = {name: value for name, value in os.environ.items() if value and any(value in text for text in chain)}
+    return ("\nnote " + ascii((os.getpid(), time(), chain, frames[:_MOST_FRAMES], quoted)) + "\n").encode()
+
+
+def _on_fatal_exception(act):  # type: (Callable[[BaseException], None]) -> None
+    """Exit handlers run before mpi4py calls MPI_Finalize, in which a failed rank may wait for ever."""
+    import atexit
+
+    pid = os.getpid()
+
+    def at_exit():  # type: () -> None
+        try:
+            error = _fatal_exception()
+            if error is not None and os.getpid() == pid:
+                act(error)
+        except Exception:
+            pass
+
+    atexit.register(at_exit)
+
+
+def _keep_notes():  # type: () -> None
+    """mpilaunch holds this file open, and so can read it after the rank has died."""
+    notes = _memory_file("mpilaunch-notes")
+    identity = os.fstat(notes)
+
+    def write(error):  # type: (BaseException) -> None
+        # The program may have closed the file, and reused its number.
+        if os.path.samestat(os.fstat(notes), identity) and not isinstance(error, KeyboardInterrupt):
+            os.write(notes, _note(error))
+
+    _on_fatal_exception(write)
+    if "PMI_RANK" in os.environ:
+        # This pipe closes at our death, before the launcher's connection does: the highest descriptor goes first.
+        unused, lifeline = os.pipe()
+        os.close(unused)
+        lifeline = _moved_up(lifeline)
+        os.write(notes, ("lifeline " + str(lifeline) + " " + str(os.fstat(lifeline).st_ino) + "\n").encode())
+
+
+def _keep_variables():  # type: () -> None
+    """They tell mpilaunch which rank this is, and setproctitle overwrites those that /proc shows."""
+    with open("/proc/self/environ", "rb") as variables:
+        block, copy = variables.read(), _memory_file("mpilaunch-variables")
+    if os.write(copy, block) < len(block):  # under `ulimit -f`; a part would mislead
+        os.close(copy)
+
+
+def _ancestors():  # type: () -> Iterator[tuple[int, bytes]]
+    """Yield their pids and names, the nearest first."""
+    pid = os.getppid()
+    while pid > 0:
+        try:
+            with open("/proc/" + str(pid) + "/stat", "rb") as stat:
+                head, _, tail = stat.read().rpartition(b") ")
+        except OSError:  # other users' processes may be hidden
+            return
+        yield pid, head.partition(b"(")[2]
+        pid = int(tail.split()[1])
+
+
+def _exceptions_file():  # type: () -> str
+    for pid, _ in _ancestors():
+        directory = "/proc/" + str(pid) + "/fd/"
+        for name in os.listdir(directory) if os.access(directory, os.R_OK) else ():
+            try:
+                if os.readlink(directory + name).startswith("/memfd:mpilaunch-exceptions"):
+                    return directory + name
+            except OSError:  # it has been closed meanwhile
+                pass
+    return ""
+
+
+def _pass_up(error):  # type: (BaseException) -> None
+    """Add the note to a file in the memory of the nearest mpilaunch above, which may not have seen this process."""
+    if isinstance(error, KeyboardInterrupt) or os.path.samestat(os.fstat(2), os.stat(os.devnull)):
+        return
+    with open(_exceptions_file(), "ab", buffering=0) as file:
+        if file.tell() > _PASSED_UP_BYTES:  # only the latest are read
+            file.truncate(0)
+        file.write(_note(error))
+
+
+def _admit_tracer(anyone):  # type: (bool) -> None
+    """Under Yama's mode 1 only an ancestor may read a process, and mpilaunch reads stacks through a helper of its own.
+
+    So name mpilaunch, which admits its descendants too. An MPI library that admits everyone does so later, and wins.
+    """
+    with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as scope:
+        if scope.read().strip() != b"1":
+            return
+    tracers = [-1] if anyone else [pid for pid, name in _ancestors() if name == b"mpilaunch"]
+    if tracers:
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(tracers[-1]), 0, 0, 0)
+
+
+def abort_on_exception():  # type: () -> None
+    """Have mpi4py call MPI_Abort at exit, in place of MPI_Finalize. `sys.exit` is no exception in this sense."""
+
+    def abort(error):  # type: (BaseException) -> None
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(error)
+
+    _on_fatal_exception(abort)
+
+
+def _install(wanted):  # type: (list[str]) -> None
+    steps = [
+        (EXCEPTION, lambda: _on_fatal_exception(_pass_up)),
+        (RANK, _keep_notes),
+        (RANK, _keep_variables),
+        (ABORT, abort_on_exception),
+        (OUR_TRACER, lambda: _admit_tracer(False)),
+        (ANY_TRACER, lambda: _admit_tracer(True)),
+    ]  # type: list[tuple[str, Callable[[], None]]]
+    for word, step in steps:
+        try:
+            if word in wanted and sys.version_info[0] > 2:
+                step()
+        except Exception:  # this Python or this kernel lacks something
+            pass
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator  # noqa: F401
+    from typing import Any  # noqa: F401
+
+if __name__ == "sitecustomize":
+    _install(_leave_environment())
+    sys.path[:] = [entry for entry in sys.path if entry != DIRECTORY]
+    sys.path_importer_cache.pop(DIRECTORY, None)
+    # Run the sitecustomize that this one has hidden. If there is none, site.py gets the error that it would get bare.
+    _this = sys.modules.pop(__name__)  # Python 2 empties a module that nobody holds
+    __import__(__name__)
