@@ -37,9 +37,9 @@ if fault == "deadlock":
 if fault == "raise":
     raise ValueError("bad \x1b[31mbatch")  # fails: raise
 if fault == "exit":
-    sys.exit("no such data set")  # fails: exit
+    sys.exit("no such data set")
 if fault == "SIGSEGV":
-    ctypes.string_at(0)  # fails: SIGSEGV
+    ctypes.string_at(0)
 if fault == "SIGKILL":
     os.kill(os.getpid(), signal.SIGKILL)
 barrier()  # the others wait

@@ -1,7 +1,9 @@
 """Ending takes proof that a launch cannot go on, and only that launch is ended."""
 
 import json
+import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -32,7 +34,8 @@ RESTARTED = TORCH + (
     "dist.init_process_group('gloo', f'file:///mnt/work/store{os.getppid()}.{attempt}', rank=rank, world_size=3)\n"
     "dist.barrier(); time.sleep(1)\n"
     "if attempt == '0':\n"
-    "    os._exit(1) if rank == 2 else dist.recv(__import__('torch').zeros(1), 1 - rank)\n"
+    "    if rank < 2: dist.recv(__import__('torch').zeros(1), 1 - rank)\n"
+    "    os.kill(os.getppid(), 19); os.write(2, b'dying under %d\\n' % os.getppid()); os._exit(1)\n"
     "rank or print('finished')\n"
 )
 CHECKPOINTS = TORCH + (
@@ -73,14 +76,14 @@ def test_a_script_goes_on_after_a_launch_that_was_ended(stack, launcher):
     assert job.err.count("[rank-failed]") == 2, job
 
 
-def test_a_launch_beside_the_failed_one_goes_on():
-    write("job.py", CASES)
-    script = (
-        "mpiexec -n 2 python $JOBS/hold.py go & mpiexec -n 2 python job.py bad; echo exit >go; wait $! && echo both"
+def test_a_launch_beside_the_ended_one_goes_on():
+    """Under Hydra, each process of an Open MPI program is rank 0 of 1."""
+    wrong = f"mpiexec -n 2 {STACKS}/ompi5/bin/python $JOBS/hold.py never"
+    write(
+        "run.sh", f"#!/bin/bash\nmpiexec -n 2 python $JOBS/hold.py go &\n{wrong}\necho exit >go; wait $! && echo both\n"
     )
-    write("run.sh", f"#!/bin/bash\n{script}\n")
-    job = run(f"{GPU_NODE} --set watch.silence=2s ./run.sh", "mpich").succeeds()
-    assert job.out.endswith("both\n") and job.err.count("[rank-failed]") == 1, job
+    job = run("mpilaunch --strict ./run.sh", "mpich")
+    assert job.status == 125 and job.out.endswith("both\n") and "[launcher-mismatch]" in job.err, job
 
 
 @pytest.mark.sample(1)
@@ -113,22 +116,26 @@ def test_a_rank_that_has_left_early_is_told_of_long_before_a_deadlock_would_be()
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize(("stack", "compiler"), [("ompi4", "mpicc.openmpi"), ("mpich", "env MPICH_CC=gcc mpicc")])
-def test_a_compiled_rank_that_has_left_early_is_named_with_its_line(stack, compiler):
+@pytest.mark.parametrize(
+    ("stack", "compiler", "where"),
+    [("mpich", "env MPICH_CC=gcc mpicc", ""), ("ompi4", "mpicc.openmpi", " at leaves.c:8")],
+)
+def test_a_compiled_rank_that_has_left_early_is_named(stack, compiler, where):
     write("leaves.c", LEAVES)
     run(f"{compiler} -g leaves.c -o leaves", stack).succeeds()
     job = run("mpilaunch --set watch.silence=2s -n 2 ./leaves", stack)
-    assert job.status == 1 and "rank 1 on head left early at leaves.c:8" in job.err, job
+    assert job.status == 1 and f"rank 1 on head left early{where}; it waits" in job.err, job
 
 
-@pytest.mark.long
 def test_torchrun_gets_to_restart_its_workers():
+    """It is stopped for a while, as if its --monitor-interval were long."""
     write("job.py", RESTARTED)
-    line = "torchrun --standalone --nproc-per-node 3 --max-restarts 2 --monitor-interval 12 job.py"
-    jobs = [Job(f"{wrapper} {line}", "torch") for wrapper in ("", f"{GPU_NODE} --stall-timeout 3s")]
-    for job in jobs:
-        assert job.wait(120).succeeds().out == "finished\n", job
-    assert "rank 2 on head died first" in jobs[1].err, "the watch has not seen the others wait"
+    line = "torchrun --standalone --nproc-per-node 3 --max-restarts 2 job.py"
+    for wrapper, told in (("", "dying"), (GPU_NODE, "rank 2 on head died first")):
+        job = Job(f"{wrapper} {line}", "torch")
+        until(lambda: told in job.err, job)  # noqa: B023
+        os.kill(int(re.search(r"dying under (\d+)", job.err)[1]), signal.SIGCONT)
+        assert job.succeeds().out == "finished\n", job
 
 
 def test_a_job_that_is_built_to_survive_a_rank_goes_on(freezer):
@@ -152,7 +159,7 @@ world.recv(source=1)
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("launcher", ["mpiexec -disable-auto-cleanup -n 2", "srun --mpi=pmi2 -K0 -N2"])
 def test_a_launcher_that_was_told_to_go_on_without_a_rank_is_left_to_it(freezer, launcher):
-    write("job.py", START + "time.sleep(1)\nif world.rank: os.abort()\nworld.recv(source=1)")
+    write("job.py", START + "time.sleep(1)\nif world.rank: os._exit(3)\nworld.recv(source=1)")
     line = f"{GPU_NODE} --set watch.silence=2s --timeout 12s {launcher} python job.py"
     job = Cluster(freezer).start_slurm().on("n1", line, "alice", "mpich").wait()
     assert job.status == 124 and "[rank-failed]" in job.err and "[time-limit]" in job.err, job

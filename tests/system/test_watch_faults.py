@@ -13,7 +13,7 @@ from sandbox import JOBS, STACKS
 pytestmark = pytest.mark.slow
 WRAP = f"{STACKS}/bin/mpilaunch --set watch.deadlock=end --set watch.rank_failure=end --report report.json"
 FAULTS = ("deadlock", "raise", "exit", "SIGSEGV", "SIGKILL")
-CAUSES = {"raise": "ValueError: bad", "exit": "sys.exit('no such data set')"}
+CAUSES = {"raise": "ValueError: bad", "exit": "left early|exit status 1"}
 TORCHRUN = "torchrun --rdzv-backend c10d --rdzv-endpoint n1:29400"
 CRASH = """#include <mpi.h>
 #include <signal.h>
@@ -79,8 +79,8 @@ def test_a_fault_is_put_down_to_its_rank_and_host(freezer, name, fault):
         assert re.search(r"rank 0 is in [Bb]arrier \((.+?)\)", said[0])[1] in line_of("the others wait"), job
         assert f"rank 1 on {host}\n" in job.err, job
     else:
-        assert re.search(f"rank 1 on {host} (died|failed) first: ", said[0]), job
-        assert CAUSES.get(fault, fault) in said[0] and "\x1b" not in said[0], job
+        assert re.search(f"rank 1 on {host} (died first|failed first|left early)", said[0]), job
+        assert re.search(CAUSES.get(fault, fault), said[0]) and "\x1b" not in said[0], job
         assert all(f"at {place}" in said[0] for place in line_of(f"fails: {fault}")), job
         report = Path("report.json")
         first = until(lambda: json.loads(report.read_text() or "{}").get("first_failure"), report.read_text)

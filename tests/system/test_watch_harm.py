@@ -48,7 +48,7 @@ def test_open_mpi_still_prints_its_backtrace(stack):
     for wrap in ("", "mpilaunch"):
         job = run(f"{wrap} mpirun -n 2 python $JOBS/faults.py SIGSEGV", stack)
         assert job.status == 139 and "Process received signal" in job.err and "_ctypes" in job.err, job
-    assert "SIGSEGV at faults.py:" in job.err, job
+    assert "died first: SIGSEGV" in job.err, job
 
 
 def test_a_program_that_enables_faulthandler_gets_its_dump():

@@ -16,7 +16,7 @@ from mpilaunch.clean import kinds
 from mpilaunch.diagnose import notes
 from mpilaunch.inspection import rank as inspect_rank
 from mpilaunch.inspection.command import is_shell
-from mpilaunch.integrations import launchers, mpi, schedulers
+from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
 from mpilaunch.model.rank import Rank
 from mpilaunch.model.watch import Bond, Question, RankView
 from mpilaunch.state import marker
@@ -142,7 +142,7 @@ def view(each: Member) -> RankView:
             bond = Bond.JOINED
     if bond is not Bond.ALONE and any(name.startswith(_FRAMEWORK_THREADS) for name in threads.names(pid)):
         bond = Bond.JOINED
-    elif bond is Bond.UNKNOWN and not launcher.starts_mpi:
+    elif bond is Bond.UNKNOWN and (not launcher.starts_mpi or frameworks.can_meet(each.environ)):
         bond = Bond.ABLE
     return RankView(each.launch, info.rank, info.size, os.uname().nodename, pid, launcher.name, library.name, bond)
 

@@ -207,9 +207,6 @@ def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
     frames = _shortened(frames)
     if caught.activity is Activity.STOPPED:
         return Stack(Activity.STOPPED, "", where, tuple(frames))
-    if call == "MPI" and not python and not unwound["remarks"] and _runs_python(pid):
-        # It has no frames left, so it has ended its program. That is a guess, so it is never a reason to end the job.
-        return Stack(Activity.WAITING, "Finalize", where, (*frames, Frame("MPI_Finalize")), may_wake=True)
     if call and _WAITING.match(call):
         return Stack(Activity.WAITING, call, where, (*frames, Frame(f"MPI_{call}" if call != "MPI" else call)))
     # A framework's call returns at once unless it sleeps, so only a thread that stays asleep there is waiting.

@@ -15,6 +15,7 @@ from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_char_p, c_int, c_uint64,
 from typing import Any
 
 MAX_FRAMES = 200
+FINALIZE = re.compile("P?MPI_Finalize")
 NEXT_THREAD = CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p))
 READ_WORD = CFUNCTYPE(c_bool, c_void_p, c_uint64, POINTER(c_uint64), c_void_p)
 SET_REGISTERS = CFUNCTYPE(c_bool, c_void_p, c_void_p)
@@ -86,9 +87,30 @@ def native_frames(libdw: ctypes.CDLL, sample: "dict[str, Any]") -> "list[list[An
         libdw.dwfl_report_end(session, None, None)
         if libdw.dwfl_attach_state(session, None, pid, callbacks, None):
             libdw.dwfl_getthread_frames(session, pid, ON_FRAME(on_frame), None)
-        return [describe(libdw, session, address) for address in reversed(addresses)]
+        frames = [describe(libdw, session, address) for address in reversed(addresses)]
+        is_whole = any(frame[0] == "_start" or FINALIZE.fullmatch(frame[0]) for frame in frames)
+        return frames if is_whole or not frames else [*lost_finalize(libdw, session, pid, pages), *frames]
     finally:
         libdw.dwfl_end(session)
+
+
+def lost_finalize(libdw: ctypes.CDLL, session: c_void_p, pid: int, pages: "dict[int, bytes]") -> "list[list[Any]]":
+    """Return the frame of MPI_Finalize, if the stack holds an address inside it.
+
+    The unwinding of a sleeping thread ends at the first function that needs a register which /proc does not show.
+    Any other address that is found this way may be left from an earlier call, but MPI_Finalize is called only once.
+    """
+    with open(f"/proc/{pid}/maps") as maps:
+        rows = [line.split() for line in maps if "/libmpi" in line]
+    code = [range(*(int(bound, 16) for bound in row[0].split("-"))) for row in rows if "x" in row[1]]
+    words = {word for page in pages.values() for word in memoryview(page).cast("Q")} if code else set()
+    for word in words:
+        if any(word in span for span in code):
+            # A pointer to the function itself names its first byte, and a return address comes after a call.
+            frame, before = describe(libdw, session, word), describe(libdw, session, word - 1)
+            if frame == before and FINALIZE.fullmatch(frame[0]):
+                return [frame]
+    return []
 
 
 def describe(libdw: ctypes.CDLL, session: c_void_p, address: int) -> "list[Any]":

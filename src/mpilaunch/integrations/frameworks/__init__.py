@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from mpilaunch.integrations.frameworks.base import Framework
 from mpilaunch.integrations.frameworks.jax import Jax
 from mpilaunch.integrations.frameworks.torch import Torch
@@ -10,6 +12,11 @@ ALL: tuple[Framework, ...] = (Torch(), Jax())
 NAMES = tuple(each.name for each in ALL)
 VARIABLES = tuple(name for each in ALL for name in (*each.rank_variables, *each.meeting_variables))
 PACKAGES = tuple(package for each in ALL for package in each.packages)
+
+
+def can_meet(environ: Mapping[str, str]) -> bool:
+    """Whether a rank has been told where a framework's other ranks will meet."""
+    return any(framework.meeting_variables[0] in environ for framework in ALL)
 
 
 def get(name: str) -> Framework:

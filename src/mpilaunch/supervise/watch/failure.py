@@ -73,8 +73,9 @@ class FailureCheck:
     def conclude(self, status: int) -> tuple[int, Failure | None]:
         """For a job that has failed: the status to exit with, and the first failure."""
         leadership, was_ended_by_us = self._leadership, self._verdicts.end_with is not None
-        must_report = leadership.has_handed_over and bool(self._request.report and self._facts.allocation.id)
-        recorded = self._view.failures(everywhere=leadership.leads or must_report)
+        is_needed = self._request.report or self._mode == "end"  # for the report, or for its status
+        must_ask = leadership.has_handed_over and bool(is_needed and self._facts.allocation.id)
+        recorded = self._view.failures(everywhere=leadership.leads or must_ask)
         # The ranks of a launch that we have ended have died of that.
         ended = self._verdicts.ended_launches
         known = running.latest_failures(each for each in recorded if each.is_announced or each.launch not in ended)
@@ -118,6 +119,7 @@ class FailureCheck:
             own = Failure(launch, info.rank, self._facts.host.name, self._tracker.root, time.time(), status)
             library = next((each.vendor for each in self._facts.libraries), "")
             own = own._replace(may_be_launchers=status == -signal.SIGKILL, library=library)
+            own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
             failures.add(cache, (launch, self._facts.global_job), own)
         first = running.first_failure(failures.merged([*known, own]))
         if not first or first.rank != info.rank:

@@ -95,6 +95,9 @@ class Verdicts:
         levels = {} if found.severity is Severity.ERROR else self._request.profile.table("rules")
         weighed = weigh(launch_rules.located([found], self._facts), levels)
         self.findings += weighed
+        if self.ended_launches:  # the script has gone on, and its next launch may fail in the same way
+            messages.plainly(weighed, self._request.verbosity)
+            return
         with self._view.stderr_for_findings():
             messages.findings(
                 weighed, self._facts, self._plan.state_dir, self._request.verbosity, afterwards=not before_job
