@@ -63,6 +63,16 @@ def test_pkill_by_name_reaches_the_job_once():
     assert job.wait().out.count("got") == 2
 
 
+def test_pkill_by_the_jobs_command_line_reaches_it_once():
+    for wrapper in ("", "mpilaunch"):
+        job = Job(f"{wrapper} python $JOBS/signals.py").says("listening")
+        run("pkill -TERM -f signals.py").succeeds()
+        job.says("got 15")
+        until(lambda: _is_idle(job.pid))  # noqa: B023
+        os.kill(job.pid, signal.SIGRTMAX)
+        assert job.wait().out.count("got") == 1, job
+
+
 def test_a_job_that_left_the_group_still_gets_group_signals():
     job = Job("mpilaunch setsid python $JOBS/signals.py").says("listening")
     os.killpg(job.pid, signal.SIGUSR1)

@@ -58,7 +58,7 @@ class _Parent:
         self._install = _install()
         self._monitor = ResourceMonitor(orders["directories"])
         linux.adopt_orphans()
-        self._job = Supervisor(lambda: _exec_job(orders, signals))
+        self._job = Supervisor(orders["argv"], lambda: _exec_job(orders, signals))
 
     def stay(self) -> int:
         job = self._job

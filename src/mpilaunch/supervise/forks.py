@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from mpilaunch.system import linux, processes
@@ -35,13 +35,13 @@ def fork_detached(work: Callable[[], int | None]) -> None:
         os.waitpid(child, 0)
 
 
-def become_helper(name: str, keep: Iterable[int]) -> None:
+def become_helper(name: str, keep: Iterable[int], arguments: Sequence[str] = ()) -> None:
     """Let go of the job's descriptors and working directory, block all signals, and take another name.
 
     A reader of the job's output would wait for us otherwise, and `pkill mpilaunch` would hit the helpers too.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
-    linux.rename_self(name)
+    linux.rename_self(name, arguments)
     os.chdir("/")
     close_all_but(keep)
     fill_standard_descriptors()

@@ -4,6 +4,9 @@ The job stays in mpilaunch's group, since a group of its own would break pipelin
 and group-wide STOP and KILL. So it gets a group signal directly, and must not get it again from us.
 siginfo does not say how a signal was addressed. A helper process does: it is an idle member of the group
 with every signal blocked, and a signal that it has too went to the group.
+
+The helper also shows the job's command line as its own. So `pkill -f train.py`, which signals the job and mpilaunch
+one by one, signals the helper too, while `pkill mpilaunch` does not.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ from __future__ import annotations
 import os
 import select
 import signal
+from collections.abc import Sequence
 from contextlib import suppress
 
 from mpilaunch.model import helpers
@@ -23,11 +27,11 @@ _ANSWER_SECONDS = 0.5
 
 
 class GroupSignalDetector:
-    def __init__(self) -> None:
+    def __init__(self, command: Sequence[str]) -> None:
         questions, self._ask = os.pipe()
         self._answers, reply = os.pipe()
         parent = os.getpid()
-        self.pid = forks.fork(lambda: _serve(parent, questions, reply))
+        self.pid = forks.fork(lambda: _serve(parent, questions, reply, command))
         os.close(questions)
         os.close(reply)
         self._is_dismissed = False
@@ -56,9 +60,9 @@ class GroupSignalDetector:
                 os.waitpid(self.pid, 0)
 
 
-def _serve(parent: int, questions: int, reply: int) -> None:
+def _serve(parent: int, questions: int, reply: int, command: Sequence[str]) -> None:
     linux.die_with(parent)
-    forks.become_helper(helpers.SIGNAL_DETECTOR, (questions, reply))
+    forks.become_helper(helpers.SIGNAL_DETECTOR, (questions, reply), command)
     while question := os.read(questions, 2):
         number, wait = question
         # Real-time signals queue up, and waiting for each would hold back a long burst.

@@ -129,7 +129,7 @@ def _start(
         monitor = deadline.within(_STEP_SECONDS, lambda: ResourceMonitor(watched_directories(facts, prepared)))
         members.start_cleanup_daemon()
         linux.adopt_orphans()
-        job = Supervisor(exec_job, delay_term, apart=_may_kill_its_group(facts))
+        job = Supervisor(request.argv, exec_job, delay_term, apart=_may_kill_its_group(facts))
     except Exception as error:
         _guarded("clean up", lambda: members.close(success=True), request, quietly=True)
         raise NotStarted from error

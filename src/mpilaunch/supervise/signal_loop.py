@@ -10,7 +10,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from mpilaunch.supervise import forks
@@ -24,7 +24,12 @@ _TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 class Supervisor:
     def __init__(
-        self, exec_job: Callable[[], int], delay_term: Callable[[int], float] | None = None, *, apart: bool = False
+        self,
+        command: Sequence[str],
+        exec_job: Callable[[], int],
+        delay_term: Callable[[int], float] | None = None,
+        *,
+        apart: bool = False,
     ) -> None:
         """Fork the job, which waits for `release`: without the detector, it would get group signals twice.
 
@@ -47,7 +52,7 @@ class Supervisor:
         self.pid = forks.fork(child)
         os.close(gate)
         try:
-            self.detector = GroupSignalDetector()
+            self.detector = GroupSignalDetector(command)
         except OSError:
             os.close(self._gate)
             os.waitpid(self.pid, 0)

@@ -12,7 +12,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 ALL_SIGNALS = frozenset(range(1, signal.NSIG)) - {32, 33}  # glibc keeps two for itself
@@ -50,14 +50,16 @@ def forbid_core_dump() -> None:
     _prctl(_PR_SET_DUMPABLE, 0)
 
 
-def rename_self(name: str) -> None:
-    """Change both the name and the command line that ps and pkill see."""
+def rename_self(name: str, arguments: Sequence[str] = ()) -> None:
+    """Change both the name and the command line that ps and pkill see. Of too many arguments, the last ones stay."""
     _prctl(_PR_SET_NAME, name.encode())
     fields = read("/proc/self/stat").rpartition(b")")[2].split()
     start, end = map(int, fields[45:47] or (0, 0))
     if end > start:
+        room, tail = end - start - 1, os.fsencode("\0".join(arguments))
+        title = name.encode() + b"\0" + tail[max(0, len(tail) + len(name) + 1 - room) :]
         ctypes.memset(start, 0, end - start)
-        ctypes.memmove(start, name.encode(), min(len(name), end - start - 1))
+        ctypes.memmove(start, title, min(len(title), room))
 
 
 def next_signal(seconds: float) -> tuple[int, int, int] | None:
