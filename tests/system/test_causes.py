@@ -285,9 +285,11 @@ def test_a_post_mortem_needs_no_log_file():
 
 def test_what_a_post_mortem_does_not_repeat():
     write(
-        "task.py", "import os\nraise OSError('\\x1b]0;x AF_UNIX path too long http://a:b@c ' + os.environ['A_TOKEN'])"
+        "task.py",
+        "import os, sys\nsys.excepthook = lambda *_: None\n"
+        "raise OSError('\\x1b]0;x AF_UNIX path too long http://a:b@c ' + os.environ['A_TOKEN'])",
     )
-    job = piped("mpilaunch sh -c 'said=$(python task.py 2>&1)'", env={"A_TOKEN": "sesame"})
+    job = piped("mpilaunch python task.py", env={"A_TOKEN": "sesame"})
     assert "the job said: OSError: \\x1b]0;x AF_UNIX path too long http://(hidden)@c (hidden)\n" in job.out, job
     assert piped("mpilaunch sh -c '/usr/bin/python3 -c \"import mpi4py\" 2>/dev/null; exit 3'").out == ""
     offline = "mpilaunch python -c \"raise OSError(101, 'Network is unreachable')\""

@@ -26,7 +26,7 @@ newcomer.kill()
 def loaded_by(line):
     """Once the caches are filled."""
     for _ in range(3):
-        job = run(line, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        job = run(f"{STACKS}/product/bin/python -X importtime -m {line}")
     return set(re.findall(r"\| +(\S+)$", job.err, re.MULTILINE))
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from harness import MODES, becomes_clean, leftovers, run, write
-from sandbox import mount
+from sandbox import STACKS, mount
 
 
 def fails(line, status, message, **options):
@@ -116,5 +116,6 @@ def test_without_proc_the_policies_apply_and_the_job_is_execed():
 
 def test_a_bug_is_a_message_and_not_the_jobs_status():
     write("bug/sitecustomize.py", "import os\nos.statvfs = None")
-    fails("mpilaunch sh -c 'exit 3'", 3, "a bug in mpilaunch", env={"PYTHONPATH": "/mnt/work/bug"})
-    fails("mpilaunch --strict true", 125, "a bug in mpilaunch", env={"PYTHONPATH": "/mnt/work/bug"})
+    start = f"{STACKS}/product/bin/python -m mpilaunch"  # the command would not load that file
+    fails(f"{start} sh -c 'exit 3'", 3, "a bug in mpilaunch", env={"PYTHONPATH": "/mnt/work/bug"})
+    fails(f"{start} --strict true", 125, "a bug in mpilaunch", env={"PYTHONPATH": "/mnt/work/bug"})

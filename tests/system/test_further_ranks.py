@@ -119,8 +119,8 @@ def test_its_fault_is_put_down_to_it(freezer, name, fault):
     job = start(name, f"--set watch.rank_failure=end {watch} python $JOBS/faults.py {fault}", cluster)
     job.wait_or_kill_mpirun() if name == "ompi4" else job.wait()
     (said,) = re.findall(r"mpilaunch: \w+: (.*)\[(?:deadlock|rank-failed)\]", job.err)
-    assert job.status and re.search(r"rank 2 (on \w+ (died|failed) first|is in Recv)", said), job
-    assert fault == "SIGKILL" or "faults.py:" in said, job
+    assert job.status and re.search(r"rank 2 (on \w+ (died first|failed first|left early)|is in Recv)", said), job
+    assert fault not in ("raise", "deadlock") or "faults.py:" in said, job
     until(lambda: not (cluster.processes("n1") if cluster else named("mpilaunch", "mpl-watcher", "python")))
 
 

@@ -13,11 +13,15 @@ from sandbox import STACKS, mount, tmpfs
 MAIN_JOB = "--profile gpu-node python /mnt/examples/train.py"
 PIP = "/usr/bin/python3 -m venv /mnt/venv; /mnt/venv/bin/pip install -q"
 COMMIT = "git init -q; git add .; git -c user.name=test -c user.email=test@example.org commit -qm test"
+UV = f"{STACKS}/torch/bin/uv tool install -q --python /usr/bin/python3 --no-index --find-links {STACKS}/wheels"
 WAYS = {
     "wheel": f"{PIP} {STACKS}/dist/*.whl",
     "sdist": f"{PIP} {STACKS}/dist/*.tar.gz",
     "git": f"tar xf {STACKS}/dist/*.tar.gz; cd mpilaunch-*; {COMMIT}; {PIP} git+file://$PWD; rm -r $PWD",
     "pipx": f"PIPX_HOME=/mnt/venv/pipx PIPX_BIN_DIR=/mnt/venv/bin pipx install {STACKS}/dist/*.whl",
+    # For a directory with a space in its name, uv writes a shell's line into a script, and not the interpreter's.
+    "uv": f"UV_TOOL_DIR='/mnt/venv/my tools' UV_TOOL_BIN_DIR=/mnt/venv/bin {UV} {STACKS}/dist/*.whl",
+    "prefix": f"{STACKS}/ompi4/bin/pip install -q --prefix /mnt/venv {STACKS}/dist/*.whl",
 }
 
 
@@ -29,6 +33,8 @@ def test_the_main_job_runs_from_a_read_only_install(way):
     shell(f"set -e; {WAYS[way]}", env={"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{STACKS}/wheels"}).succeeds()
     mount("-o", "remount,ro", "/mnt/venv")
     assert "1 rank(s): loss 0.0" in run(f"/mnt/venv/bin/mpilaunch {MAIN_JOB}", "ompi5", "alice").quietly_succeeds().out
+    with_home = run("/mnt/venv/bin/mpilaunch -p gpu-node printenv PYTHONHOME", env={"PYTHONHOME": "/opt/python"})
+    assert with_home.quietly_succeeds().out == "/opt/python\n"
     for name in ("mpilaunch/py.typed", "man1/mpilaunch.1", "completions/mpilaunch", "licenses/LICENSE"):
         assert list(Path("/mnt/venv").rglob(name)), name
 

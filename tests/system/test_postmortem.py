@@ -8,7 +8,7 @@ import pytest
 
 from cluster import Cluster
 from harness import MPIS, Job, kill, leftovers, named, run, shell, until, write
-from sandbox import tmpfs
+from sandbox import STACKS, tmpfs
 
 DEADLOCK = """from mpi4py import MPI
 world = MPI.COMM_WORLD
@@ -138,7 +138,9 @@ def test_a_loader_on_a_small_shm_is_named_and_leaves_nothing():
 def test_a_worker_that_hangs_is_ended_and_named():
     job = run("mpilaunch --stall-timeout 3 python $JOBS/loader.py hang", "torch")
     assert job.status == 124
-    assert re.search(r"pt_data_worker \(pid \d+\).*\n.*loader.py\", line \d+ in __getitem__", job.err), job
+    assert re.search(
+        r"pt_data_worker \(pid \d+\).*\n(mpilaunch:     .*\n)*mpilaunch:     __getitem__ \(loader.py:", job.err
+    ), job
     assert besides_sockets() == []
 
 
@@ -170,5 +172,6 @@ def test_two_torchruns_at_once_give_the_bare_result_without_a_word():
 def test_trials_and_stacks_work_in_a_python_as_conda_builds_it():
     """The lack of these functions is imitated, in mpilaunch's interpreter and the job's."""
     write("old/sitecustomize.py", "import os\nfor name in 'memfd_create', 'pidfd_open': vars(os).pop(name, None)")
-    job = run("mpilaunch --verify always --timeout 4 python $JOBS/hold.py go", env={"PYTHONPATH": "/mnt/work/old"})
-    assert (job.status, 'hold.py", line' in job.err) == (124, True), job
+    line = f"{STACKS}/product/bin/python -m mpilaunch --verify always --timeout 4 python $JOBS/hold.py go"
+    job = run(line, env={"PYTHONPATH": "/mnt/work/old"})
+    assert (job.status, "(hold.py:" in job.err) == (124, True), job

@@ -294,12 +294,14 @@ def test_root_and_oversubscription_are_opt_in(stack):
     assert len(worlds(run(f"mpilaunch -p ci mpirun -n {many} {HELLO}", stack, **no_consent).quietly_succeeds())) == many
 
 
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("options", ["-p gpu-node", "--set python.abort_on_exception=true"])
 @pytest.mark.parametrize("stack", MPIS)
-def test_an_exception_in_one_rank_aborts_the_job(stack):
+def test_an_exception_in_one_rank_ends_the_job(stack, options):
     write("one.py", "from mpi4py import MPI\nif MPI.COMM_WORLD.rank: raise KeyError('boom')\nMPI.COMM_WORLD.Barrier()")
     bare = Job("mpirun -n 2 python one.py", stack)
     until(lambda: "boom" in bare.err)
-    job = run("mpilaunch -p gpu-node mpirun -n 2 python one.py", stack)
+    job = run(f"mpilaunch {options} mpirun -n 2 python one.py", stack)
     assert job.status and "KeyError: 'boom'" in job.err
     assert bare.status is None  # deadlocked, although it had a head start
 
@@ -309,7 +311,9 @@ def test_sys_exit_aborts_nothing_and_the_jobs_sitecustomize_runs(stack):
     write("site/sitecustomize.py", "WORD = 'theirs'")
     report = "time.sleep(0.5); print(sys.modules['sitecustomize'].WORD, [p for p in sys.path if 'injected' in p])"
     write("exit.py", f"import sys, time\nfrom mpi4py import MPI\nif MPI.COMM_WORLD.rank: sys.exit(3)\n{report}")
-    job = run("mpilaunch -p gpu-node mpirun -n 2 python exit.py", stack, env={"PYTHONPATH": "site"})
+    job = run(
+        "mpilaunch --set python.abort_on_exception=true mpirun -n 2 python exit.py", stack, env={"PYTHONPATH": "site"}
+    )
     assert job.status == 3 and job.out.startswith("theirs []\n")
 
 

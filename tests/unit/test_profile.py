@@ -59,7 +59,7 @@ def test_a_full_profile(load):
         "G": "",
     }
     assert (profile["shm.min_free"], profile["cleanup.older_than"]) == (2**30, 600)
-    assert profile["python.abort_on_exception"] is True
+    assert profile["threads.share"] is True
     assert profile.table("rules") == {"shm-too-small": "error", "bound-to-one-core": "off"}
     assert profile.origin("shm.min_free").endswith("p.yaml:7")
 

@@ -95,7 +95,8 @@ def stay(
         found += watch.findings
     # A rank that was ended for another's crash has been given that one's status, and has nothing to add.
     has_followed = facts.is_rank and status > _SIGNAL_BASE and postmortem.was_asked_to_end(own_status)
-    if status and (has_ended or limit) and post_mortem and not has_followed:
+    is_explained = watch and watch.has_ended_launch and status != own_status and not limit
+    if status and (has_ended or limit) and post_mortem and not (has_followed or is_explained):
         rules = tuple(each.rule for each in found)
         ending = Ending(status, seconds, first_failure, rules, job.was_interrupted, monitor.began)
         found += _explain(request, facts, plan, ending, limit, members, monitor, watch, compare_nodes)

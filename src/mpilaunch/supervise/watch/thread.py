@@ -68,6 +68,10 @@ class Watch:
         return self._verdicts.end_with is not None
 
     @property
+    def has_ended_launch(self) -> bool:
+        return bool(self._verdicts.ended_launches)
+
+    @property
     def judges_stalls(self) -> bool:
         """Whether --stall-timeout is seen to by a watch of ranks, here or on another node."""
         facts = self._facts

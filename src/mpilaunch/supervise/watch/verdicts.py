@@ -23,7 +23,7 @@ from mpilaunch.supervise.watch.leadership import Leadership
 
 _KEYS_THAT_END = {"deadlock": "watch.deadlock", "rank-failed": "watch.rank_failure"}
 # A launcher whose ranks we have ended exits with one of these, and a script may pass it on.
-_AFTER_ENDING = {base + number for base in (0, 128) for number in (signal.SIGTERM, signal.SIGKILL)}
+_AFTER_ENDING = {1, 255, *(base + number for base in (0, 128) for number in (signal.SIGTERM, signal.SIGKILL))}
 _PASSING_ON_SECONDS = 30
 
 
