@@ -28,6 +28,7 @@ _RESTART_UNLESS_HANDLED = 514  # the kernel's ERESTARTNOHAND
 _STACK_BYTES = 2**18
 _MINUS = 2**64
 _SEIZE_TRIES = 3
+_CATCHING_TRIES, _CATCHING_SECONDS = 80, 1
 _DYING_SECONDS = 5
 
 
@@ -139,13 +140,17 @@ def sample(pid: int, *, spins: bool) -> Sample | None:
 
 def _while_asleep(pid: int, architecture: _Architecture) -> Sample | None:
     """Only two registers are known, so the unwinding may end early."""
-    for _ in range(20):  # one that polls between short sleeps is caught in the next
-        with open(f"/proc/{pid}/syscall", "rb") as file:
-            words = file.read().split()
-        if len(words) > 2:
-            stack_pointer, program_counter = (int(word, 16) for word in words[-2:])
-            return Sample(program_counter, {architecture.stack_pointer: stack_pointer}, _stack(pid, stack_pointer))
-        time.sleep(0.002)
+    # One that polls between short sleeps, as Open MPI does in MPI_Finalize, is seldom asleep on a busy node.
+    until, earlier_sleeps = time.monotonic() + _CATCHING_SECONDS, -1
+    while time.monotonic() < until and (sleeps := status(pid).sleeps) != earlier_sleeps:
+        earlier_sleeps = sleeps
+        for _ in range(_CATCHING_TRIES):
+            with open(f"/proc/{pid}/syscall", "rb") as file:
+                words = file.read().split()
+            if len(words) > 2:
+                stack_pointer, program_counter = (int(word, 16) for word in words[-2:])
+                return Sample(program_counter, {architecture.stack_pointer: stack_pointer}, _stack(pid, stack_pointer))
+            time.sleep(0.0005)
     return None
 
 
