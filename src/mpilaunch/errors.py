@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno  # it is built in, so sys.path cannot hide it
 
+from mpilaunch import masking
+
 TIME_LIMIT = 124
 REFUSED = 125
 NOT_EXECUTABLE = 126
@@ -43,4 +45,4 @@ def describe(error: BaseException) -> str:
     while frame and frame.tb_next:
         frame = frame.tb_next
     where = f" at {frame.tb_frame.f_code.co_filename}:{frame.tb_lineno}" if frame else ""
-    return f"a bug in mpilaunch: {error!r:.200}{where}"
+    return f"a bug in mpilaunch: {masking.masked(repr(error)):.200}{where}"

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-HIDDEN = "(hidden)"
+from mpilaunch import masking
 
 
 def printable(text: str) -> str:
@@ -24,7 +23,8 @@ def _escape(char: str) -> str:
 
 
 def shortened(text: str, limit: int = 300) -> str:
-    """Without its middle, where a message quotes something very long."""
+    """Without its middle, where a message quotes something very long. Half of a secret could not be recognised."""
+    text = masking.masked(text)
     return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
 
 
@@ -55,18 +55,6 @@ def whole_number(text: str | None) -> int | None:
     return int(text) if text and text.isascii() and text.isdigit() and len(text) < 20 else None
 
 
-def is_secret(variable: str) -> bool:
-    return any(word in variable.upper() for word in ("KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL"))
-
-
-def without_secrets(text: str, environ: Mapping[str, str]) -> str:
-    """Hide the values of variables that are named like secrets, and passwords in URLs."""
-    secrets = [value for name, value in environ.items() if is_secret(name) and len(value) > 3]
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    return re.sub(r"(?<=://)[^/@\s]+(?=@)", HIDDEN, text)
-
-
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return "; did you mean ...?" if one of the known words is close, else nothing."""
     import difflib  # only a mistake pays for this import
@@ -82,5 +70,5 @@ def say(*lines: str) -> None:
 
 
 def for_stderr(lines: Iterable[str]) -> bytes:
-    text = "".join(f"mpilaunch: {printable(line)}\n" for line in lines)
+    text = "".join(f"mpilaunch: {printable(masking.masked(line))}\n" for line in lines)
     return text.encode(sys.getfilesystemencoding(), "backslashreplace")

@@ -48,7 +48,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     marking = {marker.DEFAULTS: profile_variables.listed(defaults, environ, after, profile)}
     if language == "json":
         listed = {key: [f"{name}={value}" for name, value in table.items()] for key, table in additions.items()}
-        render.document(profile=profile.name, variables=variables, marker=marking, **listed)
+        render.unmasked_document(profile=profile.name, variables=variables, marker=marking, **listed)
         return 0
     for name, value in (variables | marking).items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from mpilaunch import masking
 from mpilaunch.cli import options
 from mpilaunch.errors import BAD_INPUT, Error
 from mpilaunch.output import render
@@ -68,12 +69,16 @@ def _list(environ: dict[str, str]) -> None:
 
 def _show(name: str | None, environ: dict[str, str], *, as_json: bool) -> None:
     profile = lookup.load(name, environ)
+    settings = {
+        key: setting._replace(value=masking.masked_value(key, setting.value)) if type(setting.value) is str else setting
+        for key, setting in profile.settings.items()
+    }
     if as_json:
-        settings = {key: each._asdict() for key, each in profile.settings.items()}
-        render.document(name=profile.name, settings=settings, findings=[each._asdict() for each in profile.findings])
+        fields = {key: setting._asdict() for key, setting in settings.items()}
+        render.document(name=profile.name, settings=fields, findings=[each._asdict() for each in profile.findings])
         return
     say(*(line for each in profile.findings for line in each.lines()))
-    rows = [(f"{key}: {schema.show(key, each.value)}".rstrip(), each.origin) for key, each in profile.settings.items()]
+    rows = [(f"{key}: {schema.show(key, each.value)}".rstrip(), each.origin) for key, each in settings.items()]
     render.lines([f"# {profile.name}", *(f"{setting:48}  # {origin}" for setting, origin in rows)])
 
 

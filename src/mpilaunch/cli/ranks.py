@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import NamedTuple, NoReturn
 
+from mpilaunch import masking
 from mpilaunch.cli.options import Given
 from mpilaunch.integrations import host_lists, launchers
 from mpilaunch.launch import start
@@ -105,7 +106,7 @@ class Shown(NamedTuple):
             words = ["mpilaunch", "--set", f"frameworks.env={','.join(names)}", *words]
         if made.variables:
             words = ["env", *map("=".join, made.variables.items()), *words]
-        return " ".join(filter(None, (self.given.last(INSIDE), shlex.join(words))))
+        return " ".join(filter(None, (self.given.last(INSIDE), masking.command_line(words))))
 
     def heading(self) -> list[str]:
         made = self.composed.start
@@ -118,7 +119,7 @@ class Shown(NamedTuple):
         made = self.composed.start
         return {
             "line": self.line(),
-            "command": made.argv,
+            "command": masking.masked_words(made.argv),
             "kind": made.kind,
             "ranks": made.layout.ranks,
             "hosts": made.layout.counts,

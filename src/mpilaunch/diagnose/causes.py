@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from mpilaunch import units
+from mpilaunch import masking, units
 from mpilaunch.clean import kinds, survey_files
 from mpilaunch.diagnose import crash, logs, story
 from mpilaunch.diagnose.resources import ResourceMonitor
@@ -31,7 +31,7 @@ from mpilaunch.rules import launch as launch_rules
 from mpilaunch.rules import values
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import files, interfaces, linux, memory, processes
-from mpilaunch.text import plural, without_secrets
+from mpilaunch.text import plural
 
 _OUTPUT_BYTES = 2**18
 _RECENT_SECONDS = 60  # an older exception is not why the job has ended
@@ -52,7 +52,7 @@ def of(
     """Call it before cleaning, which takes evidence away."""
     words = _last_words(monitor, ending)
     # An exception may never have been printed, so a quotation must not give away what is in it.
-    told = logs.in_text(without_secrets(words, plan.environ), "the job said: {excerpt}")
+    told = logs.in_text(masking.masked(words, plan.environ), "the job said: {excerpt}")
     told = [each for each in told if RULES[each.rule].role is not Role.SEQUEL]
     settings = _settings(facts, plan, ending, told)
     found = [*shortages, *settings]

@@ -7,6 +7,7 @@ import re
 import signal
 from typing import NamedTuple
 
+from mpilaunch import masking
 from mpilaunch.diagnose import log_lines
 from mpilaunch.diagnose.log_lines import Line
 from mpilaunch.integrations import launchers, mpi
@@ -173,7 +174,8 @@ class Events:
             return  # the first one stands
         rank = log_lines.rank_of(line.speaker) if traceback.rank is None else traceback.rank
         first_line = self.raised.first_line if self.raised and ends_chain else traceback.line
-        self.raised, self._raiser = Raised(first_line, line.number, text[:_SHOWN], traceback.where, rank), line.speaker
+        shown = masking.masked(text)[:_SHOWN]
+        self.raised, self._raiser = Raised(first_line, line.number, shown, traceback.where, rank), line.speaker
 
     def _read_report(self, line: Line, words: str) -> None:
         # Open MPI wraps its messages, so a sentence may have begun on the line before.
@@ -242,7 +244,7 @@ def _weight(death: Death) -> int:
 def _begun(report: EndReport, line: Line, excerpt: str) -> Death:
     return Death(
         line.number,
-        excerpt[:_SHOWN],
+        masking.masked(excerpt)[:_SHOWN],
         act=report.act,
         is_root=report.is_root,
         follows_notice=report.follows_notice,

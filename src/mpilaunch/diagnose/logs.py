@@ -14,6 +14,7 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
+from mpilaunch import masking
 from mpilaunch.diagnose import log_lines, story
 from mpilaunch.diagnose.log_events import Events
 from mpilaunch.diagnose.log_lines import Line
@@ -23,7 +24,7 @@ from mpilaunch.model.finding import Finding
 
 BLOCK = 2**17
 _OVERLAP = 2**12
-_SHOWN = 200
+_SHOWN, _CONTEXT = 200, 4096
 _SHORTEST_STUCK = 4  # letters, in a word together with what is stuck to it
 _PLACE = "{name}:{line}: {excerpt}"
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
@@ -166,8 +167,12 @@ def _streams(lines: Iterable[Line]) -> Iterable[tuple[list[Line], list[bytes]]]:
 
 
 def _excerpt(line: bytes, hit: bytes) -> str:
-    start = max(0, line.lower().find(hit[:4]) - _SHOWN // 4) if len(line) > _SHOWN else 0
-    return line[start : start + _SHOWN].decode(errors="replace").strip()
+    """A wider part is masked first, since half of a secret could not be recognised."""
+    at = max(0, line.lower().find(hit[:4]))
+    around = line[max(0, at - _CONTEXT) : at + _CONTEXT].decode(errors="replace")
+    text = masking.masked(around)
+    start = max(0, text.lower().find(hit[:4].decode(errors="replace")) - _SHOWN // 4) if len(text) > _SHOWN else 0
+    return text[start : start + _SHOWN].strip()
 
 
 def in_text(text: str, evidence: str = _PLACE) -> list[Finding]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
+from mpilaunch import masking
 from mpilaunch.clean import clean_all, kinds, survey_files, survey_processes, verdict
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.diagnose import waits
@@ -135,7 +136,9 @@ def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes
     return JobView(
         id=None,
         pid=members[0].pid if members else None,
-        command=processes.argv(members[0].pid) if members else [],
+        command=masking.masked_words(processes.argv(members[0].pid), snapshot.environ(members[0].pid))
+        if members
+        else [],
         state=state,
         ranks=len(rank_numbers) or len(singletons),
         daemons=len(daemons),

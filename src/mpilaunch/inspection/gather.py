@@ -7,7 +7,7 @@ import pwd
 from collections.abc import Mapping
 from contextlib import suppress
 
-from mpilaunch import text
+from mpilaunch import masking, text
 from mpilaunch.errors import describe
 from mpilaunch.inspection import command, hints, node, programs, rank
 from mpilaunch.integrations import frameworks, launchers, mpi, prefixes, schedulers
@@ -35,6 +35,7 @@ _GPU_TURN_SECONDS = 10
 def facts(request: Request, *, contested: bool = False) -> Facts:
     """Contested means that someone took the usual names of our directories, so fresh ones are wanted."""
     profile = request.profile
+    masking.learn({key: setting.value for key, setting in profile.settings.items()})
     found = _identity(request, contested=contested)
     # All else is looked at in the environment that the job will start from.
     environ = environment.begin(found, profile).environ

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from mpilaunch import masking
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.diagnose.resources import ResourceMonitor
 from mpilaunch.errors import REFUSED, Error
@@ -58,6 +59,7 @@ def rejoin(launch_in_full: bytes) -> Callable[[Supervisor, ResourceMonitor], int
 
     request, judged, launch = pickle.loads(launch_in_full)
     facts, plan, _ = judged
+    masking.learn(plan.environ)
     held = Record.join(plan.state_dir, facts.job)
     prepared = Prepared(held, launch, facts.host, kinds.segments(request.profile), [])
 
@@ -76,9 +78,9 @@ def _report(request: Request, judged: Judged, outcome: Outcome, began: float, re
     if request.report and (speaks_for_job or outcome.first_failure):
         timings = {"launch": ready - began, "job": outcome.seconds, "total": time.monotonic() - began}
         fields = documents.of_plan(facts, plan, request.profile.name, [*outcome.findings, *findings])
-        fields |= {"command": request.argv, "refused": judged.refused, "timings": timings}
+        fields |= {"command": masking.masked_words(request.argv), "refused": judged.refused, "timings": timings}
         fields |= documents.of_outcome(outcome)
-        documents.write(request.report, fields, {**request.environ, **plan.environ}, request.profile)
+        documents.write(request.report, fields, request.profile)
 
 
 def begin(request: Request) -> tuple[Judged, Prepared | None]:

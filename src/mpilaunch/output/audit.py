@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, timezone
 
-from mpilaunch import units
+from mpilaunch import masking, units
 from mpilaunch.model.enums import ItemKind
 from mpilaunch.model.outcome import Item
 from mpilaunch.text import printable, shortened
@@ -72,9 +72,9 @@ class Trail:
             "uid": uid,
             "job": shortened(job or self._job) or None,  # a user's record may have named it
             **fields,
-            "message": printable(message),
+            "message": printable(masking.masked(message)),
         }
-        line = json.dumps({name: _as_unicode(value) for name, value in entry.items()})
+        line = json.dumps({name: _as_unicode(value) for name, value in masking.masked_document(entry).items()})
         if self._fd is not None:
             with suppress(OSError):
                 if os.write(self._fd, f"{line}\n".encode()) > len(line):

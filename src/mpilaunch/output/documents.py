@@ -5,21 +5,22 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from mpilaunch import masking
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Item, Outcome
-from mpilaunch.model.plan import Plan
+from mpilaunch.model.plan import Change, Plan
 from mpilaunch.model.profile import Profile
 from mpilaunch.model.watch import Failure
 from mpilaunch.output import report_file
 from mpilaunch.state import marker
 from mpilaunch.system import linux
-from mpilaunch.text import HIDDEN, is_secret, say, without_secrets
+from mpilaunch.text import say
 
 _LOCK_SECONDS = 5
 _REPORT_BYTES = 2**24
@@ -27,15 +28,20 @@ _REPORT_BYTES = 2**24
 
 def of_plan(facts: Facts, plan: Plan, profile_name: str, findings: Iterable[Finding]) -> dict[str, Any]:
     return {
-        "command": plan.argv,
+        "command": masking.masked_words(plan.argv),
         "job": facts.global_job,
         "profile": profile_name,
         "position": facts.position,
-        "changes": [change._asdict() for change in plan.changes],
+        "changes": list(map(_of_change, plan.changes)),
         "directories": [directory._asdict() for directory in plan.directories],
         "limits": [limit._asdict() for limit in plan.limits],
         "findings": [each._asdict() for each in findings],
     }
+
+
+def _of_change(change: Change) -> dict[str, object]:
+    values = {"value": change.value, "previous": change.previous}
+    return change._asdict() | {key: value and masking.masked_value(change.name, value) for key, value in values.items()}
 
 
 def of_item(item: Item) -> dict[str, object]:
@@ -81,34 +87,30 @@ def _with_earlier(fields: dict[str, Any], text: str, *, is_rank: bool) -> dict[s
     return fields
 
 
-def write(path: str, fields: dict[str, Any], environ: Mapping[str, str], profile: Profile) -> None:
+def write(path: str, fields: dict[str, Any], profile: Profile) -> None:
     """A report gets passed around. It has no value that the user or a profile's `env` gave a variable."""
     private = [name for table in ("set", "default", "prepend", "append") for name in profile.table(f"env.{table}")]
     for change in fields["changes"]:
         del change["previous"]
         if change["value"] is not None and change["name"] in (*private, marker.REPLACED, marker.DEFAULTS):
-            change["value"] = HIDDEN
-    secrets = {name: value for name, value in environ.items() if is_secret(name)}
+            change["value"] = masking.HIDDEN
     fd = report_file.descriptor(path)
     try:
         is_file = fd is None and (os.path.isfile(path) or not os.path.lexists(path))
-        with open(path if fd is None else os.dup(fd), "a+" if is_file else "w", errors="replace") as file:
+        target = path if fd is None else os.dup(fd)
+        with open(target, "a+" if is_file else "w", errors="replace", opener=_open_private) as file:
             if is_file:
                 with suppress(OSError):  # not every shared file system has locks
                     linux.lock(file.fileno(), fcntl.LOCK_EX, _LOCK_SECONDS)
                 file.seek(0)
                 fields = _with_earlier(fields, file.read(_REPORT_BYTES), is_rank=fields["position"] == Position.RANK)
                 file.truncate(0)
-            json.dump({"version": 1, **_without(secrets, fields)}, file, indent=2)
+            json.dump({"version": 1, **masking.masked_document(fields)}, file, indent=2)
             file.write("\n")
     except OSError as error:
         say(f"--report: cannot write {path}: {error.strerror}")
 
 
-def _without(secrets: Mapping[str, str], value: Any) -> Any:
-    """The shell may have put one on the command line."""
-    if isinstance(value, dict):
-        return {key: _without(secrets, each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_without(secrets, each) for each in value]
-    return without_secrets(value, secrets) if isinstance(value, str) else value
+def _open_private(path: str, flags: int) -> int:
+    """A secret that has neither a telling name nor a known shape is still in the report."""
+    return os.open(path, flags, 0o600)

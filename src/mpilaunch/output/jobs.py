@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from mpilaunch import units
+from mpilaunch import masking, units
 from mpilaunch.diagnose.overview import JobView
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.watch import RankView
@@ -67,7 +67,7 @@ def _rank_entry(rank: RankView) -> dict[str, object]:
 
 
 def _row(job: Entry) -> list[str]:
-    command = " ".join(job["command"])
+    command = masking.masked(" ".join(job["command"]))
     return [
         str(job["pid"] or "-"),
         job["id"] or "unwrapped",

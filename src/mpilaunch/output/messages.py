@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 
-from mpilaunch import units
+from mpilaunch import masking, units
 from mpilaunch.model.enums import ItemKind, Severity, Verbosity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, errors
@@ -28,7 +28,7 @@ _REMEMBERED = 256
 
 
 def plan_lines(facts: Facts, plan: Plan, profile_name: str) -> list[str]:
-    heading = [f"command: {shlex.join(plan.argv)}", f"profile: {profile_name}", f"position: {facts.position}"]
+    heading = [f"command: {masking.command_line(plan.argv)}", f"profile: {profile_name}", f"position: {facts.position}"]
     return heading + change_lines(plan)
 
 
@@ -38,7 +38,11 @@ def change_lines(plan: Plan) -> list[str]:
         what = f"link {each.path} -> {each.target}" if each.target else f"create {each.path}"
         lines.append(f"{what}  # {each.reason} ({each.origin})")
     for change in plan.changes:
-        value = "..." if change.name == marker.REPLACED else shlex.quote(change.value or "")
+        value = (
+            "..."
+            if change.name == marker.REPLACED
+            else shlex.quote(masking.masked_value(change.name, change.value or ""))
+        )
         what = f"unset {change.name}" if change.value is None else f"set {change.name}={value}"
         lines.append(f"{what}  # {change.reason} ({change.origin})")
     for limit in plan.limits:

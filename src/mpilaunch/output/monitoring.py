@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from mpilaunch import masking
 from mpilaunch.model.enums import ItemKind, Severity
 from mpilaunch.model.finding import Finding, errors
 from mpilaunch.text import printable
@@ -32,7 +33,7 @@ def health_line(findings: Sequence[Finding], summary: str = "") -> str:
     faults = [each for each in findings if each.severity is not Severity.INFO]
     state = "ERROR" if errors(faults) else "WARNING" if faults else "OK"
     text = summary or "; ".join(f"{each.message} [{each.rule}]" for each in faults) or "mpilaunch found no fault"
-    line = re.sub(r"[^A-Za-z0-9 .,:;/_=+()\[\]-]", "_", f"{state}: {text}".replace("'", ""))
+    line = re.sub(r"[^A-Za-z0-9 .,:;/_=+()\[\]-]", "_", f"{state}: {masking.masked(text)}".replace("'", ""))
     return line if len(line) <= _LINE_LENGTH else line[: _LINE_LENGTH - 3] + "..."
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
+from mpilaunch import masking
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding
 from mpilaunch.text import printable
@@ -16,17 +17,22 @@ _COLOURS = {Severity.ERROR: "1;31", Severity.WARNING: "33", Severity.INFO: "36"}
 
 def lines(text: Iterable[str]) -> None:
     if sys.stdout:
-        output = "".join(printable(line) + "\n" for line in text)
+        output = "".join(printable(masking.masked(line)) + "\n" for line in text)
         sys.stdout.buffer.write(output.encode(sys.stdout.encoding, "backslashreplace"))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    cells = [list(header), *([printable(cell) for cell in row] for row in rows)]
+    cells = [list(header), *([printable(masking.masked(cell)) for cell in row] for row in rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
     lines("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells)
 
 
 def document(**fields: object) -> None:
+    unmasked_document(**masking.masked_document(fields))
+
+
+def unmasked_document(**fields: object) -> None:
+    """Only for values that a program has asked for in order to use them."""
     print(json.dumps({"version": 1, "findings": [], **fields}, indent=2))
 
 
@@ -43,4 +49,4 @@ def findings(found: Iterable[Finding], environ: Mapping[str, str]) -> None:
 def progress(text: str) -> None:
     """One line on a terminal, which the next replaces."""
     if os.isatty(2) and os.environ.get("TERM") != "dumb":
-        os.write(2, f"\r{printable(text)[:78]:78}\r".encode(errors="replace"))
+        os.write(2, f"\r{printable(masking.masked(text))[:78]:78}\r".encode(errors="replace"))

@@ -12,6 +12,7 @@ import os
 from mpilaunch.integrations import launchers, remote_start
 from mpilaunch.integrations.launchers.base import Forwarding
 from mpilaunch.integrations.syntax import occupied
+from mpilaunch.masking import is_secret
 from mpilaunch.model.enums import Position, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
@@ -20,7 +21,6 @@ from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import DEFAULT_ORIGIN, Profile
 from mpilaunch.plan import frameworks, places
 from mpilaunch.state import payload
-from mpilaunch.text import is_secret
 
 _Edits = dict[tuple[int, int], list[str]]  # where words of the command line go, and what comes instead
 _STAYING_KEYS = ("description", "extends", "version", "match.")

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 
-from mpilaunch import text
+from mpilaunch import masking, text
 from mpilaunch.integrations import mpi
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
@@ -103,7 +103,7 @@ def listed(names: Iterable[str], before: Mapping[str, str], after: Mapping[str, 
         if marker.DEFAULTS in before and _is_ours(name, before) and after.get(name) == before[name]
     ]
     # The digest of a short secret could be guessed.
-    marked = [name for name in (*earlier, *own) if name in after and ":" not in name and not text.is_secret(name)]
+    marked = [name for name in (*earlier, *own) if name in after and ":" not in name and not masking.is_secret(name)]
     entries = [_entry(name, after[name]) for name in marked]
     entries += [entry for entry in _entries(before) if entry.rpartition(".")[0].endswith(_PREPENDED)]
     entries += [_entry(name + _PREPENDED, value) for name, value in profile.table("env.prepend").items()]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable
 
+from mpilaunch import masking
 from mpilaunch.integrations import frameworks, launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
@@ -41,5 +41,5 @@ def _specific(found: Finding, facts: Facts, request: Request) -> Finding:
         return found._replace(message=message, fix=f"give mpilaunch --set frameworks.env={names}")
     if used and not launcher.name:
         message = "this program was started without a launcher, and needs the variables that one would set"
-        return found._replace(message=message, fix=f"run: mpilaunch -n auto {shlex.join(request.argv)}")
+        return found._replace(message=message, fix=f"run: mpilaunch -n auto {masking.command_line(request.argv)}")
     return found

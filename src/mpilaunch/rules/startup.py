@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator, Mapping
 
+from mpilaunch import masking
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.enums import Hint, MpiUse, Position, Severity
 from mpilaunch.model.facts import Facts
@@ -38,7 +38,7 @@ def _size(facts: Facts) -> Iterator[Finding]:
         yield finding("unverified", Severity.ERROR, message, facts.command.programs[0].hidden, fix=fix)
     elif facts.size != facts.expect:
         expected, actual = (f"{n} ranks" if n > 1 else "a singleton" for n in (facts.expect, facts.size))
-        line = shlex.join(["mpilaunch", "-n", str(facts.expect), *facts.command.argv])
+        line = masking.command_line(["mpilaunch", "-n", str(facts.expect), *facts.command.argv])
         fix = f"run: {line}" if facts.position is Position.SINGLETON else ""
         yield finding("unexpected-size", Severity.ERROR, f"expected {expected}, but this starts {actual}", fix=fix)
 
@@ -92,4 +92,4 @@ def _relaunch(facts: Facts, inspected: InspectedProgram, environ: Mapping[str, s
     selectors = command.head.selectors if command.launcher else ()
     program = launchers.alone(command, inspected.program, environ)
     kind = [] if inspected.use is MpiUse.CERTAIN else ["--as", "mpi"]
-    return f"run: {shlex.join(['mpilaunch', '-n', str(facts.size or 'auto'), *kind, *selectors, *program])}"
+    return f"run: {masking.command_line(['mpilaunch', '-n', str(facts.size or 'auto'), *kind, *selectors, *program])}"

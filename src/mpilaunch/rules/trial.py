@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from mpilaunch import units
+from mpilaunch import masking, units
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.enums import Hint, Severity
 from mpilaunch.model.facts import Facts
@@ -15,7 +15,7 @@ from mpilaunch.model.machine import SHM
 from mpilaunch.model.program import InspectedProgram, Suspect
 from mpilaunch.model.trial import Culprits, Trial
 from mpilaunch.rules import startup
-from mpilaunch.text import is_secret, shortened
+from mpilaunch.text import shortened
 
 _NO_SHM, _ENOUGH_SHM = 2**20, 2**28
 _NO_LIBRARY = re.compile(r"cannot load MPI library|libmpi\S*: cannot open shared object file")
@@ -147,9 +147,8 @@ def with_culprits(fault: Finding, culprits: Culprits, misfits: Sequence[Finding]
 
 def _spelled(setting: Suspect) -> str:
     if setting.option:
-        words = (setting.option.words[0], setting.name) if is_secret(setting.name) else setting.option.words
-        return shortened(shlex.join(words), 120)
-    value = "..." if is_secret(setting.name) else shlex.quote(shortened(setting.value, 120))
+        return shortened(masking.command_line(setting.option.words), 120)
+    value = shlex.quote(shortened(masking.masked_value(setting.name, setting.value), 120))
     return f"{setting.name}={value} in {setting.file}" if setting.file else f"{setting.name}={value}"
 
 
