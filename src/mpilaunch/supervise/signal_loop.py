@@ -15,11 +15,10 @@ from contextlib import suppress
 
 from mpilaunch.supervise import forks
 from mpilaunch.supervise.group_signals import GroupSignalDetector
-from mpilaunch.system import linux, processes
+from mpilaunch.system import linux, processes, stops
 
 _REMEMBERED = 4096
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
 class Supervisor:
@@ -93,7 +92,7 @@ class Supervisor:
                     if len(self.reaped) > _REMEMBERED:
                         del self.reaped[next(iter(self.reaped))]
                     self.status = status if pid == self.pid and self.status is None else self.status
-                elif mirror and pid == self.pid and os.WSTOPSIG(status) in _TERMINAL_STOPS:
+                elif mirror and pid == self.pid and os.WSTOPSIG(status) in stops.OF_TERMINAL:
                     self._stop_too(os.WSTOPSIG(status))
         return self.status
 
@@ -106,15 +105,19 @@ class Supervisor:
         self._join(self._group)  # the shell will continue that group
         os.kill(os.getpid(), number)
         # A CONT from now on cancels the pending stop; one that came earlier shows in the job's state.
-        job = processes.read(self.pid)
-        if job and job.state == "T":
-            previous = signal.signal(number, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-            signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-            signal.signal(number, previous)
+        with stops.allowed(self._is_stopped) as is_due:
+            if is_due:
+                previous = signal.signal(number, signal.SIG_DFL)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+                signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+                signal.signal(number, previous)
         self._join(self.detector.pid)
         if self._has_left and (job := processes.read(self.pid)) and job.state != "T":
             signal.sigtimedwait([signal.SIGCONT], 0)  # it went to the group, so the job has had it
+
+    def _is_stopped(self) -> bool:
+        job = processes.read(self.pid)
+        return job is not None and job.state == "T"
 
     def _join(self, group: int) -> None:
         if self._has_left:

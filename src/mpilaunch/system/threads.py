@@ -18,7 +18,7 @@ from collections.abc import Container
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch.system import files, linux, memory
+from mpilaunch.system import files, linux, memory, stops
 
 _SEIZE, _INTERRUPT, _DETACH = 0x4206, 0x4207, 17
 _GET_SIGNAL, _GET_REGISTERS, _SET_REGISTERS = 0x4202, 0x4204, 0x4205
@@ -133,7 +133,10 @@ def sample(pid: int, *, spins: bool) -> Sample | None:
     if not _ARCHITECTURE:
         return None
     with suppress(FileNotFoundError, ProcessLookupError):
-        return _while_stopped(pid, _ARCHITECTURE) if spins else _while_asleep(pid, _ARCHITECTURE)
+        if not spins:
+            return _while_asleep(pid, _ARCHITECTURE)
+        with stops.postponed():
+            return _while_stopped(pid, _ARCHITECTURE)
     return None
 
 
