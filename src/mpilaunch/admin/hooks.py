@@ -13,13 +13,14 @@ from contextlib import closing, suppress
 
 from mpilaunch.admin import job_tmpdir
 from mpilaunch.clean import job, kinds, leftovers, node_daemon, remove, survey_files, verdict
+from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import Error, describe
 from mpilaunch.inspection import gather
 from mpilaunch.integrations import schedulers
 from mpilaunch.integrations.schedulers.hooks import HookedJob, Hooks, Task
 from mpilaunch.launch import prepare
-from mpilaunch.model.enums import DirectoryKind, Position, Severity
+from mpilaunch.model.enums import DirectoryKind, ItemKind, Position, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Change, Directory, Plan
 from mpilaunch.model.profile import DEFAULT_ORIGIN, Profile
@@ -149,8 +150,9 @@ def prolog(hooks: Hooks, environ: Mapping[str, str], profile: Profile, remover: 
     finally:
         for held in record.each(state_dirs.of_user(hooked.uid, thorough=True), hooked.uid):
             # The job's task prologs may be waiting for its own record.
-            if held.id != hooked.record and held.take():
-                job.finish(held, remover, here, kinds.segments(profile))
+            with guarded(remover.note, ItemKind.RECORD, held.path, held.uid):
+                if held.id != hooked.record and held.take():
+                    job.finish(held, remover, here, kinds.segments(profile))
 
 
 def _make_tmpdir(hooked: HookedJob, environ: dict[str, str], profile: Profile) -> None:
@@ -189,14 +191,16 @@ def epilog(hooks: Hooks, environ: Mapping[str, str], profile: Profile, remover: 
     uid, own = hooked.uid, (hooked.record, hooked.earlier_record)
     # Launches inside the job first: the scheduler may have killed them with their clean-up daemons.
     for held in record.each(state_dirs.of_user(uid, thorough=True), uid):
-        if held.id not in own and _belongs(held, (hooked.id, hooked.allocation)) and held.take():
-            job.finish(held, remover, here, known)
+        with guarded(remover.note, ItemKind.RECORD, held.path, held.uid):
+            if held.id not in own and _belongs(held, (hooked.id, hooked.allocation)) and held.take():
+                job.finish(held, remover, here, known)
     has_other_parts = False
     for held in record.each(state_dirs.of_user(uid, thorough=True), uid):
         if held.id in own:
-            has_other_parts |= not _note_end(hooks, held, hooked, environ, remover)
-            if not has_other_parts and held.take():
-                job.finish(held, remover, here, known, proof="its job has ended, and this is its epilog")
+            with guarded(remover.note, ItemKind.RECORD, held.path, held.uid):
+                has_other_parts |= not _note_end(hooks, held, hooked, environ, remover)
+                if not has_other_parts and held.take():
+                    job.finish(held, remover, here, known, proof="its job has ended, and this is its epilog")
     if not (has_other_parts or remover.dry_run):
         job_tmpdir.withdraw(hooked.record)
     segments = survey_files.segments(known)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch.clean import job, kinds, leftovers, survey_files, verdict
+from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.missed_epilog import Inquiry
 from mpilaunch.clean.remove import Listener, Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
@@ -56,11 +57,13 @@ def clean(here: Host, scope: Scope, *, dry_run: bool, listener: Listener | None 
     uids = users(bases) if scope.all_users else [here.uid]
     for uid in uids:
         if scope.ended_job:
-            leftovers.ranks_of_ended_job(remover, ProcessSnapshot(), uid, scope.ended_job, scope.grace)
+            with guarded(remover.note, ItemKind.PROCESS, f"the ranks of job {scope.ended_job}", uid):
+                leftovers.ranks_of_ended_job(remover, ProcessSnapshot(), uid, scope.ended_job, scope.grace)
         _wrapped_jobs(remover, here, scope, bases, uid, inquiry)
     snapshot = ProcessSnapshot()
     for uid in uids:
-        leftovers.daemons(remover, snapshot, uid, scope.older_than, scope.grace)
+        with guarded(remover.note, ItemKind.PROCESS, f"the daemons of user {uid}", uid):
+            leftovers.daemons(remover, snapshot, uid, scope.older_than, scope.grace)
         leftovers.unwrapped_ranks(remover, snapshot, uid)
     segments = survey_files.segments(scope.segments)
     sessions = [found for base in bases for found in survey_files.sessions(base)]
@@ -98,20 +101,21 @@ def _wrapped_jobs(remover: Remover, here: Host, scope: Scope, bases: list[str], 
     # A launch inside a batch job may ask to keep that job's TMPDIR, so the records of the hooks come last.
     for wants_hooks in (False, True):
         for held in record.each(state_dirs.of_user(uid, thorough=True), uid, (record.RUNNING, record.KEPT)):
-            waiting = _awaiting_epilog(held)
-            if bool(waiting) != wants_hooks:
-                continue
-            if not held.take():
-                if os.path.lexists(held.path):
-                    remover.items.append(Item(ItemKind.RECORD, held.path, False, "its job is running", uid))
-            elif scope.discards_damaged and _is_damaged(held):
-                job.discard(held, remover, _state_directories(bases, uid))
-            else:
-                proof = inquiry.proof_of_end(waiting) if waiting else ""
-                recent = recent.renewed()
-                job.finish(
-                    held, remover, here, scope.segments, keep_failed=scope.keep_failed, proof=proof, recent=recent
-                )
+            with guarded(remover.note, ItemKind.RECORD, held.path, held.uid):
+                waiting = _awaiting_epilog(held)
+                if bool(waiting) != wants_hooks:
+                    continue
+                if not held.take():
+                    if os.path.lexists(held.path):
+                        remover.items.append(Item(ItemKind.RECORD, held.path, False, "its job is running", uid))
+                elif scope.discards_damaged and _is_damaged(held):
+                    job.discard(held, remover, _state_directories(bases, uid))
+                else:
+                    proof = inquiry.proof_of_end(waiting) if waiting else ""
+                    recent = recent.renewed()
+                    job.finish(
+                        held, remover, here, scope.segments, keep_failed=scope.keep_failed, proof=proof, recent=recent
+                    )
 
 
 def _awaiting_epilog(held: record.Record) -> record.Job | None:
@@ -149,7 +153,7 @@ def _strays(remover: Remover, bases: list[str], uid: int, older_than: float) -> 
         records = [f"{state_dir}/{job_id}{suffix}" for state_dir in states for suffix in (record.RUNNING, record.KEPT)]
         if not marker.is_job_id(job_id) or "." in kind or any(map(os.path.lexists, records)):
             continue
-        with suppress(OSError):
+        with guarded(remover.note, ItemKind.JOB_DIRECTORY, path, uid), suppress(OSError):
             status = os.lstat(path)
             if stat.S_ISDIR(status.st_mode) and status.st_uid == uid:
                 contents = surveyor.contents(path, status)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from mpilaunch.clean import kinds, survey_files, survey_processes, verdict
+from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
@@ -58,10 +59,13 @@ def unwrapped_ranks(remover: Remover, snapshot: ProcessSnapshot, uid: int) -> No
             or snapshot.uid(process.pid) != uid
         ):
             continue
-        suspect = survey_processes.examine(snapshot, process, adopted=True)
-        if suspect.role in (ProcessRole.RANK, ProcessRole.WORKER) and not marker.jobs(snapshot.environ(process.pid)):
-            reason = verdict.process(suspect, wrapped=False).reason
-            remover.items.append(Item(ItemKind.PROCESS, process.name, False, reason, uid, pid=process.pid))
+        with guarded(remover.note, ItemKind.PROCESS, process.name, uid, process.pid):
+            suspect = survey_processes.examine(snapshot, process, adopted=True)
+            if suspect.role in (ProcessRole.RANK, ProcessRole.WORKER) and not marker.jobs(
+                snapshot.environ(process.pid)
+            ):
+                reason = verdict.process(suspect, wrapped=False).reason
+                remover.items.append(Item(ItemKind.PROCESS, process.name, False, reason, uid, pid=process.pid))
 
 
 def files(
@@ -81,13 +85,14 @@ def files(
             for found in batch:
                 if not remover.within(1):
                     return kept
-                evidence = surveyor.segment(found)
-                evidence = evidence._replace(ours=is_ours(evidence, surveyor.snapshot))
-                judged = verdict.aged(verdict.segment(evidence), evidence.age, older_than)
-                if not remover.delete(ItemKind.SEGMENT, found.path, found.stat, judged, evidence.contents.bytes):
-                    kept.append(evidence)
-                else:
-                    dead_singletons.update((uid, name) for name in _singleton_directories(found))
+                with guarded(remover.note, ItemKind.SEGMENT, found.path, uid):
+                    evidence = surveyor.segment(found)
+                    evidence = evidence._replace(ours=is_ours(evidence, surveyor.snapshot))
+                    judged = verdict.aged(verdict.segment(evidence), evidence.age, older_than)
+                    if not remover.delete(ItemKind.SEGMENT, found.path, found.stat, judged, evidence.contents.bytes):
+                        kept.append(evidence)
+                    else:
+                        dead_singletons.update((uid, name) for name in _singleton_directories(found))
     for found in (each for each in sessions if each.shape is not Shape.SHARED):
         # A singleton's directory holds no file that could show its owner, but it has its segment's number.
         ours = found.shape is Shape.SINGLETON and (found.stat.st_uid, os.path.basename(found.path)) in dead_singletons
@@ -113,7 +118,8 @@ def _batches(segments: Iterable[Found]) -> list[tuple[int, list[Found]]]:
 
 def _session(remover: Remover, surveyor: Surveyor, found: Found, older_than: float, *, ours: bool) -> None:
     shared = found.shape is Shape.SHARED
-    with survey_files.cleaners_turn(found.stat.st_uid):
+    uid = found.stat.st_uid
+    with guarded(remover.note, ItemKind.SESSION_DIRECTORY, found.path, uid), survey_files.cleaners_turn(uid):
         evidence = surveyor.session(found, ours=ours)
         judged = (
             verdict.session(evidence) if shared else verdict.aged(verdict.session(evidence), evidence.age, older_than)

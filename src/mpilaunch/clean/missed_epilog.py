@@ -6,6 +6,7 @@ in as many words: one that does not answer, or cannot be asked, leaves the job's
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -21,7 +22,8 @@ _SECONDS = 5  # the record is locked meanwhile, and a task of that job would wai
 class Inquiry:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self._silent: set[str] = set()
+        self._is_silent = False
+        self._unanswered_users: set[int] = set()
 
     @cached_property
     def _processes(self) -> list[processes.Process]:
@@ -33,11 +35,15 @@ class Inquiry:
         allocation = job.launches[0].allocation
         parents = [each for each in self._processes if each.name == scheduler.task_parent]
         titles = (" ".join(processes.argv(each.pid)) for each in parents)
-        if scheduler.name in self._silent or any(scheduler.is_parent_in(title, allocation) for title in titles):
+        is_given_up = self._is_silent or job.uid in self._unanswered_users
+        if is_given_up or any(scheduler.is_parent_in(title, allocation) for title in titles):
             return ""
         # Another cluster's controller would say that it does not know the job.
         environ = node_daemon.for_own_cluster(self._environ)
+        began = time.monotonic()
         proof = scheduler.proof_of_end(allocation, LocalMachine(environ, timeout=_SECONDS)) if environ else None
         if proof is None:
-            self._silent.add(scheduler.name)
+            # A prompt refusal may be due to the number in this user's record, and says nothing of the others'.
+            self._is_silent = time.monotonic() - began >= _SECONDS
+            self._unanswered_users.add(job.uid)
         return proof or ""

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mpilaunch.clean import job, leftovers
+from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.model.enums import ItemKind
 from mpilaunch.model.leftovers import Segment
 from mpilaunch.model.machine import Host
 from mpilaunch.model.outcome import Item
@@ -24,9 +26,10 @@ def run(here: Host, known: Sequence[Segment]) -> list[Item]:
     for held in record.each(state_dirs.of_user(here.uid), here.uid):
         if not remover.within(1):
             break
-        if held.take():
-            recent = recent.renewed()
-            job.finish(held, remover, here, known, recent=recent)
+        with guarded(remover.note, ItemKind.RECORD, held.path, held.uid):
+            if held.take():
+                recent = recent.renewed()
+                job.finish(held, remover, here, known, recent=recent)
     if _has_x_connection(Cache.existing()):
         leftovers.daemons(remover, ProcessSnapshot(), here.uid, older_than=0, grace=0.1)
     return remover.items

@@ -14,9 +14,11 @@ from mpilaunch.errors import Error
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import Host
+from mpilaunch.model.outcome import Item
 from mpilaunch.output import jobs as listing
 from mpilaunch.output import render
 from mpilaunch.profile import lookup
+from mpilaunch.rules import launch as launch_rules
 from mpilaunch.rules import running
 from mpilaunch.system import host
 
@@ -52,15 +54,18 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     if "--nodes" in given:
         ps_nodes.show(given, nodes.passed_on(given, OPTIONS, ["--job", "--stacks"]), environ)
     else:
-        _show(given, overview.jobs(here, kinds.segments(profile), all_users=all_users), here, environ)
+        troubles: list[Item] = []
+        jobs = overview.jobs(here, kinds.segments(profile), troubles.append, all_users=all_users)
+        _show(given, jobs, troubles, here, environ)
     return 0
 
 
-def _show(given: Given, jobs: list[JobView], here: Host, environ: dict[str, str]) -> None:
+def _show(given: Given, jobs: list[JobView], troubles: list[Item], here: Host, environ: dict[str, str]) -> None:
     wanted, all_users = given.last("--job"), "--all-users" in given
     if wanted is not None:
         jobs = [job for job in jobs if _is_named(job, wanted, here)]
-    stuck = [_stuck(job, here) for job in jobs if job.waits and job.state is overview.State.LIVE]
+    warnings = [_stuck(job, here) for job in jobs if job.waits and job.state is overview.State.LIVE]
+    warnings += [launch_rules.own_trouble(f"list {item.name}", item.reason) for item in troubles]
     pictures, others = [], []
     if wanted is not None and not jobs:
         pictures = [_picture_of_name(wanted, environ, all_users=all_users)]
@@ -71,15 +76,15 @@ def _show(given: Given, jobs: list[JobView], here: Host, environ: dict[str, str]
     if "--json" in given:
         ranks = [rank for each in pictures for launch in each.look.launches.values() for rank in launch]
         unknown_hosts = [name for each in pictures for name in each.look.unknown_hosts]
-        findings = [*stuck, *(found for each in pictures for found in each.findings)]
+        findings = [*warnings, *(found for each in pictures for found in each.findings)]
         listing.print_document(entries, ranks, unknown_hosts, findings, others)
         return
     if jobs:
         listing.print_table(entries, ["user"] if all_users else [])
     elif not pictures:
-        is_partial = here.uid == 0 and not all_users and overview.jobs(here, (), all_users=True)
+        is_partial = here.uid == 0 and not all_users and overview.jobs(here, (), troubles.append, all_users=True)
         render.lines(["None of root's; --all-users shows the other users' MPI jobs." if is_partial else "No MPI jobs."])
-    render.lines(line for each in stuck for line in each.lines())
+    render.lines(line for each in warnings for line in each.lines())
     for picture in pictures:
         render.lines(["", *_picture_lines(picture, with_stacks="--stacks" in given)])
     listing.print_stacks(others)

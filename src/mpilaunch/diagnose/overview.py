@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,16 +12,20 @@ import psutil
 
 from mpilaunch import masking
 from mpilaunch.clean import clean_all, kinds, survey_files, survey_processes, verdict
+from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.diagnose import waits
 from mpilaunch.integrations import launchers, mpi, schedulers
 from mpilaunch.model import helpers
-from mpilaunch.model.enums import Position, Word
+from mpilaunch.model.enums import ItemKind, Position, Word
 from mpilaunch.model.leftovers import ProcessRole, Segment, Whereabouts
 from mpilaunch.model.machine import STATE_BASES, Host
+from mpilaunch.model.outcome import Item
 from mpilaunch.state import record, state_dirs
 from mpilaunch.system import hidden, mounts, processes, sockets
 from mpilaunch.system.processes import Process
+
+_Note = Callable[[Item], None]
 
 
 class State(Word):
@@ -48,23 +52,29 @@ class JobView(NamedTuple):
     allocation: str = ""  # the scheduler's id for the job that it is in
 
 
-def jobs(here: Host, known: Iterable[Segment], *, all_users: bool = False) -> list[JobView]:
+def jobs(here: Host, known: Iterable[Segment], note: _Note, *, all_users: bool = False) -> list[JobView]:
+    """`note` is told of each record or process that could not be examined."""
     sizes = {found.path: found.stat.st_size for found in survey_files.segments(known)}
     snapshot = ProcessSnapshot()
     uids = clean_all.users(filter(mounts.is_local, STATE_BASES)) if all_users else [here.uid]
-    views = [view._replace(uid=uid) for uid in uids for view in _of_user(snapshot, here._replace(uid=uid), sizes)]
+    views: list[JobView] = []
+    for uid in uids:
+        with guarded(note, ItemKind.PROCESS, f"the processes of user {uid}", uid):
+            views += [view._replace(uid=uid) for view in _of_user(snapshot, here._replace(uid=uid), sizes, note)]
     return sorted(views, key=lambda view: -view.age)
 
 
-def _of_user(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> list[JobView]:
-    views = list(_wrapped(snapshot, here, sizes))
+def _of_user(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], note: _Note) -> list[JobView]:
+    views = list(_wrapped(snapshot, here, sizes, note))
     # A job that is wrapped twice shows once, as the outer one.
     views = [view for view in views if not (view.pids and any(set(view.pids) < set(other.pids) for other in views))]
     taken = {pid for view in views for pid in view.pids}
-    return [*views, *_unwrapped(snapshot, here, sizes, taken)]
+    return [*views, *_unwrapped(snapshot, here, sizes, taken, note)]
 
 
-def _unwrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], taken: set[int]) -> Iterator[JobView]:
+def _unwrapped(
+    snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], taken: set[int], note: _Note
+) -> Iterator[JobView]:
     """One job for each topmost launcher, daemon, rank or MPI process whose pid no wrapped job has taken."""
     own = snapshot.owned_by(here.uid)
     named = [p for p in own if p.name.startswith(kinds.LAUNCHERS) or p.name in kinds.DAEMONS]
@@ -74,14 +84,15 @@ def _unwrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], tak
     seeds = {p.pid: p for p in named + ranks + with_mpi if p.pid not in taken}
     below = {p.pid for seed in seeds.values() for p in snapshot.with_descendants(snapshot.children(seed.pid))}
     for root in (seed for seed in seeds.values() if seed.pid not in below):
-        members = [each for each in snapshot.with_descendants([root]) if each.pid not in taken]
-        is_orphan = _is_orphan(snapshot, root, adopted=survey_processes.looks_adopted(snapshot, root))
-        yield _view(snapshot, members, State.ORPHANED if is_orphan else State.LIVE, sizes)
+        with guarded(note, ItemKind.PROCESS, root.name, here.uid, root.pid):
+            members = [each for each in snapshot.with_descendants([root]) if each.pid not in taken]
+            is_orphan = _is_orphan(snapshot, root, adopted=survey_processes.looks_adopted(snapshot, root))
+            yield _view(snapshot, members, State.ORPHANED if is_orphan else State.LIVE, sizes)
 
 
-def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int]) -> Iterator[JobView]:
+def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], note: _Note) -> Iterator[JobView]:
     for held in record.each(state_dirs.of_user(here.uid, thorough=True), here.uid):
-        with suppress(record.Unreadable):
+        with guarded(note, ItemKind.RECORD, held.path, held.uid), suppress(record.Unreadable):
             job = held.read()
             if not job.launches or verdict.whereabouts(job, here) is not Whereabouts.HERE:
                 continue

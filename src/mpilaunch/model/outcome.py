@@ -20,6 +20,7 @@ class Item(NamedTuple):
     bytes: int = 0
     pid: Optional[int] = None
     is_spared: bool = False  # a private TMPDIR that stays on request, or because its job failed
+    is_trouble: bool = False  # it stays because judging it raised an error
 
 
 class Ending(NamedTuple):

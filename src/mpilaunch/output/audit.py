@@ -46,8 +46,8 @@ class Trail:
         self._by, self._fd, self._job, self._uid = by, fd, job, uid
 
     def item(self, item: Item, job: str, dry_run: bool) -> None:
-        """Of what is kept, only a job's own directories are worth a line."""
-        if not item.removed and item.kind is not ItemKind.JOB_DIRECTORY:
+        """Of what is kept, only a job's own directories and what has caused an error are worth a line."""
+        if not (item.removed or item.is_trouble or item.kind is ItemKind.JOB_DIRECTORY):
             return
         done, planned = ("killed", "would kill") if item.kind is ItemKind.PROCESS else ("removed", "would remove")
         verb = "kept" if not item.removed else planned if dry_run else done

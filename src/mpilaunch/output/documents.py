@@ -46,7 +46,7 @@ def _of_change(change: Change) -> dict[str, object]:
 
 def of_item(item: Item) -> dict[str, object]:
     fields = item._asdict()
-    del fields["is_spared"]  # its reason says so
+    del fields["is_spared"], fields["is_trouble"]  # its reason says so
     return {"verdict": "removed" if fields.pop("removed") else "kept", **fields}
 
 

@@ -120,6 +120,8 @@ def cleaned_lines(items: Iterable[Item], verbosity: Verbosity) -> list[str]:
             lines.append(f"{'removed' if item.removed else 'kept'} {name}: {item.reason}{size}")
         elif verbosity is Verbosity.QUIET:
             continue
+        elif item.is_trouble:
+            lines.append(f"kept {item.name}: {item.reason}")
         elif item.kind is ItemKind.PROCESS:
             verb = "ended" if item.removed else "left"
             lines.append(f"{verb} {item.name} (pid {item.pid}): {item.reason} [orphan-processes]")

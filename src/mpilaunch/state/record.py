@@ -246,10 +246,12 @@ def _launch(event: dict[str, Any]) -> Launch:
     launch = Launch(**{name: event[name] for name in Launch._fields if name in event})
     if not all(isinstance(getattr(launch, name), kind) for name, kind in _TYPES.items()):
         raise TypeError
-    for path in (launch.tmpdir, *launch.directories):
-        if b"\0" in os.fsencode(path):
+    for text in (*(field for field in launch if isinstance(field, str)), *launch.directories):
+        if b"\0" in os.fsencode(text):
             raise ValueError
-    if not all(isinstance(pid, int) for pid in launch.ancestors) or not 0 <= launch.time < 2**40:
+    if not all(isinstance(pid, int) for pid in launch.ancestors):
+        raise ValueError
+    if not (0 <= launch.time < 2**40 and launch.grace >= 0):
         raise ValueError
     return launch
 
