@@ -34,6 +34,7 @@ class Use(NamedTuple):
     through: str = ""  # the package by which it uses MPI
     framework: FrameworkUse | None = None
     foreign: tuple[str, ...] = ()  # the other top-level modules that it imports, which are not under the roots
+    earlier: Mapping[str, bool] = {}  # the packages that it imports before MPI, in order, and whether it always does
 
 
 class _Source(NamedTuple):
@@ -41,6 +42,20 @@ class _Source(NamedTuple):
     text: bytes | None = None
     is_reached: bool = True  # it runs whatever the program's arguments are
     is_main: bool = True
+    order: tuple[int, ...] = ()  # of the imports that lead to it, each one's place in its own file
+
+
+class _Reached(NamedTuple):
+    """An import, and how the program comes to it."""
+
+    order: tuple[int, ...]
+    statement: Import
+    label: str  # of its source
+    is_certain: bool
+
+    @property
+    def package(self) -> str:
+        return self.statement.name.partition(".")[0]
 
 
 class Entry(NamedTuple):
@@ -79,39 +94,63 @@ def _within(name: str, packages: Sequence[str]) -> bool:
 def _use(queue: list[_Source], roots: Roots, cache: Cache) -> Use:
     max_files = _MAX_FILES_INSTALLED if roots.installed else _MAX_FILES
     seen = {source.label for source in queue}
-    hits: list[tuple[Import, str, bool]] = []
+    hits: list[_Reached] = []
     of_frameworks: dict[str, str] = {}
     foreign: list[str] = []
+    others: list[_Reached] = []
     is_steered = False
     for source in queue:
-        for each in _imports(source, cache):
+        for place, each in enumerate(_imports(source, cache)):
             is_certain = source.is_reached and (each.as_main if source.is_main else each.always)
+            reached = _Reached((*source.order, place), each, source.label, is_certain)
             if each.name == STEERING:
                 is_steered = True
             elif _within(each.name, _INITIALISERS + _MAY_USE):
-                hits.append((each, source.label, is_certain))
+                hits.append(reached)
             elif _within(each.name, _FRAMEWORKS):
                 of_frameworks.setdefault(each.name, source.label)
             elif paths := _module_files(each.name, roots, source.label):
+                others.append(reached)
                 for path in paths:
                     if path not in seen and len(seen) < max_files:
                         seen.add(path)
-                        queue.append(_Source(path, is_reached=is_certain, is_main=False))
+                        queue.append(_Source(path, is_reached=is_certain, is_main=False, order=reached.order))
             elif not each.name.startswith("."):
-                foreign.append(each.name.partition(".")[0])
+                foreign.append(reached.package)
+                others.append(reached)
     read = tuple(source.label for source in queue if source.text is None)
-    use = Use(files=read, framework=_framework(of_frameworks), foreign=tuple(dict.fromkeys(foreign)))
-    # mpi4py comes first, since its library can be asked.
-    hits.sort(key=lambda hit: _within(hit[0].name, WITH_OWN_LIBRARY))
-    for each, label, is_certain in hits:
-        if is_certain and not is_steered and _within(each.name, _INITIALISERS) and not (each.idle and of_frameworks):
-            return _through(use, each.name, MpiUse.CERTAIN, f"{label} imports {each.name}")
-    return _through(use, hits[0][0].name, MpiUse.POSSIBLE, f"{hits[0][1]} may use {hits[0][0].name}") if hits else use
+    use = Use(
+        files=read,
+        framework=_framework(of_frameworks),
+        foreign=tuple(dict.fromkeys(foreign)),
+    )
+    if not hits:
+        return use
+    # The probe does not search the script's directory, so it would not find a copy that is kept there.
+    is_steered |= any(_module_files(hit.package, Roots(roots.own[:1])) for hit in hits)
+    starting = [hit for hit in hits if _within(hit.statement.name, _INITIALISERS)]
+    certain = [
+        hit for hit in starting if hit.is_certain and not is_steered and not (hit.statement.idle and of_frameworks)
+    ]
+    # mpi4py comes first, since MPI can be started through it just as the program does.
+    chosen = min(certain or hits, key=lambda hit: (hit.package in WITH_OWN_LIBRARY, hit not in starting, hit.order))
+    name = chosen.statement.name
+    return use._replace(
+        level=MpiUse.CERTAIN if certain else MpiUse.POSSIBLE,
+        evidence=f"{chosen.label} {'imports' if certain else 'may use'} {name}",
+        has_other_transport=bool(certain) and _within(name, _WITH_OTHER_TRANSPORT),
+        through=chosen.package,
+        earlier=_before(chosen, [*others, *starting]),
+    )
 
 
-def _through(use: Use, name: str, level: MpiUse, evidence: str) -> Use:
-    is_optional = level is MpiUse.CERTAIN and _within(name, _WITH_OTHER_TRANSPORT)
-    return use._replace(level=level, evidence=evidence, has_other_transport=is_optional, through=name.partition(".")[0])
+def _before(chosen: _Reached, others: Sequence[_Reached]) -> dict[str, bool]:
+    """The first import that loads an MPI library decides which one the later ones get."""
+    earlier: dict[str, bool] = {}
+    for other in sorted(others):
+        if other.order < chosen.order and other.package not in ("", chosen.package):
+            earlier[other.package] = earlier.get(other.package, False) or other.is_certain
+    return earlier
 
 
 def _framework(used: dict[str, str]) -> FrameworkUse | None:

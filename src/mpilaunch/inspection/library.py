@@ -19,7 +19,19 @@ from mpilaunch.system import commands, files
 
 PROBE = os.path.join(files.INJECTED, "probe.py")
 _TAG = "mpilaunch-probe "
-_LOOKUP_VARIABLES = ("PATH", "LD_", "PYTHON", "MPI4PY_", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_", "PIXI_", "HOME")
+_LOOKUP_VARIABLES = (
+    "PATH",
+    "LD_",
+    "PYTHON",
+    "MPI4PY_",
+    "PETSC_",
+    "SLEPC_",
+    "VIRTUAL_ENV",
+    "CONDA_PREFIX",
+    "UV_",
+    "PIXI_",
+    "HOME",
+)
 _LOOKUP_FILES = ("/etc/ld.so.cache", "/etc/alternatives")
 _PROJECT_FILES = ("pyproject.toml", "uv.lock", "pixi.toml", "pixi.lock", "poetry.lock", ".python-version")
 _PREFIX_DEPTH = 4  # how far below its install's prefix a library may be
@@ -74,8 +86,7 @@ def linked(binary: str, environ: Mapping[str, str], cache: Cache, timeout: float
     """The libmpi that the loader would give a compiled program. ldd runs the loader, not the program."""
 
     def ask() -> tuple[str, Iterable[str] | None]:
-        ldd = files.which("ldd", {"PATH": "/usr/bin:/bin"})
-        listing = commands.output_of([ldd, os.path.abspath(binary)], environ, timeout)
+        listing = _listing(binary, environ, timeout)
         found = _main_library(re.findall(r"=> (/.*) \(0x", listing or ""))
         watched = {"loaded": [found] if found else [], "watch": [os.path.abspath(binary)]}
         return found, None if listing is None else dependencies(watched, environ, project=False)
@@ -83,11 +94,20 @@ def linked(binary: str, environ: Mapping[str, str], cache: Cache, timeout: float
     return str(cache.ask(["linked", lookup_key([binary], environ)], ask, timeout))
 
 
+def may_link(extension: str, environ: Mapping[str, str], timeout: float) -> bool:
+    """A hint only: ldd knows nothing of the interpreter, which may find what is missing here, or find it elsewhere."""
+    return bool(re.search(r"libmpi|=> not found", _listing(extension, environ, timeout) or ""))
+
+
+def _listing(path: str, environ: Mapping[str, str], timeout: float) -> str | None:
+    ldd = files.which("ldd", {"PATH": "/usr/bin:/bin"})
+    return commands.output_of([ldd, os.path.abspath(path)], environ, timeout)
+
+
 def probe_words(inspected: InspectedProgram, action: str) -> list[str]:
     if inspected.python:
-        linked = [inspected.libmpi, inspected.extension] if inspected.extension else []
-        return [*inspected.program.selectors, *inspected.python, "-B", PROBE, action, *linked]
-    return [sys.executable, "-IBS", PROBE, action, inspected.libmpi, os.path.abspath(inspected.binary)]
+        return [*inspected.program.selectors, *inspected.python, "-B", PROBE, action, *inspected.steps]
+    return [sys.executable, "-IBS", PROBE, action, "--linked", inspected.libmpi, os.path.abspath(inspected.binary)]
 
 
 def of(
@@ -95,7 +115,13 @@ def of(
 ) -> Library | None:
     """Loads the library, but never calls MPI_Init."""
     words = [*(command.head.selectors if command.launcher else ()), *probe_words(inspected, "look")]
-    project = bool(selectors(command, inspected))
+    return loaded_by(words, environ, cache, timeout, project=bool(selectors(command, inspected)))
+
+
+def loaded_by(
+    words: Sequence[str], environ: Mapping[str, str], cache: Cache, timeout: float, *, project: bool
+) -> Library | None:
+    """The library that a run of the probe reports."""
 
     def ask() -> tuple[list[object], Iterable[str] | None]:
         found = reports(commands.output_of(words, environ, timeout) or "")

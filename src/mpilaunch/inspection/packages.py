@@ -1,8 +1,9 @@
-"""Looking into the packages that are installed for a Python program. None of them is imported."""
+"""Looking into the packages that are installed for a Python program. Only well-known ones are imported."""
 
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,15 @@ _LOCATE = os.path.join(files.INJECTED, "locate.py")
 # These are large and common, and do not make a program parallel.
 _SERIAL = """IPython PIL cv2 matplotlib networkx numba numpy pandas pip pkg_resources polars pyarrow pytest requests
     rich scipy seaborn setuptools skimage sklearn sympy tqdm yaml""".split()
+_STANDARD = getattr(sys, "stdlib_module_names", ())  # before Python 3.10, the job's interpreter is asked about them
+# These may choose their extension module or its library as they are imported, and do nothing else before they load it.
+_IMPORTED = {
+    "mpi4py": "mpi4py.MPI",
+    "petsc4py": "petsc4py.PETSc",
+    "slepc4py": "slepc4py.SLEPc",
+    "h5py": "h5py",
+    "netCDF4": "netCDF4",
+}
 _ROUNDS = 3  # of packages that import further packages
 _MAX_DIRECTORIES = 60  # of one package, in which extension modules are looked for
 _MAX_EXTENSIONS = 24
@@ -39,13 +49,43 @@ class Interpreter(NamedTuple):
         key = ["locate", library.lookup_key(self.words, self.environ, project=True), list(names)]
         return {name: root for name, root in self.cache.ask(key, ask, self.timeout).items() if root}
 
-    def linked(self, names: Sequence[str]) -> tuple[str, str, str]:
-        """The first of these packages with an extension module that links libmpi, that module, and the library."""
-        found = [(name, path) for name, root in self.locate(names).items() for path in _extensions(name, root)]
-        for name, path in found[:_MAX_EXTENSIONS]:
-            if libmpi := library.linked(path, self.environ, self.cache, self.timeout):
-                return name, path, libmpi
-        return "", "", ""
+    def library_after(self, steps: Sequence[str]) -> str:
+        """The path of the MPI library that the last of these steps gets. Empty if there is none."""
+        words = [*self.words, "-B", library.PROBE, "look", *steps]
+        found = library.loaded_by(words, self.environ, self.cache, self.timeout, project=True)
+        return found.path if found else ""
+
+    def steps(self, names: Sequence[str]) -> dict[str, str]:
+        """For each of these packages that loads an MPI library, the probe's step that does the same."""
+        wanted = [name for name in names if name not in _SERIAL and name not in _STANDARD]
+        roots = self.locate(wanted) if wanted else {}
+
+        def ask() -> tuple[dict[str, str], Iterable[str] | None]:
+            found: dict[str, str] = {}
+            known_first = sorted(roots, key=lambda name: name not in _IMPORTED)
+            extensions = [(name, path) for name in known_first for path in _extensions(name, roots[name])]
+            for name, path in extensions[:_MAX_EXTENSIONS]:
+                if name not in found and library.may_link(path, self.environ, self.timeout):
+                    step = f"{_IMPORTED.get(name, '')}={path}"
+                    found |= {name: step} if self.library_after([step]) else {}
+            watched = {"watch": [*roots.values(), *(path for _, path in extensions[:_MAX_EXTENSIONS])]}
+            return found, library.dependencies(watched, self.environ, project=False)
+
+        key = ["steps", library.lookup_key(self.words, self.environ), roots]
+        return dict(self.cache.ask(key, ask, self.timeout)) if roots else {}
+
+    def steps_up_to(self, use: Use) -> tuple[tuple[str, ...], bool]:
+        """The steps for a program that imports MPI, and whether its library depends on an import that may not run."""
+        has_own = use.through in imports.WITH_OWN_LIBRARY
+        found = self.steps([*use.earlier, *([use.through] if has_own else [])])
+        last = found.get(use.through, f"{_IMPORTED[use.through]}=") if has_own else f"{_IMPORTED['mpi4py']}="
+        possible = [name for name in use.earlier if name in found]
+        likely = [name for name in possible if use.earlier[name]]
+        # Importing an unknown package need not load the extension module that was found in it.
+        sure = [name for name in likely if name in _IMPORTED]
+        chosen, *rivals = dict.fromkeys((*(found[name] for name in names), last) for names in (likely, possible, sure))
+        is_open = any(self.library_after(steps) != self.library_after(chosen) for steps in rivals)
+        return chosen if likely or has_own else (), is_open
 
 
 def use(entry: Entry, own_roots: Sequence[str], shallow: Use, interpreter: Interpreter) -> tuple[Use, list[str]]:

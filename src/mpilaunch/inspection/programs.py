@@ -115,15 +115,19 @@ class _Reader(NamedTuple):
         found = found._replace(
             use=use.level, evidence=use.evidence, has_other_transport=use.has_other_transport, framework=use.framework
         )
-        if use.through in imports.WITH_OWN_LIBRARY:
-            _, extension, libmpi = python.linked([use.through])
-            return found._replace(extension=extension, libmpi=libmpi)
-        if installed and use.level is not MpiUse.CERTAIN and not use.framework:
-            name, extension, libmpi = python.linked(installed)
-            if libmpi:
-                evidence = f"it imports {name}, which links {os.path.basename(libmpi)}"
-                return found._replace(use=MpiUse.POSSIBLE, evidence=evidence, extension=extension, libmpi=libmpi)
-        return found
+        if (
+            installed
+            and use.level is not MpiUse.CERTAIN
+            and not use.framework
+            and use.through not in imports.WITH_OWN_LIBRARY
+        ):
+            for name, step in python.steps(installed).items():
+                evidence = f"it imports {name}, which links {os.path.basename(python.library_after([step]))}"
+                return found._replace(use=MpiUse.POSSIBLE, evidence=evidence, steps=(step,))
+        if not use.through:
+            return found
+        steps, is_open = python.steps_up_to(use)
+        return found._replace(steps=steps, use=MpiUse.POSSIBLE if is_open else use.level)
 
 
 def _unread(entry: imports.Entry, use: imports.Use) -> str:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import ast
 import io
+import re
 import tokenize
 import warnings
 from collections.abc import Sequence
 
 from mpilaunch.model.source import STEERING, Import
 
-_STEERING_VARIABLES = ("MPI4PY_RC_INITIALIZE", "MPI4PY_LIBMPI", "MPI4PY_MPIABI")
+# Variables that say whether or which MPI is started, and the name of a library that the program loads itself.
+_STEERING_TEXT = re.compile(r"MPI4PY_(?:RC_INITIALIZE|LIBMPI|MPIABI)|PETSC_ARCH|(?:\S*/)?libmpi\w*\.so[.\d]*")
+_STEERING_ARGUMENTS = (("rc", "initialize"), ("rc", None), ("init", "arch"))  # of mpi4py and of petsc4py
 _EXITS = ("exit", "_exit", "quit", "abort")
 _STATEMENT_STARTS = (tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
 
 
 def imports(source: bytes, suspects: Sequence[str], followed: Sequence[str]) -> list[Import]:
-    """The suspects are looked for as plain text in a source that cannot be parsed.
+    """Return them in the order in which they run, taking those in functions to run last.
 
+    The suspects are looked for as plain text in a source that cannot be parsed.
     Of the followed packages, each name that the source uses counts as an import, as `torch.distributed.barrier` does.
     """
     try:
@@ -32,18 +36,26 @@ def imports(source: bytes, suspects: Sequence[str], followed: Sequence[str]) -> 
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     found = [Import(STEERING, False, False, False)] if any(map(_steers, nodes)) else []
     meanings: dict[str, str] = {}
-    for node in nodes:
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            base = ""
-            if isinstance(node, ast.ImportFrom):
-                base = "." * node.level + (f"{node.module}." if node.module else "")
-            for alias in node.names:
-                bound = alias.asname or alias.name.partition(".")[0]
-                found.append(Import(base + alias.name, node in always, node in as_main, bound not in used))
-                meanings[bound] = base + alias.name if base or alias.asname else bound
+    for node in _in_order(nodes):
+        base = ""
+        if isinstance(node, ast.ImportFrom):
+            base = "." * node.level + (f"{node.module}." if node.module else "")
+        for alias in node.names:
+            bound = alias.asname or alias.name.partition(".")[0]
+            found.append(Import(base + alias.name, node in always, node in as_main, bound not in used))
+            meanings[bound] = base + alias.name if base or alias.asname else bound
     meanings = {bound: name for bound, name in meanings.items() if name.partition(".")[0] in followed}
     names = (_dotted(node, meanings) for node in nodes if meanings and isinstance(node, ast.Attribute))
     return found + [Import(name, False, False, False) for name in dict.fromkeys(names) if name]
+
+
+def _in_order(nodes: Sequence[ast.AST]) -> list[ast.Import | ast.ImportFrom]:
+    functions = [node for node in nodes if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))]
+    bodies = [range(function.lineno, (function.end_lineno or 0) + 1) for function in functions]
+    statements = [node for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom))]
+    return sorted(
+        statements, key=lambda node: (any(node.lineno in body for body in bodies), node.lineno, node.col_offset)
+    )
 
 
 def _dotted(node: ast.expr, meanings: dict[str, str]) -> str:
@@ -62,8 +74,8 @@ def _steers(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
         return node.attr == "initialize" and isinstance(node.ctx, ast.Store)
     if isinstance(node, ast.Call):
-        return _callee(node) == "rc" and any(each.arg in ("initialize", None) for each in node.keywords)
-    return isinstance(node, ast.Constant) and node.value in _STEERING_VARIABLES
+        return any((_callee(node), keyword.arg) in _STEERING_ARGUMENTS for keyword in node.keywords)
+    return isinstance(node, ast.Constant) and isinstance(node.value, str) and bool(_STEERING_TEXT.fullmatch(node.value))
 
 
 def _certain(tree: ast.Module, *, is_main: bool) -> set[ast.stmt]:

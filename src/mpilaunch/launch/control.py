@@ -31,14 +31,18 @@ class Verdict(NamedTuple):
     was_chance: bool = False
 
 
-def try_out(judged: Judged, inspected: InspectedProgram, designed: Design, profile: Profile) -> Verdict:
+def try_out(
+    judged: Judged, inspected: InspectedProgram, designed: Design, profile: Profile, *, seeks_cause: bool
+) -> Verdict:
     facts, plan, _ = judged
     result, output = trial.run(facts, designed, profile)
     fault = rules.judge(facts, inspected, result, plan.environ)
     if not fault:
         return Verdict(None, output)
     if not (rules.needs_control(result) and trial.run(facts, designed, profile, bare=True)[0].passed):
-        return Verdict(with_cause(fault, result, facts, inspected, profile, everywhere=designed.everywhere))
+        if seeks_cause:
+            fault = with_cause(fault, result, facts, inspected, profile, everywhere=designed.everywhere)
+        return Verdict(fault)
     if result.status is not None and trial.run(facts, designed, profile)[0].passed:
         return Verdict(fault, was_chance=True)
     return Verdict(rules.changes_dropped(fault), is_ours=True)

@@ -6,11 +6,12 @@ from mpilaunch.inspection import library
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.launch import judge, trial_design
 from mpilaunch.launch.judge import Judged
-from mpilaunch.model.enums import MpiUse, Position
+from mpilaunch.model.enums import MpiUse, Position, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.program import InspectedProgram
 from mpilaunch.model.request import Request
+from mpilaunch.rules import startup
 from mpilaunch.state.cache import Cache
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import linux, sockets
@@ -37,7 +38,9 @@ def verify(request: Request, judged: Judged) -> Judged:
             continue
         from mpilaunch.launch import control  # most launches find a pass in the cache, and do not pay for this import
 
-        verdict = control.try_out(judged, inspected, designed, request.profile)
+        # The trial is still made, since mpilaunch's own changes must not be what keeps MPI from starting.
+        is_aside = startup.may_do_without_mpi(facts, inspected) and not everywhere
+        verdict = control.try_out(judged, inspected, designed, request.profile, seeks_cause=not is_aside)
         if not verdict.fault:
             _remember_pass(judged, inspected, designed.argv, verdict.output, cache, key)
         elif verdict.is_ours:
@@ -45,7 +48,7 @@ def verify(request: Request, judged: Judged) -> Judged:
             again = judge.from_facts(request, facts._replace(changes_break_mpi=True))
             return again.adding(request, [verdict.fault])
         elif not verdict.was_chance:
-            found.append(verdict.fault)
+            found.append(verdict.fault._replace(severity=Severity.INFO) if is_aside else verdict.fault)
     return judged.adding(request, found)
 
 

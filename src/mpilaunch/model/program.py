@@ -36,8 +36,8 @@ class InspectedProgram(NamedTuple):
     use: MpiUse = MpiUse.UNUSED
     evidence: str = ""  # of its use of MPI; or, if it is neither Python nor a binary, why it is unknown
     has_other_transport: bool = False  # it uses MPI through a package that can also do without
-    libmpi: str = ""  # of a compiled program, or of the extension module by which a Python program uses MPI
-    extension: str = ""
+    libmpi: str = ""  # of a compiled program
+    steps: tuple[str, ...] = ()  # a Python program's imports that decide its library, as injected/probe.py takes them
     library: Optional[Library] = None
     modules: tuple[str, ...] = ()  # the files of its own that a Python program imports
     framework: Optional[FrameworkUse] = None

@@ -18,7 +18,15 @@ def check(facts: Facts, environ: Mapping[str, str]) -> list[Finding]:
 
 def severity(facts: Facts, inspected: InspectedProgram) -> Severity:
     """Of a fault that matters only if the program starts MPI."""
-    return Severity.ERROR if inspected.use is MpiUse.CERTAIN or facts.expect else Severity.WARNING
+    return Severity.WARNING if may_do_without_mpi(facts, inspected) else Severity.ERROR
+
+
+def may_do_without_mpi(facts: Facts, inspected: InspectedProgram) -> bool:
+    """Then nothing is said before the job, since the watch tells if MPI does start and the ranks run alone.
+
+    --expect speaks of MPI's ranks, unless the program has a framework to join them.
+    """
+    return inspected.use is not MpiUse.CERTAIN and not (facts.expect and not inspected.framework)
 
 
 def unverified(facts: Facts, why: str) -> Finding:
@@ -58,7 +66,8 @@ def _program(facts: Facts, inspected: InspectedProgram, environ: Mapping[str, st
     elif facts.is_rank or not launcher.is_mpirun:  # an mpirun is simply tried
         works = mpi.works(library, launcher.starter(facts, environ), environ) if library else None
         if library and works is False and facts.size != 1:
-            yield mismatch(facts, inspected, library, environ)
+            found = mismatch(facts, inspected, library, environ)
+            yield found._replace(severity=Severity.INFO) if may_do_without_mpi(facts, inspected) else found
         elif library and works is None:
             yield unverified(facts, f"{library.label} is not known to work under {launcher.title}")
         elif not library:
