@@ -39,7 +39,7 @@ def text(name):
 
 
 def _unpacked(word):
-    *always, rendezvous, is_supervised = payload.decode(word)
+    *always, rendezvous, is_supervised, _ = payload.decode(word)
     return json.dumps([*always, rendezvous, is_supervised] if rendezvous or is_supervised else always)
 
 

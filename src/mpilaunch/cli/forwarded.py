@@ -52,7 +52,8 @@ def _request(word: str, argv: list[str], environ: dict[str, str]) -> Request:
     """Whatever goes wrong, this raises Error."""
     try:
         sent = payload.decode(word)
-        settings = {key: Setting(value, "the first node") for key, value in sent.settings.items()}
+        values = sent.settings | payload.carried(sent, environ)
+        settings = {key: Setting(value, "the first node") for key, value in values.items()}
         profile = lookup.from_defaults(sent.profile_name, settings)
         words = _without_foreign_paths(argv) if sent.role is Position.DAEMON else argv
     except Exception as error:

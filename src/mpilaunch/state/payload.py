@@ -1,12 +1,16 @@
 """What the first node tells mpilaunch on another, as one word of its command line.
 
 The nodes may have different versions, so the format stays. Settings that a version does not know do no harm.
+Anyone can read a command line, so the values that a profile gives variables are never in that word. They are in a
+variable, the carrier, which the launcher takes to its ranks. The word only names it.
 """
 
 from __future__ import annotations
 
 import json
 import zlib
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mpilaunch.errors import Error
@@ -18,7 +22,7 @@ from mpilaunch.state import marker
 
 _VERSION = "1"
 # These travel as further settings.
-_JOB, _DELEGATED, _RENDEZVOUS, _SUPERVISED = "job", "delegated", "rendezvous", "supervised"
+_JOB, _DELEGATED, _RENDEZVOUS, _SUPERVISED, _CARRIER = "job", "delegated", "rendezvous", "supervised", "carrier"
 
 
 class Payload(NamedTuple):
@@ -29,6 +33,7 @@ class Payload(NamedTuple):
     delegated: Delegated | None = None
     rendezvous: Rendezvous | None = None
     is_supervised: bool = False
+    carrier: str = ""  # the name of the variable that has further settings
 
 
 def encode(payload: Payload) -> str:
@@ -38,6 +43,8 @@ def encode(payload: Payload) -> str:
         settings[_RENDEZVOUS] = codec.encode(payload.rendezvous)
     if payload.is_supervised:
         settings[_SUPERVISED] = True
+    if payload.carrier:
+        settings[_CARRIER] = payload.carrier
     text = json.dumps([payload.profile_name, settings], separators=(",", ":"))
     return f"{payload.role}.{_VERSION}.{zlib.compress(text.encode()).hex()}"
 
@@ -50,8 +57,20 @@ def decode(word: str) -> Payload:
             raise ValueError
         job, delegated = settings.pop(_JOB, ""), codec.decode(Delegated, settings.pop(_DELEGATED, None))
         rendezvous = codec.decode(Rendezvous, settings.pop(_RENDEZVOUS, None))
-        is_supervised = bool(settings.pop(_SUPERVISED, False))
+        is_supervised, carrier = bool(settings.pop(_SUPERVISED, False)), str(settings.pop(_CARRIER, ""))
         job = job if marker.is_job_id(job) else ""
-        return Payload(Position(role), job, name, settings, delegated, rendezvous, is_supervised)
+        return Payload(Position(role), job, name, settings, delegated, rendezvous, is_supervised, carrier)
     except (AttributeError, TypeError, ValueError, zlib.error):
         raise Error("cannot read the first node's profile; install the same mpilaunch on every node") from None
+
+
+def for_carrier(settings: Mapping[str, Any]) -> str:
+    """In hex, since launchers differ in which characters of a value they pass on."""
+    return json.dumps(settings, separators=(",", ":")).encode().hex()
+
+
+def carried(payload: Payload, environ: Mapping[str, str]) -> dict[str, Any]:
+    """The settings in the carrier. There are none if the launcher has not passed it on."""
+    with suppress(KeyError, TypeError, ValueError):
+        return dict(json.loads(bytes.fromhex(environ[payload.carrier])))
+    return {}

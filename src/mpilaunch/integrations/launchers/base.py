@@ -25,6 +25,8 @@ from mpilaunch.model.rank import Ancestor, Rank, RankInfo
 from mpilaunch.model.start import Layout, Order
 from mpilaunch.text import whole_number
 
+Edits = dict[tuple[int, int], list[str]]  # where words of the command line go, and what comes instead
+
 
 class RankVariables(NamedTuple):
     sign: str  # tells this launcher's ranks from others'
@@ -110,6 +112,8 @@ class Launcher:
     one_launch_variables: tuple[str, ...] = ()  # the endings of variables that hold for no inner launch
 
     forwards_environment = True  # to other nodes, unasked
+    carrier = "MPILAUNCH_SECRETS"  # a name under which a variable reaches its ranks, and is on no command line
+    published_prefixes: tuple[str, ...] = ()  # it copies such variables to its daemons' command lines
 
     # Its ranks
     rank_variables: RankVariables | None = None
@@ -321,6 +325,14 @@ class Launcher:
     def wrap_daemons(self, plan: Draft, facts: Facts, forwarding: Forwarding) -> bool:
         """Start mpilaunch in front of its daemons. Return whether their ranks will get the profile that way."""
         return False
+
+    def forward_by_name(self, plan: Draft, facts: Facts, names: Sequence[str]) -> tuple[Edits, list[str]]:
+        """Have it take its own values of these variables to all ranks. Also return those for which that is seen to."""
+        return {}, []
+
+    def admit_carrier(self, command: Command, environ: Mapping[str, str]) -> Edits:
+        """Exempt the carrier where the user has told it to hold variables back."""
+        return {}
 
     def lookup_obstacle(self, command: Command, environ: Mapping[str, str]) -> str:
         """What has it start the program in a way of its own, so that nothing may be put in front."""

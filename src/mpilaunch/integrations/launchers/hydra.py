@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 
 from mpilaunch.integrations import remote_start
 from mpilaunch.integrations.end_report import EndReport
-from mpilaunch.integrations.launchers.base import Forwarding, Origin, RankVariables
+from mpilaunch.integrations.launchers.base import Edits, Forwarding, Origin, RankVariables
 from mpilaunch.integrations.launchers.mpirun import Mpirun
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.mpi.base import Starter
 from mpilaunch.integrations.mpi.intel import IntelMpi
-from mpilaunch.integrations.syntax import Style, Syntax
+from mpilaunch.integrations.syntax import Style, Syntax, occupied
 from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Reach
 from mpilaunch.model.facts import Facts
@@ -165,6 +165,19 @@ class Hydra(Mpirun):
 
     def is_given_address(self, command: Command, environ: Mapping[str, str]) -> bool:
         return bool(command.option("iface", "localhost"))
+
+    def admit_carrier(self, command: Command, environ: Mapping[str, str]) -> Edits:
+        edits: Edits = {}
+        for option in command.options:
+            if option.name in ("genvnone", "envnone", "genvlist", "envlist"):
+                span = occupied(option, command.options)
+                listed = ",".join([*option.values, self.carrier])
+                edits[span.start, span.stop] = [f"-{option.name.replace('none', 'list')}", listed]
+        variables = {**environ, **dict(command.head.variables)}
+        if variables.get("HYDRA_ENV", "all") != "all" and not command.option("genvnone", "genvlist", "genvall"):
+            first_option = len(command.argv) - len(command.head.argv) + 1
+            edits[first_option, first_option] = ["-genvlist", self.carrier]
+        return edits
 
     def wrap_daemons(self, plan: Draft, facts: Facts, forwarding: Forwarding) -> bool:
         """Slurm kills all that is left the moment its task ends, so the task has to be mpilaunch, not the proxy."""

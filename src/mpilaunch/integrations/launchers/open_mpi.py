@@ -9,7 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from mpilaunch.integrations import remote_start
 from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.launchers import open_mpi_placement
-from mpilaunch.integrations.launchers.base import Forwarding, Launcher, Logins, Origin, RankVariables, TrialLaunch
+from mpilaunch.integrations.launchers.base import (
+    Edits,
+    Forwarding,
+    Launcher,
+    Logins,
+    Origin,
+    RankVariables,
+    TrialLaunch,
+)
 from mpilaunch.integrations.launchers.mpirun import Mpirun
 from mpilaunch.integrations.machine import Machine, is_this_host
 from mpilaunch.integrations.mpi import mca, mca_sources
@@ -91,6 +99,7 @@ _HARMLESS_PARAMETER = re.compile(
     r"|verbose|debug|help|quiet|silence|abort|_output|report|display|default_slots|hwthread"
 )
 _POLICY_WITH_HOSTS = re.compile(r"file|seq", re.IGNORECASE)
+_VARIABLE_OPTIONS = "x set-env unset-env append-env prepend-env"
 _BINDING_POLICY = "hwloc_base_binding_policy"
 _BOUND_TO_CORES = 2  # it binds this many ranks, or fewer, to one core each
 _SLOT_OPTIONS = "oversubscribe use-hwthread-cpus map-by mapby"
@@ -166,6 +175,8 @@ class OpenMpirun(Mpirun):
     host_file_options = "hostfile machinefile"
     counting_options = "N npernode npersocket pernode ppr map-by mapby cpus-per-proc cpus-per-rank use-hwthread-cpus"
     forwards_environment = False
+    carrier = "OMPI_MPILAUNCH_SECRETS"  # it sends whatever has that prefix to the ranks, over its own connections
+    published_prefixes = (*mca.PREFIXES, "PMIX_MCA_")
     program_file_options = "app"
     own_lookup_options = "s preload-binary path set-cwd-to-session-dir index-argv-by-rank debug debugger tv"
     export_options = "x set-env"
@@ -282,6 +293,30 @@ class OpenMpirun(Mpirun):
         plan.set(self.agent_variable, agent, forwarding.reason, forwarding.origin, local=True)
         forwarding.dropped.extend(flags)
         return True
+
+    def forward_by_name(self, plan: Draft, facts: Facts, names: Sequence[str]) -> tuple[Edits, list[str]]:
+        command = facts.command
+        first_option = len(command.argv) - len(command.head.argv) + 1
+        # After `env -i`, -x would complain of a missing variable.
+        if any(
+            re.fullmatch(r"-[a-z]*i[a-z]*|--ignore-e.*|--unset=.*|-u.+|-", word) for word in command.argv[:first_option]
+        ):
+            return {}, []
+        # Version 4 refuses -x beside that parameter.
+        if mca.UNREAD in facts.parameters or mca.current(plan, facts, "mca_base_env_list") is not None:
+            return {}, []
+        options = [option for option in command.options if option.name in _VARIABLE_OPTIONS.split()]
+        users = {option.values[0].partition("=")[0].rstrip("*") for option in options}
+        settled = [name for name in names if name in users or name.startswith("OMPI_")]
+        # Version 5 takes the first word that equals the program's name for the program.
+        added = [name for name in names if name not in settled and name.isidentifier() and name not in command.argv]
+        # Each program has its own list.
+        places = [
+            first_option,
+            *(program.at - (command.argv[program.at - 1] == "--") for program in command.programs[1:]),
+        ]
+        words = [word for name in added for word in ("-x", name)]
+        return {(at, at): words for at in places}, settled + added
 
     def without_parameters(self, daemon_argv: Sequence[str], values: Sequence[str]) -> list[str]:
         words = list(daemon_argv)

@@ -88,6 +88,7 @@ class Srun(Launcher):
     wraps_ranks = True
     mismatch_rule = "srun-pmi-mismatch"
     carries_daemons = True
+    carrier = "SLURM_MPILAUNCH_SECRETS"  # with that prefix it travels whatever --export says
     hint_words: Mapping[Hint, tuple[str, ...]] = {Hint.OTHER_NODES: ("srun",)}
 
     rank_variables = RankVariables("SLURM_STEP_ID", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")

@@ -126,10 +126,11 @@ class OpenMpi(MpiLibrary):
         if not (library.launcher and any(_chosen_components(facts))):
             return {}
         # The user's parameters would narrow its list, and hwloc could hang.
-        kept = [f"{name}={value}" for name, value in machine.environ.items() if name in _INSTALL_VARIABLES]
+        # The others are removed by name, since a value must not be on a command line.
+        removed = [word for name in machine.environ if name not in _INSTALL_VARIABLES for word in ("-u", name)]
         info = os.path.join(os.path.dirname(library.launcher), self.info_command)
         clean = ["HOME=/", "HWLOC_COMPONENTS=-gl", *map("=".join, self.no_files_variables.items())]
-        listing = machine.output(["/usr/bin/env", "-i", *kept, *clean, info, "--parsable"], depends_on=None)
+        listing = machine.output(["/usr/bin/env", *removed, *clean, info, "--parsable"], depends_on=None)
         found: dict[str, tuple[str, ...]] = {}
         for framework, name in dict.fromkeys(re.findall(r"^mca:(\w+):(\w+):version", listing, re.MULTILINE)):
             found[framework] = (*found.get(framework, ()), name)
