@@ -201,10 +201,10 @@ def test_a_mismatch_is_seen_through(program):
     refused(run(line, env=variables), "launcher-mismatch")
 
 
-def test_without_proof_of_use_a_mismatch_only_warns():
+def test_without_proof_of_use_a_mismatch_is_only_info():
     write("maybe.py", "import sys\nif sys.argv[1:]:\n    from mpi4py import MPI")
     write("plain.py", "print('ran')")
-    assert re.search(r"warning: .*\[launcher-mismatch\]", run(f"mpilaunch {HYDRA} python maybe.py").succeeds().err)
+    assert re.search(r"info: .*\[launcher-mismatch\]", run(f"mpilaunch -v {HYDRA} python maybe.py").succeeds().err)
     run(f"mpilaunch {HYDRA} python plain.py").quietly_succeeds()
     run(f"mpilaunch {HYDRA} hostname").quietly_succeeds()
     refused(run(f"mpilaunch --expect 2 {HYDRA} python plain.py"), "launcher-mismatch")
