@@ -38,9 +38,20 @@ def dead_jobs(user, count=1):
     return sorted(Path(f"/tmp/mpilaunch-{USERS[user]}").glob("*.job"))
 
 
-def plant(state_dir, number, events):
-    path = write(state_dir / f"{number:012x}.job", "".join(json.dumps(event) + "\n" for event in events), 0o600)
-    os.chown(path, USERS["alice"], USERS["alice"])
+def events_in(record):
+    """With the usual TMPDIR, in which cleaning looks for the session directories of the record's host."""
+    launch, *others = map(json.loads, record.read_text().splitlines())
+    return [launch | {"tmpdir": "/tmp"}, *others]
+
+
+def plant(model, number, events):
+    """Another record of Alice's, with a session directory."""
+    path = model.with_stem(f"{number:012x}")
+    write(path, "".join(json.dumps(event).replace(model.stem, path.stem) + "\n" for event in events), 0o600)
+    path.with_suffix(".session").mkdir()
+    for made in (path, path.with_suffix(".session")):
+        os.chown(made, USERS["alice"], USERS["alice"])
+    return path
 
 
 def works_for_the_others():
@@ -58,28 +69,31 @@ def test_a_record_with_a_nul_is_damaged():
     dead_jobs("bob")
     [path] = dead_jobs("alice")
     assert run("mpilaunch clean --all-users --dry-run").succeeds().out.count("would remove") >= 2
-    path.write_text(path.read_text().replace('"hostname": "head"', r'"hostname": "a\u0000b"'))
+    launch, *others = events_in(path)
+    planted = plant(path, 0, [launch | {"hostname": "a\0b"}, *others])
     [kept] = [item for item in works_for_the_others() if item["verdict"] == "kept"]
-    assert kept["name"] == str(path) and "damaged" in kept["reason"]
+    assert kept["name"] == str(planted) and "damaged" in kept["reason"]
 
 
 @pytest.mark.slow
 def test_no_value_of_any_field_costs_more_than_its_record():
     dead_jobs("bob")
     [path] = dead_jobs("alice")
-    events = [json.loads(line) for line in path.read_text().splitlines()]
+    events = events_in(path)
     events += [
         {"version": 1, "event": "part", "id": "7", "is_running": False},
         {"version": 1, "event": "keep", "wish": "never"},
         {"version": 1, "event": "verdict", "waits": False},
     ]
-    fields, chance = [(at, name) for at, event in enumerate(events) for name in event], random.Random(1)
-    for number in range(400):
+    changes = [(at, name, value) for at, event in enumerate(events) for name in event for value in ODD_VALUES]
+    # A value of the right type gets furthest, so each of those is tried, and a sample of the pairs of any.
+    fitting = [[(at, name, value)] for at, name, value in changes if type(value) is type(events[at][name])]
+    chance = random.Random(1)
+    for number, some in enumerate(fitting + [chance.sample(changes, 2) for _ in range(150)]):
         changed = [dict(event) for event in events]
-        for at, name in chance.sample(fields, chance.choice((1, 1, 2))):
-            fitting = [value for value in ODD_VALUES if type(value) is type(changed[at][name])]
-            changed[at][name] = chance.choice(fitting if chance.random() < 0.8 else ODD_VALUES)
-        plant(path.parent, number, changed)
+        for at, name, value in some:
+            changed[at][name] = value
+        plant(path, number, changed)
     for name in ("nccl-\udcff\n\x1bAb", f"torch_{'9' * 200}_1_1", "vader_segment.\n.1.1"):
         run(["touch", f"/dev/shm/{name}"], user="alice").succeeds()
     works_for_the_others()
