@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, timezone
 
-from mpilaunch import units
+from mpilaunch import masking, units
 from mpilaunch.model.enums import ItemKind
 from mpilaunch.model.outcome import Item
 from mpilaunch.text import printable, shortened
@@ -46,8 +46,8 @@ class Trail:
         self._by, self._fd, self._job, self._uid = by, fd, job, uid
 
     def item(self, item: Item, job: str, dry_run: bool) -> None:
-        """Of what is kept, only a job's own directories are worth a line."""
-        if not item.removed and item.kind is not ItemKind.JOB_DIRECTORY:
+        """Of what is kept, only a job's own directories and what has caused an error are worth a line."""
+        if not (item.removed or item.is_trouble or item.kind is ItemKind.JOB_DIRECTORY):
             return
         done, planned = ("killed", "would kill") if item.kind is ItemKind.PROCESS else ("removed", "would remove")
         verb = "kept" if not item.removed else planned if dry_run else done
@@ -72,9 +72,9 @@ class Trail:
             "uid": uid,
             "job": shortened(job or self._job) or None,  # a user's record may have named it
             **fields,
-            "message": printable(message),
+            "message": printable(masking.masked(message)),
         }
-        line = json.dumps({name: _as_unicode(value) for name, value in entry.items()})
+        line = json.dumps({name: _as_unicode(value) for name, value in masking.masked_document(entry).items()})
         if self._fd is not None:
             with suppress(OSError):
                 if os.write(self._fd, f"{line}\n".encode()) > len(line):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator, Mapping
 
+from mpilaunch import masking
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.enums import Hint, MpiUse, Position, Severity
 from mpilaunch.model.facts import Facts
@@ -18,7 +18,15 @@ def check(facts: Facts, environ: Mapping[str, str]) -> list[Finding]:
 
 def severity(facts: Facts, inspected: InspectedProgram) -> Severity:
     """Of a fault that matters only if the program starts MPI."""
-    return Severity.ERROR if inspected.use is MpiUse.CERTAIN or facts.expect else Severity.WARNING
+    return Severity.WARNING if may_do_without_mpi(facts, inspected) else Severity.ERROR
+
+
+def may_do_without_mpi(facts: Facts, inspected: InspectedProgram) -> bool:
+    """Then nothing is said before the job, since the watch tells if MPI does start and the ranks run alone.
+
+    --expect speaks of MPI's ranks, unless the program has a framework to join them.
+    """
+    return inspected.use is not MpiUse.CERTAIN and not (facts.expect and not inspected.framework)
 
 
 def unverified(facts: Facts, why: str) -> Finding:
@@ -38,7 +46,7 @@ def _size(facts: Facts) -> Iterator[Finding]:
         yield finding("unverified", Severity.ERROR, message, facts.command.programs[0].hidden, fix=fix)
     elif facts.size != facts.expect:
         expected, actual = (f"{n} ranks" if n > 1 else "a singleton" for n in (facts.expect, facts.size))
-        line = shlex.join(["mpilaunch", "-n", str(facts.expect), *facts.command.argv])
+        line = masking.command_line(["mpilaunch", "-n", str(facts.expect), *facts.command.argv])
         fix = f"run: {line}" if facts.position is Position.SINGLETON else ""
         yield finding("unexpected-size", Severity.ERROR, f"expected {expected}, but this starts {actual}", fix=fix)
 
@@ -58,7 +66,8 @@ def _program(facts: Facts, inspected: InspectedProgram, environ: Mapping[str, st
     elif facts.is_rank or not launcher.is_mpirun:  # an mpirun is simply tried
         works = mpi.works(library, launcher.starter(facts, environ), environ) if library else None
         if library and works is False and facts.size != 1:
-            yield mismatch(facts, inspected, library, environ)
+            found = mismatch(facts, inspected, library, environ)
+            yield found._replace(severity=Severity.INFO) if may_do_without_mpi(facts, inspected) else found
         elif library and works is None:
             yield unverified(facts, f"{library.label} is not known to work under {launcher.title}")
         elif not library:
@@ -92,4 +101,4 @@ def _relaunch(facts: Facts, inspected: InspectedProgram, environ: Mapping[str, s
     selectors = command.head.selectors if command.launcher else ()
     program = launchers.alone(command, inspected.program, environ)
     kind = [] if inspected.use is MpiUse.CERTAIN else ["--as", "mpi"]
-    return f"run: {shlex.join(['mpilaunch', '-n', str(facts.size or 'auto'), *kind, *selectors, *program])}"
+    return f"run: {masking.command_line(['mpilaunch', '-n', str(facts.size or 'auto'), *kind, *selectors, *program])}"
