@@ -22,7 +22,7 @@ found = {
     "session": os.environ.get("PMIX_SERVER_TMPDIR", ""),
     "nofile": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
     "env": {name: os.environ.get(name) for name in ("TMPDIR", "HWLOC_COMPONENTS", "FROM_PROFILE", "FROM_AGENT")},
-    "tmpdir_exists": os.path.isdir(os.environ.get("TMPDIR", "")),
+    "tmpdir_exists": any(os.path.isdir(value) for name, value in os.environ.items() if name == "TMPDIR"),
 }
 # A file for each rank: launchers interleave long lines.
 Path(f"{sys.argv[1]}.{world.rank}.new").write_text(json.dumps(found))

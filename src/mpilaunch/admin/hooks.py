@@ -97,7 +97,7 @@ def _without_false_choices(environ: dict[str, str], task: Task, *, is_inherited:
     """The environment to plan from."""
     ignored = {"TEMP", "TMP"} if is_inherited else set()  # the script has set them since it got its TMPDIR
     # After `--export=TMPDIR`, no marker says that a job's directory is not the user's choice.
-    is_unmarked = state_dirs.is_job_path(environ.get("TMPDIR", "")) and "TMPDIR" not in marker.replaced(environ)
+    is_unmarked = state_dirs.goes_with_a_job(environ.get("TMPDIR", "")) and "TMPDIR" not in marker.replaced(environ)
     if is_unmarked and (is_inherited or task.is_script):
         ignored.add("TMPDIR")
     return {name: value for name, value in environ.items() if name not in ignored}

@@ -18,17 +18,23 @@ from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
 from mpilaunch.clean.verdict import Verdict
 from mpilaunch.model.enums import DirectoryKind, ItemKind, Position
-from mpilaunch.model.leftovers import ProcessRole, Segment, Shape, Whereabouts
+from mpilaunch.model.leftovers import Action, Activity, ProcessRole, Readers, Segment, Shape, Whereabouts
 from mpilaunch.model.machine import SHM, Host
 from mpilaunch.model.outcome import Item
 from mpilaunch.state import record, state_dirs
 from mpilaunch.state.record import Job, Launch, Record
-from mpilaunch.system import hidden, mounts, processes
+from mpilaunch.system import files, hidden, mounts, processes
 from mpilaunch.system.processes import Process
 
 _SETTLE_SECONDS = 1.0  # healthy daemons and helpers end by themselves just after their owner
 _DAEMON_SECONDS = 3.0  # orted first ends the ranks that were spawned, and sleeps twice for a second over it
 _CARRIER_SECONDS = 10.0  # other nodes are cleaning up, and Slurm kills them when the batch script ends
+_LONGEST_VIGIL = 10.0  # over a worker; the clean-up daemon goes on with a longer one
+_WHY_KEPT = {
+    "always": "kept on request",
+    verdict.IF_USED: "kept because it holds files",
+    "on-failure": "kept because its job failed",
+}
 _ROUNDS = 10  # ending a parent orphans its children, which are judged in the next round
 
 
@@ -39,63 +45,95 @@ class Leftovers(NamedTuple):
     seconds: float = 0
 
 
-def end_processes(
-    remover: Remover,
-    launch: Launch,
-    uid: int,
-    roots: Callable[[ProcessSnapshot], Roots],
-    *,
-    whole: bool = False,
-    first: ProcessSnapshot | None = None,
-) -> list[Process]:
+class Ending(NamedTuple):
+    """Which of a job's processes may be ended."""
+
+    launch: Launch
+    uid: int
+    roots: Callable[[ProcessSnapshot], Roots]
+    whole: bool = False  # all of them, whatever the profile says
+    was_killed: bool = False  # the command died of a signal
+
+    @property
+    def scope(self) -> str:
+        return "all" if self.whole else self.launch.processes
+
+
+def end_processes(remover: Remover, ending: Ending, first: ProcessSnapshot | None = None) -> list[Process]:
     """End the leftovers among the job's parentless processes, and return everything that lives on."""
-    whole |= launch.processes == "all"
-    tried: set[int] = set()
-    waited: set[int] = set()
+    ended: set[int] = set()
+    awaited: set[int] = set()
     for _ in range(_ROUNDS):
-        snapshot, first = first or ProcessSnapshot(), None
-        orphans, doubtful = roots(snapshot)
-        members = [each for each in snapshot.with_descendants(orphans) if each.pid != os.getpid()]
-        suspects = [
-            survey_processes.examine(snapshot, each, adopted=each in orphans, stderr=launch.stderr)
-            for each in members
-            if each.pid not in tried
-            and (whole or each in orphans)
-            and (uid == os.geteuid() or snapshot.uid(each.pid) == uid)
-        ]
-        # An ssh ends after its launcher, so it is neither ended nor waited for while that lives.
-        suspects = [s for s in suspects if s.role is not ProcessRole.CARRIER or s.process in orphans]
-        judged = [(s, verdict.process(s, wrapped=True)) for s in suspects if whole or launch.processes == "mpi"]
-        doomed = [(s, v.reason if v.remove else "part of the job") for s, v in judged if v.remove or whole]
-        doomed = [(s, reason) for s, reason in doomed if s.role is not ProcessRole.HELPER]
-        passing = [s for s, v in judged if v.remove and s.role is ProcessRole.DAEMON]
-        passing += [
-            s
-            for s in suspects
-            if s.role in (ProcessRole.CARRIER, ProcessRole.EXITING) or (s.role is ProcessRole.HELPER and not doomed)
-        ]
-        # An exiting process may be anyone's, so it is only waited for. If it leaves orphans of this job,
-        # they show the job's marker in the next round.
-        passing += [Suspect(each, ProcessRole.EXITING) for each in doubtful if not doomed]
-        passing = [s for s in passing if s.process.pid not in waited and not remover.dry_run]
-        if passing:
-            waited.update(s.process.pid for s in passing)
-            # A sweep has little time, and keeps most of it for ending what does not go by itself.
-            timeout = min(max(map(_time_to_end, passing)), remover.within(math.inf) / 4)
-            processes.wait_gone([s.process for s in passing], timeout)
+        members, suspects = _survey(remover, ending, first or ProcessSnapshot())
+        first, planned = None, {action: list[Suspect]() for action in Action}
+        for suspect in (suspect for suspect in suspects if suspect.process.pid not in ended):
+            was_awaited = remover.dry_run or suspect.process.pid in awaited
+            scope = ending.scope if suspect.is_member else "none"
+            planned[verdict.action(suspect, scope, was_awaited=was_awaited)].append(suspect)
+        doomed = planned[Action.END]
+        if passing := [suspect for suspect in planned[Action.WAIT] if not doomed or _goes_first(suspect)]:
+            awaited.update(suspect.process.pid for suspect in passing)
+            _wait_for(passing, remover, ending)
         elif doomed:
-            tried.update(s.process.pid for s, _ in doomed)
-            remover.end([(s.process, reason) for s, reason in doomed], uid, launch.grace)
+            ended.update(suspect.process.pid for suspect in doomed)
+            remover.end([(suspect.process, _why_ended(suspect)) for suspect in doomed], ending.uid, ending.launch.grace)
+            # The workers of a rank that we end lose their parent to a signal.
+            if any(suspect.role is ProcessRole.RANK for suspect in doomed):
+                ending = ending._replace(was_killed=True)
         else:
             break
-    return [each for each in members + doubtful if not (remover.dry_run and each.pid in tried)]
+    return [member for member in members if not (remover.dry_run and member.pid in ended)]
 
 
-def _time_to_end(suspect: Suspect) -> float:
+def _survey(remover: Remover, ending: Ending, snapshot: ProcessSnapshot) -> tuple[list[Process], list[Suspect]]:
+    """Return the processes that are, or may be, the job's, and those among them that have to be judged."""
+    orphans, doubtful = ending.roots(snapshot)
+    members = [member for member in snapshot.with_descendants(orphans) if member.pid != os.getpid()]
+    # A fork server is only the nominal parent of its workers.
+    servers = filter(survey_processes.is_fork_server, orphans)
+    orphans = [*orphans, *(worker for server in servers for worker in snapshot.children(server.pid))]
+    suspects = [
+        survey_processes.examine(snapshot, member, adopted=member in orphans, stderr=ending.launch.stderr)
+        for member in members
+        if (ending.scope == "all" or member in orphans)
+        and (ending.uid == os.geteuid() or snapshot.uid(member.pid) == ending.uid)
+    ]
+    # An ssh ends after its launcher, so it is neither ended nor waited for while that lives.
+    suspects = [suspect for suspect in suspects if suspect.role is not ProcessRole.CARRIER or suspect.adopted]
+    workers = [suspect.process for suspect in suspects if suspect.role is ProcessRole.WORKER]
+    if workers and ending.scope == "mpi":
+        fellows = [member for member in members if not survey_processes.is_helper(member)]
+        found = remover.vigil.judge(snapshot, workers, fellows, ending.launch.grace if ending.was_killed else None)
+        suspects = [suspect._replace(activity=found.get(suspect.process.pid, suspect.activity)) for suspect in suspects]
+    # An exiting process may be anyone's, so it is only waited for. If it leaves orphans of this job,
+    # they show the job's marker in the next round.
+    strangers = [Suspect(process, ProcessRole.EXITING, is_member=False) for process in doubtful]
+    return members + doubtful, suspects + strangers
+
+
+def _goes_first(suspect: Suspect) -> bool:
+    """Return whether it is waited for before others are ended. A helper, for one, ends only after those."""
+    return suspect.is_member and suspect.role not in (ProcessRole.HELPER, ProcessRole.WORKER)
+
+
+def _why_ended(suspect: Suspect) -> str:
+    judged = verdict.process(suspect, wrapped=True)
+    return judged.reason if judged.remove else "part of the job"
+
+
+def _wait_for(passing: list[Suspect], remover: Remover, ending: Ending) -> None:
+    seconds = max(_time_to_end(suspect, ending.launch.grace) for suspect in passing)
+    # A sweep has little time, and keeps most of it for ending what does not go by itself.
+    processes.wait_gone([suspect.process for suspect in passing], min(seconds, remover.within(math.inf) / 4))
+
+
+def _time_to_end(suspect: Suspect, grace: float) -> float:
+    if suspect.activity is Activity.QUIET:
+        return min(grace, _LONGEST_VIGIL)
     if suspect.process.name in kinds.CARRIERS:
         return _CARRIER_SECONDS
     # Only the job's parent knows that the owner has just died, and would report the daemon as a leak.
-    is_fresh = suspect.role is not ProcessRole.HELPER and suspect.process.ppid == os.getpid()
+    is_fresh = suspect.role not in (ProcessRole.HELPER, ProcessRole.WORKER) and suspect.process.ppid == os.getpid()
     return _DAEMON_SECONDS if is_fresh else _SETTLE_SECONDS
 
 
@@ -138,7 +176,8 @@ def finish(
             snapshot = ProcessSnapshot()
             if survivors is None and is_here:
                 roots = partial(survey_processes.marked_roots, job=job)
-                survivors = end_processes(remover, job.launches[0], job.uid, roots, first=snapshot)
+                ending = Ending(job.launches[0], job.uid, roots, was_killed=job.was_killed)
+                survivors = end_processes(remover, ending, snapshot)
             ended = [item.pid for item in remover.items if item.pid and item.removed]
             own = {*pids, *ended, *(pid for pid, _ in job.commands.values())} if is_here and not survivors else set()
             left = Leftovers(tuple(survivors or ()), _shared_files(remover, job, known, own, snapshot))
@@ -217,17 +256,21 @@ def _shared_files(
     def is_new(found: Found) -> bool:
         return found.stat.st_uid == job.uid and found.stat.st_mtime >= since
 
-    def is_ours(evidence: Evidence, snapshot: ProcessSnapshot) -> bool:
+    def is_ours(evidence: Evidence) -> bool:
         kind, pid = evidence.found.segment, evidence.found.pid
-        if pid in own or evidence.is_lookalike or not (own and pid and kind and kind.readers and evidence.sees_all):
+        if pid in own or evidence.is_lookalike or not (own and pid and kind and evidence.sees_all):
             return pid in own
         # Its creator came after our command, and nobody is left who could read it.
-        return min(own) < pid <= processes.last_pid() and not snapshot.having_loaded(kind.readers, job.uid)
+        is_unreadable = kind.readers is Readers.REGISTERED and not evidence.reader.label
+        return is_unreadable and min(own) < pid <= processes.last_pid()
 
     segments = _segments_since(since, known, has_failed=not job.succeeded)
     # Open MPI 5's singletons ignore the session directory that they are given, and use TMPDIR.
     bases = {launch.tmpdir for launch in job.launches if launch.tmpdir not in job.directories}
-    lacks_session = not job.succeeded and not any(path.endswith(".session") for path in job.directories)
+    # So does its mpirun, where it was not told of one. The job's own is then empty, or was never made.
+    lacks_session = not job.succeeded and not any(
+        files.entries(path) for path in job.directories if path.endswith(".session")
+    )
     sessions: list[Found] = []
     for base in filter(os.path.isabs, bases):
         if lacks_session:
@@ -281,8 +324,7 @@ def _directories(
     done, spared = not users and left.seconds <= 0, False
     for path, status in found.items():
         if _kind(path) is DirectoryKind.TMP and (wish == "always" or (wish and _may_hold_data(path, status))):
-            reason = "kept on request" if wish == "always" else "kept because its job failed"
-            remover.note(Item(ItemKind.JOB_DIRECTORY, path, False, reason, job.uid, is_spared=True))
+            remover.note(Item(ItemKind.JOB_DIRECTORY, path, False, _WHY_KEPT[wish], job.uid, is_spared=True))
             spared = True
             continue
         done &= _delete_directory(remover, surveyor, path, status, users, proof)

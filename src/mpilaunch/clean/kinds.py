@@ -6,9 +6,10 @@ import re
 
 from mpilaunch.integrations import launchers, mpi, prefixes
 from mpilaunch.model import helpers
-from mpilaunch.model.leftovers import MKSTEMP, Proof, Segment
+from mpilaunch.model.leftovers import MKSTEMP, Proof, Readers, Segment
 from mpilaunch.model.profile import Profile
 
+_LOKY_TRACKER = rb"loky\.backend\.resource_tracker import main"
 SEGMENTS = (
     *(kind for library in mpi.ALL for kind in library.segments),
     *(kind for launcher in launchers.ALL for kind in launcher.segments),
@@ -22,7 +23,8 @@ SEGMENTS = (
         "PyTorch",
         r"torch_(\d+)_\d+(?:_\d+)?",
         Proof.OWNED,
-        readers=b"/libtorch",
+        readers=Readers.REGISTERED,
+        registrar=rb"^[^\0]*torch_shm_manager\0",
         is_sized_first=True,
         # The fields are a pid and 32 random bits. Short numbers could be a version, and eight digits a date.
         telling=r"torch_(?:\d{7}_\d+|\d{1,7}_\d{7,10})(?:_\d+)?",
@@ -31,10 +33,12 @@ SEGMENTS = (
         "joblib",
         r"joblib_memmapping_folder_(\d+)_.+",
         Proof.OWNED,
+        readers=Readers.WORKERS,
+        registrar=_LOKY_TRACKER,
         telling=r"joblib_memmapping_folder_[0-9a-f_]+",
         may_be_directory=True,
     ),
-    Segment("joblib", r"sem\.loky-(\d+)-.+", Proof.OWNED),
+    Segment("joblib", r"sem\.loky-(\d+)-.+", Proof.OWNED, readers=Readers.WORKERS, registrar=_LOKY_TRACKER),
     Segment("OpenMP", r"__KMP_REGISTERED_LIB_(\d+)(?:_\d+)?", Proof.OWNED),
     Segment("Python", r"psm_[0-9a-f]{8}|sem\.mp-.+", Proof.NEVER),
 )
@@ -53,12 +57,15 @@ LINK_ARGUMENTS = tuple(word for launcher in launchers.ALL for word in launcher.l
 LOCAL_DAEMON_VARIABLES = tuple(name for launcher in launchers.ALL for name in launcher.local_daemon_variables)
 
 REAPERS = ("systemd", "init", "tini", "dumb-init", "docker-init", "catatonit", "mpilaunch")
-WORKER_NAMES = ("pt_data_worker",)
+LOADER_NAMES = ("pt_data_worker",)
 FORK_SERVER_ARGUMENT = "from multiprocessing.forkserver import"  # its workers are forks, and so have it too
 WORKER_ARGUMENTS = ("--multiprocessing-fork", FORK_SERVER_ARGUMENT, "loky.backend.popen_loky")
 # These clean up after their clients and then end; killing them would leak what they look after.
 HELPER_NAMES = ("torch_shm_manag", helpers.CLEANUP_DAEMON, helpers.SIGNAL_DETECTOR, helpers.TRIAL)
 HELPER_ARGUMENTS = ("resource_tracker import main", "semaphore_tracker import main")
+# How the names of processes begin that belong to a login or to mpilaunch, and read no job's data.
+BYSTANDERS = ("sshd", "ssh-agent", "gpg-agent", "systemd", "(sd-pam)", "dbus-", "tmux", "screen", "mpilaunch", "mpl-")
+SHELLS = ("sh", "bash", "zsh", "csh", "tcsh", "ksh", "fish")
 
 
 def segments(profile: Profile) -> tuple[Segment, ...]:
@@ -67,7 +74,9 @@ def segments(profile: Profile) -> tuple[Segment, ...]:
         *SEGMENTS,
         *(Segment("profile", _from_shell(pattern), is_trusted=True) for pattern in profile["cleanup.held_segments"]),
         *(
-            Segment("profile", _from_shell(pattern), Proof.OWNED, may_be_directory=True, is_trusted=True)
+            Segment(
+                "profile", _from_shell(pattern), Proof.OWNED, Readers.ANYONE, may_be_directory=True, is_trusted=True
+            )
             for pattern in profile["cleanup.owned_segments"]
         ),
     )

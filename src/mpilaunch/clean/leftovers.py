@@ -69,7 +69,7 @@ def files(
     segments: list[Found],
     sessions: list[Found],
     older_than: float = 0,
-    is_ours: Callable[[Evidence, ProcessSnapshot], bool] = lambda evidence, snapshot: False,
+    is_ours: Callable[[Evidence], bool] = lambda evidence: False,
     earlier: ProcessSnapshot | None = None,
 ) -> list[Evidence]:
     """Return the segments that were kept. An earlier snapshot may make the look at empty directories cheaper."""
@@ -82,7 +82,7 @@ def files(
                 if not remover.within(1):
                     return kept
                 evidence = surveyor.segment(found)
-                evidence = evidence._replace(ours=is_ours(evidence, surveyor.snapshot))
+                evidence = evidence._replace(ours=is_ours(evidence))
                 judged = verdict.aged(verdict.segment(evidence), evidence.age, older_than)
                 if not remover.delete(ItemKind.SEGMENT, found.path, found.stat, judged, evidence.contents.bytes):
                     kept.append(evidence)

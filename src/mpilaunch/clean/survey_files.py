@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from mpilaunch.clean import kinds, recognise, walk
 from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.clean.survey_readers import Reader, ReaderSearch
 from mpilaunch.model.leftovers import Proof, Segment, Sessions, Shape
 from mpilaunch.state import state_dirs
 from mpilaunch.system import disks, files, hidden, linux
@@ -52,6 +53,7 @@ class Evidence(NamedTuple):
     sees_all: bool = False  # no process that can reach it is hidden from us
     ours: bool = False  # it is known to be the ended job's
     is_lookalike: bool = False  # nothing but a name that anyone could have chosen says that it is a segment
+    reader: Reader = Reader()  # a live process that may open it although its owner is dead
 
 
 def _lstat(path: str) -> os.stat_result | None:
@@ -147,6 +149,7 @@ class Surveyor:
     def __init__(self, deadline: float = float("inf"), earlier: ProcessSnapshot | None = None) -> None:
         self.snapshot = ProcessSnapshot(earlier)
         self.deadline = deadline
+        self._readers = ReaderSearch(self.snapshot)
         self._sees_all: dict[str, bool] = {}
 
     @cached_property
@@ -223,6 +226,8 @@ class Surveyor:
         if found.pid is None:
             return evidence
         owner = _owner(found.pid, self.snapshot.known_as(found.pid))
+        if not (owner or evidence.contents.held):
+            evidence = evidence._replace(reader=self._readers.reader(found.path, found.stat, found.segment))
         return evidence._replace(owner=owner, sees_all=self.sees_all(os.path.dirname(found.path)))
 
     def session(self, found: Found, *, ours: bool = False) -> Evidence:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mpilaunch.clean import kinds
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.integrations import launchers, mpi, schedulers
-from mpilaunch.model.leftovers import ProcessRole
+from mpilaunch.model.leftovers import Activity, ProcessRole
 from mpilaunch.state.record import Job
 from mpilaunch.system import linux, processes, sockets
 from mpilaunch.system.processes import Process
@@ -23,6 +23,8 @@ class Suspect(NamedTuple):
     adopted: bool = False  # its parent is dead
     is_connected: bool | None = None  # a daemon's pipe or link to its owner is open; None if that is unknown
     has_children: bool = False
+    activity: Activity = Activity.WORKING  # of a worker
+    is_member: bool = True  # it is known to be the job's
 
 
 class Roots(NamedTuple):
@@ -85,17 +87,20 @@ def examine(snapshot: ProcessSnapshot, process: Process, *, adopted: bool, stder
 
 
 def _role(snapshot: ProcessSnapshot, process: Process, argv: list[str], stderr: str) -> ProcessRole:
-    line = " ".join(argv[:8])
-    if process.name in kinds.HELPER_NAMES or any(words in line for words in kinds.HELPER_ARGUMENTS):
-        return ProcessRole.HELPER
-    # A fork server ends by itself just after its last client. Only workers that were left behind keep it alive.
-    if kinds.FORK_SERVER_ARGUMENT in line and not process.is_fork and not snapshot.children(process.pid):
+    if is_helper(process):
         return ProcessRole.HELPER
     if process.name in kinds.CARRIERS and any(f"{name} " in " ".join(argv) for name in kinds.DAEMONS):
         return ProcessRole.CARRIER
-    if _is_worker(process, line):
+    if is_worker(process):
         return ProcessRole.WORKER
     return ProcessRole.RANK if _is_rank(snapshot, process, stderr) else ProcessRole.OTHER
+
+
+def is_helper(process: Process) -> bool:
+    """Return whether it only looks after other processes, and ends by itself just after the last of them."""
+    line = " ".join(processes.argv(process.pid)[:8])
+    is_tracker = any(words in line for words in kinds.HELPER_ARGUMENTS)
+    return process.name in kinds.HELPER_NAMES or is_tracker or is_fork_server(process)
 
 
 def daemons(snapshot: ProcessSnapshot, uid: int) -> list[Suspect]:
@@ -150,10 +155,15 @@ def _pipe_has_writer(pid: int, number: str) -> bool | None:
         os.close(fd)
 
 
-def _is_worker(process: Process, line: str) -> bool:
+def is_fork_server(process: Process) -> bool:
+    return not process.is_fork and kinds.FORK_SERVER_ARGUMENT in " ".join(processes.argv(process.pid)[:8])
+
+
+def is_worker(process: Process) -> bool:
+    line = " ".join(processes.argv(process.pid)[:8])
     if process.session == process.pid:  # it made itself a daemon on purpose
         return False
-    if process.name in kinds.WORKER_NAMES or any(words in line for words in kinds.WORKER_ARGUMENTS):
+    if process.name in kinds.LOADER_NAMES or any(words in line for words in kinds.WORKER_ARGUMENTS):
         return True
     if not process.is_fork or "python" not in os.path.basename(linux.read_link(f"/proc/{process.pid}/exe")):
         return False

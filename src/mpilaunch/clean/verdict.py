@@ -9,12 +9,13 @@ from mpilaunch import units
 from mpilaunch.clean.survey_files import Contents, Evidence
 from mpilaunch.clean.survey_processes import Suspect
 from mpilaunch.model.enums import DirectoryKind
-from mpilaunch.model.leftovers import ProcessRole, Proof, Shape, Whereabouts
+from mpilaunch.model.leftovers import Action, Activity, ProcessRole, Proof, Shape, Whereabouts
 from mpilaunch.model.machine import Host
 from mpilaunch.state.record import Job
 
 # A file that nobody holds may be on its way to a reader.
 SETTLING_SECONDS = 60
+IF_USED = "if-used"  # a private TMPDIR stays for good if there are files in it
 
 
 class Verdict(NamedTuple):
@@ -41,7 +42,24 @@ def process(suspect: Suspect, *, wrapped: bool) -> Verdict:
         return keep("it may have been meant to outlive the job")
     if not wrapped:
         return keep("its parent seems gone, but mpilaunch did not start it")
-    return Verdict(True, "launcher gone" if suspect.role is ProcessRole.RANK else "parent gone")
+    if suspect.role is ProcessRole.RANK:
+        return Verdict(True, "launcher gone")
+    is_idle = suspect.activity in (Activity.BLOCKED, Activity.DORMANT)
+    return Verdict(True, "parent gone") if is_idle else keep("its parent is gone, but it may still be at work")
+
+
+def action(suspect: Suspect, scope: str, *, was_awaited: bool) -> Action:
+    """For a process of a wrapped job whose command has ended. The scope is the value of `cleanup.processes`."""
+    is_leftover = scope != "none" and process(suspect, wrapped=True).remove
+    is_passing = (
+        suspect.role in (ProcessRole.CARRIER, ProcessRole.EXITING, ProcessRole.HELPER)
+        or (suspect.role is ProcessRole.DAEMON and is_leftover)
+        or suspect.activity in (Activity.LOADING, Activity.QUIET)
+    )
+    if is_passing and not was_awaited:
+        return Action.WAIT
+    is_doomed = is_leftover or scope == "all"
+    return Action.END if is_doomed and suspect.role is not ProcessRole.HELPER else Action.KEEP
 
 
 def _in_use(contents: Contents) -> str:
@@ -80,6 +98,9 @@ def segment(evidence: Evidence) -> Verdict:
         return keep(f"its owner may be {evidence.owner}")
     if evidence.contents.foreign:
         return keep("it holds another user's files")
+    # No process of the ended job is left, so only a stranger that knows of the file could read one of its own.
+    if evidence.reader.is_certain or (evidence.reader.label and not evidence.ours):
+        return keep(f"it may still be read, since {evidence.reader.label} lives")
     if evidence.ours:
         return Verdict(True, "owner gone")
     if not evidence.sees_all:
@@ -121,10 +142,12 @@ def whereabouts(job: Job, here: Host) -> Whereabouts:
 
 
 def keeps_tmp(job: Job) -> str:
-    """Why a private TMPDIR stays: "always", "on-failure" or not at all."""
+    """Why a private TMPDIR stays: "always", "if-used", "on-failure" or not at all."""
     wishes = {launch.keep for launch in job.launches}
-    if (wishes | job.inner_wishes) - {"on-failure", "never"}:
+    if (wishes | job.inner_wishes) - {IF_USED, "on-failure", "never"}:
         return "always"
+    if IF_USED in wishes:
+        return IF_USED
     return "on-failure" if job.inner_wishes or ("on-failure" in wishes and not job.succeeded) else ""
 
 

@@ -19,6 +19,7 @@ from mpilaunch.model.profile import Profile
 from mpilaunch.model.program import Parameter
 from mpilaunch.model.rank import Rank
 from mpilaunch.model.request import Request
+from mpilaunch.model.source import Found
 from mpilaunch.plan import environment, gpus, nodes, places, profile_variables, tmpdir
 from mpilaunch.state import marker, record, state_dirs
 from mpilaunch.state.cache import Cache
@@ -128,7 +129,7 @@ def _undone(inherited: Replaced, *, is_rank: bool, is_forwarded: bool) -> tuple[
     for name, (ours, _) in inherited.items():
         is_outers_own = (name.endswith(_ONE_LAUNCH_ONLY) or name in frameworks.VARIABLES) and not is_rank
         # The first node could not give its launcher a private TMPDIR, so its choice was only a stand-in.
-        is_stand_in = name == "TMPDIR" and is_forwarded and not state_dirs.is_job_path(ours or "")
+        is_stand_in = name == "TMPDIR" and is_forwarded and not state_dirs.goes_with_a_job(ours or "")
         if is_outers_own or is_stand_in:
             undone.append(name)
     return tuple(undone)
@@ -147,7 +148,9 @@ def disks_of(profile: Profile, environ: Mapping[str, str], here: Host, *, contes
 
     look_at(SHM)
     if chosen := places.chosen(environ):
-        look_at(environ[chosen])
+        disk = look_at(environ[chosen])
+        if places.fault(disk, profile["tmpdir.min_free"]) and not disk.stalled:
+            found[environ[chosen]] = disk._replace(holds_files=disks.holds_files(disk.path))
     for search in places.searches(profile, environ, found):
         for candidate in search.candidates:
             path = places.expand(candidate, environ)
@@ -160,7 +163,7 @@ def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache:
     """What the command will start, and where."""
     parsed, launcher = found.command, launchers.get(found.command.launcher)
     machine = LocalMachine(environ | dict(parsed.head.variables))
-    hinted = hints.gather(parsed, found.position, profile, environ, cache)
+    hinted = hints_of(parsed, found.position, profile, environ, cache)
     has_other_nodes = schedulers.has_other_nodes(machine.environ, machine) or any(
         each.offers_other_nodes(machine.environ) for each in launchers.ALL
     )
@@ -169,6 +172,8 @@ def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache:
         has_other_nodes=has_other_nodes,
         hints=hinted.hints,
         named_parameters=hinted.parameters,
+        own_defaults=hinted.own_defaults,
+        own_exports=hinted.own_exports,
         parameters=_parameters(found, machine),
         # One that we could not look for may well be there.
         has_ssh=any(map(machine.which, (*prefixes.REMOTE_SHELLS, "rsh"))) or bool(mounts.stalled_paths()),
@@ -191,6 +196,18 @@ def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache:
     return found
 
 
+def hints_of(parsed: Command, position: Position, profile: Profile, environ: Mapping[str, str], cache: Cache) -> Found:
+    words = hints.all_words(profile)
+    found = hints.of_command(parsed, position, words)
+    if position in _NO_PROGRAM or all(hints.is_only_compiled(program.argv, environ) for program in parsed.programs):
+        return found
+    from mpilaunch.inspection import scripts  # a compiled program does not pay for this import
+
+    follower = scripts.Follower(profile, words, cache)
+    follower.follow(parsed, environ)
+    return found.joined(follower.found)
+
+
 def _parameters(found: Facts, machine: LocalMachine) -> dict[str, Parameter]:
     parameters: dict[str, Parameter] = {}
     for library in mpi.ALL:
@@ -202,9 +219,6 @@ def _with_programs(found: Facts, profile: Profile, environ: dict[str, str], cach
     if profile["verify.mode"] == "never":
         return found
     found = found._replace(programs=programs.gather(found, profile, environ, cache))
-    if modules := [path for each in found.programs for path in each.modules]:
-        hinted = hints.of_modules(modules, profile, cache).joined(hints.Found(found.hints, found.named_parameters))
-        found = found._replace(hints=hinted.hints, named_parameters=hinted.parameters)
     if not found.libraries:
         return found
     machine = LocalMachine(environ | dict(found.command.head.variables), cache, profile["verify.timeout"])

@@ -1,4 +1,4 @@
-"""Turning the text of a command line and its scripts into hints. No other code searches that text.
+"""Turning the text of a command line and its scripts into hints. scripts.py finds those scripts.
 
 Comments and docstrings do not count. Other strings do, since a program starts `sbatch` or `ssh` through one.
 """
@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
-from mpilaunch.inspection.command import is_python
+from mpilaunch.inspection.command import is_python, is_shell
 from mpilaunch.integrations import frameworks, gpus, launchers, mpi, prefixes, schedulers
 from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint, Position
 from mpilaunch.model.profile import Profile
-from mpilaunch.model.source import MAX_BYTES
+from mpilaunch.model.source import UNKNOWN, Found
 from mpilaunch.plan import hwloc, threads
-from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 
 _WORDS: dict[Hint, tuple[str, ...]] = {
@@ -38,52 +36,67 @@ _WORDS: dict[Hint, tuple[str, ...]] = {
     Hint.SETS_MPI_VARIABLES: ("PMIX_MCA_", "HWLOC_", "UCX_", "FI_PROVIDER", "mpi4py.rc"),
     Hint.SETS_TOPOLOGY: tuple(hwloc.TOPOLOGY_SOURCES),
     Hint.SETS_THREADS: (threads.VARIABLE_ENDING, "set_num_threads", "threadpool_limits"),
+    Hint.MAKES_SOCKETS: ("multiprocessing", "concurrent.futures", "torch", "joblib", "import ray", "AF_UNIX", "socket"),
     Hint.SETS_VISIBLE_GPUS: tuple(name for each in gpus.ALL for name in (each.visible_variable, *each.other_variables)),
 }
 # These are about what the programs do. A launcher's own words have been parsed, and need no guessing.
 _OF_PROGRAMS_ONLY = {Hint.OTHER_NODES, Hint.SUBMITS_JOBS, Hint.CONTAINER, Hint.SETS_MPI_VARIABLES}
+# These can only make mpilaunch do less, so they count even in a script that may never be run.
+RESTRAINING = _OF_PROGRAMS_ONLY | {
+    *(Hint.SETS_INTERFACE, Hint.SETS_TRANSPORTS, Hint.SETS_TOPOLOGY, Hint.SETS_THREADS, Hint.SETS_VISIBLE_GPUS),
+    *(Hint.GPU_BY_LOCAL_RANK, Hint.FORBIDS_OVERSUBSCRIPTION, Hint.NAMES_RENDEZVOUS_PORT),
+    *(Hint.READS_TMPDIR, Hint.NEEDS_TMPDIR, Hint.AVOIDS_TMP, Hint.NAMES_WHOLE_TMPDIR, Hint.MOVES_FILES),
+    *(Hint.EMPTIES_TMPDIR, Hint.MAKES_SOCKETS),
+}
+# The words are looked for first, since most texts have none of them.
+_PATTERNS = {
+    Hint.NAMES_WHOLE_TMPDIR: (
+        ("TMPDIR", "gettempdir"),
+        r"""\$\{?TMPDIR\b(?!\}?"?/[^\s"';)])|["']TMPDIR["']|gettempdir""",
+    ),
+    Hint.EMPTIES_TMPDIR: (("rmtree",), r"""rmtree\([\w.(]*\[["']TMPDIR["']\]\)?[,)]"""),
+    Hint.MOVES_FILES: (
+        ("cp", "mv", "rm", "tar", "rsync", "zip", "move", "rename"),
+        r"""(?:^|[\s;&|("'])(?:s?cp|mv|rmdir|rm +-\w+ +\S*[^*\s]|tar|rsync|zip)[\s"';]"""
+        r"|shutil\.(?:move|rmtree)|tarfile|\.rename\(",
+    ),
+}
+# How a script in any language but Python shows that it can do without a variable.
+_OWN_DEFAULTS = (
+    r"""\$\{(?P<name>\w+):?[-=](?P<default>/tmp/?\})?""",
+    r"""\$\{(?P<name>\w+):?\+""",
+    r"""(?:\[|\btest|&&|\|\||-[ao]) +(?:! +)?(?:-[nz] +"?\$\{?|-v +)(?P<name>\w+)\b(?!\}?"?/)""",
+    r"""\$\{?\?(?P<name>\w+)""",
+    r"""(?:getenv\(|environ\.(?:get|setdefault)\(|ENV(?:\{|\[|, *|\.fetch\())\\?["']?(?P<name>\w+)\\?["']?"""
+    r"""(?: *,|[]})]+ *(?:or|\|\||//))""",
+)
+MAKES = ("make", "gmake")
 _SCRIPT_ENDINGS = (".sh", ".bash", ".csh", ".py", ".slurm", ".sbatch")
-# In a shell script: a quoted string, which stays, or a comment.
-_SHELL_COMMENT = re.compile(r"""('[^'\n]*'|"(?:\\.|[^"\\\n])*")|(?:^|(?<=\s))#.*""", re.MULTILINE)
+_FIRST_ARGUMENTS = 33
+
+Words = Mapping[Hint, Sequence[str]]
 
 
-class Found(NamedTuple):
-    hints: frozenset[Hint] = frozenset()
-    parameters: frozenset[str] = frozenset()
-
-    def joined(self, other: Found) -> Found:
-        return Found(self.hints | other.hints, self.parameters | other.parameters)
-
-
-def gather(command: Command, position: Position, profile: Profile, environ: Mapping[str, str], cache: Cache) -> Found:
-    words = _all_words(profile)
-    found = _search(" ".join(command.argv), words)
+def of_command(command: Command, position: Position, words: Words) -> Found:
+    found = search(" ".join(command.argv), words)
     if position is Position.DAEMON or (command.launcher and not command.unknown):
         programs = [] if position is Position.DAEMON else [" ".join(each.argv) for each in command.programs]
-        found = found._replace(hints=found.hints - _OF_PROGRAMS_ONLY).joined(_search("\n".join(programs), words))
-    for program in command.programs:
-        for path in _scripts(program.argv, environ):
-            found = found.joined(_in_script(path, words, cache))
-    return found
+        found = found._replace(hints=found.hints - _OF_PROGRAMS_ONLY).joined(search("\n".join(programs), words))
+    return found.joined(own_defaults(" ".join(command.argv)))
 
 
-def of_modules(paths: Iterable[str], profile: Profile, cache: Cache) -> Found:
-    """A module of the program's own can set a variable or submit a job, just as its main script can."""
-    words, absolute = _all_words(profile), [os.path.abspath(path) for path in paths]
-
-    def ask() -> tuple[list[list[str]], list[str]]:
-        from mpilaunch.inspection import python_source  # a program that is in the cache does not pay for this import
-
-        found = Found()
-        for path in absolute:
-            found = found.joined(_in_script(path, words, Cache("")))
-        return [sorted(found.hints), sorted(found.parameters)], [*absolute, python_source.__file__]
-
-    hints, parameters = cache.ask(["module hints", absolute, words], ask, timeout=1)
-    return Found(frozenset(map(Hint, hints)), frozenset(parameters))
+def is_only_compiled(argv: Sequence[str], environ: Mapping[str, str]) -> bool:
+    if not argv or files.head(files.which(argv[0], environ), 4) != b"\x7fELF":
+        return False
+    is_interpreted = any(is_shell(word) or is_python(word) or os.path.basename(word) in MAKES for word in argv)
+    return not (is_interpreted or any(map(is_script, argv[1:_FIRST_ARGUMENTS])))
 
 
-def _all_words(profile: Profile) -> dict[Hint, list[str]]:
+def is_script(path: str) -> bool:
+    return path.endswith(_SCRIPT_ENDINGS) or bool(files.shebang(path))
+
+
+def all_words(profile: Profile) -> dict[Hint, list[str]]:
     words = {hint: list(_WORDS.get(hint, ())) for hint in Hint}
     words[Hint.CONTAINER] += profile["commands.containers"]
     tables = [each.hint_words for each in launchers.ALL] + [each.hint_words for each in mpi.ALL]
@@ -93,38 +106,24 @@ def _all_words(profile: Profile) -> dict[Hint, list[str]]:
     return words
 
 
-def _search(text: str, words: Mapping[Hint, Iterable[str]]) -> Found:
-    hints = frozenset(hint for hint, own in words.items() if any(word in text for word in own))
+def search(text: str, words: Words) -> Found:
+    hints = {hint for hint, own in words.items() if any(word in text for word in own)}
+    for hint, (signs, pattern) in _PATTERNS.items():
+        if any(sign in text for sign in signs) and re.search(pattern, text + "\n"):
+            hints.add(hint)
     patterns = [library.parameter_pattern for library in mpi.ALL if library.parameter_pattern]
-    return Found(hints, frozenset(name for pattern in patterns for name in re.findall(pattern, text)))
+    return Found(frozenset(hints), frozenset(name for pattern in patterns for name in re.findall(pattern, text)))
 
 
-def _scripts(argv: tuple[str, ...], environ: Mapping[str, str]) -> list[str]:
-    """The program if it is a script, and the first script among its first arguments."""
-    if not argv:
-        return []
-    path = files.which(argv[0], environ)
-    own = [path] if files.shebang(path) else []
-    return own + [word for word in argv[:4] if word != path and _is_script(word)][:1]
+def own_defaults(text: str) -> Found:
+    found = Found()
+    for pattern in _OWN_DEFAULTS if "$" in text or "-v " in text or "env" in text.lower() else ():
+        for hit in re.finditer(pattern, text):
+            found = found.joined(of_default(hit["name"], (hit.groupdict().get("default") or UNKNOWN).rstrip("}")))
+    return found
 
 
-def _is_script(word: str) -> bool:
-    return word.endswith(_SCRIPT_ENDINGS) or bool(files.shebang(word))
-
-
-def _in_script(path: str, words: Mapping[Hint, list[str]], cache: Cache) -> Found:
-    text = os.fsdecode(files.head(path, MAX_BYTES))
-    if _search(text, words) == Found():
-        return Found()
-    if not (path.endswith(".py") or any(map(is_python, files.shebang(path)))):
-        return _search(_SHELL_COMMENT.sub(lambda found: found[1] or "", text), words)
-
-    def ask() -> tuple[list[list[str]], list[str]]:
-        from mpilaunch.inspection import python_source  # a program that is in the cache does not pay for this import
-
-        found = _search(python_source.without_remarks(text), words)
-        return [sorted(found.hints), sorted(found.parameters)], [os.path.abspath(path), python_source.__file__]
-
-    # Taking a large program apart would cost every launch, and every rank, more than all else.
-    hints, parameters = cache.ask(["hints", os.path.abspath(path), words], ask, timeout=1)
-    return Found(frozenset(map(Hint, hints)), frozenset(parameters))
+def of_default(name: str, default: str) -> Found:
+    """Return the hints of a script that takes that value where the variable is not set."""
+    found = Found(own_defaults=frozenset([name]))
+    return found.adding(Hint.AVOIDS_TMP) if name == "TMPDIR" and default.rstrip("/") != "/tmp" else found

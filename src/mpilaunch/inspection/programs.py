@@ -96,7 +96,7 @@ class _Reader(NamedTuple):
         return InspectedProgram(program, evidence=f"{argv[0]} is {what}")
 
     def _python(self, interpreter: str, words: Sequence[str]) -> InspectedProgram:
-        flags, mode, operand = _python_arguments(words)
+        flags, mode, operand = python_arguments(words)
         if self.follows_packages and not mode and files.is_file(f"{operand}/__main__.py"):
             operand = f"{operand}/__main__.py"
         paths = [path for path in self.environ.get("PYTHONPATH", "").split(":") if path]
@@ -139,7 +139,7 @@ def has_own_environment(script: str) -> bool:
     return b"# /// script" in files.head(script, 4096)
 
 
-def _python_arguments(words: Sequence[str]) -> tuple[list[str], str, str]:
+def python_arguments(words: Sequence[str]) -> tuple[list[str], str, str]:
     """The flags that bear on imports; "c", "m" or nothing; and the code, the module or the script."""
     rest, flags = list(words), []
     while rest and rest[0].startswith("-") and rest[0] != "-":

@@ -27,7 +27,7 @@ def imports(source: bytes, suspects: Sequence[str], followed: Sequence[str]) -> 
     except (MemoryError, RecursionError, SyntaxError, ValueError):
         # It may be written for a newer Python than ours.
         return [Import(name, False, False, False) for name in suspects if name.encode() in source]
-    always, as_main = _certain(tree, is_main=False), _certain(tree, is_main=True)
+    always, as_main = certain(tree, is_main=False), certain(tree, is_main=True)
     nodes = list(ast.walk(tree))
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     found = [Import(STEERING, False, False, False)] if any(map(_steers, nodes)) else []
@@ -66,14 +66,14 @@ def _steers(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and node.value in _STEERING_VARIABLES
 
 
-def _certain(tree: ast.Module, *, is_main: bool) -> set[ast.stmt]:
+def certain(tree: ast.Module, *, is_main: bool) -> set[ast.stmt]:
     """The statements that run whatever the program's arguments are."""
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    certain = set()
+    found = set()
     waiting = tree.body[::-1]
     while waiting:
         node = waiting.pop()
-        certain.add(node)
+        found.add(node)
         inner: list[ast.stmt] = []
         if isinstance(node, ast.If) and _is_main_test(node.test):
             inner = node.body if is_main else node.orelse
@@ -86,7 +86,7 @@ def _certain(tree: ast.Module, *, is_main: bool) -> set[ast.stmt]:
         elif _may_leave(node):
             break
         waiting += inner[::-1]
-    return certain
+    return found
 
 
 def _is_main_test(test: ast.expr) -> bool:

@@ -7,12 +7,13 @@ import os
 import time
 from contextlib import suppress
 
-from mpilaunch.clean import job, kinds
+from mpilaunch.clean import job, kinds, verdict
 from mpilaunch.clean.remove import Remover
 from mpilaunch.model.enums import DirectoryKind, Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Directory, Plan
 from mpilaunch.model.profile import DEFAULT_ORIGIN, Profile
+from mpilaunch.plan import places
 from mpilaunch.state import state_dirs
 from mpilaunch.state.record import Launch, Record, Unreadable
 from mpilaunch.supervise.prepared import Prepared
@@ -59,8 +60,9 @@ def _is_recorded(held: Record, launch: Launch) -> bool:
 def _describe(facts: Facts, plan: Plan, profile: Profile, pid: int) -> Launch:
     us = processes.read(pid)
     assert us
-    links = {each.path: each.target for each in plan.directories if each.target}
-    tmpdir = plan.environ.get("TMPDIR", "/tmp")
+    keep = profile["tmpdir.keep"]
+    if keep != "always" and any(directory.stays_if_used for directory in plan.directories):
+        keep = verdict.IF_USED
     program = facts.command.programs[0].argv or facts.command.argv
     return Launch(
         hostname=facts.host.name,
@@ -75,13 +77,22 @@ def _describe(facts: Facts, plan: Plan, profile: Profile, pid: int) -> Launch:
         position=facts.position,
         stderr=linux.read_link(f"/proc/{pid}/fd/2"),
         directories=[each.path for each in plan.directories if each.kind is not DirectoryKind.LASTING],
-        tmpdir=links.get(tmpdir) or (facts.disks[tmpdir].path if tmpdir in facts.disks else tmpdir),
-        keep=profile["tmpdir.keep"],
+        tmpdir=_real_tmpdir(facts, plan),
+        keep=keep,
         processes=profile["cleanup.processes"],
         grace=profile["cleanup.grace"],
         global_job=facts.global_job,
         is_keep_chosen=profile.settings["tmpdir.keep"].origin != DEFAULT_ORIGIN,
     )
+
+
+def _real_tmpdir(facts: Facts, plan: Plan) -> str:
+    """Return where the job's libraries put their temporary files, by a path that outlasts the job's link."""
+    tmpdir = plan.environ.get(places.chosen(plan.environ), "/tmp")
+    for link in plan.directories:
+        if link.target and tmpdir.startswith(link.path + "/"):
+            return os.path.normpath(link.target + tmpdir.removeprefix(link.path))
+    return facts.disks[tmpdir].path if tmpdir in facts.disks else tmpdir
 
 
 def _create(directory: Directory, locks: list[int]) -> None:

@@ -77,6 +77,14 @@ class Hint(Word):
     SETS_VISIBLE_GPUS = "sets-visible-gpus"
     FORBIDS_OVERSUBSCRIPTION = "forbids-oversubscription"
     NAMES_RENDEZVOUS_PORT = "names-rendezvous-port"
+    UNFOLLOWED = "unfollowed"  # it calls something that could not be read, and that may do anything
+    READS_TMPDIR = "reads-tmpdir"  # without a default
+    NEEDS_TMPDIR = "needs-tmpdir"  # it would fail, or work in / or at home, if that were not set
+    EMPTIES_TMPDIR = "empties-tmpdir"
+    AVOIDS_TMP = "avoids-tmp"  # where TMPDIR is not set, it goes to another place than /tmp
+    NAMES_WHOLE_TMPDIR = "names-whole-tmpdir"  # and not only paths in it
+    MOVES_FILES = "moves-files"
+    MAKES_SOCKETS = "makes-sockets"
 
 
 class DirectoryKind(Word):
@@ -86,6 +94,7 @@ class DirectoryKind(Word):
     TMP = "tmp"
     SHM = "shm"
     LINK = "link"
+    RAY_LINK = "ray"
     LASTING = "lasting"  # created if it is missing, and never removed
 
 

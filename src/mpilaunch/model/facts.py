@@ -34,6 +34,10 @@ class Facts(NamedTuple):
     hints: frozenset[Hint] = frozenset()
     parameters: dict[str, Parameter] = {}  # noqa: RUF012 (those that are set already; never changed)
     named_parameters: frozenset[str] = frozenset()  # those that a script mentions, and so may set later
+    own_defaults: frozenset[str] = (
+        frozenset()
+    )  # variables that a script has a default for, or asks whether they are set
+    own_exports: frozenset[str] = frozenset()  # those whose default the main script always puts into the environment
     programs: tuple[InspectedProgram, ...] = ()
     plugins: Plugins = Plugins()
     node: Optional[Node] = None  # only for a job that may be parallel
@@ -83,6 +87,10 @@ class Facts(NamedTuple):
         return self.is_confined and not (command.container or command.submits or command.is_remote)
 
     @property
+    def has_unread_calls(self) -> bool:
+        return Hint.UNFOLLOWED in self.hints
+
+    @property
     def may_submit(self) -> bool:
         return Hint.SUBMITS_JOBS in self.hints
 
@@ -96,7 +104,7 @@ class Facts(NamedTuple):
 
     @property
     def may_start_container(self) -> bool:
-        return self.command.container or Hint.CONTAINER in self.hints
+        return self.command.container or Hint.CONTAINER in self.hints or self.has_unread_calls
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         """What the first program gets, with the command line's own additions."""

@@ -16,6 +16,33 @@ class Proof(Word):
     NEVER = "never"
 
 
+class Readers(Word):
+    """Who may yet open a segment after its creator has died. clean/survey_readers.py gives the reasons."""
+
+    NOBODY = "nobody"
+    REGISTERED = "registered"  # only the clients of a process that keeps a list of such files
+    WORKERS = "workers"  # those, and the creator's orphaned workers
+    ANYONE = "anyone"
+
+
+class Activity(Word):
+    """What a worker whose parent is dead is doing. clean/survey_workers.py has the proofs."""
+
+    WORKING = "working"  # or it is not known to be idle
+    LOADING = "loading"  # a data loader's, which is finishing a batch
+    QUIET = "quiet"  # it will count as dormant if it stays so
+    DORMANT = "dormant"
+    BLOCKED = "blocked"
+
+
+class Action(Word):
+    """What is done with a process that outlives its job's command."""
+
+    END = "end"
+    WAIT = "wait"  # it may well end by itself, or become a leftover, in a moment
+    KEEP = "keep"
+
+
 class ProcessRole(Word):
     """What a process is, as far as cleaning is concerned."""
 
@@ -51,7 +78,8 @@ class Segment(NamedTuple):
     library: str
     pattern: str  # for OWNED kinds, its one group is the owner's pid
     proof: Proof = Proof.HELD
-    readers: bytes = b""  # a library that any process which may yet open it has loaded
+    readers: Readers = Readers.NOBODY
+    registrar: bytes = b""  # a pattern in the command line of the process that keeps a list of these files
     directory: str = SHM
     routine: str = ""  # the pattern of those that even a healthy job leaves
     is_sized_first: bool = False  # its size is set before its pages are reserved, so a full disk leaves it hollow

@@ -36,6 +36,7 @@ class Disk(NamedTuple):
     owner: int = 0
     stalled: bool = False  # it does not answer, so nothing is known of it
     state_dir: str = ""  # the user's `mpilaunch-UID` directory in it, which may not exist yet
+    holds_files: bool = False  # looked at only for a chosen temporary directory that is unfit
 
 
 class Cpus(NamedTuple):

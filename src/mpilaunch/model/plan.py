@@ -22,6 +22,7 @@ class Directory(NamedTuple):
     reason: str
     origin: str
     target: str = ""  # of a link
+    stays_if_used: bool = False  # a private TMPDIR that the user has not asked for may hold results
 
 
 class Limit(NamedTuple):
@@ -56,6 +57,7 @@ class Draft:
         self.directories: list[Directory] = []
         self.limits: list[Limit] = []
         self.findings: list[Finding] = []
+        self.left_alone: frozenset[str] = frozenset()  # plan/own_defaults.py says which variables these are
 
     def set(self, name: str, value: Optional[str], reason: str, origin: str, *, local: bool = False) -> None:
         if self.environ.get(name) == value:
@@ -69,8 +71,12 @@ class Draft:
             self.changes[name] = Change(name, value, self._original.get(name), reason, origin, local)
 
     def default(self, name: str, value: str, reason: str, origin: str, *, local: bool = False) -> None:
-        if name not in self.environ:
+        """A value that is only for this node or this job is mpilaunch's own idea, and gives way to a script's."""
+        if name not in self.environ and not (local and name in self.left_alone):
             self.set(name, value, reason, origin, local=local)
+
+    def must_stay_unset(self, name: str) -> bool:
+        return name in self.left_alone and not self.environ.get(name)
 
     def finish(self, state_dir: str = "") -> Plan:
         return Plan(

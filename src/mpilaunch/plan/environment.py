@@ -8,15 +8,18 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
-from mpilaunch.plan import places, profile_variables
+from mpilaunch.plan import hwloc, own_defaults, places, profile_variables
 from mpilaunch.state import marker
+
+_UNDONE_FOR_SCRIPT = ("TMPDIR", "RAY_TMPDIR", "HWLOC_", "OMP_NUM_THREADS")
 
 
 def begin(facts: Facts, profile: Profile) -> Draft:
     """This needs only the facts about the job's identity. The others are gathered in the environment that it gives."""
     plan = Draft(facts.command.argv, facts.environ)
+    plan.left_alone = own_defaults.names(facts, profile)
     _match_first_task(plan, facts)
-    for name in facts.undone:
+    for name in (*facts.undone, *_hiding_own_defaults(plan, facts)):
         plan.set(name, facts.inherited[name][1], "it held only for the job that set it", marker.JOB)
     _remove_stale_rank(plan, facts)
     _remove_lost_connection(plan, facts)
@@ -25,10 +28,22 @@ def begin(facts: Facts, profile: Profile) -> Draft:
     return plan
 
 
+def _hiding_own_defaults(plan: Draft, facts: Facts) -> list[str]:
+    """Return what an outer launch has set, not knowing of this script's default. Its directories may hold data."""
+    names = [name for name in (*facts.own_defaults, hwloc.COMPONENTS) if name in plan.left_alone]
+    added = {name: ours for name, (ours, theirs) in facts.inherited.items() if ours and theirs is None}
+    undone = [name for name in names if name in added and name.startswith(_UNDONE_FOR_SCRIPT)]
+    is_private = any(job in added.get("TMPDIR", "") for job in facts.outer)
+    return [name for name in undone if name != "TMPDIR" or not is_private]
+
+
 def _match_first_task(plan: Draft, facts: Facts) -> None:
     """A node's ranks must agree on their TMPDIR, and the one that has the default cannot tell it from a choice."""
     default = launchers.get(facts.rank.launcher).first_task_tmpdir
-    if default and facts.rank.info.local_size != 1 and not places.chosen(facts.environ):
+    is_free = not (
+        places.chosen(facts.environ) or "TMPDIR" in plan.left_alone or own_defaults.is_tmpdir_disputed(facts)
+    )
+    if default and facts.rank.info.local_size != 1 and is_free:
         plan.set("TMPDIR", default, "the launcher gives it to the node's first task", "mpilaunch")
 
 

@@ -37,6 +37,7 @@ def _is_confined(facts: Facts, node: Node) -> bool:
 def _has_chosen(plan: Draft, facts: Facts) -> bool:
     return (
         Hint.SETS_TRANSPORTS in facts.hints
+        or facts.has_unread_calls
         or any(name.startswith(_TRANSPORT_VARIABLES) for name in facts.variables(plan.environ))
         or any(library.has_chosen_transports(plan, facts) for library in mpi.ALL)
     )

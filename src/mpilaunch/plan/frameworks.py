@@ -26,11 +26,21 @@ def export(plan: Draft, facts: Facts, profile: Profile) -> None:
         )
         is_ours |= all(users_value(plan, facts, each) is None for each in framework.meeting_variables)
         for variable, value in variables.items():
+            if variable in framework.meeting_variables and _has_own_meeting(variable, facts):
+                continue
             if value not in (None, "") and users_value(plan, facts, variable) is None:
                 plan.set(variable, str(value), f"{name} reads it", origin, local=True)
     if meeting.doubt and is_ours and facts.rank.info.rank == 0:
         message = "the ranks may not find rank 0"
         plan.findings.append(finding("rendezvous-unknown", Severity.WARNING, message, meeting.doubt))
+
+
+def _has_own_meeting(variable: str, facts: Facts) -> bool:
+    """Return whether the script itself exports it where it is not set. Asking for it is not enough: the job needs one.
+
+    A script's default address is the local host, which ranks on other nodes cannot use.
+    """
+    return variable in facts.own_exports and (variable.endswith("_PORT") or facts.size == facts.local_size)
 
 
 def _check_shared_rank(plan: Draft, facts: Facts, profile: Profile) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import Profile
 
 COMPONENTS = "HWLOC_COMPONENTS"
+_BLACKLIST = "HWLOC_PLUGINS_BLACKLIST"
 # hwloc 2 ignores these once HWLOC_COMPONENTS is set, unless it names their component. In hwloc's own order.
 TOPOLOGY_SOURCES = {
     "HWLOC_FSROOT": [],
@@ -35,10 +35,9 @@ def exclude(plan: Draft, facts: Facts, profile: Profile) -> None:
         return
     origin = profile.origin("hwloc.exclude")
     reason = "gl hangs on any listener on ports 6000-6009" if excluded == ["gl"] else "the profile excludes them"
-    if COMPONENTS not in plan.environ and Hint.SETS_TOPOLOGY in facts.hints:
-        # HWLOC_COMPONENTS would switch off the topology that the command sets later. A blacklist does not,
-        # though it affects only components that are built as plugins.
-        plugins = [plan.environ.get("HWLOC_PLUGINS_BLACKLIST", ""), *(f"hwloc_{name}" for name in excluded)]
-        plan.set("HWLOC_PLUGINS_BLACKLIST", ",".join(filter(None, plugins)), reason, origin, local=True)
-    else:
+    if not plan.must_stay_unset(COMPONENTS):
         plan.set(COMPONENTS, merge(plan.environ, excluded), reason, origin, local=True)
+    elif not plan.must_stay_unset(_BLACKLIST):
+        # A blacklist switches no topology off, though it affects only components that are built as plugins.
+        plugins = [*plan.environ.get(_BLACKLIST, "").split(","), *(f"hwloc_{name}" for name in excluded)]
+        plan.set(_BLACKLIST, ",".join(dict.fromkeys(filter(None, plugins))), reason, origin, local=True)

@@ -13,6 +13,7 @@ from mpilaunch.plan import (
     hwloc,
     limits,
     nodes,
+    own_defaults,
     places,
     profile_variables,
     python,
@@ -36,7 +37,7 @@ def make(facts: Facts, profile: Profile) -> Plan:
         remedies.apply(plan, facts, facts.node, profile)
     frameworks.export(plan, facts, profile)
     tmpdir.choose(plan, facts, profile)
-    nodes.reach(plan, facts, profile)
+    nodes.reach(plan, facts, own_defaults.for_other_nodes(plan, facts, profile))
     directories.session(plan, facts, profile)
     directories.segments(plan, facts, profile)
     hwloc.exclude(plan, facts, profile)

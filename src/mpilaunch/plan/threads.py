@@ -30,7 +30,8 @@ def decide(plan: Draft, facts: Facts, cpus: Cpus, profile: Profile) -> None:
     # A script may start other ranks, or send the value elsewhere.
     is_opaque = facts.position is Position.SINGLETON and (facts.may_spread or not facts.is_visible)
     threads = share(cpus, ranks, is_rank=facts.is_rank)
-    if is_chosen or is_opaque or facts.may_submit or threads >= len(cpus.own):
+    may_choose = facts.has_unread_calls or _THREADS in plan.left_alone
+    if is_chosen or may_choose or is_opaque or facts.may_submit or threads >= len(cpus.own):
         return
     quota = f" and a quota of {cpus.quota:g}" if cpus.quota else ""
     reason = f"{ranks} {'rank has' if ranks == 1 else 'ranks share'} {cpus.pool} CPUs{quota}"

@@ -54,7 +54,7 @@ KEYS = {
         [*(f"${each.tmpdir_variable}" for each in schedulers.ALL if each.tmpdir_variable), *machine.STATE_BASES],
         "Tried in order for TMPDIR.",
     ),
-    "tmpdir.min_free": Key(SIZE, 2**20, "With less free space a directory counts as full, even a chosen one."),
+    "tmpdir.min_free": Key(SIZE, 2**20, "With less free space a directory counts as full."),
     "tmpdir.max_length": Key(NUMBER, 73, "A TMPDIR of more bytes is reached through a short link."),
     "tmpdir.keep": Key(
         choice("on-failure", "always", "never"), "on-failure", "When a private TMPDIR with files in it stays."
@@ -100,6 +100,9 @@ KEYS = {
     "env.prepend": Key(TEXT, None, "Entries to put at the front of lists such as PATH.", values.VARIABLE),
     "env.append": Key(TEXT, None, "Entries to put at the end of such lists.", values.VARIABLE),
     "env.unset": Key(values.VARIABLE.as_list(), [], "Variables to remove."),
+    "env.leave": Key(
+        values.VARIABLE.as_list(), [], "Variables to which mpilaunch gives no value of its own, such as TMPDIR."
+    ),
     **{
         f"limits.{name}": Key(values.LIMIT, None, f"Raise the soft {name} limit, at most to the hard one.")
         for name in machine.LIMITS

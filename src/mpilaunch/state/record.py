@@ -71,6 +71,7 @@ class Job(NamedTuple):
     is_deadlocked: bool = False  # by the watch's last verdict
     running_parts: frozenset[str] = frozenset()  # the components of a batch job that have had no epilog here
     inner_wishes: frozenset[str] = frozenset()  # why launches inside it want its TMPDIR kept
+    was_killed: bool = False  # a command of it has died of a signal
 
     @property
     def global_id(self) -> str:
@@ -202,7 +203,8 @@ class Record:
         parts = {str(e["id"]): e["is_running"] is True for e in events if e["event"] == "part"}
         running = frozenset(part for part, is_running in parts.items() if is_running)
         wishes = frozenset(str(event["wish"]) for event in events if event["event"] == "keep")
-        return Job(self.id, self.uid, launches, commands, unended, succeeded, verdicts[-1], running, wishes)
+        killed = any(event.get("killed") is True for event in events) or any(pid in commands for pid, _ in unended)
+        return Job(self.id, self.uid, launches, commands, unended, succeeded, verdicts[-1], running, wishes, killed)
 
     def close(self) -> None:
         if self.fd >= 0:

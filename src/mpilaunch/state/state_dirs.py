@@ -9,6 +9,7 @@ import os
 import stat
 from contextlib import suppress
 
+from mpilaunch.model.enums import DirectoryKind
 from mpilaunch.model.machine import STATE_BASES
 from mpilaunch.state import marker
 from mpilaunch.system import mounts
@@ -32,6 +33,12 @@ def is_job_path(path: str) -> bool:
     """Whether this is, by its name, one of the directories that some job has for itself."""
     state_dir, name = os.path.split(path)
     return os.path.basename(state_dir).startswith("mpilaunch-") and marker.is_job_id(name.partition(".")[0])
+
+
+def goes_with_a_job(tmpdir: str) -> bool:
+    """Return whether it is a job's own directory, or leads through a job's short link."""
+    parent = os.path.dirname(tmpdir.rstrip("/"))
+    return is_job_path(tmpdir) or (is_job_path(parent) and parent.endswith(f".{DirectoryKind.LINK}"))
 
 
 def existing(base: str, uid: int, *, thorough: bool = False) -> list[str]:

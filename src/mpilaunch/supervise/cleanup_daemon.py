@@ -5,6 +5,7 @@ It also stays for as long as something that the job left running uses the job's 
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import signal
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
+from mpilaunch.clean import job, kinds, leftovers, remove, survey_files, survey_processes
 from mpilaunch.clean.remove import Remover
 from mpilaunch.integrations import launchers
 from mpilaunch.model import helpers
@@ -31,6 +32,7 @@ WatchMaker = Callable[[int], "Watch"]  # it is given the pid that the job's proc
 _USERS_POLL_MILLISECONDS = 1000
 _WATCHED = 32
 _PROXY_SECONDS = 10
+_LONGEST_PAUSE = 30  # between two looks at a worker that lives on
 
 
 def start(
@@ -89,15 +91,19 @@ def dismiss(daemon: Process | None) -> None:
         processes.wait_gone([daemon], 1)
 
 
-def _outlive_any(users: tuple[Process, ...]) -> None:
-    """Wait until one of them has ended. It may be a launcher's daemon, whose end turns its ranks into leftovers."""
-    roots = [each for each in users if all(each.ppid != other.pid for other in users)][:_WATCHED]
-    pidfds = [fd for each in roots if (fd := linux.open_pidfd(each.pid)) is not None]
-    while roots and all(processes.is_alive(each.pid, each.start) for each in roots):
+def _outlive_any(users: tuple[Process, ...], seconds: float) -> None:
+    """Wait until one of them has ended. It may be a launcher's daemon, whose end turns its ranks into leftovers.
+
+    A worker becomes a leftover by falling idle, so where there is one, the wait ends after that many seconds.
+    """
+    roots = [user for user in users if all(user.ppid != other.pid for other in users)][:_WATCHED]
+    pidfds = [fd for root in roots if (fd := linux.open_pidfd(root.pid)) is not None]
+    until = time.monotonic() + (seconds if any(map(survey_processes.is_worker, users)) else math.inf)
+    while roots and all(processes.is_alive(root.pid, root.start) for root in roots) and time.monotonic() < until:
         ended = select.poll()
         for fd in pidfds:
             ended.register(fd, select.POLLIN)
-        ended.poll(None if len(pidfds) == len(roots) else _USERS_POLL_MILLISECONDS)
+        ended.poll(None if len(pidfds) == len(roots) and until == math.inf else _USERS_POLL_MILLISECONDS)
     for fd in pidfds:
         os.close(fd)
 
@@ -145,7 +151,7 @@ def _clean_after(prepared: Prepared, pidfd: int | None, watch: Watch | None, kee
     if keeper:
         held.release()
         keeper.finish()
-    remover = Remover()
+    remover, began = Remover(), time.monotonic()
     while held.take():
         mounts.refresh()
         left = job.finish(
@@ -157,6 +163,6 @@ def _clean_after(prepared: Prepared, pidfd: int | None, watch: Watch | None, kee
             return True
         held.share()
         os.dup2(0, 2)
-        _outlive_any(left.users)
+        _outlive_any(left.users, min((time.monotonic() - began) / 4, _LONGEST_PAUSE))
         time.sleep(0.05 if left.users else left.seconds)
     return False

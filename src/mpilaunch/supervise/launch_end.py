@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import select
 import signal
 import time
@@ -12,6 +13,7 @@ from mpilaunch.state.record import Launch, Record, Unreadable
 from mpilaunch.system import linux, processes
 
 _POLL_SECONDS = 0.25  # only where there is no pidfd
+_SIGNAL_BASE = 128
 
 
 def wait(pid: int, start: int, pidfd: int | None) -> int | None:
@@ -29,6 +31,11 @@ def wait(pid: int, start: int, pidfd: int | None) -> int | None:
     return None if pidfd is None else linux.reaped_status(pidfd)
 
 
+def was_killed(status: int | None) -> bool:
+    """Return whether a wait status tells of a signal. A shell or a launcher reports its child's as 128 + N."""
+    return status is not None and (os.WIFSIGNALED(status) or os.WEXITSTATUS(status) - _SIGNAL_BASE in range(1, 32))
+
+
 def end_command(pid: int, start: int) -> None:
     """A setuid program has lost its parent-death signal."""
     remove.send(pid, start, signal.SIGKILL)
@@ -42,4 +49,6 @@ def close(held: Record, launch: Launch, status: int | None) -> None:
         if launch.pid in recorded.commands:
             end_command(*recorded.commands[launch.pid])
         if (launch.pid, launch.start) in recorded.unended:
-            held.note("end", pid=launch.pid, success=status == 0)
+            # A parent that has not noted its end was killed, and its command with it.
+            killed = was_killed(status) or launch.pid in recorded.commands
+            held.note("end", pid=launch.pid, success=status == 0, killed=killed)

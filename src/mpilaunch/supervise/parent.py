@@ -25,7 +25,7 @@ from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.output import messages
 from mpilaunch.rules import launch as rules
-from mpilaunch.supervise import execute, forks, inheritance, teardown, term_delay
+from mpilaunch.supervise import execute, forks, inheritance, launch_end, teardown, term_delay
 from mpilaunch.supervise.prepared import Prepared
 from mpilaunch.supervise.signal_loop import INTERRUPTS, Supervisor
 from mpilaunch.supervise.stall import Stall
@@ -106,7 +106,8 @@ def stay(
         members.end_inner_daemon()
     members.remover.items.clear()  # what was ended here did not leak
     job.reap()
-    _guarded("clean up", lambda: members.close(success=status == 0, pids=job.reaped), request)
+    was_killed = launch_end.was_killed(job.status)
+    _guarded("clean up", lambda: members.close(success=status == 0, was_killed=was_killed, pids=job.reaped), request)
     job.reap()
     items = tuple(members.remover.items)
     messages.cleaned(items, request.verbosity)

@@ -59,8 +59,9 @@ class JobProcesses:
         members = snapshot.with_descendants(self._roots(snapshot).proven)
         return [each for each in members if each.name not in kinds.HELPER_NAMES]
 
-    def end_processes(self, *, whole: bool = False) -> list[Process]:
-        return job.end_processes(self.remover, self.prepared.launch, self.prepared.host.uid, self._roots, whole=whole)
+    def end_processes(self, *, whole: bool = False, was_killed: bool = False) -> list[Process]:
+        ending = job.Ending(self.prepared.launch, self.prepared.host.uid, self._roots, whole, was_killed)
+        return job.end_processes(self.remover, ending)
 
     def end_inner_daemon(self) -> None:
         """A signal ends only the outer of two nested daemons. What the inner one's ranks leave is judged later."""
@@ -69,10 +70,10 @@ class JobProcesses:
         doomed = [(each, "its outer daemon was killed") for each in inner]
         self.remover.end(doomed, self.prepared.host.uid, self.prepared.launch.grace)
 
-    def close(self, *, success: bool, pids: Iterable[int] = ()) -> None:
+    def close(self, *, success: bool, was_killed: bool = False, pids: Iterable[int] = ()) -> None:
         """Clean up, or leave the daemon to do it when the last user of the job's directories ends."""
         prepared, held = self.prepared, self.prepared.record
-        held.note("end", pid=os.getpid(), success=success)
+        held.note("end", pid=os.getpid(), success=success, killed=was_killed)
         if not self._is_rank:
             # With the daemon gone, one system call tells whether there is anything to search for.
             cleanup_daemon.dismiss(self._daemon)
@@ -80,7 +81,8 @@ class JobProcesses:
         survivors = []
         if forks.has_children():
             self._daemon = self._daemon or cleanup_daemon.start(prepared, detach=False, watch=self._late_watch)
-            survivors = self.end_processes(whole=os.getpid() == 1)  # nothing outlives pid 1, not even the daemon
+            # Nothing outlives pid 1, not even the daemon.
+            survivors = self.end_processes(whole=os.getpid() == 1, was_killed=was_killed)
         left = job.Leftovers()
         is_last = held.take()
         if is_last:

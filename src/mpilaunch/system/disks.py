@@ -38,6 +38,15 @@ def gather(path: str) -> Disk:
     return disk._replace(free=free)
 
 
+def holds_files(path: str) -> bool:
+    """Return whether a job could find anything there. A directory that can be entered but not listed may hold it."""
+    try:
+        with os.scandir(path) as entries:
+            return any(entry.name != "lost+found" and not entry.name.startswith("mpilaunch-") for entry in entries)
+    except OSError:
+        return os.path.isdir(path) and os.access(path, os.X_OK)
+
+
 def _reason(error: OSError) -> str:
     return (error.strerror or "unusable").lower()
 

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from mpilaunch.system import processes
+from mpilaunch.system import linux, processes
 
 _ENTRY = 8  # bytes for each page in /proc/PID/pagemap; the highest bit says that it is present
 _HIGHEST_BYTE = _ENTRY - 1 if sys.byteorder == "little" else 0
@@ -50,6 +50,23 @@ def resident(pid: int, start: int, end: int) -> Iterator[tuple[int, bytes]]:
     with _opened(pid) as (table, memory):
         for address in _resident_addresses(table, start, end):
             yield address, os.pread(memory, mmap.PAGESIZE, address)
+
+
+def private_contents(pid: int, limit: int) -> bytes | None:
+    """Return all that it has on its heaps. None if that is more than the limit, is partly swapped out or is closed."""
+    heaps = [mapping for mapping in mappings(pid, " rw-p ") if mapping.path in ("", "[heap]")]
+    pages: list[bytes] = []
+    try:
+        for heap in heaps:
+            if heap.end - heap.start > _LARGEST_SCAN:
+                return None
+            pages += [page for _, page in itertools.islice(resident(pid, heap.start, heap.end), limit // mmap.PAGESIZE)]
+            if len(pages) * mmap.PAGESIZE >= limit:
+                return None
+    except OSError:
+        return None
+    is_whole = re.search(rb"\nVmSwap:\s*0 kB", linux.read(f"/proc/{pid}/status"))
+    return b"".join(pages) if pages and is_whole else None
 
 
 def shared_checksums(pid: int, seen: set[tuple[str, int]], *, thorough: bool) -> Iterator[int]:

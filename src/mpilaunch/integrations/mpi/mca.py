@@ -111,13 +111,18 @@ def _has_rival(plan: Draft, facts: Facts, name: str) -> bool:
 
 def is_free(plan: Draft, facts: Facts, name: str) -> bool:
     """Whether it is certain that setting it neither overrides the user nor conflicts with them."""
-    return UNREAD not in facts.parameters and current(plan, facts, name) is None and not _has_rival(plan, facts, name)
+    is_set = UNREAD in facts.parameters or current(plan, facts, name) is not None
+    return not (is_set or _has_rival(plan, facts, name) or _has_own_default(plan, name))
+
+
+def _has_own_default(plan: Draft, name: str) -> bool:
+    return any(map(plan.must_stay_unset, _spellings(name)))
 
 
 def put(plan: Draft, facts: Facts, name: str, value: str, reason: str, origin: str, *, local: bool = False) -> None:
     """Set a parameter unless the user has. Two lists of exclusions are merged."""
     theirs = current(plan, facts, name)
-    if UNREAD in facts.parameters:
+    if UNREAD in facts.parameters or (local and _has_own_default(plan, name)):
         return
     if theirs is not None:
         if not (theirs.startswith("^") and value.startswith("^")):

@@ -204,13 +204,16 @@ class OpenMpi(MpiLibrary):
 
     def use_session_directory(self, plan: Draft, facts: Facts, path: str, origin: str) -> None:
         reason = "a session directory of the job's own"
-        if not _may_travel(facts):
+        if not (_may_travel(facts) or facts.has_unread_calls):
             mca.put(plan, facts, _SESSION_BASE, path, reason, origin, local=True)
             return
         # The usual parameter would have every daemon create this node's directory, and leave it behind.
         # Version 5 can set it for one side alone. Version 4 cannot, but removes a top directory itself.
         is_daemon = facts.position is Position.DAEMON
-        plan.set(f"PRTE_MCA_prte_{'remote' if is_daemon else 'local'}_tmpdir_base", path, reason, origin, local=True)
+        # Each base has a rival, which a script that was not read may set. A top directory has none.
+        if not facts.has_unread_calls or _has_unfit_tmpdir(plan):
+            side = "remote" if is_daemon else "local"
+            plan.set(f"PRTE_MCA_prte_{side}_tmpdir_base", path, reason, origin, local=True)
         if is_daemon or os.path.dirname(os.path.dirname(path)) == "/tmp":  # every node can make a directory there
             plan.set("OMPI_MCA_orte_top_session_dir", path, reason, origin, local=True)
 
@@ -271,6 +274,10 @@ def _outdated(facts: Facts, node: Node, environ: Mapping[str, str]) -> Iterator[
 
 def _own_files(libraries: Sequence[Library]) -> list[str]:
     return [library.parameters for library in libraries if library.parameters]
+
+
+def _has_unfit_tmpdir(plan: Draft) -> bool:
+    return any(found.rule == "tmpdir-unusable" for found in plan.findings)
 
 
 def _may_travel(facts: Facts) -> bool:

@@ -227,6 +227,11 @@ RULES = {
         ("call to mkdir was unable to create", "No usable temporary directory found"),
         ("orte_session_dir failed",),
     ),
+    "tmpdir-disputed": Rule(
+        "The job's files are in a new directory under /tmp, and not where its script's default would put them.",
+        "TMPDIR is not set. One line of the job has a default for it, and another would work in / without it.",
+        "set TMPDIR, or export the default before the first use: export TMPDIR=${TMPDIR:-DIRECTORY}",
+    ),
     "session-dir-race": Rule(
         "Of many launches at once, one now and then fails to make its session directory.",
         "They share a parent directory, which the first to end removes.",

@@ -1,0 +1,138 @@
+"""Following a command into its scripts. Nothing is run."""
+
+import os
+
+import pytest
+
+from mpilaunch.inspection import command, gather
+from mpilaunch.model.enums import Hint, Position
+from mpilaunch.profile import lookup
+from mpilaunch.state.cache import Cache
+
+PROFILE = lookup.from_defaults("default", {})
+FILES = {
+    "lib/inner.sh": "#!/bin/sh\nexport HWLOC_XMLFILE=x\n",
+    "lib/tool": "#!/bin/sh\n. ${0%/*}/inner.sh\n",
+    "lib/cycle.sh": ". lib/cycle.sh; sh lib/cycle.sh; . lib/inner.sh\n",
+    "lib/relative.sh": '. "$(dirname "${BASH_SOURCE[0]}")/inner.sh"\n',
+    "lib/forward.sh": '#!/bin/sh\nshift\nexec "$@"\n',
+    "lib/Makefile": "SCRIPT := ./inner.sh\nall: other\n\t@$(SCRIPT) $@\n",
+    "lib/module.py": "import os\nos.environ['HWLOC_XMLFILE'] = 'x'\n",
+    "lib/path.py": "from pathlib import Path\nfrom subprocess import run\nrun([Path(__file__).parent / 'tool'])\n",
+    "lib/system.py": "import os, sys\nos.system(f'sh lib/inner.sh {sys.argv[1]}')\n",
+    "lib/default.sh": "#!/bin/sh\nexport TMPDIR=${TMPDIR:-work}\n",
+    "lib/needs.sh": "#!/bin/sh\nrm -rf $TMPDIR/*\n",
+}
+
+
+@pytest.fixture
+def found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lib").mkdir()
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+
+    def of(text, name="run.sh"):
+        (tmp_path / name).write_text(text)
+        environ = {"PATH": os.defpath, "HOME": str(tmp_path)}
+        parsed = command.parse(["python" if name.endswith(".py") else "bash", name], PROFILE, environ)
+        return gather.hints_of(parsed, Position.SINGLETON, PROFILE, environ, Cache(""))
+
+    return of
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source lib/relative.sh",
+        "bash -eo pipefail ~/lib/inner.sh >log 2>&1 &",
+        "cd lib && ./tool",
+        'HERE="$(cd -- "$(dirname -- "$(readlink -f "$0")")" >/dev/null && pwd)"\n"$HERE"/lib/tool',
+        "PATH=$PWD/lib:$PATH\nnice -n 1 env A=b tool",
+        "for step in lib/in*.sh; do . $step; done",
+        "case $1 in\n  a|b) true ;;\n  *) lib/tool ;;\nesac",
+        "stage() {\n  lib/tool\n}\nif [[ -d lib && ! -f x ]]; then stage; fi",
+        "n=$((1 + 2)); (( n > 1 )) && result=`lib/tool`",
+        "bash <<EOF\nlib/tool\nEOF\ncat <<'EOF'\nit's no command\nEOF",
+        "sh -c 'lib/tool \"$1\"' sh x",
+        'command=(lib/tool -v)\n"${command[@]}"',
+        "mpirun -n $N --bind-to none lib/tool",
+        "echo a | xargs -n 1 lib/tool",
+        "trap 'lib/tool' EXIT",
+        "lib/forward.sh skipped bash lib/inner.sh",
+        ". lib/cycle.sh",
+        "make -C lib",
+        "python lib/path.py",
+        "python3 -u lib/system.py",
+        "PYTHONPATH=lib python -m module",
+        "torchrun --nproc-per-node 2 lib/module.py",
+    ],
+)
+def test_calls_that_are_followed(found, text):
+    assert found(text).hints & {Hint.SETS_TOPOLOGY, Hint.UNFOLLOWED} == {Hint.SETS_TOPOLOGY}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "$UNSET/x.sh",
+        "./not-written-yet",
+        "module load gcc",
+        'eval "$(conda shell.bash hook)"',
+        "export $(cat settings | xargs)",
+        "cat x | sh",
+        'run() { "$@"; }',
+        "echo 'never closed",
+        "python -c 'import subprocess, sys; subprocess.run(sys.argv[1:])'",
+        "true\n" * 5000,
+    ],
+    ids=lambda text: text[:30],
+)
+def test_calls_that_cannot_be_followed(found, text):
+    assert Hint.UNFOLLOWED in found(text).hints
+
+
+@pytest.mark.parametrize(
+    ("text", "has_default", "needs"),
+    [
+        ("echo $TMPDIR # ${TMPDIR:-x}", False, False),
+        ("rm -rf $TMPDIR/*", False, True),
+        ("cd $TMPDIR", False, True),
+        ("W=$TMPDIR; cp a $W/", False, True),
+        ("[ -f $TMPDIR/x ]", False, True),
+        ("echo ${TMPDIR-x}", True, False),
+        ("[[ -v TMPDIR ]] && cp a $TMPDIR/", True, False),
+        ('if test -d "$TMPDIR"; then\n lib/needs.sh\nfi', True, False),
+        ('[ -n "$TMPDIR" ] || exit 1\nlib/needs.sh', True, False),
+        ('if [ "$TMPDIR" = "" ]; then TMPDIR=x; fi; rm -rf $TMPDIR/*', True, False),
+        ("W=$TMPDIR; W=${W:-x}; rm -rf $W/*", True, False),
+        (". lib/default.sh; rm -rf $TMPDIR/*", True, False),
+        ("lib/default.sh; rm -rf $TMPDIR/*", True, True),
+        ('[ -d "$TMPDIR" ] || mkdir "$TMPDIR"\nrm -rf $TMPDIR/*', True, True),
+    ],
+)
+def test_how_a_shell_script_treats_tmpdir(found, text, has_default, needs):
+    assert ("TMPDIR" in found(text).own_defaults, Hint.NEEDS_TMPDIR in found(text).hints) == (has_default, needs)
+
+
+@pytest.mark.parametrize(
+    ("text", "has_default"),
+    [
+        ("x = os.environ.get('TMPDIR', 'work')", True),
+        ("from os import getenv\nx = getenv('TMPDIR')", True),
+        ("env = os.environ.copy()\nif 'TMPDIR' not in env: pass", True),
+        ("os.environ.setdefault('TMPDIR', 'work')", True),
+        ("try:\n  x = os.environ['TMPDIR']\nexcept KeyError:\n  x = 'work'", True),
+        ("for name in ('SCRATCH', 'TMPDIR'):\n  if name in os.environ: pass", True),
+        ("os.system('cd ${TMPDIR:-work}')", True),
+        ("print(os.environ.get('TMPDIR'))", False),
+        ("x = os.environ['TMPDIR']  # os.environ.get('TMPDIR', 'work')", False),
+    ],
+)
+def test_how_a_python_program_treats_tmpdir(found, text, has_default):
+    assert ("TMPDIR" in found(f"import os\n{text}\n", "main.py").own_defaults) == has_default
+
+
+def test_a_called_script_gives_no_hint_that_makes_mpilaunch_do_more(found):
+    found("echo nccl sbatch", "called.sh")
+    assert found("sh called.sh").hints & {Hint.GPU_PER_RANK, Hint.SUBMITS_JOBS} == {Hint.SUBMITS_JOBS}
