@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import differential
+import scripted
 
 LAUNCHES = 36
+SCRIPTS = 30
 
 
 @pytest.mark.slow
@@ -18,3 +20,12 @@ def test_generated_launches_do_the_same_wrapped(freezer):
     differences = [report for verdict, report in results if verdict == "differs"]
     assert not differences, "\n".join(differences)
     assert [verdict for verdict, _ in results].count("same") > LAUNCHES / 2, "too few of the launches work at all"
+
+
+@pytest.mark.slow
+def test_generated_scripts_do_the_same_wrapped():
+    scripted.furnish()
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(scripted.compare, range(SCRIPTS)))
+    differences = [report for verdict, report in results if verdict == "differs"]
+    assert not differences, "\n".join(differences)
