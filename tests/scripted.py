@@ -22,7 +22,8 @@ _MPILAUNCH = f"{STACKS}/bin/mpilaunch"
 _BYSTANDER = Path("/tmp/another-jobs-file")
 PROFILES = ["", "", "", "-p gpu-node", "-p cpu-node", "-p ci", "--set tmpdir.mode=private"]
 MODES = ["", "", "", "--exec", "--timeout 1h", "--verify never"]
-VARIABLES = """TMPDIR RAY_TMPDIR TORCHINDUCTOR_CACHE_DIR PYTHONPATH HWLOC_COMPONENTS HWLOC_PLUGINS_BLACKLIST
+# HWLOC_PLUGINS_BLACKLIST is not among them: it is what a job gets whose scripts cannot all be read.
+VARIABLES = """TMPDIR RAY_TMPDIR TORCHINDUCTOR_CACHE_DIR PYTHONPATH HWLOC_COMPONENTS
     OMP_NUM_THREADS OMPI_MCA_btl OMPI_MCA_mtl UCX_POSIX_DIR MASTER_PORT""".split()
 _DEEP = "d" * 70
 TMPDIRS = [
@@ -189,7 +190,8 @@ def generate(seed):
     if "2" in launcher:
         program = ["./first-rank", *program]
     if launcher and tmpdir and stack != "mpich":  # bare, the job would copy and clear its launcher's own files
-        launcher += ["--mca", "orte_tmpdir_base", f"/var/tmp/session-{seed}"]
+        option = ["--mca", "orte_tmpdir_base"] if stack == "ompi4" else ["--prtemca", "prte_tmpdir_base"]
+        launcher += [*option, f"/var/tmp/session-{seed}"]
     wrapper = [_MPILAUNCH, *dice.choice(PROFILES).split(), *dice.choice(MODES).split(), "--"]
     outside, inside = dice.choices(((wrapper, []), ([], wrapper), (wrapper, [_MPILAUNCH, "--"])), (7, 2, 1))[0]
     return ScriptedJob(stack, author.files, tmpdir, [*launcher, *program], [*outside, *launcher, *inside, *program])

@@ -61,6 +61,7 @@ def found(tmp_path, monkeypatch):
         "trap 'lib/tool' EXIT",
         "lib/forward.sh skipped bash lib/inner.sh",
         ". lib/cycle.sh",
+        "sh <lib/inner.sh",
         "make -C lib",
         "python lib/path.py",
         "python3 -u lib/system.py",

@@ -377,7 +377,7 @@ class Follower:
             self._add(Found().adding(Hint.READS_TMPDIR), scope)
 
     def _simple_command(self, words: list[str], statement: Statement, scope: _Scope) -> Values:
-        self._note_use(" ".join([*words, *statement.redirected]), scope)
+        self._note_use(" ".join([*words, *statement.read, *statement.written]), scope)
         expander = shell_source.Expander(scope.value, lambda text: self._run(text, scope.child()))
         if words[0] in ("setenv", "set") and words[1:] and not words[1].startswith(("-", "+")):  # csh
             words = ["export", words[1] if "=" in words[1] else f"{words[1]}={''.join(words[2:]).lstrip('=')}"]
@@ -398,6 +398,9 @@ class Follower:
             matches = [path for field in listed or scope.positional for path in _matching(field, scope)]
             scope.assign("".join(words[1:2]), matches[:MOST_VALUES] + [UNKNOWN] * bool(matches[MOST_VALUES:]))
             return [UNKNOWN]
+        if is_shell(words[0]) or is_python(words[0]):
+            inputs = (path for word in statement.read for value in expander.values(word) for path in scope.paths(value))
+            statement = statement._replace(input=[*statement.input, *map(_read, inputs)])
         variants = [_variant(options, number) for number in range(max(map(len, options)))]
         return self._alternatives([argv for argv in variants if argv], statement, scope)
 

@@ -28,7 +28,8 @@ _LITERAL = re.compile(r"""[^\\'"`$]+|.""", re.DOTALL)
 
 class Statement(NamedTuple):
     words: list[str]  # as they are written, with their quotes
-    redirected: list[str]  # the files of its redirections
+    read: list[str]  # the files of its redirections
+    written: list[str]
     input: list[str]  # the text of its here-documents
     end: str  # the operator after it
 
@@ -36,7 +37,7 @@ class Statement(NamedTuple):
 def statements(text: str) -> list[Statement]:
     """Return the simple commands, with keywords such as `then` among their words. Raises ValueError on open quotes."""
     found: list[Statement] = []
-    current = Statement([], [], [], "")
+    current = Statement([], [], [], [], "")
     documents: list[tuple[str, list[str]]] = []
     at, text = 0, text + "\n"
     while (at := _after_blanks(text, at)) < len(text):
@@ -53,10 +54,10 @@ def statements(text: str) -> list[Statement]:
             if operator[0].lstrip("0123456789") in ("<<", "<<-"):
                 documents.append((re.sub(r"""['"\\]""", "", text[start:at]), current.input))
             else:
-                current.redirected.append(text[start:at])
+                (current.read if operator[0] == "<" else current.written).append(text[start:at])
         else:
             found.append(current._replace(end=operator[0]))
-            current, at = Statement([], [], [], ""), operator.end()
+            current, at = Statement([], [], [], [], ""), operator.end()
             while documents and operator[0] == "\n":
                 at = _read_document(text, at, *documents.pop(0))
     return list(_without_patterns(found))

@@ -22,6 +22,8 @@ def names(facts: Facts, profile: Profile) -> frozenset[str]:
     found = {*profile[KEY], *facts.own_defaults}
     if facts.has_unread_calls and Hint.READS_TMPDIR not in facts.hints:
         found.add("TMPDIR")
+    if facts.has_unread_calls:
+        found.add("RAY_TMPDIR")
     # HWLOC_COMPONENTS would switch off a topology that the command sets later.
     if facts.has_unread_calls or Hint.SETS_TOPOLOGY in facts.hints:
         found.add(hwloc.COMPONENTS)
