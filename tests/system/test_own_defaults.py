@@ -68,7 +68,7 @@ CALLS = {
     "make": "make -s -C lib",
     "subprocess": "python lib/calls.py",
     "module": "python lib/imports.py",
-    "computed": "./lib/$(echo renni | rev).sh",
+    "computed": "./lib/$(echo hs.renni | rev)",
     "written": "rev <lib/reversed >new.sh; sh new.sh",
     "tested": 'if [ -n "$TMPDIR" ]; then W=$TMPDIR/w; else W=work; fi; echo $W',
     "copied": 'W=$TMPDIR; [ -z "$W" ] && W=work; mkdir -p $W; rm -rf $W/*; echo $W',
@@ -153,7 +153,7 @@ def test_a_tmpdir_that_holds_input_is_not_swapped(stack, fault):
     assert (leftovers(), os.listdir("/mnt/stage")) == ([], ["input"])
 
 
-@pytest.mark.parametrize("call", ["./inner.sh", "./$(echo renni | rev).sh"], ids=["followed", "computed"])
+@pytest.mark.parametrize("call", ["./inner.sh", "./$(echo hs.renni | rev)"], ids=["followed", "computed"])
 def test_a_topology_in_a_called_script_applies(call):
     run("lstopo-no-graphics -i 'package:2 core:8 pu:1' big.xml").succeeds()
     write("inner.sh", "#!/bin/sh\nexport HWLOC_XMLFILE=big.xml\nhwloc-calc --number-of core all\n")
@@ -165,7 +165,7 @@ def test_a_topology_in_a_called_script_applies(call):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", MPIS[:2])
-@pytest.mark.parametrize("call", ["./inner.sh", "./$(echo renni | rev).sh"], ids=["followed", "computed"])
+@pytest.mark.parametrize("call", ["./inner.sh", "./$(echo hs.renni | rev)"], ids=["followed", "computed"])
 def test_a_rival_parameter_in_a_called_script_works(stack, call):
     rivals = ("orte_local_tmpdir_base", "orte_tmpdir_base")
     write("inner.sh", "#!/bin/sh -e\n" + "".join(f"mpirun --mca {name} /var/tmp -n 1 echo ran\n" for name in rivals))

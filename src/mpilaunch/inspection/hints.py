@@ -54,6 +54,7 @@ _PATTERNS = {
         ("TMPDIR", "gettempdir"),
         r"""\$\{?TMPDIR\b(?!\}?"?/[^\s"';)])|["']TMPDIR["']|gettempdir""",
     ),
+    Hint.READS_TMPDIR: (("TMPDIR",), r"""\$\{?TMPDIR\}?\\?"?/|ENV[{[]["']?TMPDIR"""),
     Hint.EMPTIES_TMPDIR: (("rmtree",), r"""rmtree\([\w.(]*\[["']TMPDIR["']\]\)?[,)]"""),
     Hint.MOVES_FILES: (
         ("cp", "mv", "rm", "tar", "rsync", "zip", "move", "rename"),

@@ -108,6 +108,16 @@ class _Scope:
         paths = dict.fromkeys(os.path.join(directory, word) for directory in self.directories)
         return [path for path in paths if files.is_file(path)]
 
+    def guesses(self, word: str) -> list[str]:
+        """Return the scripts here that a partly unknown path may name, as `$ROOT/lib/x.sh` or `./$STAGE.sh` do."""
+        directory, name = os.path.split(word)
+        if UNKNOWN not in word or not name.strip(UNKNOWN):
+            return []
+        if UNKNOWN in directory:
+            directory = directory.rpartition(UNKNOWN)[2].partition("/")[2]
+        matches = _matching(os.path.join(directory, name.replace(UNKNOWN, "*")), self)[:MOST_VALUES]
+        return [path for match in matches for path in self.paths(match) if hints.is_script(path)]
+
     def programs(self, word: str) -> list[str]:
         """Return the files that a command's name may stand for. A launcher also looks in the working directory."""
         if "/" not in word:
@@ -184,13 +194,17 @@ class Follower:
         paths = [] if argv[0] in scope.functions else scope.programs(argv[0])
         for path in paths:
             self._file(path, arguments, scope)
-        if not paths and UNKNOWN in argv[0] and "/" in argv[0]:
-            self._arguments([name], scope)  # it may well be the one of that name here
+        self._guess(argv[0], scope)
         runs_any = name in _RUNNERS or name in prefixes.PREFIXES
         is_followed = self._arguments(arguments, scope, on_path=runs_any or argv[0] in scope.functions)
         if runs_any and any(UNKNOWN in word for word in arguments):
             return False
         return is_followed and (bool(paths) or argv[0] in scope.functions)
+
+    def _guess(self, word: str, scope: _Scope) -> None:
+        """The call stays unfollowed, but what it may run could show a need of TMPDIR."""
+        for path in scope.guesses(word):
+            self._file(path, [UNKNOWN], scope)
 
     def _arguments(self, words: Sequence[str], scope: _Scope, *, on_path: bool = False) -> bool:
         """Any program may run a script or an interpreter that is among its arguments."""
@@ -212,6 +226,7 @@ class Follower:
         if "c" in letters and rest:
             self._text(rest[0], self._started("".join(rest[1:2]), rest[2:], scope))
         elif rest and "s" not in letters:
+            self._guess(rest[0], scope)
             paths = scope.paths(rest[0]) or scope.programs(rest[0])
             for path in paths:
                 self._file(path, rest[1:], scope, is_shell_script=True)
@@ -243,6 +258,7 @@ class Follower:
             self._python_program("", code.replace(UNKNOWN, "_"), inner)
             # A Python without a program, as in `mpilaunch python`, is a person's or a notebook's.
             return operand != UNKNOWN and bool(code or not scope.calls)
+        self._guess(operand, scope)
         paths = scope.paths(operand) or scope.paths(f"{operand}/__main__.py")
         for path in paths:
             self._python_program(path, "", inner)
@@ -378,6 +394,10 @@ class Follower:
 
     def _simple_command(self, words: list[str], statement: Statement, scope: _Scope) -> Values:
         self._note_use(" ".join([*words, *statement.read, *statement.written]), scope)
+        for text in statement.input if not is_shell(words[0]) else ():  # it may be a script that the job writes
+            if "TMPDIR" not in hints.own_defaults(text).own_defaults:
+                for line in text.splitlines():
+                    self._note_use(line.strip(), scope)
         expander = shell_source.Expander(scope.value, lambda text: self._run(text, scope.child()))
         if words[0] in ("setenv", "set") and words[1:] and not words[1].startswith(("-", "+")):  # csh
             words = ["export", words[1] if "=" in words[1] else f"{words[1]}={''.join(words[2:]).lstrip('=')}"]
@@ -456,9 +476,7 @@ class Follower:
 
     def _source(self, words: Sequence[str], scope: _Scope) -> bool:
         paths = (scope.paths(words[0]) or scope.programs(words[0])) if words else []
-        if words and UNKNOWN in words[0]:
-            paths = scope.paths(os.path.basename(words[0]))
-        for path in paths:
+        for path in paths or scope.guesses("".join(words[:1])):
             if files.real_path(path) not in self._sourcing:
                 self._sourcing.append(files.real_path(path))
                 scope.variables["BASH_SOURCE"], scope.calls = [path], scope.calls + 1
