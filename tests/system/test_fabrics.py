@@ -58,7 +58,10 @@ def test_nothing_is_excluded_where_a_script_could_send_it_elsewhere_or_choose_fo
     for words in ("./run.sh", "python", "python remote.py", "python tuned.py"):
         assert excluded(words) == {}, words
     inner = f"mpilaunch --dry-run mpirun -H a,b {HELLO}"
-    write("outer.py", "from mpi4py import MPI\nimport os\nos.system(os.environ['INNER'])")
+    write("unread.py", "from mpi4py import MPI\nimport os\nos.system(os.environ['INNER'])")
+    assert excluded("python unread.py") == {}
+    # A call through the C library is one that mpilaunch does not notice.
+    write("outer.py", "from mpi4py import MPI\nimport ctypes, os\nctypes.CDLL(None).system(os.environb[b'INNER'])")
     nested = run("mpilaunch python outer.py", "ompi5", env={"INNER": inner}).succeeds()
     assert "unset OMPI_MCA_mtl" in nested.out
 

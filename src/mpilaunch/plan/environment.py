@@ -32,9 +32,9 @@ def _hiding_own_defaults(plan: Draft, facts: Facts) -> list[str]:
     """Return what an outer launch has set, not knowing of this script's default. Its directories may hold data."""
     names = [name for name in (*facts.own_defaults, hwloc.COMPONENTS) if name in plan.left_alone]
     added = {name: ours for name, (ours, theirs) in facts.inherited.items() if ours and theirs is None}
-    undone = [name for name in names if name in added and name.startswith(_UNDONE_FOR_SCRIPT)]
-    is_private = any(job in added.get("TMPDIR", "") for job in facts.outer)
-    return [name for name in undone if name != "TMPDIR" or not is_private]
+    if any(marker.is_job_id(part.partition(".")[0]) for part in added.get("TMPDIR", "").split("/")):
+        del added["TMPDIR"]
+    return [name for name in names if name in added and name.startswith(_UNDONE_FOR_SCRIPT)]
 
 
 def _match_first_task(plan: Draft, facts: Facts) -> None:
