@@ -11,9 +11,9 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
+from mpilaunch import masking
 from mpilaunch.diagnose.stacks import INSTALLED_FILES
 from mpilaunch.system import linux, processes
-from mpilaunch.text import without_secrets
 
 STATUS = 1  # with which Python exits after an exception
 _NAME = "memfd:mpilaunch-notes"
@@ -76,7 +76,7 @@ def _parse(data: bytes) -> list[Note]:
         with suppress(AttributeError, SyntaxError, TypeError, ValueError):
             pid, time, chain, frames, quoted = ast.literal_eval(line.decode())
             # The program may never have printed the exception, so it must not give away what is in it.
-            found.append(Note(int(pid), float(time), without_secrets("\n".join(chain), quoted), _programs_own(frames)))
+            found.append(Note(int(pid), float(time), masking.masked("\n".join(chain), quoted), _programs_own(frames)))
     return found
 
 
