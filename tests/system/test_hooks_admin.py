@@ -105,14 +105,6 @@ def test_a_script_checks_the_other_nodes_even_if_the_prolog_did_not_expect_one()
     assert task_environment(**job)["TMPDIR"] == task_environment(SLURM_STEP_ID="0", **job)["TMPDIR"] == "/tmp"
 
 
-def test_a_job_that_began_under_the_release_keeps_its_tmpdir_in_steps_that_inherit_nothing():
-    step = {"SLURM_JOB_NUM_NODES": "2", "SLURM_STEP_ID": "0"}
-    run(f"{STACKS}/released/bin/{INSTALL}").quietly_succeeds()
-    before = task_environment(**step)["TMPDIR"]
-    run(INSTALL).quietly_succeeds()
-    assert task_environment(**step)["TMPDIR"] == before != "/tmp"
-
-
 def warnings(variables):
     report = run("mpilaunch slurm status --dir /mnt/hooks --json", env=variables).succeeds().json
     return [each["message"] for each in report["findings"] if each["severity"] != "info"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import releases
 from batch import SLURMD, completes, requeue, start_again, submit
 from cluster import NODES, Cluster
 from corpus import SCRIPTS
@@ -21,25 +22,22 @@ SLURMS_REMARKS = re.compile(r".*(?:DUE TO JOB REQUEUE|Prolog hung on node).*\n")
 SAMPLE = ("sbcast", "cd", "ssh", "export-none", "heterogeneous")
 
 
-def install(options="", stack="product"):
-    """A script names its Python by path, so the release's is made to name the new one, as after an upgrade."""
-    run(f"{STACKS}/{stack}/bin/mpilaunch slurm install --dir /mnt/hooks --log /mnt/log {options}").quietly_succeeds()
-    for script in Path("/mnt/hooks").iterdir():
-        script.write_text(script.read_text().replace(f"{STACKS}/released/", f"{PRODUCT}/"))
+def install(options=""):
+    run(f"mpilaunch slurm install --dir /mnt/hooks --log /mnt/log {options}").quietly_succeeds()
 
 
 def outputs(name):
     return sorted(Path(name).glob("slurm-*.out"), key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
 
 
-def results(names, first_line=""):
+def results(names):
     """Submit the scripts all at once, as an ordinary user, and return what each has printed."""
     numbers = {}
     for name in sorted(names, key="requeue".__ne__):  # that one first, since it is waited for
         out = Path("/mnt/work", name)
         out.mkdir()
         os.chown(out, USERS["alice"], USERS["alice"])
-        path = write(out / "job", f"#!/bin/bash\n{first_line}\n{SCRIPTS[name].text}\n")
+        path = write(out / "job", f"#!/bin/bash\n{SCRIPTS[name].text}\n")
         line = f"sbatch --parsable -D {out} --open-mode append {SCRIPTS[name].options} {path}"
         numbers[name] = run(line, user="alice", env={"OUT": str(out), "F": name}).succeeds().out.strip()
     if "requeue" in names:
@@ -92,22 +90,15 @@ def test_ordinary_scripts_print_what_they_print_without_hooks(freezer, setup):
         assert os.listdir("/run/mpilaunch") == []
 
 
-def test_the_releases_scripts_become_safe_without_a_change_to_slurm_conf(freezer):
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("release", releases.STORED)
+def test_a_releases_scripts_work_without_a_change_to_slurm_conf(freezer, release):
     cluster = Cluster(freezer).start_sshd()
-    install(stack="released")
+    releases.install_hooks(release)
     cluster.start_slurm(*LINES)
     assert results(SAMPLE) == expected(SAMPLE)
     assert tmpdirs() == ["/tmp"] * 3
     assert tmpdirs("-N 1")[0].startswith("/tmp/mpilaunch-2001/")
-
-
-@pytest.mark.exhaustive
-def test_the_release_itself_breaks_staging(freezer):
-    cluster = Cluster(freezer)
-    run(f"{STACKS}/released/bin/mpilaunch slurm install --dir /mnt/hooks").quietly_succeeds()
-    cluster.start_slurm(*LINES)
-    job = run(["sbatch", "-W", "-N2", "--wrap", "sbcast /etc/hosts $TMPDIR/f"], user="alice")
-    assert job.status != 0
 
 
 def test_every_kind_of_job_gets_one_directory_on_all_of_its_nodes(freezer):
@@ -141,7 +132,6 @@ def faults():
     return {
         "missing": lambda: f"mount -t tmpfs tmpfs {PRODUCT}",
         "half-upgraded": lambda: f"mount --bind /dev/null {PRODUCT}/lib/*/site-packages/mpilaunch/admin/hooks.py",
-        "not-upgraded": lambda: f"mount --bind {STACKS}/released {PRODUCT}",
         "crashing": lambda: replace_python("echo 'it \"broke\" \\' >&2; kill -SEGV $$"),
         "hanging": lambda: replace_python('case "$*" in *epilog*) exit 1 ;; esac; exec /bin/sleep 600'),
         "full": lambda: "mount -t tmpfs -o size=512k,mode=1777 tmpfs /tmp",
@@ -162,11 +152,9 @@ def test_a_broken_hook_on_one_node_costs_no_job_and_no_node(freezer, fault, node
     install(stack="released" if fault == "not-upgraded" else "product")
     cluster.on(node, faults()[fault]()).succeeds()
     cluster.start_slurm(*LINES, ALLOC)
-    names = {"hanging": SAMPLE[:1], "not-upgraded": SAMPLE[:2]}.get(fault, (*SAMPLE[:4], "nested-from-n2"))
-    # The first release starts a script without waiting for the other nodes' prologs.
-    first_line = "until ssh n2 test -d $TMPDIR; do sleep 0.1; done" if (fault, node) == ("not-upgraded", "n1") else ""
-    assert results(names, first_line) == expected(names)
-    if fault not in ("full", "name-taken", "not-upgraded"):
+    names = {"hanging": SAMPLE[:1]}.get(fault, (*SAMPLE[:4], "nested-from-n2"))
+    assert results(names) == expected(names)
+    if fault not in ("full", "name-taken"):
         failures = [each for each in log() if each["event"] == "failure"]
         assert {each["host"] for each in failures} == {node}
         assert {each["by"] for each in failures} >= {"prolog", "epilog"}
@@ -175,14 +163,14 @@ def test_a_broken_hook_on_one_node_costs_no_job_and_no_node(freezer, fault, node
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("stack", "module"), [("product", "__main__"), ("released", "clean/survey_files")])
-def test_a_hook_that_hangs_ends_within_the_sites_time_limit(freezer, stack, module):
-    """The release's scripts know of no limit, so they are safe only once Python has come as far as the hook."""
+@pytest.mark.parametrize(("release", "module"), [(None, "__main__"), ("4429f5c", "clean/survey_files")])
+def test_a_hook_that_hangs_ends_within_the_sites_time_limit(freezer, release, module):
+    """That release's scripts know of no limit, so they are safe only once Python has come as far as the hook."""
     cluster = Cluster(freezer).start_slurm(*LINES, "PrologEpilogTimeout=8")
-    install(stack=stack)
+    releases.install_hooks(release) if release else install()
     (path,) = PRODUCT.glob(f"lib/*/site-packages/mpilaunch/{module}.py")
     hang = "import time\ndef segments(known): time.sleep(600)\n"
-    text = path.read_text() + hang if stack == "released" else hang + "segments(())\n"
+    text = path.read_text() + hang if release else hang + "segments(())\n"
     cluster.on("n1", f"mount --bind {write('/mnt/site/hang.py', text)} {path}").succeeds()
     assert results(["one-node"]) == expected(["one-node"])
     assert "epilog" in {each["by"] for each in log() if each["event"] == "failure"}

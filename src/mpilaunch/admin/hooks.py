@@ -21,7 +21,7 @@ from mpilaunch.integrations.schedulers.hooks import HookedJob, Hooks, Task
 from mpilaunch.launch import prepare
 from mpilaunch.model.enums import DirectoryKind, Position, Severity
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.plan import Change, Directory, Plan
+from mpilaunch.model.plan import Directory, Plan
 from mpilaunch.model.profile import DEFAULT_ORIGIN, Profile
 from mpilaunch.model.request import Request
 from mpilaunch.output import messages
@@ -71,7 +71,7 @@ def task_prolog(
         return [], [*messages.change_lines(plan), *log]
     _keep_what_was_kept(prepare.prepare(facts, plan, profile).record)
     commands = []
-    for change in _binding_on_earlier_release(plan) if task.spans_nodes else plan.changes:
+    for change in plan.changes:
         if command := hooks.task_command(change):
             commands.append(command)
         else:
@@ -103,15 +103,6 @@ def _without_false_choices(environ: dict[str, str], task: Task, *, is_inherited:
     return {name: value for name, value in environ.items() if name not in ignored}
 
 
-def _binding_on_earlier_release(plan: Plan) -> tuple[Change, ...]:
-    """The plan's changes, such that a node which is not upgraded yet also leaves TMPDIR at /tmp."""
-    if plan.environ.get("TMPDIR") != "/tmp":
-        return plan.changes
-    encoded = marker.encode({**marker.replaced(plan.environ), "TMPDIR": ("/tmp", marker.TMP_AS_IF_CHOSEN)})
-    others = (change for change in plan.changes if change.name != marker.REPLACED)
-    return (*others, Change(marker.REPLACED, encoded, None, "", _ORIGIN, local=False))
-
-
 def _gets_private(hooks: Hooks, task: Task, tmpdir: str, environ: dict[str, str], log: list[str]) -> bool:
     """For a task that has not inherited the job's TMPDIR. All tasks of a job must get the same answer."""
     if not task.is_script and (task.is_from_script or set(task.records) & set(marker.jobs(environ))):
@@ -121,7 +112,7 @@ def _gets_private(hooks: Hooks, task: Task, tmpdir: str, environ: dict[str, str]
     if not tmpdir:
         return False
     if not task.is_script:
-        return job_tmpdir.is_handed_out(tmpdir) or job_tmpdir.is_from_task(tmpdir)
+        return job_tmpdir.is_handed_out(tmpdir)
     job_tmpdir.set_handed_out(tmpdir, False)  # the prolog cannot always tell that a job has a script
     if environ.get("TMPDIR", "/tmp") != "/tmp" and "TMPDIR" not in marker.replaced(environ):
         return False

@@ -93,12 +93,6 @@ def is_handed_out(tmpdir: str) -> bool:
     return os.path.exists(os.path.join(mailbox(tmpdir), _HANDED_OUT))
 
 
-def is_from_task(tmpdir: str) -> bool:
-    """Whether no prolog has made it, but a task that has had it, as in a job that began under the first release."""
-    job = record.find(os.path.basename(tmpdir).partition(".")[0])
-    return job is not None and not job.running_parts
-
-
 def hand_out(hooks: Hooks, task: Task, tmpdir: str, environ: Mapping[str, str]) -> str:
     """Steps 2 and 3. Return what stands in the way, if anything does."""
     link, source = _link(task.records[0], tmpdir), os.path.join(mailbox(tmpdir), "message")

@@ -24,7 +24,7 @@ from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import files, linux
 from mpilaunch.text import shortened
 
-PREFIX = "errand."  # the other nodes may have an earlier version, which knows this word
+PREFIX = "command."  # tells it from a question of the watch
 COMMANDS = ("doctor", "ps", "clean")
 # These decide which MPI and which profile a node looks at. None is a secret, since anyone can read a command line.
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "MPILAUNCH_PROFILE", "MPILAUNCH_PROFILE_PATH")

@@ -1,7 +1,6 @@
 # Sourced on another node by Open MPI's launch agent, just before
 #     env -u MPILAUNCH -u PAYLOAD orted ARG...
 # Where this file is missing or mpilaunch is broken, that is a plain env and the daemon runs bare.
-# The first node may have another version, so this file keeps its name and its use.
 env() {
   if [ -x "$2" ] && "$2" --version >/dev/null 2>&1; then
     exec "$2" "--forwarded=$4" -- env "$@"

@@ -14,9 +14,6 @@ from mpilaunch.model.facts import Replaced
 JOB = "MPILAUNCH_JOB"
 REPLACED = "MPILAUNCH_REPLACED"
 DEFAULTS = "MPILAUNCH_DEFAULTS"  # plan/profile_variables.py describes it
-# The first release's task prolog replaces TMPDIR=/tmp on its own node, whatever the job's other nodes have. It takes
-# this spelling for the user's choice, so a later hook gives it as the value that TMPDIR had before.
-TMP_AS_IF_CHOSEN = "/tmp/."
 
 
 def jobs(environ: Mapping[str, str]) -> list[str]:
@@ -40,7 +37,7 @@ def replaced(environ: Mapping[str, str]) -> Replaced:
     try:
         pairs = json.loads(bytes.fromhex(environ[REPLACED])).items()
         return {
-            name: (ours, None if theirs == TMP_AS_IF_CHOSEN else theirs)
+            name: (ours, theirs)
             for name, (ours, theirs) in pairs
             if environ.get(name) == ours and (theirs is None or "\0" not in theirs + name)
         }
