@@ -1,4 +1,4 @@
-"""What each release stored and offered, kept as files under tests/released/COMMIT. scripts/record-release writes them."""
+"""What each release stored and offered, as scripts/record-release has kept it under tests/released/COMMIT."""
 
 import json
 import re
