@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import errno  # it is built in, so sys.path cannot hide it
 
-from mpilaunch import masking
-
 TIME_LIMIT = 124
 REFUSED = 125
 NOT_EXECUTABLE = 126
@@ -33,6 +31,8 @@ class CommandNotFound(Error):
 
 def describe(error: BaseException) -> str:
     """One line for any exception. For a bug, it says where."""
+    from mpilaunch import masking  # only now, since this file is imported before sys.path is tidied
+
     if isinstance(error, Error):
         return "; ".join(error.lines)
     if isinstance(error, OSError) and error.errno == errno.EFBIG:

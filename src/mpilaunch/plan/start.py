@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Iterator
 
+from mpilaunch import masking
 from mpilaunch.errors import Error
 from mpilaunch.integrations import frameworks, launchers, mpi
 from mpilaunch.model.enums import MpiUse, Severity
@@ -91,7 +91,7 @@ def _kind(survey: Survey) -> tuple[Kind, str]:
 
 
 def _unclear(survey: Survey, evidence: list[str], fix: str = "") -> Error:
-    message = f"cannot tell how the ranks of `{shortened(shlex.join(survey.argv))}` find each other"
+    message = f"cannot tell how the ranks of `{shortened(masking.command_line(survey.argv))}` find each other"
     return Error(*finding("program-unclear", Severity.ERROR, message, *evidence, fix=fix).lines())
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 
+from mpilaunch import masking
 from mpilaunch.integrations import host_lists, mpi
 from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.launchers.base import Launcher, Mismatch, Origin, RankVariables, TrialLaunch
@@ -228,13 +228,13 @@ class Srun(Launcher):
         in_allocation = f"in an allocation, use `{relaunch.removeprefix('run: ')}`"
         if facts.is_rank:
             words = ["srun", f"--mpi={wanted}", "-n", str(facts.size or 2), "mpilaunch", *command.argv]
-            fix = f"{in_allocation}; or run: {shlex.join(words)}"
+            fix = f"{in_allocation}; or run: {masking.command_line(words)}"
         elif wanted in facts.plugins.offered:
             words, option = list(command.argv), command.option("mpi")
             after_name = len(words) - len(command.head.argv) + 1
             place = occupied(option, command.options) if option else range(after_name, after_name)
             words[place.start : place.stop] = [f"--mpi={wanted}"]
-            fix = f"{in_allocation}; or run: {shlex.join(['mpilaunch', *words])}"
+            fix = f"{in_allocation}; or run: {masking.command_line(['mpilaunch', *words])}"
         else:
             fix = f"this srun has no {wanted} plugin; in an allocation, {relaunch}"
         plugin = self.starter(facts, environ)
@@ -302,7 +302,7 @@ class Srun(Launcher):
         if running != {str(step)}:
             return None
         message = f"an srun inside step {job}.{step} waits for the CPUs or the memory that this very step holds"
-        return finding("slurm-step-waits", Severity.WARNING, message, shortened(shlex.join(argv), 120))
+        return finding("slurm-step-waits", Severity.WARNING, message, shortened(masking.command_line(argv), 120))
 
     def repair(self, plan: Draft, facts: Facts) -> None:
         used = [
