@@ -66,6 +66,7 @@ _NAME = r"-{0,2}[A-Za-z_][\w.-]{0,99}"
 _NAMING = rf"(?<![\w.-])(?:{_PAIR_OPTIONS} +(?P<pair>{_NAME}) +|(?P<name>{_NAME})(?P<sign>=|['\"]?: *| = | +))"
 _QUOTED = {"'": r"""(?:[^']|'"'"')+""", '"': r"""(?:[^"\\]|\\.)+"""}
 _UNQUOTED = r"""(?:(?![,;&][\w-]{1,99}=|[,;]?(?:\s|$))[^'"`])+"""
+_GENERATED = r"(?=[\w+=-]{0,99}?(?=[A-Za-z]{0,99}\d)(?=\d{0,99}[A-Za-z])[A-Za-z\d]{20})[\w+=-]{20,}"
 _SHORTEST, _UNMISTAKABLE = 4, 8  # a value shorter than the second is hidden only where it is a whole word
 _OWN_WORDS = ("rule", "version")  # fields of JSON that programs compare
 
@@ -98,6 +99,15 @@ def is_secret(name: str) -> bool:
     return False
 
 
+def _may_be_secret(name: str) -> bool:
+    """Whether it has a secret's word at all, as MODEL_TOKEN does. Its value then decides."""
+    return any(word in _LIKELY_WORDS or word == "api" for word in _words_of(name))
+
+
+def _is_generated_key(name: str, value: str) -> bool:
+    return _may_be_secret(name) and bool(re.fullmatch(_GENERATED, value))
+
+
 def _words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
@@ -108,6 +118,8 @@ def holds_secret(name: str, value: str) -> bool:
 
 
 def _is_secret_pair(name: str, value: str) -> bool:
+    if _is_generated_key(name, value):
+        return True
     if not is_secret(name) or not value or value.lower() in _PLAIN_VALUES or value.startswith(HIDDEN):
         return False
     is_count = len(value) < _SHORTEST and value.isdigit()
@@ -233,7 +245,7 @@ def _named_value(text: str, found: re.Match[str]) -> tuple[int, int] | None:
     name, sign, start = found["pair"] or found["name"], (found["sign"] or "").strip(), found.end()
     before = text[found.start() - 1 : found.start()]
     is_in_query = sign == "=" and before in ("?", "&") and name.lower() in _QUERY_NAMES
-    if not (is_in_query or is_secret(name)):
+    if not (is_in_query or is_secret(name) or _may_be_secret(name)):
         return None
     # A shell's quotes may be around the name too: 'NAME=two words'.
     rest = re.compile(_QUOTED[before]).match(text, start) if sign == "=" and before in _QUOTED else None
@@ -257,7 +269,9 @@ def _named_value(text: str, found: re.Match[str]) -> tuple[int, int] | None:
 
 def _takes_secret(option: str, following: str) -> bool:
     is_option = option.startswith("-") and _SWITCHES.isdisjoint(_words_of(option))
-    return is_option and not following.startswith("-") and _is_secret_pair(option, following)
+    if following.startswith("-"):
+        return False
+    return _is_secret_pair(option, following) if is_option else _is_generated_key(option, following)
 
 
 def _secret_words(argv: Sequence[str]) -> Iterator[tuple[int, int]]:

@@ -28,6 +28,15 @@ def waits_with_limit(queue):
     finish()
 
 
+def waits_for_alarm(queue):
+    event = threading.Event()
+    signal.signal(signal.SIGALRM, lambda *_: Path("go").exists() and event.set())
+    signal.setitimer(signal.ITIMER_REAL, 2, 2)
+    event.wait()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    finish()
+
+
 def waits_for_server(queue):
     socket.create_connection(("127.0.0.1", 7700)).recv(1)
     finish()

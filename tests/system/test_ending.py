@@ -115,6 +115,24 @@ def test_a_rank_that_has_left_early_is_told_of_long_before_a_deadlock_would_be()
     assert (first["rank"], first["status"], first["signal"]) == (1, None, None)
 
 
+def test_a_rank_may_finish_while_another_waits_for_its_event_loop():
+    waiting = (
+        "if world.rank == 0:\n"
+        "    import asyncio; loop = asyncio.new_event_loop()\n"
+        "    def poll(): world.send(1, 0) if os.path.exists('go') else loop.call_later(1, poll)\n"
+        "    loop.call_soon(poll); threading.Thread(target=loop.run_forever, daemon=True).start()\n"
+        "    world.recv(); print('done')\n"
+    )
+    write("job.py", START + waiting)
+    write("go", "")
+    assert run("mpiexec -n 2 python job.py", "mpich").succeeds().out == "done\n"
+    os.unlink("go")
+    job = Job(f"{GPU_NODE} --set watch.silence=2s mpiexec -n 2 python job.py", "mpich")
+    until(lambda: "[deadlock]" in job.err, job)  # a warning, which shows that the watch has looked
+    write("go", "")
+    assert job.wait().succeeds().out == "done\n" and "[rank-failed]" not in job.err, job
+
+
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("stack", "compiler", "where"),

@@ -42,6 +42,14 @@ def test_a_worker_at_work_finishes(mode, ending, method, work):
     until(lambda: not named("python", "mpl-watcher"), job)
 
 
+def test_a_worker_that_waits_for_its_alarm_finishes():
+    for wrapper in ("", "mpilaunch"):
+        job = run(f"{wrapper} {ORPHANS} waits_for_alarm fork exit").quietly_succeeds()
+        write("go", "")
+        until(lambda: Path("done").exists() and not named("python"), job)
+        Path("go").unlink(), Path("done").unlink()
+
+
 @MODES
 def test_a_worker_keeps_the_jobs_directories_until_it_is_done(mode):
     script = f"export STAGED=$TMPDIR/checkpoint; echo weights >$STAGED; exec {ORPHANS} sleeps fork exit"

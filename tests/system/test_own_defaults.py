@@ -12,6 +12,7 @@ from sandbox import WORK, mount, tmpfs
 
 DEEP = WORK / ("d" * 90)
 OWN_WORK = 'W=${TMPDIR:-$PWD/work}; mkdir -p "$W"; rm -rf "$W"/*; echo "$W"'
+EMPTY_IT = 'mkdir -p "$W"; rm -rf "${W:?}"/*; echo "$W"'
 PRIVATE = "--set tmpdir.mode=private"
 
 
@@ -73,6 +74,14 @@ CALLS = {
     "tested": 'if [ -n "$TMPDIR" ]; then W=$TMPDIR/w; else W=work; fi; echo $W',
     "copied": 'W=$TMPDIR; [ -z "$W" ] && W=work; mkdir -p $W; rm -rf $W/*; echo $W',
     "assigned": ": ${TMPDIR:=$PWD/work}; mkdir -p $TMPDIR; rm -rf $TMPDIR/*; echo $TMPDIR",
+    "second": f"W=${{1:-$TMPDIR}}; W=${{W:-$PWD/work}}; {EMPTY_IT}",
+    "missing": f'W=${{SCRATCH:-$TMPDIR}}; [ -d "$W" ] || W=$PWD/work; {EMPTY_IT}',
+    "function": f'pick() {{ echo "${{1:-$PWD/work}}"; }}; W=$(pick "$TMPDIR"); {EMPTY_IT}',
+    "indirect": f'W=work; for v in SCRATCH TMPDIR; do [ -z "${{!v}}" ] || W=${{!v}}; done; {EMPTY_IT}',
+    "listed": f"if env | grep -q ^TMPDIR=; then W=$TMPDIR; else W=work; fi; {EMPTY_IT}",
+    "compared": f'if [ "x$TMPDIR" = x ]; then W=work; else W=$TMPDIR; fi; {EMPTY_IT}',
+    "unexported": 'set -e; TMPDIR=$(mktemp -d); rm -rf "$TMPDIR"; rm "$(mktemp)"; echo ok',
+    "keywords": """python -c 'import os; print(os.getenv(default="work", key="TMPDIR"))'""",
     "csh": "csh -f lib/inner.csh",
 }
 
@@ -107,6 +116,33 @@ def test_a_script_that_counts_on_tmpdir_gets_one_that_it_may_empty():
     run("mpilaunch clean --older-than 0").succeeds()
     assert "[tmpdir-disputed]" in job.err
     assert precious.exists() and Path(job.out.strip(), "result").read_text() == "42\n"
+
+
+@pytest.mark.parametrize(
+    "removal",
+    [
+        "/bin/rm -rf $TMPDIR",
+        "\\rm -rf $TMPDIR",
+        "nice rm -rf $TMPDIR",
+        'RM="rm -rf"; $RM $TMPDIR',
+        "W=${1:-$TMPDIR}; rm -rf $W",
+        "clear() { rm -rf $1; }; clear $TMPDIR",
+    ],
+)
+def test_removing_an_unset_tmpdir_never_reaches_tmp(removal):
+    precious = write("/tmp/precious", "another job's")
+    write("run.sh", f"#!/bin/bash\n{removal}\n")
+    for wrapper in ("", "mpilaunch"):
+        run(f"{wrapper} ./run.sh").succeeds()
+        assert precious.exists()
+
+
+def test_a_link_into_a_long_tmpdir_outlasts_the_job():
+    (DEEP / "job").mkdir(parents=True)
+    for wrapper in ([], ["mpilaunch"]):
+        script = "echo 42 >$TMPDIR/out; ln -sfn $TMPDIR/out latest"
+        run([*wrapper, "sh", "-ec", script], env={"TMPDIR": f"{DEEP}/job"}).quietly_succeeds()
+        assert Path("latest").read_text() == "42\n"
 
 
 def test_other_variables_keep_their_defaults_too():

@@ -74,7 +74,7 @@ class Vigil:
     def _look(self, worker: Process, workers: Sequence[Process]) -> _Look:
         waits, quiet_seconds = self._watch(worker)
         feeds: set[str] = set()
-        is_blocked = all(wait.seconds == math.inf for wait in waits)
+        is_blocked = all(wait.seconds == math.inf for wait in waits) and not sleepers.catches_alarm(worker.pid)
         for wait in waits if quiet_seconds else ():
             if wait.cause is Cause.LOCK:
                 feeds |= _lock_files(worker.pid, wait.subject)

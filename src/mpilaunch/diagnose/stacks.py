@@ -40,6 +40,11 @@ _FRAMEWORK_FILES = re.compile(r"/torch/(?:distributed/(?!checkpoint/|elastic/)|n
 _FRAMEWORK_WAITS = re.compile(r"c10d.*(?:Work|Reducer).*(?:wait|finalize_backward)")
 _FRAMEWORK_START = "init_process_group"
 INSTALLED_FILES = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<")  # not the program's own
+# These libraries' threads log, monitor or pass data on. They never call the program to send a message.
+_BACKGROUND_FILES = re.compile(
+    r"/(?:IPython|clearml|comet_ml|debugpy|ipykernel|logging|loguru|loky|mlflow|multiprocessing|neptune|rich"
+    r"|sentry_sdk|tensorboardX?|torch|tqdm|wandb)/|/concurrent/futures/process\.py"
+)
 _STARTS = ("_start", "__libc_start_main", "__libc_start_call_main")
 _FORBIDDEN = "stacks cannot be read: ptrace is forbidden by seccomp or Yama (for its mode 1, see watch.any_tracer)"
 
@@ -120,11 +125,11 @@ def _shortened(frames: list[Frame]) -> list[Frame]:
 
 
 def _programs_threads(files_of: Mapping[str, Sequence[str]]) -> list[str]:
-    """The Python threads that run the program's own code, or a threading.Timer that is going to."""
+    """Return the Python threads that run the program's code, or may call it, as a timer or an event loop does."""
     return [
         tid
         for tid, names in files_of.items()
-        if {os.path.basename(name) for name in names} == {"threading.py"} or not all(map(INSTALLED_FILES.search, names))
+        if names and not (all(map(INSTALLED_FILES.search, names)) and any(map(_BACKGROUND_FILES.search, names)))
     ]
 
 

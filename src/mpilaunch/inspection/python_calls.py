@@ -92,7 +92,8 @@ class _Reader:
     def _call(self, call: ast.Call) -> None:
         name = self._name(call.func)
         method = name.rpartition(".")[2]
-        arguments = [*call.args, *(keyword.value for keyword in call.keywords if keyword.arg in ("args", "default"))]
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        arguments = [*call.args, *(keywords[name] for name in ("args", "key", "default") if name in keywords)]
         is_of_environment = isinstance(call.func, ast.Attribute) and self._is_environment(call.func.value)
         if _UNFOLLOWED.fullmatch(name):
             self._found.commands.append(UNKNOWN)

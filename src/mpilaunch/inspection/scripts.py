@@ -46,6 +46,8 @@ _RUNNERS = ("xargs", "parallel", "setsid", "flock", "sudo", "chrt", "watch")
 _PREFIX_NAMES = {name.partition(" ")[0] for name in (*prefixes.PREFIXES, *launchers.COMMANDS)}
 _ASSIGNMENT = re.compile(r"(\w+)(?:\[[^]]*\])?(\+?)=(.*)", re.DOTALL)
 _WHOLE_VARIABLE = re.compile(r"""\$\{?(\w+)\}?(?![\w/]|"/)""")
+# A value that is another variable's, or may be: `$TMPDIR`, `${1:-$TMPDIR}`, `$(printenv TMPDIR)`.
+_COPY = re.compile(r""""?(?:\$\{\w+:?-"?)*\$(?:\{?(\w+)|\(printenv (\w+)\))[}"]*""")
 _COMMENT = re.compile(r"""('[^'\n]*'|"(?:\\.|[^"\\\n])*")|(?:^|(?<=\s))#.*""", re.MULTILINE)
 _OTHER_LANGUAGES_CALLS = re.compile(r"\b(?:system2?|exec|execute|popen|qx|run)\b|`")
 
@@ -59,6 +61,7 @@ class _Scope:
         self.directories = [os.getcwd()]  # where it may be, the likeliest first
         self.entered: Values = ()  # by its last `cd`
         self.functions: set[str] = set()
+        self.defaults_arguments = False  # one of those has a default for an argument
         self.script, self.arguments = "", [UNKNOWN]
         self.calls = 0  # how many scripts lead here
         self.nesting = 0  # of `if`, braces and the like
@@ -73,7 +76,7 @@ class _Scope:
         child.variables, child.directories = dict(self.variables), list(self.directories)
         child.functions, child.copies = set(self.functions), set(self.copies)
         child.script, child.arguments, child.calls = self.script, self.positional, self.calls
-        child.is_settled = self.is_guarded
+        child.is_settled, child.defaults_arguments = self.is_guarded, self.defaults_arguments
         return child
 
     @property
@@ -356,7 +359,9 @@ class Follower:
         while words and words[0] in _LEADERS and words[1:2] != ["-v"]:
             scope.nesting += words.pop(0) in _OPENERS
         scope.nesting += bool(words and words[0] in _OPENERS) - bool(words and words[0] in _CLOSERS)
-        if self._is_test(words, statement.end, scope):
+        if scope.function_at is not None and re.search(r"\$\{\d:?-", " ".join(words)):
+            scope.defaults_arguments = True
+        if self._is_test(words, statement, scope):
             self._add(hints.of_default("TMPDIR", UNKNOWN), scope)
             scope.tested_at = outside if scope.tested_at is None else scope.tested_at
         output = self._simple_command(words, statement, scope) if words else [UNKNOWN]
@@ -366,13 +371,16 @@ class Follower:
             scope.tested_at = None
         return output
 
-    def _is_test(self, words: list[str], end: str, scope: _Scope) -> bool:
+    def _is_test(self, words: list[str], statement: Statement, scope: _Scope) -> bool:
         """Return whether the statement asks if TMPDIR is set, under that name or another."""
-        text = " ".join(words)
-        if words and (words[0] in _TESTS or words[0].startswith(("[[", "$?"))):
-            tested = [*_WHOLE_VARIABLE.findall(text), *re.findall(r"(?:-v +|\$\?)(\w+)", text)]
-        else:
-            tested = words[1:] if words[:1] == ["printenv"] and end in ("&&", "||") else []
+        text, name, tested = " ".join(words), "".join(words[:1]), []
+        is_asked = statement.end in ("&&", "||") or bool(statement.written) or " -q" in text
+        if name in _TESTS or name.startswith(("[[", "$?")):
+            tested += [*_WHOLE_VARIABLE.findall(text), *re.findall(r"(?:-v +|\$\?)(\w+)", text)]
+        elif name in scope.functions and scope.defaults_arguments:
+            tested += _WHOLE_VARIABLE.findall(text)
+        if name in ("for", "foreach") or (name in ("printenv", "grep") and is_asked):  # by its name, without a `$`
+            tested += re.findall(r"(?<![\w${])TMPDIR\b", text)
         defaulted = hints.own_defaults(text).own_defaults if "$" in text else frozenset()
         return bool(scope.copies.intersection(tested) or (scope.copies - {"TMPDIR"}) & defaulted)
 
@@ -385,8 +393,12 @@ class Follower:
         if not (names and re.search(variable, text)):
             return
         scope.is_in_tmpdir |= bool(re.fullmatch(rf'(?:cd|pushd) +"?{variable}[/"]*', text))
-        if re.search(rf"""^rm .*{variable}[/"]*\*?(?: |$)|^find "?{variable}[/"]* .*(?:-delete|\brm )""", text):
+        # A function, or a command that is named by a variable, may do anything with it.
+        may_remove = re.search(r'(?:^|[\s/\\])rm |^"?\$|^find .* -delete', text) or text.split()[0] in scope.functions
+        if may_remove and re.search(rf"""{variable}[/"}}]*\*?(?: |$)""", text):
             self._add(Found().adding(Hint.EMPTIES_TMPDIR), scope)
+        if re.search(r"\bln +-\w*s", text):
+            self._add(Found().adding(Hint.LINKS_TO_TMPDIR), scope)
         if re.search(rf"""{variable}"?[/*]|\b(?:cd|pushd) +"?{variable}|\{{TMPDIR:?\?""", text):
             self._add(Found().adding(Hint.READS_TMPDIR, Hint.NEEDS_TMPDIR), scope)
         elif not (text.startswith(("echo ", "printf ")) or _ASSIGNMENT.fullmatch(text)):
@@ -408,6 +420,9 @@ class Follower:
             del words[is_declaration]
         for assignment in assignments:
             self._assign(assignment, expander, scope, is_lasting=is_declaration or not words)
+            # Were it exported already, a script's private variable of that name would reach all of its commands.
+            if assignment[1] == "TMPDIR" and (not words or (is_declaration and words[0] != "export")):
+                self._add(hints.of_default("TMPDIR", "/tmp"), scope)
         for name in re.findall(r"\$\{(\w+):?=", " ".join(words)):
             self._has_set(name, scope, is_default=True)
         if not words or words[0].startswith(("[[", "((")):
@@ -430,9 +445,10 @@ class Follower:
         name, appends, value = assignment.groups()
         if value.startswith("("):  # an array
             value = FIELD_BREAK.join(word for inner in shell_source.statements(value[1:-1]) for word in inner.words)
+        has_fallback = scope.tested_at is not None and name in scope.variables and name not in scope.copies
         scope.assign(name, [UNKNOWN] if appends else expander.values(value))
-        copied = re.fullmatch(r""""?\$(?:\{?(\w+)\}?|\(printenv (\w+)\))"?""", value)
-        if copied and scope.copies.intersection(copied.groups()):
+        copied = _COPY.fullmatch(value)
+        if copied and scope.copies.intersection(copied.groups()) and not has_fallback:
             scope.copies.add(name)
         elif is_lasting:
             scope.is_settled |= name in scope.copies and scope.tested_at is not None

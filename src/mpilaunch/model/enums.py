@@ -90,6 +90,7 @@ class Hint(Word):
     EMPTIES_TMPDIR = "empties-tmpdir"
     AVOIDS_TMP = "avoids-tmp"  # where TMPDIR is not set, it goes to another place than /tmp
     NAMES_WHOLE_TMPDIR = "names-whole-tmpdir"  # and not only paths in it
+    LINKS_TO_TMPDIR = "links-to-tmpdir"  # a symbolic link would keep its path beyond the job
     MOVES_FILES = "moves-files"
     MAKES_SOCKETS = "makes-sockets"
 

@@ -156,14 +156,18 @@ def _link(plan: Draft, facts: Facts, base: Disk, path: str, limit: int, origin: 
     slashes = path[len(bare) :][:1]
     if len(os.fsencode(f"{_link_path(base, facts)}/{name}{slashes}")) > limit:
         target, name = bare, "."
-        is_moved = facts.hints >= {Hint.NAMES_WHOLE_TMPDIR, Hint.MOVES_FILES}
-        if is_moved and Hint.MAKES_SOCKETS not in facts.hints and not facts.has_unread_calls:
-            why = "no short link: the job copies or moves the directory, and shows no need of sockets"
-            plan.findings.append(_too_long(Severity.INFO, length, limit, why))
-            return
-        if is_moved or facts.has_unread_calls:
-            why = f"the job gets a link that ends in `/.`; to copy or move the directory itself, name {bare}"
-            plan.findings.append(_too_long(Severity.WARNING, length, limit, why))
+    is_moved = name == "." and facts.hints >= {Hint.NAMES_WHOLE_TMPDIR, Hint.MOVES_FILES}
+    is_linked = Hint.LINKS_TO_TMPDIR in facts.hints
+    if (is_moved or is_linked) and Hint.MAKES_SOCKETS not in facts.hints and not facts.has_unread_calls:
+        why = "no short link: the job copies, moves or links to the directory, and shows no need of sockets"
+        plan.findings.append(_too_long(Severity.INFO, length, limit, why))
+        return
+    if is_linked:
+        why = f"the job gets a short path that ends with it; in a symbolic link that is to last, name {bare}"
+        plan.findings.append(_too_long(Severity.WARNING, length, limit, why))
+    elif is_moved or (name == "." and facts.has_unread_calls):
+        why = f"the job gets a link that ends in `/.`; to copy or move the directory itself, name {bare}"
+        plan.findings.append(_too_long(Severity.WARNING, length, limit, why))
     link = places.own(plan, facts, base, DirectoryKind.LINK, _SHORT_WAY, origin, target)
     reason = f"its {length} bytes leave no room for a socket's name"
     plan.set("TMPDIR", f"{link}/{name}{slashes}", reason, origin, local=True)

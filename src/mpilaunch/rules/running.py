@@ -304,6 +304,8 @@ def awaited_failure(look: Look, launch: str) -> Failure | None:
     ended = (failure for failure in failed if failure.status != 0 and not failure.cause)
     if first := first_failure(failed) or min(ended, key=lambda failure: failure.time, default=None):
         return first
+    if any(rank.may_wake for rank in look.launches[launch]):  # they may be waiting for that thread
+        return None
     for rank in sorted(look.launches[launch], key=lambda rank: rank.rank):
         if rank.call == _LAST_CALL:
             who = (launch, rank.rank, rank.host, rank.pid)

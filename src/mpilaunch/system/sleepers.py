@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import signal
 import struct
 import time
 from contextlib import suppress
@@ -78,6 +79,12 @@ def waits(pid: int) -> list[Wait]:
     """Return one for each thread, the main one first."""
     threads = sorted(map(int, files.entries(f"/proc/{pid}/task")), key=lambda thread: (thread != pid, thread))
     return [_wait(pid, thread) for thread in threads]
+
+
+def catches_alarm(pid: int) -> bool:
+    """Return whether it has a handler for SIGALRM, and so may be woken by an alarm, which /proc does not show."""
+    caught = re.search(rb"SigCgt:\s*(\w+)", linux.read(f"/proc/{pid}/status"))
+    return bool(caught and int(caught[1], 16) >> (signal.SIGALRM - 1) & 1)
 
 
 def _wait(pid: int, thread: int) -> Wait:
