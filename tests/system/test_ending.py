@@ -115,6 +115,17 @@ def test_a_rank_that_has_left_early_is_told_of_long_before_a_deadlock_would_be()
     assert (first["rank"], first["status"], first["signal"]) == (1, None, None)
 
 
+def test_a_failure_is_not_told_to_the_next_torchrun_on_that_port():
+    joined = TORCH + "dist.init_process_group('gloo'); dist.barrier(); rank or time.sleep(600)\n"
+    write("crashes.py", joined + "os.kill(os.getpid(), 11)")
+    write("raises.py", joined + "raise ValueError('its own')")
+    line = f"{GPU_NODE} --report report.json torchrun --master-port 29500 --nproc-per-node 2"
+    assert "SIGSEGV" in run(f"{line} crashes.py", "torch").err
+    job = run(f"{line} raises.py", "torch")
+    first = json.loads(Path("report.json").read_text())["first_failure"]
+    assert (job.status, first["signal"]) == (1, None) and "SIGSEGV" not in job.err, job
+
+
 def test_a_rank_may_finish_while_another_waits_for_its_event_loop():
     waiting = (
         "if world.rank == 0:\n"

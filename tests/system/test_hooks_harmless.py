@@ -149,7 +149,7 @@ def faults():
 )
 def test_a_broken_hook_on_one_node_costs_no_job_and_no_node(freezer, fault, node):
     cluster = Cluster(freezer).start_sshd()
-    install(stack="released" if fault == "not-upgraded" else "product")
+    install()
     cluster.on(node, faults()[fault]()).succeeds()
     cluster.start_slurm(*LINES, ALLOC)
     names = {"hanging": SAMPLE[:1]}.get(fault, (*SAMPLE[:4], "nested-from-n2"))

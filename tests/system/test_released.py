@@ -122,12 +122,20 @@ def test_every_command_and_option_exists(release):
             usage = run(["mpilaunch", command, spelling]).quietly_succeeds().out
             assert usage.startswith("usage: mpilaunch") and command in usage
 
-        # Nothing is run: a made-up option comes last, and has to be the only thing that the parser minds.
-        start = ["mpilaunch", command, "install"] if command == "slurm" else ["mpilaunch", command]
-        control = run([*start, "--made-up"])
-        assert control.status != 0 and "--made-up" in control.err, control
-        words = [word for option in options if option[0] != "--help" for word in uses(*option)]
-        assert run([*start, *words, "--made-up"]).err == control.err, words
+        names = [option for option in options if option[0] != "--help"]
+        if command == "slurm":
+            accepts([command, "status"], [option for option in names if option[0] == "--json"])
+            accepts([command, "install"], [option for option in names if option[0] != "--json"])
+        else:
+            accepts([command], names)
+
+
+def accepts(command, options):
+    """Nothing is run: a made-up option comes last, and has to be the only thing that the parser minds."""
+    control = run(["mpilaunch", *command, "--made-up"])
+    assert control.status != 0 and "--made-up" in control.err, control
+    words = [word for option in options for word in uses(*option)]
+    assert run(["mpilaunch", *command, *words, "--made-up"]).err == control.err, words
 
 
 def uses(name, short, value):

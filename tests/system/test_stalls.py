@@ -69,8 +69,10 @@ def test_a_stalled_working_directory():
     server = serve()
     os.chdir(STALLED)
     stall(server)
-    (job,) = all_run([("", {})])
-    assert names_it(job), job
+    (unread,) = all_run([("", {})])
+    assert unread.err == "", "a command that names no file there needs no look at it"
+    job = run("mpilaunch sh -c 'echo ran; exit 3; ./script.sh'")
+    assert (job.status, job.out) == (3, "ran\n") and names_it(job), job
 
 
 @pytest.mark.parametrize("path", ["/var/tmp", "/tmp", "/dev/shm"])

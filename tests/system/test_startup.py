@@ -82,7 +82,7 @@ def test_a_cached_pass_depends_on_the_librarys_own_parameter_file(stack, directo
 
 def test_a_program_without_mpi_starts_nothing_else():
     write("plain.py", "import json  # not: import mpi4py.MPI")
-    assert len(traced("mpilaunch python plain.py")[1]) == 2
+    assert len(traced("mpilaunch python plain.py")[1]) == len(traced("mpilaunch --version")[1]) + 1
 
 
 @pytest.mark.sample(1)

@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from mpilaunch import units
-from mpilaunch.inspection import command, hints
+from mpilaunch.inspection import command, gather
 from mpilaunch.integrations import launchers
 from mpilaunch.integrations.gpus import nvidia
 from mpilaunch.model.enums import Position
@@ -39,7 +39,7 @@ def alarms(line, machine, environ=None, **limits):
     profile, environ = lookup.from_defaults("default", {}), environ or {}
     parsed = command.parse(line.replace("mpirun", "prterun").split(), profile, environ)
     position, launcher = Position.LAUNCHER if parsed.launcher else Position.SINGLETON, launchers.get(parsed.launcher)
-    hinted = hints.gather(parsed, position, profile, environ, Cache("")).hints
+    hinted = gather.hints_of(parsed, position, profile, environ, Cache("")).hints
     facts = Facts("0" * 12, "0" * 12, position, parsed, environ, here, {SHM: Disk(SHM)}, hints=hinted, local_size=1)
     if parsed.launcher:
         facts = facts._replace(reach=launcher.reach(facts, LocalMachine(environ)), size=launcher.size(parsed, environ))
