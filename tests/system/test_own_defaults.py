@@ -172,6 +172,19 @@ def test_ranks_on_other_nodes_keep_their_default(freezer, stack):
         assert run(f"{wrapper} {line}", stack, "alice").succeeds().out == "own own\n" * 2
 
 
+@pytest.mark.sample(2)
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", MPIS)
+def test_ranks_on_other_nodes_do_not_empty_tmp(freezer, stack):
+    cluster = Cluster(freezer).start_sshd()
+    cluster.on("n2", "install -o alice /dev/null /tmp/precious").succeeds()
+    rank = write(WORK / "rank.sh", "#!/bin/sh\nrm -rf $TMPDIR\n")
+    line = f"mpirun {'-hosts' if stack == 'mpich' else '-H'} n1,n2 -n 2 {rank}"
+    for wrapper in ("", "mpilaunch"):
+        run(f"{wrapper} {line}", stack, "alice").succeeds()
+        cluster.on("n2", "test -e /tmp/precious").succeeds()
+
+
 @pytest.mark.sample(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", MPIS)

@@ -38,12 +38,17 @@ def is_tmpdir_disputed(facts: Facts) -> bool:
     return Hint.NEEDS_TMPDIR in facts.hints and Hint.AVOIDS_TMP in facts.hints
 
 
+def must_spare_tmp(facts: Facts) -> bool:
+    """Return whether a script of the job may empty /tmp if that were its TMPDIR."""
+    return Hint.EMPTIES_TMPDIR in facts.hints or is_tmpdir_disputed(facts)
+
+
 def for_other_nodes(plan: Draft, facts: Facts, profile: Profile) -> Profile:
     """Return the profile to send. In front of a launcher's daemon, mpilaunch does not see the job's scripts."""
     beginnings = _SET_ELSEWHERE + tuple(prefix for library in mpi.ALL for prefix in library.variable_prefixes)
     sent: dict[str, object] = {}
     if left_alone := sorted(name for name in plan.left_alone if name.startswith(beginnings) or name in profile[KEY]):
         sent[KEY] = left_alone
-    if is_tmpdir_disputed(facts) and "TMPDIR" in plan.changes and not plan.changes["TMPDIR"].local:
+    if must_spare_tmp(facts) and "TMPDIR" in plan.changes and not plan.changes["TMPDIR"].local:
         sent["env.default.TMPDIR"] = plan.environ["TMPDIR"]
     return profile.changed(sent, "the job's scripts")

@@ -67,7 +67,7 @@ def _from_candidates(plan: Draft, facts: Facts, profile: Profile, rejected: str)
     is_disputed = own_defaults.is_tmpdir_disputed(facts)
     is_elsewhere = facts.command.container or facts.command.submits
     is_tmp_fit = not places.fault(facts.disks["/tmp"], profile["tmpdir.min_free"])
-    if (is_elsewhere or (_runs_unseen(facts) and is_tmp_fit)) and not is_disputed:
+    if (is_elsewhere or (_runs_unseen(facts) and is_tmp_fit)) and not own_defaults.must_spare_tmp(facts):
         plan.set("TMPDIR", "/tmp", "the one directory that exists wherever this runs", "mpilaunch", local=True)
         return
     if not disk:
@@ -82,7 +82,7 @@ def _from_candidates(plan: Draft, facts: Facts, profile: Profile, rejected: str)
         _pin_caches(plan, facts, origin)
         path = places.own(plan, facts, disk, DirectoryKind.TMP, "the job's private TMPDIR", origin)
         plan.set("TMPDIR", path, "private to this job", origin, local=True)
-    elif is_disputed or (_may_empty_it(facts, disk, is_replacement=bool(rejected)) and places.may_own(facts)):
+    elif is_disputed or _may_empty_it(facts, disk, is_replacement=bool(rejected)):
         path = _expendable(plan, facts, disk, origin)
     else:
         path = disk.path
@@ -100,7 +100,8 @@ def _from_candidates(plan: Draft, facts: Facts, profile: Profile, rejected: str)
 def _may_empty_it(facts: Facts, disk: Disk, *, is_replacement: bool) -> bool:
     """Return whether the job may take a directory that everyone uses for its own."""
     may_treat_as_own = is_replacement and (Hint.AVOIDS_TMP in facts.hints or facts.has_unread_calls)
-    return disk.path in STATE_BASES and (Hint.EMPTIES_TMPDIR in facts.hints or may_treat_as_own)
+    is_likely = Hint.EMPTIES_TMPDIR in facts.hints or (may_treat_as_own and places.may_own(facts))
+    return disk.path in STATE_BASES and is_likely
 
 
 def _expendable(plan: Draft, facts: Facts, disk: Disk, origin: str) -> str:
