@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mpilaunch.errors import Error
+from mpilaunch.version import __version__ as __version__
 
 # The command must tidy sys.path before it imports anything, even typing. So all imports wait until a call.
 TYPE_CHECKING = False
@@ -11,7 +12,6 @@ if TYPE_CHECKING:
 
     from mpilaunch.model.rank import RankInfo
 
-__version__ = "0.1.0"
 __all__ = ["Error", "rank_info", "sanitize"]
 
 

@@ -22,7 +22,7 @@ STEPS = (
     "rules.launch:check",
     "launch.verify:verify",
     "launch.prepare:prepare",
-    "supervise.cleanup_daemon:start",
+    "supervise.cleanup_daemon:spawn",
 )
 # The fallbacks need these too.
 BASICS = ("system.host:gather", "integrations.launchers:read_rank", "model.finding:weigh")

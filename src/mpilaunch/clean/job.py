@@ -44,6 +44,10 @@ class Leftovers(NamedTuple):
     users: tuple[Process, ...] = ()
     seconds: float = 0
 
+    @property
+    def remain(self) -> bool:
+        return bool(self.users) or self.seconds > 0
+
 
 class Ending(NamedTuple):
     """Which of a job's processes may be ended."""
@@ -330,7 +334,7 @@ def _directories(
         done &= _delete_directory(remover, surveyor, path, status, users, proof)
     if done and held.path and not remover.dry_run:
         with suppress(OSError), remove.as_owner(job.uid):
-            remove.retire(held.path, keep=spared)
+            remove.retire(held.path, job.plans, keep=spared)
     return Leftovers(tuple(users), left.seconds)
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers, mpi, prefixes
-from mpilaunch.model import helpers
 from mpilaunch.model.leftovers import MKSTEMP, Proof, Readers, Segment
 from mpilaunch.model.profile import Profile
 
@@ -61,7 +61,7 @@ LOADER_NAMES = ("pt_data_worker",)
 FORK_SERVER_ARGUMENT = "from multiprocessing.forkserver import"  # its workers are forks, and so have it too
 WORKER_ARGUMENTS = ("--multiprocessing-fork", FORK_SERVER_ARGUMENT, "loky.backend.popen_loky")
 # These clean up after their clients and then end; killing them would leak what they look after.
-HELPER_NAMES = ("torch_shm_manag", helpers.CLEANUP_DAEMON, helpers.SIGNAL_DETECTOR, helpers.TRIAL)
+HELPER_NAMES = ("torch_shm_manag", own_process.AGENT_NAME, own_process.WITNESS_NAME, own_process.TRIAL_NAME)
 HELPER_ARGUMENTS = ("resource_tracker import main", "semaphore_tracker import main")
 # How the names of processes begin that belong to a login or to mpilaunch, and read no job's data.
 BYSTANDERS = ("sshd", "ssh-agent", "gpg-agent", "systemd", "(sd-pam)", "dbus-", "tmux", "screen", "mpilaunch", "mpl-")

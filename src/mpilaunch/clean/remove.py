@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import os
 import pwd
+import re
 import signal
 import stat
 import time
@@ -161,8 +162,12 @@ class Remover:
                     os.unlink(inner, dir_fd=fd)
 
 
-def retire(path: str, *, keep: bool) -> None:
-    """Remove a finished job's record, or rename it so that only `clean` looks at it again."""
+def retire(path: str, plans: Iterable[str], *, keep: bool) -> None:
+    """Remove a finished job's plans, and its record or rename that so that only `clean` looks at it again."""
+    for name in plans:
+        if re.fullmatch(r"[\w.]+\.plan", name):
+            with suppress(FileNotFoundError):
+                os.unlink(f"{os.path.dirname(path)}/cache/{name}")
     if keep:
         os.rename(path, os.path.splitext(path)[0] + record.KEPT)
     else:

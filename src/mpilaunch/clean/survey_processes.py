@@ -68,7 +68,7 @@ def had_ended(snapshot: ProcessSnapshot, job: Job) -> bool:
     # Without a first tick, this reads all of the user's environments at once, while the table is fresh.
     if snapshot.marked(job.id, job.uid):
         return False
-    for pid, start in [(launch.pid, launch.start) for launch in job.launches] + list(job.commands.values()):
+    for pid, start in [(launch.pid, launch.start) for launch in job.launches] + [*job.unended, *job.commands.values()]:
         if pid in snapshot.processes and snapshot.processes[pid].start == start:
             return False
     return not marked_roots(snapshot, job).doubtful

@@ -1,34 +1,40 @@
-"""Choosing the subcommand, and the one place where errors become messages."""
+"""Choosing the subcommand, and the one place where errors become messages and mpilaunch exits."""
 
 from __future__ import annotations
 
 import gc
 import importlib
-import os
 import shlex
 import signal
 import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
-from mpilaunch.cli.early import leave
 from mpilaunch.errors import BAD_INPUT, REFUSED, CommandNotFound, Error, describe
-from mpilaunch.supervise import seat
-from mpilaunch.system import original_environ, processes
+from mpilaunch.front import inheritance, own_process, rank
 from mpilaunch.text import say, suggestion
 
 COMMANDS = ("run", "doctor", "explain", "clean", "ps", "env", "profile", "slurm")
 
 
-def main(words: list[str]) -> NoReturn:
+def load(words: list[str]) -> Callable[[], NoReturn]:
+    """Return what runs the command. This raises only if the install is broken."""
+    # Python warns of fork() beside a thread. Our other thread only waits, and holds no lock.
+    warnings.simplefilter("ignore", DeprecationWarning)
     name = words.pop(0) if words and words[0] in COMMANDS else "run"
-    failure = REFUSED if name == "run" else BAD_INPUT
     if name == "run" and words and words[0].partition("=")[0] == "--forwarded":
         name = "forwarded"
-    if name not in ("run", "forwarded"):
-        seat.give_up()
+        importlib.import_module("mpilaunch.cli.forwarded")
+    return partial(_run, name, words)
+
+
+def _run(name: str, words: list[str]) -> NoReturn:
+    failure = REFUSED if name in ("run", "forwarded") else BAD_INPUT
+    environ, lines = inheritance.own_environ(), []
     try:
-        # Python adds LC_CTYPE to its own environment; /proc has the one that we were given.
-        environ = processes.environ(os.getpid()) if processes.visible() else original_environ.restore(dict(os.environ))
         command = importlib.import_module(f"mpilaunch.cli.{name}")
         gc.freeze()
         gc.enable()
@@ -36,20 +42,31 @@ def main(words: list[str]) -> NoReturn:
         if sys.stdout:
             sys.stdout.flush()
     except CommandNotFound as error:
-        say(*error.lines, *_meant_a_subcommand(words, error.word))
-        status = error.status or failure
+        status, lines = error.status or failure, [*error.lines, *_meant_a_subcommand(words, error.word)]
     except Error as error:
-        say(*error.lines)
-        status = error.status or failure
+        status, lines = error.status or failure, list(error.lines)
     except BrokenPipeError:
         status = -signal.SIGPIPE
     except OSError as error:
-        say(f"the system refused: {describe(error)}; check free disk space, memory and `ulimit -a`")
+        lines = [f"the system refused: {describe(error)}; check free disk space, memory and `ulimit -a`"]
         status = failure
     except Exception as error:
-        say(describe(error), "please report it; MPILAUNCH_DISABLE=1 runs a command without mpilaunch")
+        lines = [describe(error), "please report it; MPILAUNCH_DISABLE=1 runs a command without mpilaunch"]
         status = failure
-    leave(status)
+    if lines:
+        _complain(lines, environ)
+    with suppress(OSError):
+        rank.give_up_plan()
+    own_process.leave(status)
+
+
+def _complain(lines: list[str], environ: dict[str, str]) -> None:
+    try:
+        from mpilaunch.output import messages
+
+        messages.once_for_launch(lines, environ)
+    except Exception:  # the install is broken
+        say(*lines)
 
 
 def _meant_a_subcommand(words: list[str], missing: str) -> list[str]:

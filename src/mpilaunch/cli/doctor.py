@@ -13,6 +13,7 @@ from mpilaunch.cli.doctor_nodes import Survey
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.cluster import targets
 from mpilaunch.errors import Error
+from mpilaunch.front import inheritance
 from mpilaunch.launch import fallback
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import errors
@@ -22,7 +23,6 @@ from mpilaunch.output import audit, documents, monitoring, render
 from mpilaunch.output import placement as picture
 from mpilaunch.plan import places
 from mpilaunch.profile import lookup
-from mpilaunch.supervise import inheritance
 from mpilaunch.system import host
 from mpilaunch.text import plural
 

@@ -10,37 +10,37 @@ from collections.abc import Callable
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Option
 from mpilaunch.errors import Error, describe
+from mpilaunch.front import inheritance
 from mpilaunch.integrations import launchers
-from mpilaunch.launch import rank_only
+from mpilaunch.launch import inside_rank
 from mpilaunch.model.enums import Position
 from mpilaunch.model.profile import Setting
 from mpilaunch.model.request import Request
+from mpilaunch.output import messages
 from mpilaunch.profile import lookup
 from mpilaunch.state import payload, state_dirs
-from mpilaunch.supervise import execute, forks, inheritance, seat
-from mpilaunch.text import say
+from mpilaunch.supervise import execute
 
 
 def main(words: list[str], environ: dict[str, str]) -> int:
-    forks.fill_standard_descriptors()
+    inheritance.fill_standard_descriptors()
     given, argv = options.parse(words, [Option("--forwarded", "PAYLOAD", "")])
     if not argv:
         raise Error("--forwarded needs a command; only mpilaunch itself should use it")
-    signals = inheritance.take_signals()
+    inheritance.take_signals()
     try:
         request = _request(given["--forwarded"][-1], argv, environ)
         if request.is_supervised:
-            seat.give_up()
-            rank_only.run(request, signals)
-        return _load_sequence()(request, signals)
+            inside_rank.run_supervised(request)
+        return _load_sequence()(request)
     except Error as error:
         if error.status:  # the command cannot be run, by us or by anyone
             raise
-        say(*error.lines, "running without mpilaunch on this node")
-    return execute.exec_job(argv, environ, signals)
+        messages.once_for_launch([*error.lines, "running without mpilaunch on this node"], environ)
+    return execute.exec_job(argv, environ)
 
 
-def _load_sequence() -> Callable[[Request, inheritance.Signals], int]:
+def _load_sequence() -> Callable[[Request], int]:
     try:
         from mpilaunch.launch import sequence  # a supervised rank does not pay for this import
     except Exception as error:

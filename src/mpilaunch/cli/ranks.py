@@ -17,7 +17,7 @@ from mpilaunch.model.slots import Slots
 from mpilaunch.model.start import Kind, Wanted
 from mpilaunch.output import placement as picture
 from mpilaunch.plan import placement
-from mpilaunch.supervise import execute, inheritance
+from mpilaunch.supervise import execute
 from mpilaunch.text import whole_number
 
 INSIDE = "--inside"  # the prefix that has started this mpilaunch, for showing the launch
@@ -30,7 +30,6 @@ def compose(
     argv: list[str],
     environ: dict[str, str],
     profile: Profile,
-    signals: inheritance.Signals,
 ) -> Composed:
     """`words` are all of mpilaunch's, of which `argv` is the end."""
     wanted = Wanted(
@@ -41,7 +40,7 @@ def compose(
     )
     selector, rest = start.split_at_selector(argv, profile)
     if selector:
-        _start_inside(selector, words[: len(words) - len(argv)], rest, given, environ, signals)
+        _start_inside(selector, words[: len(words) - len(argv)], rest, given, environ)
     return start.compose(wanted, argv, environ, profile, dry_run="--dry-run" in given)
 
 
@@ -51,12 +50,11 @@ def _start_inside(
     rest: list[str],
     given: Given,
     environ: dict[str, str],
-    signals: inheritance.Signals,
 ) -> NoReturn:
     """Its Python, its library and its launcher can be seen only from inside. It is entered once, for all ranks."""
     shown = " ".join(filter(None, (given.last(INSIDE), shlex.join(selector))))
     own = options[:-1] if options[-1:] == ["--"] else options
-    execute.exec_job([*selector, *start.own_words(), *own, f"{INSIDE}={shown}", "--", *rest], environ, signals)
+    execute.exec_job([*selector, *start.own_words(), *own, f"{INSIDE}={shown}", "--", *rest], environ)
 
 
 def _count(text: str, what: str) -> int:

@@ -8,13 +8,14 @@ from mpilaunch import __version__, units
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
+from mpilaunch.front import inheritance
 from mpilaunch.launch import fallback, sequence
 from mpilaunch.model.enums import Verbosity
 from mpilaunch.model.profile import Profile
 from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages, render, report_file
 from mpilaunch.state import marker
-from mpilaunch.supervise import execute, forks, inheritance
+from mpilaunch.supervise import execute
 from mpilaunch.text import say, whole_number
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ For example: mpilaunch -n 4 python solve.py
 
 
 def main(words: list[str], environ: dict[str, str]) -> int:
-    forks.fill_standard_descriptors()
+    inheritance.fill_standard_descriptors()
     given, argv = options.parse(words, (*OPTIONS, *_UNLISTED))
     if "--question" in given:
         from mpilaunch.cli import question  # a launch does not pay for this import
@@ -81,26 +82,26 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         print(USAGE if "--help" in given else f"mpilaunch {__version__}")
         return 0
     _check(given, argv)
-    signals = inheritance.take_signals()
+    inheritance.take_signals()
     is_disabled = marker.is_disabled(environ) and "--dry-run" not in given
     if is_disabled and "--np" not in given:
-        execute.exec_job(argv, environ, signals)
+        execute.exec_job(argv, environ)
     may_cache = "--dry-run" not in given
     profile = fallback.profile(given.last("--profile"), environ, _overrides(given), may_cache=may_cache, argv=argv)
     if "--np" not in given:
         request = _request(given, argv, environ, profile)
-        return _dry_run(request, given) if request.dry_run else sequence.run(request, signals)
+        return _dry_run(request, given) if request.dry_run else sequence.run(request)
     from mpilaunch.cli import ranks  # a launch that names its own launcher, and each rank, do not pay for this import
 
-    composed = ranks.compose(given, words, argv, environ, profile, signals)
+    composed = ranks.compose(given, words, argv, environ, profile)
     request = _request(given, argv, environ, composed.profile)._replace(argv=list(composed.start.argv))
     if request.dry_run:
         return _dry_run(request, given, ranks.Shown(composed, given))
     if is_disabled:  # the program alone would be another job than the one that was asked for
-        execute.exec_job(request.argv, environ, signals)
+        execute.exec_job(request.argv, environ)
     if request.verbosity is Verbosity.VERBOSE:
         say(*ranks.Shown(composed, given).heading())
-    return sequence.run(request, signals)
+    return sequence.run(request)
 
 
 def _request(given: Given, argv: list[str], environ: dict[str, str], profile: Profile) -> Request:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from mpilaunch.cluster import ask
+from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model import codec
 from mpilaunch.model.machine import Allocation
@@ -133,7 +134,7 @@ class _Round:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                preexec_fn=lambda: linux.die_with(parent),
+                preexec_fn=lambda: own_process.die_with(parent),
             )
         except OSError as error:
             self._remarks |= dict.fromkeys(hosts, f"{argv[0]}: {error.strerror}")

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
 
 from mpilaunch.cluster import ask, nodes
 from mpilaunch.cluster.ask import Nodes
@@ -20,7 +18,7 @@ from mpilaunch.rules import running
 from mpilaunch.rules.running import Look
 from mpilaunch.state import failures
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import files, linux
+from mpilaunch.system import files
 
 _PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
 _CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started before us
@@ -171,28 +169,7 @@ class ClusterView:
     def _order(self, launches: Sequence[str], status: int, grace: float) -> Question:
         return self._question._replace(launches=tuple(dict.fromkeys(launches)), end_with=status, grace=grace)
 
-    @contextmanager
-    def stderr_for_findings(self) -> Iterator[None]:
-        """A detached daemon has no stderr, so it borrows that of one of its ranks."""
-        borrowed = self._open_ranks_stderr()
-        if borrowed is None:
-            yield
-            return
-        own = os.dup(2)
-        os.dup2(borrowed, 2)
-        try:
-            yield
-        finally:
-            os.dup2(own, 2)
-            os.close(own)
-            os.close(borrowed)
-
-    def _open_ranks_stderr(self) -> int | None:
-        """None if we have a stderr of our own, or the first rank's is no pipe."""
-        if linux.read_link("/proc/self/fd/2") != os.devnull or self._facts.position is not Position.DAEMON:
-            return None
-        found = self._tracker.ranks
-        if found and linux.read_link(path := f"/proc/{found[0].pid}/fd/2").startswith("pipe:"):
-            with suppress(OSError):
-                return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
-        return None
+    @property
+    def pids(self) -> list[int]:
+        """Those of its processes on this node, the ranks first."""
+        return [*(rank.pid for rank in self._tracker.ranks), *self._tracker.members]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from mpilaunch import masking
 from mpilaunch.diagnose.stacks import INSTALLED_FILES
+from mpilaunch.front import inheritance
 from mpilaunch.system import linux, processes
 
 STATUS = 1  # with which Python exits after an exception
@@ -47,7 +48,7 @@ def open_for(pid: int) -> int | None:
 def variables(pid: int) -> dict[str, str]:
     """A Python process's own copy of those that it was started with. Empty if it has none."""
     copies = [fd for fd, target in processes.descriptors(pid).items() if _VARIABLES in target]
-    return processes.parse_environ(linux.read(f"/proc/{pid}/fd/{copies[0]}")) if copies else {}
+    return inheritance.parse_environ(linux.read(f"/proc/{pid}/fd/{copies[0]}")) if copies else {}
 
 
 def open_lifeline(pid: int, notes: int) -> int | None:

@@ -15,8 +15,8 @@ from mpilaunch.clean import clean_all, kinds, survey_files, survey_processes, ve
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.diagnose import waits
+from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers, mpi, schedulers
-from mpilaunch.model import helpers
 from mpilaunch.model.enums import ItemKind, Position, Word
 from mpilaunch.model.leftovers import ProcessRole, Segment, Whereabouts
 from mpilaunch.model.machine import STATE_BASES, Host
@@ -135,7 +135,7 @@ def _is_orphan(snapshot: ProcessSnapshot, process: Process, *, adopted: bool) ->
 
 
 def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes: dict[str, int]) -> JobView:
-    members = [each for each in members if each.name not in (helpers.CLEANUP_DAEMON, helpers.SIGNAL_DETECTOR)]
+    members = [each for each in members if each.name not in (own_process.AGENT_NAME, own_process.WITNESS_NAME)]
     maps = {each.pid: processes.maps(each.pid) for each in members}
     daemons = [each for each in members if each.name in kinds.DAEMONS]
     others = [each for each in members if each not in daemons and not each.name.startswith(kinds.LAUNCHERS)]

@@ -45,8 +45,11 @@ class ResourceMonitor:
         self.oom_kills = cgroups.oom_kills()
         streams = ("/proc/self/fd/2", "/proc/self/fd/1")
         self.outputs = {path: os.path.getsize(path) for path in streams if os.path.isfile(path)}
+        self.exceptions: int | None = None
         with suppress(OSError):
-            linux.memory_file("mpilaunch-exceptions")  # the hook and diagnose/notes.py find it by its name
+            self.exceptions = linux.memory_file(
+                "mpilaunch-exceptions"
+            )  # the hook and diagnose/notes.py find it by its name
         self.copies = _copies(streams)
 
     def look(self) -> float:

@@ -57,11 +57,10 @@ class _Followed:
 
 
 class Tracker:
-    def __init__(self, root: int, question: Question, cache: Cache) -> None:
-        self.root, self._question, self.cache = root, question, cache
+    def __init__(self, roots: Iterable[int], question: Question, cache: Cache) -> None:
+        self.roots, self._question, self.cache = set(roots), question, cache
         self.whole_node = False  # whether to find the job's processes that are not below the root too
         self.awaited: set[int] = set()  # the pids whose parent will give their status, so that their end must wait
-        self._roots = {root}
         self._questions = {question}
         self.members: dict[int, Member] = {}
         self.failures: list[Failure] = []
@@ -77,14 +76,18 @@ class Tracker:
     def ranks(self) -> list[RankView]:
         return ranks.representatives({pid: each.view for pid, each in self._followed.items()}, self.members)
 
-    def wait(self, wake: int, *, at_least: float = 0, at_most: float = math.inf) -> None:
-        """Until it is time for the next step, a rank has ended, or that descriptor can be read."""
+    @property
+    def pause(self) -> float:
+        """How long the next step can wait."""
+        has_formed = self._followed and all(rank.bond is Bond.JOINED for rank in self.ranks)
+        longest = _FORMED_PAUSE if has_formed else _LONGEST_PAUSE
+        return min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), longest)
+
+    def wait(self, wake: int, seconds: float) -> None:
+        """Until that time is over, a rank has ended, or that descriptor can be read."""
         with suppress(FileExistsError):
             self._ends.register(wake, select.EPOLLIN)
-        has_formed = self._followed and all(each.bond is Bond.JOINED for each in self.ranks)
-        longest = _FORMED_PAUSE if has_formed else _LONGEST_PAUSE
-        pause = min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), longest)
-        self._ends.poll(min(max(pause, at_least), at_most))
+        self._ends.poll(seconds)
 
     def step(self, known_statuses: dict[int, int] | None = None) -> None:
         self.note_ends(known_statuses)
@@ -98,7 +101,7 @@ class Tracker:
         self._withdraw_survived()
 
     def note_ends(self, known_statuses: dict[int, int] | None = None) -> None:
-        """A parent that has reaped a rank gives its wait status, which older kernels keep from anyone else."""
+        """A parent that has reaped a rank gives its exit code, which older kernels keep from anyone else."""
         ready = self._newly_dead()
         unwatched = [pid for pid, each in self._followed.items() if each.pidfd is None and not _is_alive(each.member)]
         for pid in ready + unwatched:
@@ -108,11 +111,14 @@ class Tracker:
                 self._ended(pid, (known_statuses or {}).get(pid))
 
     def add_root(self, pid: int) -> None:
-        self._roots.add(pid)
+        self.roots.add(pid)
         self._searched = None
 
-    def remove_root(self, pid: int) -> None:
-        self._roots.discard(pid)
+    def remove_root(self, pid: int, command: int, status: int | None) -> None:
+        """Its command has ended with that status. The two may be one process."""
+        self.roots.discard(pid)
+        self.awaited.discard(command)
+        self.note_ends({} if status is None else {command: status})
 
     def _newly_dead(self) -> list[int]:
         """Their pids. Deaths are timed in the order in which the kernel has told of them."""
@@ -174,7 +180,7 @@ class Tracker:
                 self._consider(pid, is_below=True)  # no pid is new, so each is still the job's
             return
         self._searched = state
-        below = processes.descendants(*self._roots)
+        below = processes.descendants(*self.roots)
         pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} if self.whole_node else below
         self._settled = {pid: self._settled[pid] for pid in settled & pids}
         self.members = {pid: each for pid, each in self.members.items() if pid in pids or pid in self._followed}
@@ -246,10 +252,10 @@ class Tracker:
             if each.notes is None:
                 each.notes = notes.open_for(process.pid)
 
-    def _ended(self, pid: int, status: int | None) -> None:
+    def _ended(self, pid: int, code: int | None) -> None:
         each = self._followed[pid]
-        status = _wait_status(each) if status is None else status
-        code = None if status is None else os.waitstatus_to_exitcode(status)
+        if code is None and (status := _wait_status(each)) is not None:
+            code = os.waitstatus_to_exitcode(status)
         note = _last_note(each, code)
         is_parallel_rank = each.view.size != 1 and any(view.pid == pid for view in self.ranks)
         if note and code is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -194,7 +195,7 @@ def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache:
     if launcher.wraps_ranks and (not found.stays_here or nodes.sets_each_rank(profile)):
         words = {program.at: parsed.argv[program.at] for program in parsed.programs if program.argv}
         unfound = tuple(at for at, word in words.items() if "/" not in word and not machine.which(word))
-        found = found._replace(wrapper=files.own_command(), unfound=unfound)
+        found = found._replace(wrapper=files.own_command(), python=sys.executable, unfound=unfound)
     return found
 
 

@@ -1,7 +1,7 @@
 """Words that start mpilaunch in front of a command on another node, where it may be missing or broken.
 
-Each form runs the bare command unless `mpilaunch --version` works there. They use bash, since dash would
-drop exported functions such as `module`.
+Each form runs the bare command where mpilaunch does not work. They use bash, since dash would drop exported functions
+such as `module`. A daemon starts once on a node, so its form can afford to try `mpilaunch --version` first.
 """
 
 from __future__ import annotations
@@ -15,15 +15,18 @@ def is_plain(text: str) -> bool:
     return _PLAIN.issuperset(text)
 
 
-def unchecked(wrapper: str, payload: str) -> list[str]:
-    """The one form that needs mpilaunch to work."""
-    return [wrapper, f"--forwarded={payload}", "--"]
+def unchecked(python: str, wrapper: str, payload: str) -> list[str]:
+    """The one form that needs mpilaunch to be there. It goes straight to the second half of the command."""
+    return [python, "-IS", f"{wrapper.rpartition('/')[0]}/_mpilaunch", wrapper, f"--forwarded={payload}", "--"]
 
 
-def as_words(wrapper: str, payload: str) -> list[str]:
-    """For a launcher that passes its program's arguments on as they are."""
-    script = '"$0" --version >/dev/null 2>&1 </dev/null && exec "$0" "$1" -- "${@:2}"; exec "${@:2}"'
-    return [*_BASH, script, wrapper, f"--forwarded={payload}"]
+def as_words(python: str, wrapper: str, payload: str) -> list[str]:
+    """For each rank, under a launcher that passes its program's arguments on as they are.
+
+    `python -V` takes a millisecond, and shows that it finds its libraries. From there on, _mpilaunch falls back itself.
+    """
+    script = '[ -r "$2" ] && "$0" -V >/dev/null 2>&1 </dev/null && exec "$0" "$@"; exec "${@:6}"'
+    return [*_BASH, script, *unchecked(python, wrapper, payload)]
 
 
 def for_splitting(wrapper: str, payload: str, skip: int = 0, before: str = "") -> str:

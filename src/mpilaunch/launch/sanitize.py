@@ -9,7 +9,7 @@ import warnings
 
 from mpilaunch.errors import REFUSED, Error
 from mpilaunch.injected.hook import sitecustomize as hook
-from mpilaunch.integrations import mpi
+from mpilaunch.integrations import launchers, mpi
 from mpilaunch.launch import fallback, sequence
 from mpilaunch.launch.fallback import Trouble
 from mpilaunch.launch.judge import Judged
@@ -73,7 +73,8 @@ def _has_started_mpi() -> bool:
 
 def _hand_over(request: Request, judged: Judged, prepared: Prepared) -> Judged:
     try:
-        sequence.hand_over(prepared, outlive_launcher=sequence.needs_exec(request, judged.facts))
+        facts = judged.facts
+        sequence.hand_over(prepared, keeps_stderr=facts.is_rank and launchers.of(facts).ranks_need_exec)
     except Trouble as trouble:
         sequence.tell(request, judged, [trouble.finding])
         return fallback.without_directories(request, judged)

@@ -5,17 +5,17 @@ Every step before the job goes through `fallback.attempt`, so that none can keep
 
 from __future__ import annotations
 
-import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from mpilaunch import masking
 from mpilaunch.clean import kinds, sweep
-from mpilaunch.diagnose.resources import ResourceMonitor
 from mpilaunch.errors import REFUSED, Error
-from mpilaunch.integrations import launchers
+from mpilaunch.front import own_process
+from mpilaunch.front import rank as front
 from mpilaunch.launch import fallback, judge, prepare, verify
 from mpilaunch.launch.fallback import Trouble, attempt
 from mpilaunch.launch.judge import Judged
@@ -25,19 +25,19 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Ending, Outcome
 from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages
-from mpilaunch.state.record import Record
-from mpilaunch.supervise import cleanup_daemon, execute, inheritance, parent, seat
+from mpilaunch.supervise import cleanup_daemon, execute, parent
 from mpilaunch.supervise.prepared import Prepared
-from mpilaunch.supervise.signal_loop import Supervisor
-from mpilaunch.supervise.teardown import JobProcesses
-from mpilaunch.supervise.watch.load import make_watch
-from mpilaunch.system import host, linux
+from mpilaunch.system import host
 from mpilaunch.text import say
 
+if TYPE_CHECKING:
+    from mpilaunch.supervise.rank_agent import Reporter
+
+Result = TypeVar("Result")
 _STAYING = "stay with the job, so it runs without time limits and is not cleaned up after"
 
 
-def run(request: Request, signals: inheritance.Signals) -> int:
+def run(request: Request) -> int:
     """Return the exit status, or minus the signal to die of. With --exec, return only on failure."""
     began = time.monotonic()
     try:
@@ -46,33 +46,16 @@ def run(request: Request, signals: inheritance.Signals) -> int:
         raise
     except Exception as error:
         fallback.give_up(request, error)
-        execute.exec_job(request.argv, request.environ, signals)
-    ready = time.monotonic()
-    outcome = Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, signals)
-    _report(request, judged, outcome, began, ready)
+        execute.exec_job(request.argv, request.environ)
+    report = partial(_report, request, judged, began, time.monotonic())
+    outcome = Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, report)
+    report(judged.facts, outcome)
     return outcome.status
 
 
-def rejoin(launch_in_full: bytes) -> Callable[[Supervisor, ResourceMonitor], int]:
-    """For a further rank that has started its command. What this returns stays with that, and gives the status."""
-    import pickle
-
-    request, judged, launch = pickle.loads(launch_in_full)
-    facts, plan, _ = judged
-    masking.learn(plan.environ)
-    held = Record.join(plan.state_dir, facts.job)
-    prepared = Prepared(held, launch, facts.host, kinds.segments(request.profile), [])
-
-    def go_on(job: Supervisor, monitor: ResourceMonitor) -> int:
-        outcome = parent.stay(request, facts, plan, job, JobProcesses.of_running(prepared, job.pid), monitor)
-        _report(request, judged, outcome, job.began, job.began)
-        return outcome.status
-
-    return go_on
-
-
-def _report(request: Request, judged: Judged, outcome: Outcome, began: float, ready: float) -> None:
-    facts, plan, findings = judged
+def _report(request: Request, judged: Judged, began: float, ready: float, facts: Facts, outcome: Outcome) -> None:
+    """The facts are those of the rank whose outcome it is."""
+    _, plan, findings = judged
     # Of several ranks, the first to fail writes the report, and else rank 0. A forwarded one only tells its failure.
     speaks_for_job = not facts.is_rank or (facts.rank.info.rank == 0 and not request.role)
     if request.report and (speaks_for_job or outcome.first_failure):
@@ -84,7 +67,7 @@ def _report(request: Request, judged: Judged, outcome: Outcome, began: float, re
 
 
 def begin(request: Request) -> tuple[Judged, Prepared | None]:
-    """All that comes before the job. Where there is something to clean up after, signals are left blocked."""
+    """All that comes before the job. Where there is something to clean up after are left blocked."""
     troubles: list[Finding] = []
     try:
         # This comes first, since a dead job's files may be why a directory is full.
@@ -93,8 +76,8 @@ def begin(request: Request) -> tuple[Judged, Prepared | None]:
         troubles.append(trouble.finding)
     prepared = None
     judged, is_planned = inspect_and_plan(request)
-    if not _may_plan_for_others(request, judged.facts):
-        seat.give_up()
+    if not judged.facts.is_rank:
+        front.give_up_plan()
     if is_planned:
         judged = _verify(request, judged).adding(request, troubles)
     if is_planned and not judged.refused:
@@ -102,26 +85,7 @@ def begin(request: Request) -> tuple[Judged, Prepared | None]:
     _announce(request, judged)
     if judged.refused and request.role:
         raise Error("this node is unfit")
-    return judged, _with_offer(request, judged, prepared)
-
-
-def _may_plan_for_others(request: Request, facts: Facts) -> bool:
-    """Time limits and -v need the full code in each rank, and so does the choice of a GPU."""
-    is_plain = not (request.has_limit or request.fail_on_leak or request.verbosity is Verbosity.VERBOSE or facts.gpu)
-    is_one_of_several = facts.is_rank and bool(facts.rank.node_key) and facts.local_size != 1
-    return is_plain and is_one_of_several and not (facts.stalled or facts.trouble)
-
-
-def _with_offer(request: Request, judged: Judged, prepared: Prepared | None) -> Prepared | None:
-    if prepared and prepared.record.path and (fd := seat.held()):
-        from mpilaunch.launch import first_rank  # only a node with several ranks pays for this import
-
-        has_parent = not (request.exec or needs_exec(request, judged.facts))
-        with suppress(Trouble, Error):
-            make = partial(first_rank.offer, request, judged, fd, has_parent=has_parent)
-            return prepared._replace(offer=attempt("plan for the other ranks", make))
-    seat.give_up()
-    return prepared
+    return judged, prepared
 
 
 def inspect_and_plan(request: Request) -> tuple[Judged, bool]:
@@ -156,7 +120,7 @@ def _prepare(request: Request, judged: Judged) -> tuple[Judged, Prepared | None]
             attempt(step, lambda: fallback.make_lasting_directories(judged.plan))
             return judged, None
         # From here on, a signal must wait until there is someone to clean up after it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
+        own_process.block_signals()
         return attempt(step, lambda: _prepare_uncontested(request, judged))
     except Trouble as trouble:
         return fallback.without_directories(request, judged).adding(request, [trouble.finding]), None
@@ -189,26 +153,36 @@ def tell(request: Request, judged: Judged, found: list[Finding]) -> None:
         messages.plainly(found, request.verbosity)
 
 
-def _start(request: Request, judged: Judged, prepared: Prepared | None, signals: inheritance.Signals) -> Outcome:
+def _start(request: Request, judged: Judged, prepared: Prepared | None, report: Reporter) -> Outcome:
     facts, plan, said = judged
     try:
         if not prepared and request.needs_parent:  # the plan has no files, so its record is kept in memory
-            signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
+            own_process.block_signals()
             prepared = attempt(_STAYING, lambda: prepare.prepare(facts, plan, request.profile))
-        if prepared and not (request.exec or needs_exec(request, facts)):
-            return parent.supervise(request, facts, plan, prepared, signals, partial(_compare_nodes, request, facts))
+        if prepared and facts.is_rank:
+            _start_rank(request, judged, prepared, report)
+        if prepared and not request.exec:
+            return parent.ParentAgent(request, facts, plan, prepared).stay(partial(_compare_nodes, request, facts))
         if prepared:
-            # The daemon can watch only where it keeps the job's stderr.
-            is_rank = needs_exec(request, facts)
-            watch = partial(make_watch, request, facts, plan, prepared.record) if is_rank else None
-            hand_over(prepared, outlive_launcher=is_rank, watch=watch)
+            hand_over(prepared, keeps_stderr=False)
     except (Trouble, parent.NotStarted) as error:
         trouble = Trouble(_STAYING, error.__cause__ or error)
         judged = fallback.without_directories(request, judged).adding(request, [trouble.finding])
-        tell(request, judged, [each for each in judged.findings if each not in said])
+        tell(request, judged, [finding for finding in judged.findings if finding not in said])
         if judged.refused:
             return Outcome(REFUSED)
-    return execute.exec_job(judged.plan.argv, judged.plan.environ, signals, judged.plan.limits)
+    return execute.exec_job(judged.plan.argv, judged.plan.environ, judged.plan.limits)
+
+
+def _start_rank(request: Request, judged: Judged, prepared: Prepared, report: Reporter) -> NoReturn:
+    """From here on the agent does the telling, and writes the report."""
+    from mpilaunch.launch import inside_rank  # other launches do not pay for this import
+
+    agent = _or_discard(prepared, partial(inside_rank.join_agent, request, judged, prepared, report))
+    plan = judged.plan
+    exec_job = partial(execute.exec_or_explain, plan.argv, agent.named_in(plan.environ), plan.limits)
+    stays = inside_rank.has_parent(request, judged.facts)
+    own_process.leave(front.start(request.argv, exec_job, agent, has_parent=stays))
 
 
 def _compare_nodes(request: Request, facts: Facts, ending: Ending, last_words: str) -> list[Finding]:
@@ -219,18 +193,14 @@ def _compare_nodes(request: Request, facts: Facts, ending: Ending, last_words: s
     return other_nodes.after_failure(facts, request.profile, ending, last_words)
 
 
-def needs_exec(request: Request, facts: Facts) -> bool:
-    """Whether this is a rank whose launcher would report another status with a parent in between."""
-    return facts.is_rank and launchers.of(facts).ranks_need_exec and not request.needs_parent
-
-
-def hand_over(prepared: Prepared, *, outlive_launcher: bool, watch: cleanup_daemon.WatchMaker | None = None) -> None:
+def hand_over(prepared: Prepared, *, keeps_stderr: bool) -> None:
     """Leave the cleaning to the daemon, since this process will be the job."""
+    _or_discard(prepared, lambda: cleanup_daemon.start(prepared, detach=True, keeps_stderr=keeps_stderr))
+
+
+def _or_discard(prepared: Prepared, start_agent: Callable[[], Result]) -> Result:
     try:
-        attempt(
-            _STAYING,
-            lambda: cleanup_daemon.start(prepared, detach=True, outlive_launcher=outlive_launcher, watch=watch),
-        )
+        return attempt(_STAYING, start_agent)
     except Trouble:
         with suppress(Trouble):
             attempt("clean up", lambda: prepare.discard(prepared))

@@ -14,18 +14,19 @@ import time
 from mpilaunch.clean import kinds, remove
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.diagnose import logs, waits
+from mpilaunch.front import inheritance, own_process
 from mpilaunch.inspection import command, library
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.launch import prepare
 from mpilaunch.launch.trial_design import Design, leads_off_node
-from mpilaunch.model import catalogue, helpers
+from mpilaunch.model import catalogue
 from mpilaunch.model.enums import Severity, Verbosity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.profile import Profile
 from mpilaunch.model.request import Delegated, Request
 from mpilaunch.model.trial import Trial
 from mpilaunch.plan import planner
-from mpilaunch.supervise import forks, inheritance, parent
+from mpilaunch.supervise.parent import ParentAgent
 from mpilaunch.system import deadline, linux, processes, sockets
 from mpilaunch.system.processes import Process
 
@@ -91,21 +92,22 @@ def _run_once(request: Request, facts: Facts) -> tuple[Trial, str]:
     plan = planner.make(facts, request.profile)
 
     def supervise() -> int:
-        linux.die_with(launch_pid)
+        own_process.die_with(launch_pid)
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for fd in (1, 2):
             os.dup2(output, fd)
-        forks.close_all_but((0, 1, 2))
-        linux.rename_self(helpers.TRIAL)
-        signals = inheritance.take_signals()._replace(mask=set())
-        signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
+        own_process.close_all_but((0, 1, 2))
+        own_process.rename(own_process.TRIAL_NAME)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # under sanitize(), nobody has noted the mask yet
+        inheritance.take_signals()
+        own_process.block_signals()
         prepared = prepare.prepare(facts, plan, request.profile)
-        status = parent.supervise(request, facts, plan, prepared, signals, post_mortem=False).status
+        status = ParentAgent(request, facts, plan, prepared).stay(post_mortem=False).status
         return status if status >= 0 else 128 - status
 
     fcntl.fcntl(output, fcntl.F_SETFL, os.O_APPEND)
-    result = _watch(forks.fork(supervise), request.profile["verify.timeout"])
+    result = _watch(own_process.fork(supervise), request.profile["verify.timeout"])
     text = os.fsdecode(os.pread(output, _OUTPUT_BYTES, 0))
     os.close(output)
     return _with_output(result, text), text

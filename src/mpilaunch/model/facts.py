@@ -47,6 +47,7 @@ class Facts(NamedTuple):
     has_ssh: bool = True
     user: str = ""
     wrapper: str = ""  # mpilaunch's own command, for other nodes
+    python: str = ""  # and its interpreter
     injected: str = ""  # the directory of the files that the job's own Python runs
     unfound: tuple[int, ...] = ()  # where the launcher's programs begin that PATH does not lead to
     expect: Optional[int] = None  # --expect; a singleton is 1

@@ -78,6 +78,17 @@ class Failure(NamedTuple):
     library: str = ""  # the MPI that it had loaded
 
 
+class RankEnd(NamedTuple):
+    """How a rank with mpilaunch inside it has ended, as its agent learns it."""
+
+    rank: int
+    pid: int  # of the process that the launcher started
+    command: int  # the pid of its child, if it stayed as a parent
+    status: Optional[int]  # the exit code or minus the signal, if the kernel has kept it
+    is_from_parent: bool  # which is waiting, so the launcher does not know yet
+    was_interrupted: bool
+
+
 class Question(NamedTuple):
     """To mpilaunch on another node. A rank is meant if it belongs to one of the jobs, or one of the launches."""
 

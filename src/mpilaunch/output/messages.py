@@ -5,10 +5,12 @@ from __future__ import annotations
 import fcntl
 import os
 import shlex
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from mpilaunch import masking, units
+from mpilaunch.front import rank as front
+from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import ItemKind, Severity, Verbosity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, errors
@@ -17,7 +19,7 @@ from mpilaunch.model.plan import Plan
 from mpilaunch.state import marker, state_dirs
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import linux
-from mpilaunch.text import say
+from mpilaunch.text import digest, say
 
 _SHOWN = {
     Verbosity.QUIET: {Severity.ERROR},
@@ -64,7 +66,9 @@ def findings(
     if shown and state_dir:
         with suppress(OSError):
             # A key of its own, so that a warning before the job does not silence the same one after it.
-            _once(shown, f"{job_id}." if afterwards else job_id, state_dir)
+            stage = "." if afterwards else ""
+            # The message is no part of the key, since each rank may word the same finding with its own numbers.
+            _once([(f"{job_id}{stage}:{each.rule}:{each.severity}", each.lines()) for each in shown], state_dir)
             return
     if not (facts.is_rank and facts.rank.info.local_rank):
         plainly(shown, verbosity)
@@ -75,22 +79,61 @@ def plainly(found: Iterable[Finding], verbosity: Verbosity) -> None:
         say(*lines)
 
 
-def _once(shown: list[Finding], job_id: str, state_dir: str) -> None:
-    """The first rank on the node prints, under the lock, so that no other can end the job before it has."""
+def once_for_launch(lines: Sequence[str], environ: Mapping[str, str]) -> None:
+    """Print an error once for all the ranks that a launcher has started on this node with the same words."""
+    launcher = launchers.get(launchers.read_rank(environ).launcher)
+    if front.plan_file and launcher.name:
+        key = digest(repr([front.plan_file.path, launcher.job_key(environ, None), lines]))
+        with suppress(OSError):
+            _once([(key, lines)], front.plan_file.state_dir)
+            return
+    say(*lines)
+
+
+@contextmanager
+def on_stderr_of(pids: Iterable[int]) -> Iterator[None]:
+    """A detached agent that has no stderr borrows a pipe from the first of those processes that has one."""
+    borrowed = None
+    if linux.read_link("/proc/self/fd/2") == os.devnull:
+        paths = (f"/proc/{pid}/fd/2" for pid in pids)
+        with suppress(OSError, StopIteration):
+            pipe = next(path for path in paths if linux.read_link(path).startswith("pipe:"))
+            borrowed = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
+    if borrowed is None:
+        yield
+        return
+    own = os.dup(2)
+    os.dup2(borrowed, 2)
+    try:
+        yield
+    finally:
+        os.dup2(own, 2)
+        os.close(own)
+        os.close(borrowed)
+
+
+def _once(texts: Sequence[tuple[str, Sequence[str]]], state_dir: str) -> None:
+    """Print the texts whose keys are new. That happens under the lock, so that no other rank can end the job first."""
     state_dirs.make(state_dir)
     fd = os.open(os.path.join(state_dir, "said"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         linux.lock(fd, fcntl.LOCK_EX, timeout=5)
         said = os.read(fd, 2**16).split()
         cache = Cache(state_dir)
-        # The message is no part of the key, since each rank may word the same finding with its own numbers.
-        keys = {each: f"{job_id}:{each.rule}:{each.severity}" for each in shown}
-        fresh = [key for key in dict.fromkeys(keys.values()) if key.encode() not in said and not cache.is_marked(key)]
+        keys = dict.fromkeys(key for key, _ in texts)
+        fresh = [key for key in keys if key.encode() not in said and not cache.is_marked(key)]
         # The finding may be that this very disk is full, and an empty file needs no room.
         if not _overwrite(fd, b"\n".join([*said, *map(str.encode, fresh)][-_REMEMBERED:])):
             for key in fresh:
                 cache.mark(key)
-        say(*(line for each, key in keys.items() if key in fresh for line in each.lines()))
+        say(
+            *(
+                line
+                for key, lines in dict.fromkeys((key, tuple(lines)) for key, lines in texts)
+                if key in fresh
+                for line in lines
+            )
+        )
     finally:
         os.close(fd)
 
@@ -106,11 +149,11 @@ def _overwrite(fd: int, text: bytes) -> bool:
 
 def cleaned(items: Iterable[Item], verbosity: Verbosity, *, earlier: bool = False) -> None:
     if verbosity is Verbosity.VERBOSE or not earlier:
-        for line in cleaned_lines(items, verbosity):
+        for line in _cleaned_lines(items, verbosity):
             say(line)
 
 
-def cleaned_lines(items: Iterable[Item], verbosity: Verbosity) -> list[str]:
+def _cleaned_lines(items: Iterable[Item], verbosity: Verbosity) -> list[str]:
     """Ended processes and kept files are always named; routine removals only with -v."""
     lines = []
     for item in items:

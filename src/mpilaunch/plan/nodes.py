@@ -142,7 +142,7 @@ def _wrap_ranks(plan: Draft, facts: Facts, profile: Profile, carrier: str) -> Ed
     # On this node and in our own environment, mpilaunch is known to work.
     is_proven = facts.stays_here and not command.option(*launcher.start_up_options.split())
     start = remote_start.unchecked if is_proven else remote_start.as_words
-    words = start(facts.wrapper, _payload(Position.RANK, plan, facts, profile, carrier))
+    words = start(facts.python, facts.wrapper, _payload(Position.RANK, plan, facts, profile, carrier))
     edits: Edits = {}
     for program in command.programs:
         if not program.argv or program.at in facts.unfound:

@@ -58,7 +58,7 @@ class Cache:
         until = time.time() + seconds if files is None else None
         with suppress(OSError):
             if self._open():
-                self._prune()
+                self.prune()
                 # A torn entry reads as a miss, so there is no temporary file that a kill could leave.
                 with open(self._path(key), "w") as file:
                     json.dump({"key": json.dumps(key), "value": value, "files": stamps, "until": until}, file)
@@ -72,7 +72,7 @@ class Cache:
                     if size < _LIST_BYTES:
                         file.write(json.dumps(value).encode() + b"\n")
                 if not size:
-                    self._prune()
+                    self.prune()
 
     def appended(self, key: object) -> list[Any]:
         values = []
@@ -122,7 +122,7 @@ class Cache:
             state_dirs.make_private(f"{self._state_dir}/cache")
         return self._writable
 
-    def _prune(self) -> None:
+    def prune(self) -> None:
         entries = list(os.scandir(f"{self._state_dir}/cache"))
         if len(entries) > _ENTRIES:
             for entry in sorted(entries, key=lambda each: each.stat().st_mtime)[: _ENTRIES // 2]:

@@ -1,7 +1,7 @@
 """A job's record and its lock. docs/cleaning.md describes the format.
 
-Each launch that belongs to the job (one, or one for each rank on the node) holds a shared flock and
-appends JSON lines. Whoever gets the lock exclusively is alone with a job that has ended.
+Each agent of the job holds a shared flock on it, and agents and ranks append JSON lines.
+Whoever gets the lock exclusively is alone with a job that has ended.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from mpilaunch.model.enums import DirectoryKind, Position
@@ -66,12 +66,13 @@ class Job(NamedTuple):
     uid: int
     launches: list[Launch]
     commands: dict[int, tuple[int, int]]  # pid and start, by the pid of its launch
-    unended: list[tuple[int, int]]  # the launches that have not said that they are done
+    unended: list[tuple[int, int]]  # the launches and ranks that have not said that they are done
     succeeded: bool
     is_deadlocked: bool = False  # by the watch's last verdict
     running_parts: frozenset[str] = frozenset()  # the components of a batch job that have had no epilog here
     inner_wishes: frozenset[str] = frozenset()  # why launches inside it want its TMPDIR kept
     was_killed: bool = False  # a command of it has died of a signal
+    plans: tuple[str, ...] = ()  # the names of its node's plans
 
     @property
     def global_id(self) -> str:
@@ -146,11 +147,28 @@ class Record:
     def add(self, event: str, **fields: object) -> None:
         line = _line(event, fields)
         self._lines += line
-        if self.path and os.write(self.fd, line) < len(line):
+        if self.fd >= 0 and os.write(self.fd, line) < len(line):
             raise OSError(0, "the disk is full", self.path)
-        if self.path and event == "launch":
-            # The job may fill the disk. A launch's later lines are shorter than its first, so this is room for all.
-            linux.reserve(self.fd, 2 * os.fstat(self.fd).st_size)
+        if event == "launch":
+            self.reserve_room()
+
+    def reserve_room(self) -> None:
+        """The job may fill the disk. What a launch or a rank adds later is no more than twice what it began with."""
+        if self.path:
+            linux.reserve(self.fd, 3 * os.fstat(self.fd).st_size)
+
+    def make_shareable(self) -> None:
+        """Move one that lives in memory to a file there, which a fork shares."""
+        if self.fd < 0:
+            self.fd = linux.memory_file()
+            fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
+            os.write(self.fd, self._lines)
+
+    def events_from(self, offset: int) -> tuple[list[Any], int]:
+        """Return the events in the whole lines from there on, and where those end."""
+        data = os.pread(self.fd, max(os.fstat(self.fd).st_size - offset, 0), offset)
+        whole = data[: data.rfind(b"\n") + 1]
+        return [event for line in whole.splitlines() for event in _events(line)], offset + len(whole)
 
     def note(self, event: str, **fields: object) -> None:
         """Like add, for use once the job runs: a missing line only makes cleaning more careful."""
@@ -179,7 +197,7 @@ class Record:
             return False
 
     def read(self) -> Job:
-        data = os.pread(self.fd, min(os.fstat(self.fd).st_size, _MAX_BYTES), 0) if self.path else self._lines
+        data = os.pread(self.fd, min(os.fstat(self.fd).st_size, _MAX_BYTES), 0) if self.fd >= 0 else self._lines
         try:
             job = self._parse([event for line in data.splitlines() for event in _events(line)])
         except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
@@ -193,18 +211,22 @@ class Record:
             raise Unreadable("its record is from another version of mpilaunch")
         launches = [_launch(event) for event in events if event["event"] == "launch"]
         commands = {e["parent"]: (int(e["pid"]), int(e["start"])) for e in events if e["event"] == "command"}
-        pairs = [*commands.values(), *((each.pid, each.start) for each in launches)]
-        if not all(0 <= number < 2**64 for pair in pairs for number in pair):
+        ranks = [(int(event["pid"]), int(event["start"])) for event in events if event["event"] == "rank"]
+        members = list(dict.fromkeys([*((launch.pid, launch.start) for launch in launches), *ranks]))
+        if not all(0 <= number < 2**64 for pair in (*commands.values(), *members) for number in pair):
             raise ValueError
         ends = {e["pid"]: e["success"] is True for e in events if e["event"] == "end"}
-        unended = [(each.pid, each.start) for each in launches if each.pid not in ends]
+        unended = [(pid, start) for pid, start in members if pid not in ends]
         verdicts = [False, *(event["waits"] is True for event in events if event["event"] == "verdict")]
-        succeeded = all(ends.get(each.pid) for each in launches)
+        succeeded = all(ends.get(pid) for pid, _ in members)
         parts = {str(e["id"]): e["is_running"] is True for e in events if e["event"] == "part"}
         running = frozenset(part for part, is_running in parts.items() if is_running)
         wishes = frozenset(str(event["wish"]) for event in events if event["event"] == "keep")
         killed = any(event.get("killed") is True for event in events) or any(pid in commands for pid, _ in unended)
-        return Job(self.id, self.uid, launches, commands, unended, succeeded, verdicts[-1], running, wishes, killed)
+        plans = tuple(str(event["name"]) for event in events if event["event"] == "plan")
+        return Job(
+            self.id, self.uid, launches, commands, unended, succeeded, verdicts[-1], running, wishes, killed, plans
+        )
 
     def close(self) -> None:
         if self.fd >= 0:
@@ -276,16 +298,18 @@ def each(directories: list[str], uid: int, suffixes: tuple[str, ...] = (RUNNING,
                         record.close()
 
 
+def path_of(job_id: str) -> str:
+    """Return the path of this user's record of that job, if it has one on this node."""
+    paths = (os.path.join(state_dir, job_id + RUNNING) for state_dir in state_dirs.of_user(os.geteuid()))
+    return next(filter(os.path.exists, paths), "")
+
+
 def find(job_id: str) -> Job | None:
     """This user's job of that id on this node, if it has not been cleaned up."""
-    for state_dir in state_dirs.of_user(os.geteuid()):
-        record = Record.open(os.path.join(state_dir, job_id + RUNNING), os.geteuid())
-        if record:
-            try:
-                with suppress(Unreadable):
-                    return record.read()
-            finally:
-                record.close()
+    record = Record.open(path_of(job_id), os.geteuid())
+    if record:
+        with closing(record), suppress(Unreadable):
+            return record.read()
     return None
 
 

@@ -1,6 +1,7 @@
-"""The detached process that cleans up when mpilaunch cannot: after SIGKILL, and with --exec.
+"""`mpl-watcher`: an agent in a session of its own, which outlives the job.
 
-It also stays for as long as something that the job left running uses the job's directories.
+It cleans up after --exec, and after a parent that was killed. It also stays for as long as something that the job left
+running uses the job's directories.
 """
 
 from __future__ import annotations
@@ -10,25 +11,27 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files, survey_processes
 from mpilaunch.clean.remove import Remover
+from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.errors import describe
+from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers
-from mpilaunch.model import helpers
-from mpilaunch.model.enums import Position
-from mpilaunch.supervise import forks, launch_end, seat
-from mpilaunch.supervise.prepared import Offer, Prepared
+from mpilaunch.output import messages
+from mpilaunch.rules import launch as rules
+from mpilaunch.supervise import launch_end
+from mpilaunch.supervise.prepared import Prepared
 from mpilaunch.system import linux, mounts, processes
 from mpilaunch.system.processes import Process
+from mpilaunch.text import say
 
 if TYPE_CHECKING:
-    from mpilaunch.supervise.keeper import Keeper
     from mpilaunch.supervise.watch.thread import Watch
 
-WatchMaker = Callable[[int], "Watch"]  # it is given the pid that the job's processes descend from
 _USERS_POLL_MILLISECONDS = 1000
 _WATCHED = 32
 _PROXY_SECONDS = 10
@@ -36,46 +39,59 @@ _LONGEST_PAUSE = 30  # between two looks at a worker that lives on
 
 
 def start(
-    prepared: Prepared, *, detach: bool, outlive_launcher: bool = False, watch: WatchMaker | None = None
+    prepared: Prepared, *, detach: bool, keeps_stderr: bool = False, make_watch: Callable[[int], Watch] | None = None
 ) -> Process | None:
-    """With --exec the daemon must be detached, or the job would have a child that it knows nothing about.
+    """Start one that waits for this process to end. `make_watch` is given its pid."""
+    launch, pidfd = prepared.launch, linux.open_pidfd(os.getpid())
 
-    Otherwise it is our child, so that we can reap it even where pid 1 reaps nothing.
+    def after_launch() -> job.Leftovers | None:
+        if make_watch:
+            _start_watch(make_watch, launch.pid, prepared)
+        launch_end.close(prepared.record, launch.pid, launch.start, launch_end.status(launch.pid, launch.start, pidfd))
+        return finish(prepared, Remover(), [launch.pid])
 
-    Inside a rank, Slurm would kill the daemon as soon as the launcher's proxy ends. The proxy waits for its
-    ranks' stderr to close, so with outlive_launcher the daemon keeps that open until it has cleaned up.
-    """
-    pidfd = linux.open_pidfd(os.getpid())
-    ready, tell = os.pipe()
-    kept = [prepared.record.fd, *prepared.locks]
-    if pidfd is not None:
-        kept.append(pidfd)
-    offer = prepared.offer if seat.held() else None  # a second daemon of one launch has no seat to serve
-    if offer:
-        kept.append(offer.seat)
-    proxy = None
-    if outlive_launcher:
-        kept.append(2)
-        proxy = next((each for each in processes.ancestors() if each.name in kinds.DAEMONS), None)
-
-    def serve() -> None:
-        os.setsid()
-        os.write(tell, b"%d" % os.getpid())
-        forks.become_helper(helpers.CLEANUP_DAEMON, kept)
-        keeper = _started_keeper(offer) if offer else None
-        if _clean_after(prepared, pidfd, _started(watch, prepared.launch.pid), keeper) and proxy:
-            _after_proxy(proxy)
-
+    kept = [fd for fd in (pidfd, 2 if keeps_stderr else None) if fd is not None]
     try:
-        if detach:
-            forks.fork_detached(serve)
-        else:
-            forks.fork(serve)
+        return spawn(prepared, after_launch, kept, detach=detach)
     finally:
-        seat.give_up()
-        os.close(tell)
         if pidfd is not None:
             os.close(pidfd)
+
+
+def spawn(
+    prepared: Prepared, serve: Callable[[], job.Leftovers | None], kept: list[int], *, detach: bool
+) -> Process | None:
+    """Start one that keeps those descriptors. `serve` returns when the job has ended, with the result of `finish`.
+
+    Where the job takes our pid it must be detached, or the job would have a child that it knows nothing about.
+    Otherwise it is our child, so that we can reap it even where pid 1 reaps nothing.
+
+    Inside a rank, Slurm would kill it as soon as the launcher's proxy ends. The proxy waits for its ranks' stderr to
+    close, so there it keeps that open until it has cleaned up.
+    """
+    ready, tell = os.pipe()
+    proxy = next((each for each in processes.ancestors() if each.name in kinds.DAEMONS), None) if 2 in kept else None
+
+    def run() -> None:
+        os.setsid()
+        os.write(tell, b"%d" % os.getpid())
+        own_process.become_helper(own_process.AGENT_NAME, [prepared.record.fd, *prepared.locks, *kept])
+        left = serve()
+        for fd in kept:  # the job's streams must end with the job
+            os.dup2(0, fd)
+        if _outlive_users(prepared, left) and proxy:
+            _after_proxy(proxy)
+
+    def in_between() -> None:
+        own_process.fork(run)  # it passes to init, since this one ends at once
+
+    try:
+        child = own_process.fork(in_between if detach else run)
+    finally:
+        os.close(tell)
+    if detach:
+        with suppress(ChildProcessError):  # a program that calls sanitize() may ignore SIGCHLD
+            os.waitpid(child, 0)
     # Until it has left our process group, a SIGKILL to the group would take it too.
     answer = os.read(ready, 32)
     os.close(ready)
@@ -89,6 +105,30 @@ def dismiss(daemon: Process | None) -> None:
             with suppress(ChildProcessError):
                 os.waitpid(daemon.pid, 0)
         processes.wait_gone([daemon], 1)
+
+
+def finish(
+    prepared: Prepared, remover: Remover, pids: Iterable[int], survivors: list[Process] | None = None
+) -> job.Leftovers | None:
+    """Clean up, and return what has to wait. Return None if another launch still has a part in the job."""
+    held = prepared.record
+    if not held.take():
+        return None
+    mounts.refresh()
+    left = job.finish(held, remover, prepared.host, prepared.segments, survivors=survivors, pids=pids)
+    if left.remain:
+        held.share()
+    return left
+
+
+def _outlive_users(prepared: Prepared, left: job.Leftovers | None) -> bool:
+    """Return whether it fell to this daemon to finish the job."""
+    remover, began = Remover(), time.monotonic()
+    while left and left.remain:
+        _outlive_any(left.users, min((time.monotonic() - began) / 4, _LONGEST_PAUSE))
+        time.sleep(0.05 if left.users else left.seconds)
+        left = finish(prepared, remover, [prepared.launch.pid])
+    return left is not None
 
 
 def _outlive_any(users: tuple[Process, ...], seconds: float) -> None:
@@ -110,59 +150,19 @@ def _outlive_any(users: tuple[Process, ...], seconds: float) -> None:
 
 def _after_proxy(proxy: Process) -> None:
     """A proxy holds a file from before its first rank until after its last, and leaves it if it is cancelled."""
-    os.dup2(0, 2)
+    segments = [kind for launcher in launchers.ALL if proxy.name in launcher.daemon_names for kind in launcher.segments]
+    if not segments:
+        return
     since = time.time() - proxy.age - 0.02  # file times lag by a tick
     processes.wait_gone([proxy], _PROXY_SECONDS)
-    found = survey_files.segments(kind for launcher in launchers.ALL for kind in launcher.segments)
-    leftovers.files(Remover(), [f for f in found if f.stat.st_uid == os.geteuid() and f.stat.st_mtime >= since], [])
+    found = [file for file in survey_files.segments(segments) if file.stat.st_uid == os.geteuid()]
+    leftovers.files(Remover(), [file for file in found if file.stat.st_mtime >= since], [])
 
 
-def _started(make: WatchMaker | None, root: int) -> Watch | None:
-    """Where no mpilaunch stays as the job's parent, the watch runs here."""
-    with suppress(Exception):  # the cleaning matters more
-        if make:
-            watch = make(root)
-            watch.start()
-            return watch
-    return None
-
-
-def _started_keeper(offer: Offer) -> Keeper | None:
+def _start_watch(make_watch: Callable[[int], Watch], root: int, prepared: Prepared) -> None:
     try:
-        from mpilaunch.supervise.keeper import Keeper  # only a node with several ranks pays for this import
-
-        keeper = Keeper(offer)
-        keeper.start()
-    except Exception:  # each of them plans for itself
-        seat.give_up()
-        return None
-    return keeper
-
-
-def _clean_after(prepared: Prepared, pidfd: int | None, watch: Watch | None, keeper: Keeper | None) -> bool:
-    """Return whether it fell to this daemon to finish the job."""
-    held, launch = prepared.record, prepared.launch
-    status = launch_end.wait(launch.pid, launch.start, pidfd)
-    if watch and launch.position == Position.RANK:
-        with suppress(Exception):
-            watch.stop()
-            watch.conclude_for_execed_rank(status)
-    launch_end.close(held, launch, status)
-    if keeper:
-        held.release()
-        keeper.finish()
-    remover, began = Remover(), time.monotonic()
-    while held.take():
-        mounts.refresh()
-        left = job.finish(
-            held, remover, prepared.host, prepared.segments, pids=[launch.pid, *(keeper.pids if keeper else ())]
-        )
-        if not left.users and left.seconds <= 0:
-            if watch:
-                watch.stop()
-            return True
-        held.share()
-        os.dup2(0, 2)
-        _outlive_any(left.users, min((time.monotonic() - began) / 4, _LONGEST_PAUSE))
-        time.sleep(0.05 if left.users else left.seconds)
-    return False
+        make_watch(root).start()
+    except Exception as error:
+        members = ProcessSnapshot().marked(prepared.record.id, prepared.host.uid)
+        with messages.on_stderr_of(member.pid for member in members):
+            say(*rules.own_trouble("watch the job", describe(error)).lines())

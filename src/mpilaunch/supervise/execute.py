@@ -5,14 +5,14 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from mpilaunch.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED, CommandNotFound, Error
+from mpilaunch.front import inheritance, rank
 from mpilaunch.integrations import launchers
 from mpilaunch.model.command import Command, Program
 from mpilaunch.model.plan import Limit
-from mpilaunch.supervise import inheritance
-from mpilaunch.supervise.inheritance import Signals
 from mpilaunch.system import files, host
 from mpilaunch.text import first, say
 
@@ -49,24 +49,22 @@ def raise_limits(limits: Iterable[Limit]) -> None:
     inheritance.set_soft_limits(host.by_number(limits))
 
 
-def exec_or_explain(
-    argv: Sequence[str], environ: Mapping[str, str], signals: Signals, limits: Iterable[Limit] = ()
-) -> int:
+def exec_or_explain(argv: Sequence[str], environ: Mapping[str, str], limits: Iterable[Limit] = ()) -> int:
     """Return the status to exit with, if the program cannot be run."""
     try:
-        exec_job(argv, environ, signals, limits)
+        exec_job(argv, environ, limits)
     except Error as error:
         say(*error.lines)
         return error.status or REFUSED
 
 
-def exec_job(
-    argv: Sequence[str], environ: Mapping[str, str], signals: Signals, limits: Iterable[Limit] = ()
-) -> NoReturn:
+def exec_job(argv: Sequence[str], environ: Mapping[str, str], limits: Iterable[Limit] = ()) -> NoReturn:
     """Raises Error if the program cannot be run."""
     path = locate(argv[0], environ)
     raise_limits(limits)
-    inheritance.restore_signals(signals)
+    with suppress(OSError):
+        rank.give_up_plan()
+    inheritance.restore_signals()
     try:
         try:
             os.execve(path, list(argv), environ)

@@ -9,15 +9,15 @@ import time
 from contextlib import suppress
 
 from mpilaunch.clean import remove
-from mpilaunch.state.record import Launch, Record, Unreadable
+from mpilaunch.state.record import Record, Unreadable
 from mpilaunch.system import linux, processes
 
 _POLL_SECONDS = 0.25  # only where there is no pidfd
 _SIGNAL_BASE = 128
 
 
-def wait(pid: int, start: int, pidfd: int | None) -> int | None:
-    """Return the process's wait status if the kernel still has it."""
+def status(pid: int, start: int, pidfd: int | None) -> int | None:
+    """Wait for the process to end. Return its exit code or minus its signal, if the kernel still has that."""
     if pidfd is not None and processes.is_alive(pid, start):
         ended = select.poll()
         ended.register(pidfd, select.POLLIN)
@@ -25,30 +25,26 @@ def wait(pid: int, start: int, pidfd: int | None) -> int | None:
     pause = 0.005
     while (found := processes.read(pid)) and found.start == start:
         if not found.alive:
-            return found.status
+            return os.waitstatus_to_exitcode(found.status)
         time.sleep(pause)
         pause = min(pause * 1.1, _POLL_SECONDS)
-    return None if pidfd is None else linux.reaped_status(pidfd)
+    reaped = None if pidfd is None else linux.reaped_status(pidfd)
+    return None if reaped is None else os.waitstatus_to_exitcode(reaped)
 
 
-def was_killed(status: int | None) -> bool:
-    """Return whether a wait status tells of a signal. A shell or a launcher reports its child's as 128 + N."""
-    return status is not None and (os.WIFSIGNALED(status) or os.WEXITSTATUS(status) - _SIGNAL_BASE in range(1, 32))
+def was_killed(own_status: int | None) -> bool:
+    """Return whether a status tells of a signal. A shell or a launcher reports its child's as 128 + N."""
+    return own_status is not None and (own_status < 0 or own_status - _SIGNAL_BASE in range(1, 32))
 
 
-def end_command(pid: int, start: int) -> None:
-    """A setuid program has lost its parent-death signal."""
-    remove.send(pid, start, signal.SIGKILL)
-    wait(pid, start, None)
-
-
-def close(held: Record, launch: Launch, status: int | None) -> None:
+def close(held: Record, pid: int, start: int, own_status: int | None) -> None:
     """End its command, and note its end if it has not done so itself."""
     with suppress(Unreadable):
         recorded = held.read()
-        if launch.pid in recorded.commands:
-            end_command(*recorded.commands[launch.pid])
-        if (launch.pid, launch.start) in recorded.unended:
+        if pid in recorded.commands:  # a setuid program has lost its parent-death signal
+            remove.send(*recorded.commands[pid], signal.SIGKILL)
+            status(*recorded.commands[pid], None)
+        if (pid, start) in recorded.unended:
             # A parent that has not noted its end was killed, and its command with it.
-            killed = was_killed(status) or launch.pid in recorded.commands
-            held.note("end", pid=launch.pid, success=status == 0, killed=killed)
+            killed = was_killed(own_status) or pid in recorded.commands
+            held.note("end", pid=pid, success=own_status == 0, killed=killed)

@@ -7,7 +7,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from mpilaunch.system import deadline, linux
+from mpilaunch.front import own_process
+from mpilaunch.system import deadline
 
 _LONGEST_WAIT = 86400  # poll() cannot count to a month
 _running: set[int] = set()
@@ -53,7 +54,7 @@ def _run(argv: Sequence[str], environ: Mapping[str, str], timeout: float, stdin:
     parent = os.getpid()
 
     def prepare() -> None:
-        linux.die_with(parent)
+        own_process.die_with(parent)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

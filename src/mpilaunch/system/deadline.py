@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from mpilaunch.system import linux
+from mpilaunch.front import own_process
 
 Result = TypeVar("Result")
 _TICK = 0.25
@@ -47,7 +47,7 @@ def within(seconds: float, work: Callable[[], Result]) -> Result:
     umask = os.umask(0o077)
     os.umask(umask)
     # The thread inherits our mask. It must never take a signal that is meant for the caller.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
+    mask = own_process.block_signals()
     try:
         worker.start()
         has_thread = True

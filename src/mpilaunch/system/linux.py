@@ -12,15 +12,11 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-ALL_SIGNALS = frozenset(range(1, signal.NSIG)) - {32, 33}  # glibc keeps two for itself
+from mpilaunch.front import own_process
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_DUMPABLE = 4
-_PR_SET_NAME = 15
-_PR_SET_CHILD_SUBREAPER = 36
 _STATX_BTIME = 0x800
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # the same on x86, Arm, POWER, RISC-V and s390
 _PIDFD_GET_INFO = 0xC040FF0B
@@ -29,50 +25,11 @@ _PIDFD_INFO_EXIT = 8
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _prctl(option: int, value: int | bytes) -> None:
-    zero = ctypes.c_ulong(0)
-    _libc.prctl(option, ctypes.c_ulong(value) if isinstance(value, int) else value, zero, zero, zero)
-
-
-def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def die_with(parent: int) -> None:
-    """Have this freshly forked child killed when its parent ends, even if it already has."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(128 + signal.SIGKILL)
-
-
-def forbid_core_dump() -> None:
-    """RLIMIT_CORE would not do: it is ignored where core_pattern is a pipe."""
-    _prctl(_PR_SET_DUMPABLE, 0)
-
-
-def rename_self(name: str, arguments: Sequence[str] = ()) -> None:
-    """Change both the name and the command line that ps and pkill see. Of too many arguments, the last ones stay."""
-    _prctl(_PR_SET_NAME, name.encode())
-    fields = read("/proc/self/stat").rpartition(b")")[2].split()
-    start, end = map(int, fields[45:47] or (0, 0))
-    if end > start:
-        room, tail = end - start - 1, os.fsencode("\0".join(arguments))
-        title = name.encode() + b"\0" + tail[max(0, len(tail) + len(name) + 1 - room) :]
-        ctypes.memset(start, 0, end - start)
-        ctypes.memmove(start, title, min(len(title), room))
-
-
-def next_signal(seconds: float) -> tuple[int, int, int] | None:
-    """Take any pending signal: its number, code and sender.
-
-    signal.sigtimedwait returns uninitialised memory if the process is stopped past the deadline.
-    """
-    everything, info = (ctypes.c_char * 128)(), (ctypes.c_int * 32)()
-    _libc.sigfillset(everything)
-    limit = (ctypes.c_long * 2)(int(seconds), int(seconds % 1 * 1e9))
-    if _libc.sigtimedwait(everything, info, limit) < 0:
-        return None
-    return info[0], info[2], info[4 if ctypes.sizeof(ctypes.c_void_p) == 8 else 3]
+def signal_descriptor(number: int) -> int:
+    """Return a descriptor that can be read while that signal, which must be blocked, is pending."""
+    mask = (ctypes.c_char * 128)()
+    _libc.sigaddset(mask, number)
+    return int(_libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK))
 
 
 def read(path: str, limit: int = -1) -> bytes:
@@ -206,7 +163,7 @@ def as_user(uid: int, gid: int) -> Iterator[None]:
         os.setegid(gid)
         os.seteuid(uid)
         # Keeps /proc/self readable. The real uid is still root, so the user cannot trace us.
-        _prctl(_PR_SET_DUMPABLE, 1)
+        own_process.set_dumpable(True)
         yield
     finally:
         os.seteuid(own_uid)
@@ -218,7 +175,7 @@ def become(uid: int, gid: int) -> None:
     """Give up root for good. Only for a child that holds nothing which that user may not see."""
     os.setgid(gid)
     os.setuid(uid)
-    _prctl(_PR_SET_DUMPABLE, 1)  # keeps /proc/self readable
+    own_process.set_dumpable(True)  # keeps /proc/self readable
 
 
 def in_child(work: Callable[[], str], seconds: int) -> str | None:
@@ -226,7 +183,7 @@ def in_child(work: Callable[[], str], seconds: int) -> str | None:
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
-            forbid_core_dump()
+            own_process.set_dumpable(False)
             # A child that cannot be killed must hold no lock, and no pipe whose reader waits for its end.
             os.closerange(0, writer)
             os.closerange(writer + 1, 2**16)

@@ -1,6 +1,6 @@
 """Processes, read from /proc.
 
-Every rank runs this code, so it does without psutil, whose import takes longer than starting Python.
+Every launch runs this code, so it does without psutil, whose import takes longer than starting Python.
 The proofs also need fields that psutil lacks, such as a process's flags.
 """
 
@@ -11,7 +11,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mpilaunch.system import deadline, linux, original_environ
+from mpilaunch.front.inheritance import parse_environ
+from mpilaunch.system import deadline, linux
 
 _EXITING, _FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 0x4, 0x40, 0x200000
 _ENVIRON_BYTES = 2**23
@@ -188,15 +189,6 @@ def intact_environ(pid: int) -> dict[str, str]:
     has_zeros = block.startswith(b"\0") or b"\0\0" in block  # as setproctitle leaves them
     has_spaces = last_entry.endswith(b" ") and b"=" not in last_entry  # as Perl does
     return {} if has_zeros or has_spaces else parse_environ(block)
-
-
-def parse_environ(block: bytes) -> dict[str, str]:
-    entries = (entry.partition("=") for entry in os.fsdecode(block).split("\0"))
-    found: dict[str, str] = {}
-    for name, equals, value in entries:
-        if name and equals:
-            found.setdefault(name, value)
-    return original_environ.restore(found)
 
 
 def maps(pid: int) -> bytes:

@@ -17,6 +17,7 @@ ABORT = "abort"
 OUR_TRACER, ANY_TRACER = "our-tracer", "any-tracer"
 LAUNCHER = "launcher"  # this Python is the launcher, and its children are the ranks
 WAS_EMPTY = "was-empty"  # PYTHONPATH was set, to nothing
+AGENT = "agent="  # before the pid of an agent that is not among this process's ancestors
 
 DIRECTORY = os.path.dirname(os.path.abspath(__file__))
 _FIRST_DESCRIPTOR = 200  # clear of the job's own numbers
@@ -151,8 +152,8 @@ def _ancestors():  # type: () -> Iterator[tuple[int, bytes]]
         pid = int(tail.split()[1])
 
 
-def _exceptions_file():  # type: () -> str
-    for pid, _ in _ancestors():
+def _exceptions_file(agents):  # type: (list[int]) -> str
+    for pid in agents + [ancestor for ancestor, _ in _ancestors()]:
         directory = "/proc/" + str(pid) + "/fd/"
         for name in os.listdir(directory) if os.access(directory, os.R_OK) else ():
             try:
@@ -163,17 +164,17 @@ def _exceptions_file():  # type: () -> str
     return ""
 
 
-def _pass_up(error):  # type: (BaseException) -> None
+def _pass_up(error, agents):  # type: (BaseException, list[int]) -> None
     """Add the note to a file in the memory of the nearest mpilaunch above, which may not have seen this process."""
     if isinstance(error, KeyboardInterrupt) or os.path.samestat(os.fstat(2), os.stat(os.devnull)):
         return
-    with open(_exceptions_file(), "ab", buffering=0) as file:
+    with open(_exceptions_file(agents), "ab", buffering=0) as file:
         if file.tell() > _PASSED_UP_BYTES:  # only the latest are read
             file.truncate(0)
         file.write(_note(error))
 
 
-def _admit_tracer(anyone):  # type: (bool) -> None
+def _admit_tracer(anyone, agents):  # type: (bool, list[int]) -> None
     """Under Yama's mode 1 only an ancestor may read a process, and mpilaunch reads stacks through a helper of its own.
 
     So name mpilaunch, which admits its descendants too. An MPI library that admits everyone does so later, and wins.
@@ -181,7 +182,7 @@ def _admit_tracer(anyone):  # type: (bool) -> None
     with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as scope:
         if scope.read().strip() != b"1":
             return
-    tracers = [-1] if anyone else [pid for pid, name in _ancestors() if name == b"mpilaunch"]
+    tracers = [-1] if anyone else agents or [pid for pid, name in _ancestors() if name == b"mpilaunch"]
     if tracers:
         import ctypes
 
@@ -202,13 +203,14 @@ def abort_on_exception():  # type: () -> None
 
 
 def _install(wanted):  # type: (list[str]) -> None
+    agents = [int(word[len(AGENT) :]) for word in wanted if word.startswith(AGENT)]
     steps = [
-        (EXCEPTION, lambda: _on_fatal_exception(_pass_up)),
+        (EXCEPTION, lambda: _on_fatal_exception(lambda error: _pass_up(error, agents))),
         (RANK, _keep_notes),
         (RANK, _keep_variables),
         (ABORT, abort_on_exception),
-        (OUR_TRACER, lambda: _admit_tracer(False)),
-        (ANY_TRACER, lambda: _admit_tracer(True)),
+        (OUR_TRACER, lambda: _admit_tracer(False, agents)),
+        (ANY_TRACER, lambda: _admit_tracer(True, agents)),
     ]  # type: list[tuple[str, Callable[[], None]]]
     for word, step in steps:
         try:

@@ -16,6 +16,7 @@ class Framework:
     launcher = ""  # its own, for one node, by its name in integrations.launchers
     understood_launchers: tuple[str, ...] = ()  # it reads its rank from these by itself
     rank_variables: tuple[str, ...] = ()  # the rank's own comes first
+    copied_variables: Mapping[str, str] = {}  # those that differ on a node, each with its field of RankInfo
     meeting_variables: tuple[str, ...] = ()  # they say where rank 0 listens
     asks_for_local_device = False  # its programs use the GPU whose index is their local rank
     one_device_variables: Mapping[str, str] = {}  # they tell it that a rank sees only its own GPU

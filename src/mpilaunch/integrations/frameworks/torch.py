@@ -28,6 +28,7 @@ class Torch(Framework):
     )
     launcher = "torchrun"
     rank_variables = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+    copied_variables: Mapping[str, str] = {"RANK": "rank", "LOCAL_RANK": "local_rank"}
     meeting_variables = ("MASTER_ADDR", "MASTER_PORT")
     asks_for_local_device = True
     hint_words: Mapping[Hint, tuple[str, ...]] = {Hint.GPU_BY_LOCAL_RANK: ("lightning", "deepspeed")}

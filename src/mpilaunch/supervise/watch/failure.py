@@ -106,23 +106,23 @@ class FailureCheck:
         )
         return has_followed_all or running.has_own_cause(first)
 
-    def conclude_rank(self, status: int, *, was_interrupted: bool) -> tuple[int, Failure | None]:
-        """A rank's wrapper learns of its death before the launcher does, and may have no time after that."""
+    def conclude_rank(self, rank: int, pid: int, status: int, *, was_interrupted: bool) -> tuple[int, Failure | None]:
+        """A rank's parent holds its end back from the launcher, since there may be no time after that."""
         launch, info, cache = self._view.own_launch, self._facts.rank.info, self._tracker.cache
         known = self._view.failures_here(launch)
         if (ordered := failures.ordered_status(cache, launch)) is not None and status:
             return ordered, running.first_failure(each for each in known if each.is_announced)
         if not status or was_interrupted or (info.size or 2) < 2:  # an unknown size may mean several ranks
             return status, None
-        own = next((each for each in (*self._tracker.failures, *known) if each.rank == info.rank), None)
+        own = next((each for each in (*self._tracker.failures, *known) if each.rank == rank), None)
         if not own:  # it was too short-lived to be seen
-            own = Failure(launch, info.rank, self._facts.host.name, self._tracker.root, time.time(), status)
+            own = Failure(launch, rank, self._facts.host.name, pid, time.time(), status)
             library = next((each.vendor for each in self._facts.libraries), "")
             own = own._replace(may_be_launchers=status == -signal.SIGKILL, library=library)
             own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
             failures.add(cache, (launch, self._facts.global_job), own)
         first = running.first_failure(failures.merged([*known, own]))
-        if not first or first.rank != info.rank:
+        if not first or first.rank != rank:
             return status, None
         if self._leadership.is_own_rank:
             self._tell(first, known)

@@ -40,17 +40,14 @@ class LaunchCheck:
         has_started = any(each.process.ppid == pid for each in self._tracker.members.values())
         if has_started or pid in self._asked or len(self._asked) >= _MOST_QUESTIONS:
             return
-        if self._facts.is_rank and not self._is_below_us(pid):
-            return  # its own rank's wrapper will see to it
+        if self._facts.is_rank and pid not in processes.descendants(*self._tracker.roots):
+            return  # its own rank's agent will see to it
         self._asked.add(pid)
         machine = LocalMachine(launcher.environ)
         found = launchers.behind(launcher.process.name, "", machine).blocker(processes.argv(pid), machine)
         # It may have started while the scheduler was asked.
         if found and processes.descendants(pid) <= {pid} and processes.is_alive(pid, launcher.process.start):
             self._verdicts.act(found, None, ())
-
-    def _is_below_us(self, pid: int) -> bool:
-        return pid == self._tracker.root or pid in processes.descendants(self._tracker.root)
 
     def _check_logins(self) -> None:
         facts, ranks, members = self._facts, self._tracker.ranks, list(self._tracker.members.values())

@@ -15,11 +15,12 @@ from mpilaunch.model.request import Request
 class Leadership:
     def __init__(self, request: Request, facts: Facts, plan: Plan, tracker: Tracker) -> None:
         self._facts, self._tracker = facts, tracker
-        # Under a scheduler's launcher this node may have no rank, so rank 0's wrapper leads in our place.
+        # Under a scheduler's launcher this node may have no rank, so rank 0's agent leads in our place.
         self.has_handed_over = facts.command.is_remote and plan.argv != facts.command.argv
         # A rank above which no mpilaunch judges the job.
         is_typed = not request.role and (not facts.outer or request.needs_parent)
         self.is_own_rank = facts.is_rank and (is_typed or request.is_delegated)
+        self.has_rank_0 = False  # it is among the ranks that have joined this agent
         # Our launcher is itself one task of many, as with `srun mpilaunch torchrun`.
         self.is_one_of_several = not facts.is_rank and (facts.rank.info.size or 0) > 1 and not facts.outer
 
@@ -32,5 +33,5 @@ class Leadership:
     @property
     def leads(self) -> bool:
         if self._facts.is_rank:
-            return self.is_own_rank and self._facts.rank.info.rank == 0
+            return self.is_own_rank and self.has_rank_0
         return self._facts.position is not Position.DAEMON and not self.has_handed_over and not self.follows

@@ -8,18 +8,22 @@ import os
 import signal
 import threading
 import time
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from mpilaunch.cluster.view import ClusterView
 from mpilaunch.diagnose.tracker import Tracker
 from mpilaunch.errors import TIME_LIMIT, describe
+from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Failure, Question, RankView
+from mpilaunch.model.watch import Failure, Question, RankEnd, RankView
 from mpilaunch.rules import launch as launch_rules
 from mpilaunch.rules import running
 from mpilaunch.state.cache import Cache
@@ -30,22 +34,24 @@ from mpilaunch.supervise.watch.leadership import Leadership
 from mpilaunch.supervise.watch.silence import Silence
 from mpilaunch.supervise.watch.start import StartCheck
 from mpilaunch.supervise.watch.verdicts import Verdicts
-from mpilaunch.system import commands, linux
+from mpilaunch.system import commands, deadline
 
 _LAUNCH_SECONDS = 3
 _STOP_SECONDS = 1
 _EAGER_SECONDS = 0.05
-_LONG_JOB_SECONDS = 60
-_SHORT_JOB_SECONDS = 1  # a rank that ends sooner does not pay for a search of the node
+_BUSY_SHARE = 0.1  # of one core, while many ranks are starting
+_QUESTION_SECONDS = 30
+_SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of the node nor for these:
+_NEEDED_LATER = ("diagnose.causes", "rules.frameworks", "launch.other_nodes", "cluster.reach")  # the install may change
 _RECORDING_SECONDS = 0.25  # for a rank with a cause of its own to be recorded
 
 
 class Watch:
-    def __init__(self, request: Request, facts: Facts, plan: Plan, record: Record, root: int) -> None:
-        """The root is the process that the job's others descend from."""
+    def __init__(self, request: Request, facts: Facts, plan: Plan, record: Record, roots: Sequence[int]) -> None:
+        """The roots are the processes that the job's others descend from."""
         self._request, self._facts, self._record = request, facts, record
         question = Question((facts.global_job, facts.job), allocation=facts.allocation.id)
-        self._tracker = Tracker(root, question, Cache(plan.state_dir))
+        self._tracker = Tracker(roots, question, Cache(plan.state_dir))
         self._view = ClusterView(self._tracker, question, facts, plan.environ)
         self._leadership = Leadership(request, facts, plan, self._tracker)
         self._verdicts = Verdicts(request, facts, plan, self._view, self._leadership)
@@ -53,7 +59,9 @@ class Watch:
         self._failure = FailureCheck(request, facts, self._tracker, self._view, self._leadership, self._verdicts)
         self._silence = Silence(self._view, request.profile, request.stall_timeout)
         self._launches = LaunchCheck(request, facts, self._tracker, self._verdicts)
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # the thread holds it unless it sleeps
+        self._news: deque[Callable[[], None]] = deque()  # from an agent that must not wait for the lock
+        self._first_kill = math.inf
         self._woken, self._wake = os.pipe()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._began = time.monotonic()
@@ -79,7 +87,7 @@ class Watch:
         return is_elsewhere or (facts.is_rank and (facts.size or 0) > 1) or self._view.has_ranks
 
     def start(self) -> None:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.ALL_SIGNALS)
+        mask = own_process.block_signals()
         with suppress(RuntimeError):  # a limit on processes
             self._thread.start()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -93,14 +101,29 @@ class Watch:
             if commands.end_all():  # it may start another, after a moment without any
                 until = time.monotonic() + _STOP_SECONDS
             self._thread.join(0.05)
+        if not self._thread.is_alive():
+            self._take_news()
+
+    def add_rank(self, pid: int, rank: int) -> None:
+        self._leadership.has_rank_0 |= rank == 0
+        self._news.append(partial(self._tracker.add_root, pid))
+
+    def await_status(self, pid: int) -> None:
+        """That process's parent will give its status, which older kernels keep from anyone else."""
+        self._news.append(partial(self._tracker.awaited.add, pid))
+
+    def _take_news(self) -> None:
+        while self._news:
+            self._news.popleft()()
 
     def picture(self) -> list[str]:
         """Where every rank is now, for a time limit. Empty for a job without ranks."""
         with self._lock:
+            self._take_news()
             self._view.include_scheduled_ranks()
             self._tracker.step()
             self._view.update()
-        look = self._view.look([each.launch for each in self._tracker.ranks])
+            look = self._view.look([rank.launch for rank in self._tracker.ranks])
         sentences = [running.sentence(ranks) for ranks in look.launches.values()]
         return [*sentences, *running.picture(look)] if sentences or look.unknown_hosts else []
 
@@ -108,25 +131,44 @@ class Watch:
         """Once the job has ended and the watch has stopped: the status to exit with, and the first failure."""
         with self._lock:
             self._tracker.step(reaped)
-        if self._leadership.leads and not (self.orders_end or self._verdicts.ended_launches):
-            self._start.conclude([*self._tracker.seen.values(), *self._seen_elsewhere.values()])
+        self._conclude_start()
         ordered = self._verdicts.end_with
-        if self._facts.is_rank:
-            return (ordered, None) if ordered else self._failure.conclude_rank(status, was_interrupted=was_interrupted)
         status = self._verdicts.final_status(status)
         if not status or self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
             return status, None
         return self._failure.conclude(status)
 
-    def conclude_for_execed_rank(self, status: int | None) -> None:
-        """Unlike a parent, the daemon survives the KILL with which a launcher ends the other ranks."""
-        code = 0 if status is None else os.waitstatus_to_exitcode(status)
-        self._tracker.step({} if status is None else {self._tracker.root: status})
-        info = self._facts.rank.info
-        if code == -signal.SIGKILL:
-            time.sleep(_RECORDING_SECONDS)
-        # On several nodes, nothing here tells a killed rank from one that was ended after it.
-        self.conclude(code, {}, was_interrupted=code == -signal.SIGKILL and info.local_size != info.size)
+    def conclude_rank(self, end: RankEnd) -> tuple[int, Failure | None]:
+        """Return the status for that rank's parent to exit with, and the first failure if it is that rank's."""
+        status = end.status or 0
+        self._news.append(partial(self._tracker.remove_root, end.pid, end.command or end.pid, end.status))
+        was_killed_with_parent = end.command and not end.is_from_parent
+        if was_killed_with_parent or not (status or end.rank == 0):
+            return status, None
+        was_interrupted, info = end.was_interrupted, self._facts.rank.info
+        if status == -signal.SIGKILL and not end.is_from_parent:
+            # The launcher may have sent it after another's failure. On several nodes, nothing here can tell.
+            was_interrupted = info.local_size != info.size
+            self._first_kill = min(self._first_kill, time.monotonic())
+            time.sleep(max(0, self._first_kill + _RECORDING_SECONDS - time.monotonic()))
+        with deadline.extended(_QUESTION_SECONDS):
+            self._lock.acquire()
+        try:
+            self._take_news()
+            self._tracker.step()
+            if end.rank == 0:
+                self._conclude_start()
+            if ordered := self._verdicts.end_with:
+                return ordered, None
+            return self._failure.conclude_rank(
+                end.rank, end.command or end.pid, status, was_interrupted=was_interrupted
+            )
+        finally:
+            self._lock.release()
+
+    def _conclude_start(self) -> None:
+        if self._leadership.leads and not (self.orders_end or self._verdicts.ended_launches):
+            self._start.conclude([*self._tracker.seen.values(), *self._seen_elsewhere.values()])
 
     @property
     def _is_over(self) -> bool:
@@ -142,30 +184,33 @@ class Watch:
         try:
             while not self._is_over:
                 with self._lock:
-                    self._tracker.whole_node |= self._needs_whole_node()
-                    self._tracker.step()
-                    self._view.update()
-                self._judge()
-                self._preload_diagnosis()
+                    pause = self._step()
                 before = time.monotonic()
-                self._tracker.wait(self._woken, at_most=_EAGER_SECONDS if self._awaits_launch else math.inf)
+                self._tracker.wait(self._woken, pause)
                 self._silence.paused_for(time.monotonic() - before)
         except Exception as error:
             if not self._verdicts.is_too_late:
                 self._verdicts.say(launch_rules.own_trouble("go on watching the job", describe(error)))
 
-    def _preload_diagnosis(self) -> None:
-        """By the time that a long job fails, mpilaunch may have been upgraded, and its files would not fit ours."""
-        # In every rank, it would take too much memory.
-        speaks = self._leadership.leads or self._leadership.has_handed_over
-        if speaks and time.monotonic() - self._began > _LONG_JOB_SECONDS:
-            importlib.import_module("mpilaunch.diagnose.causes")
+    def _step(self) -> float:
+        """Return how long the next step can wait."""
+        began = time.thread_time()
+        self._take_news()
+        self._tracker.whole_node |= self._needs_whole_node()
+        self._tracker.step()
+        self._view.update()
+        pause = max(self._tracker.pause, (time.thread_time() - began) / _BUSY_SHARE)
+        self._judge()
+        if time.monotonic() - self._began > _SHORT_JOB_SECONDS:
+            for module in _NEEDED_LATER:
+                importlib.import_module(f"mpilaunch.{module}")
+        return min(pause, _EAGER_SECONDS) if self._awaits_launch else pause
 
     def _needs_whole_node(self) -> bool:
         """A rank's siblings, a detached daemon's ranks and a scheduler's tasks are not below us."""
         if self._facts.is_rank:
             return self._leadership.leads and time.monotonic() - self._began > _SHORT_JOB_SECONDS
-        is_detached = self._facts.position is Position.DAEMON and self._tracker.root != os.getpid()
+        is_detached = self._facts.position is Position.DAEMON and os.getpid() not in self._tracker.roots
         return is_detached or (self._leadership.leads and self._view.has_remote_launcher)
 
     def _look_at_launchers(self) -> None:

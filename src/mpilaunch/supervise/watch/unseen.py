@@ -5,7 +5,6 @@ Its launcher ran here. So it gets the checks that it would have got with mpilaun
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,7 +17,6 @@ from mpilaunch.rules import startup
 from mpilaunch.system import linux, processes
 
 _MOST_LAUNCHES = 8
-_LOADED_ON_DEMAND = ("mpilaunch.inspection.python_source", "mpilaunch.inspection.rendezvous")  # by gather.facts
 
 
 class _Launch(NamedTuple):
@@ -31,9 +29,6 @@ class UnseenLaunches:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._launches: dict[int, _Launch] = {}
-        if request.expect:  # by the time that the job ends, mpilaunch may have been upgraded
-            for module in _LOADED_ON_DEMAND:
-                importlib.import_module(module)
 
     def note(self, launchers: Iterable[Member]) -> None:
         for each in launchers:

@@ -98,7 +98,7 @@ class Verdicts:
         if self.ended_launches:  # the script has gone on, and its next launch may fail in the same way
             messages.plainly(weighed, self._request.verbosity)
             return
-        with self._view.stderr_for_findings():
+        with messages.on_stderr_of(self._view.pids if self._facts.position is Position.DAEMON else ()):
             messages.findings(
                 weighed, self._facts, self._plan.state_dir, self._request.verbosity, afterwards=not before_job
             )

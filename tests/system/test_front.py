@@ -1,4 +1,4 @@
-"""The first rank on a node plans for the further ones, and they must not be any the worse for it."""
+"""Ranks that take the node's plan and share its agent must not be any the worse for it."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from cluster import Cluster
-from harness import Job, alive, becomes_clean, files, kill, named, run, shell, until, write
+from harness import Job, alive, becomes_clean, files, kill, named, run, shell, ungarbled, until, write
 from sandbox import STACKS
 
 pytestmark = pytest.mark.slow
@@ -21,14 +21,15 @@ LAUNCHES = {
 }
 WITH_AND_WITHOUT_PARENT = pytest.mark.parametrize("name", ["ompi4", "hydra"])
 RANK = "${PMIX_RANK:-$PMI_RANK}"
-# Rank 0 is never a further rank. It comes first here, so that both of the others are.
+PLANS = "/tmp/mpilaunch-$UID/cache/*.plan"
+# Rank 0 comes first here, so that both of the others take its plan.
 IN_TURN = f"""#!/bin/bash
-until [ {RANK} = 0 ] || grep -q @mpilaunch /proc/net/unix; do sleep 0.02; done
+until [ {RANK} = 0 ] || compgen -G "{PLANS}" >/dev/null; do sleep 0.02; done
 ulimit -Sn 500
 exec mpilaunch "$@"
 """
 SLOW_FIRST = f"""#!/bin/bash
-stop="until grep -q @mpilaunch /proc/net/unix; do :; done; kill -STOP $$; touch stopped"
+stop="until grep -qs '^lock:.*WRITE' /proc/$$/fdinfo/200; do :; done; kill -STOP $$; touch stopped"
 [ {RANK} != 0 ] || setsid -f bash -c "$stop" </dev/null >/dev/null 2>&1
 until [ {RANK} = 0 ] || test -e stopped; do sleep 0.02; done
 exec mpilaunch "$@"
@@ -53,7 +54,7 @@ def let_go(*ranks):
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
-def test_a_further_rank_gets_what_it_would_have_planned_itself(freezer, name):
+def test_a_rank_gets_what_it_would_have_planned_itself(freezer, name):
     cluster = cluster_for(name, freezer)
     settings = "--set tmpdir.mode=private --set frameworks.env=torch --set limits.nofile=999 --set threads.share=true"
 
@@ -64,50 +65,71 @@ def test_a_further_rank_gets_what_it_would_have_planned_itself(freezer, name):
         script = script.replace(">state", f">state.{RANK}")
         job = start(name, f"{settings} {options} sh -c '{script}'", cluster)
         job.ranks(3)
-        daemons = len(named("mpl-watcher"))
+        agents = len(named("mpl-watcher"))
+        (record,) = Path(f"/proc/{named('mpl-watcher')[0].pid}/root/tmp").glob("mpilaunch-*/*.job")
+        planners = record.read_text().count('"event": "launch"')
         let_go(0, 1, 2)
-        job.quietly_succeeds()
+        job.succeeds()
         cluster.becomes_clean() if cluster else becomes_clean()
         lines = Path("state.2").read_text().splitlines()
         # Ids and ports differ from launch to launch.
         ours = [line for line in lines if not line.startswith(("OMPI_", "PMI", "SLURM", "MPILAUNCH_REP", "MASTER_P"))]
-        return daemons, sorted(re.sub(r"\b[0-9a-f]{12}\b", "ID", line) for line in ours), len(lines)
+        return (agents, planners), sorted(re.sub(r"\b[0-9a-f]{12}\b", "ID", line) for line in ours), len(lines)
 
-    shared, own = state(""), state("--timeout 1h --set python.stacks=false")
-    assert (shared[0], own[0]) == (1, 3)
+    shared, own = state(""), state("-v")
+    # Slurm gives only a node's first task a TMPDIR, so the second has to plan too.
+    assert (shared[0], own[0]) == ((1, 2 if cluster else 1), (1, 3))
     assert shared[1:] == own[1:] and {"RANK=2", "999"} <= set(shared[1])
 
 
-def test_a_further_rank_reads_little_of_the_install():
-    job = start("ompi4", f"sh -c '{WAITING}'", before="strace -ff -e trace=%file -o calls")
+def test_a_rank_that_takes_the_plan_loads_only_the_front():
+    job = start("ompi4", f"sh -c '{WAITING}'", before="strace -ff -e trace=openat -o calls")
     parents = [psutil.Process(pid).ppid() for pid in job.ranks(3)]
     let_go(0, 1, 2)
     job.quietly_succeeds()
-    first, _, further = (Path(f"calls.{pid}").read_text() for pid in parents)
-    assert 0 < further.count("/mpilaunch/") < first.count("/mpilaunch/") / 12
-    for lent in ("/signal_loop.", "/ctypes/"):
-        assert lent in first and lent not in further
+    first, _, further = (
+        set(re.findall(r"packages/mpilaunch/(\w+)/", Path(f"calls.{pid}").read_text())) for pid in parents
+    )
+    assert len(first) > 5 and further == {"front", "__pycache__"}
 
 
-def test_what_a_further_rank_is_sent_does_not_fill_its_socket():
-    """Otherwise the keeper would wait for each rank that is slow to read, and the others would give up on it."""
-    job = start("ompi4", f"sh -c '{WAITING}'", before="strace -ff -e trace=sendto,sendmsg -o calls")
-    job.ranks(3)
-    (keeper,) = named("mpl-watcher")
-    threads = [each.id for each in keeper.threads()]
+def test_ranks_with_mpilaunch_in_front_of_their_launcher_leave_no_process_and_no_plan():
+    script = "echo $RANK $LOCAL_RANK $WORLD_SIZE $PMI_RANK >got.$RANK; mpilaunch printenv RANK >again.$RANK"
+    job = Job(
+        ["mpilaunch", "--set", "mpi.oversubscribe=true", "-n", "3", "--as", "mpi", "sh", "-c", f"{script}; {WAITING}"],
+        "mpich",
+    ).says("ready", 3)
+    assert len(named("mpilaunch")) == 1 and len(list(Path("/tmp").glob("*/cache/*.plan"))) == 1
     let_go(0, 1, 2)
     job.quietly_succeeds()
-    calls = "".join(Path(f"calls.{each}").read_text() for each in threads)
-    sizes = [int(size) for size in re.findall(r"^send.* = (\d+)$", calls, re.MULTILINE)]
-    assert calls.count("SCM_RIGHTS") == 2 and max(sizes) < 2**16, calls
+    assert [Path(f"got.{rank}").read_text() for rank in range(3)] == [f"{rank} {rank} 3 {rank}\n" for rank in range(3)]
+    assert Path("again.2").read_text() == "2\n"
+    assert not list(Path("/tmp").glob("*/cache/*.plan"))
 
 
-def test_ranks_are_served_where_no_file_can_hold_the_code():
-    job = start("hydra", f"sh -c '{WAITING}'", before="prlimit --fsize=100000")
-    job.ranks(3)
-    assert len(named("mpl-watcher")) == 1
-    let_go(0, 1, 2)
-    job.quietly_succeeds()
+@WITH_AND_WITHOUT_PARENT
+@pytest.mark.parametrize(
+    ("words", "status", "said"), [("--timeot 1h true", 125, "--timeout"), ("trian", 127, "command not found")]
+)
+def test_an_error_is_printed_once(name, words, status, said):
+    stack, launcher = LAUNCHES[name]
+    for _ in range(2):
+        job = ungarbled(Job, f"{launcher} mpilaunch {words}", stack)
+        assert (job.status, job.err.count(said)) == (status, 1), job
+
+
+def test_each_launch_in_a_ranks_script_has_its_own_limit_and_streams():
+    """Rank 0's first pipe must end, although rank 1 is still in the same launch."""
+    write("task", f"#!/bin/sh\ntest {RANK} = 0 || until test -e second; do sleep 0.05; done\n")
+    script = f"mpilaunch --timeout 1h ./task 2>&1 | cat; test {RANK} = 1 || mpilaunch touch second"
+    Job([*LAUNCHES["hydra"][1].split()[:-1], "2", "bash", "-c", script], "mpich").quietly_succeeds()
+    becomes_clean()
+
+
+def test_a_time_limit_inside_the_ranks_ends_all_of_them_at_once():
+    job = start("ompi4", f"""--timeout 2s --grace 2s sh -c 'trap "" TERM; setsid sleep 999 & {WAITING}'""")
+    assert (job.wait().status, job.err.count("[time-limit]")) == (124, 1), job
+    becomes_clean()
 
 
 @pytest.mark.sample(3)
@@ -154,7 +176,7 @@ def test_nothing_is_left_when_all_ranks_are_killed(name):
 
 
 @WITH_AND_WITHOUT_PARENT
-def test_the_job_outlives_its_keeper(name):
+def test_the_job_outlives_its_agent(name):
     job = start(name, f"--set tmpdir.mode=private sh -c '{WAITING}; touch $TMPDIR/x'")
     job.ranks(3)
     kill(named("mpl-watcher"))
@@ -200,29 +222,15 @@ def test_a_rank_with_another_variable_plans_for_itself():
     write("in-turn", IN_TURN)
     job = Job(f"""{LAUNCHES["ompi4"][1]} ./start sh -c 'echo {RANK} has $TMPDIR; {WAITING}'""")
     job.ranks(3)
-    assert len(named("mpl-watcher")) == 2 and "1 has /tmp\n" in job.out and "2 has /var/tmp\n" in job.out
+    assert len(named("mpl-watcher")) == 1 and "1 has /tmp\n" in job.out and "2 has /var/tmp\n" in job.out
     let_go(0, 1, 2)
     job.quietly_succeeds()
 
 
-def test_a_stranger_on_the_seat_is_not_listened_to():
-    """The first launch shows the seat's name. The second has the same one, since one shell starts both."""
-    write("prte", "").unlink()
-    os.symlink("/bin/bash", "prte")
-    launch = "mpilaunch sh -c 'grep -o @mpilaunch.* /proc/net/unix; true'"
-    variables = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "PMIX_NAMESPACE": "invented"}
-    script = f"{launch}; until test -e go; do sleep 0.05; done; {launch}; echo ended"
-    job = Job(["./prte", "-c", script], user="alice", env=variables).says("\n")
-    until(lambda: "@mpilaunch" not in Path("/proc/net/unix").read_text())
-    orders = {"path": "/bin/echo", "argv": ["echo", "obeyed"], "environ": {}, "limits": [], "has_parent": False}
-    stranger = f"""import marshal, socket
-seat = socket.socket(socket.AF_UNIX); seat.bind("\\0" + {job.out.strip()[1:]!r}); seat.listen(); print("up", flush=True)
-data = marshal.dumps({orders!r}); caller = seat.accept()[0]; print("called", flush=True)
-caller.sendall(b"!" + len(data).to_bytes(4, "big") + data)"""
-    other = Job(["python", "-c", stranger], user="bob").says("up")
-    write("go", "")
-    other.says("called")
-    assert "obeyed" not in job.quietly_succeeds().out
+def test_a_plan_in_a_directory_of_another_user_is_not_read():
+    shell("mkdir -m 777 -p /tmp/mpilaunch-2001/cache", user="bob").succeeds()
+    assert run("mpiexec -n 3 mpilaunch echo ran", "mpich", "alice").quietly_succeeds().out == "ran\n" * 3
+    assert os.listdir("/tmp/mpilaunch-2001/cache") == []
 
 
 def test_a_rank_that_fails_after_an_upgrade_keeps_its_status():
@@ -233,7 +241,7 @@ def test_a_rank_that_fails_after_an_upgrade_keeps_its_status():
     let_go(0, 1)
     until(lambda: not any(map(alive, ranks[:2])))
     let_go(2)
-    assert job.wait().status == 1 and "mpilaunch" not in job.err and "Traceback" not in job.err, job
+    assert job.wait().status == 1 and "Traceback" not in job.err, job
     becomes_clean()
 
 
@@ -249,22 +257,32 @@ def test_a_last_rank_with_something_to_say_keeps_its_status_after_an_upgrade():
     assert job.wait().status == 3 and "is kept" in job.err and "Traceback" not in job.err, job
 
 
-@pytest.mark.parametrize("module", ["system/linux.py", "cli/options.py", "supervise/parent.py"])
-def test_a_forwarded_command_runs_where_the_install_is_broken(module):
-    (word,) = re.findall(
-        r"--forwarded=\S+", run("mpilaunch --dry-run --set nodes.wrap=true mpiexec -hosts a,b -n 2 true", "mpich").out
-    )
-    (path,) = STACKS.glob(f"product/lib/*/site-packages/mpilaunch/{module}")
-    shell(f"mount --bind {write('broken.py', 'import missing_module')} {path}").succeeds()
-    job = run(f"mpilaunch {word} -- grep SigIgn /proc/self/status").succeeds()
-    assert job.out == run("grep SigIgn /proc/self/status").out
+def words_for_other_nodes():
+    line = run("mpilaunch --dry-run --json mpiexec -hosts a,b -n 2 true", "mpich").json["command"]
+    return line[line.index("/bin/bash") : -1]
 
 
-def test_forwarded_ranks_of_one_node_run_where_the_install_is_broken():
-    (word,) = re.findall(
-        r"--forwarded=\S+", run("mpilaunch --dry-run --set nodes.wrap=true mpiexec -hosts a,b -n 2 true", "mpich").out
-    )
-    (path,) = STACKS.glob("product/lib/*/site-packages/mpilaunch/supervise/signal_loop.py")
-    shell(f"mount --bind {write('broken.py', 'import missing_module')} {path}").succeeds()
-    job = run(f"mpiexec -n 3 mpilaunch {word} -- echo ran", "mpich").succeeds()
-    assert job.out == "ran\n" * 3 and "Traceback" not in job.err, job
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "bin/_mpilaunch",
+        "bin/python3",
+        "lib/*/site-packages/mpilaunch",
+        *(
+            f"lib/*/site-packages/mpilaunch/{name}.py"
+            for name in ("front/rank", "system/linux", "cli/options", "supervise/parent", "version")
+        ),
+    ],
+)
+def test_ranks_run_bare_where_the_install_is_broken_or_of_another_version(broken):
+    words, program = words_for_other_nodes(), ["sh", "-c", "grep SigIgn /proc/self/status; echo job=$MPILAUNCH_JOB"]
+    bare = Job(["mpiexec", "-n", "3", *program], "mpich").succeeds()
+    assert "job=\n" not in Job(["mpiexec", "-n", "3", *words, *program], "mpich").succeeds().out
+    (path,) = STACKS.glob(f"product/{broken}")
+    shell(f"cp -a {STACKS}/product /mnt/copy && mount --bind /mnt/copy {STACKS}/product").succeeds()
+    shell(f"rm -r {path}").succeeds()
+    if path.suffix:
+        write(path, '__version__ = "9"' if path.stem == "version" else "import missing_module")
+    job = Job(["mpiexec", "-n", "3", *words, *program], "mpich").succeeds()
+    assert sorted(job.out.splitlines()) == sorted(bare.out.splitlines())
+    assert "Traceback" not in job.err and job.err.count("running without") <= 1, job
