@@ -137,6 +137,57 @@ def test_removing_an_unset_tmpdir_never_reaches_tmp(removal):
         assert precious.exists()
 
 
+# Nothing in it shows what it does with its argument. Without one, it clears nothing.
+CLEARER = """#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+int main(int argc, char **argv) {
+    char *path = strstr(argv[argc - 1], "/tmp"), line[999];
+    return path && snprintf(line, sizeof line, "find %s -mindepth 1 -delete", path) && system(line);
+}
+"""
+
+
+def build_clearer():
+    run(f"cc -o tool {write('tool.c', CLEARER)}").succeeds()
+
+
+def test_a_program_that_is_handed_tmpdir_does_not_empty_tmp():
+    build_clearer()
+    precious = write("/tmp/precious", "another job's")
+    write("main.py", "import os, subprocess\nsubprocess.run(['./tool', os.environ['TMPDIR']], check=True)")
+    for line in ("./tool --scratch $TMPDIR", "./tool --scratch=$TMPDIR", "W=$TMPDIR; ./tool $W", "python main.py"):
+        write("run.sh", f"#!/bin/sh\n{line}\n")
+        assert (run("./run.sh").status, precious.exists()) == (line == "python main.py", True)
+        run("mpilaunch ./run.sh").quietly_succeeds()
+        assert files() == [str(precious)], line
+    assert run("mpilaunch sh -c 'echo $TMPDIR'").out == "/tmp\n"
+    cache = run("mpilaunch sh -c './tool $TMPDIR; echo $TORCHINDUCTOR_CACHE_DIR'").out
+    assert cache == "/tmp/torchinductor_root\n"
+    run("./run.sh", env={"TMPDIR": "/tmp"}).succeeds()
+    assert not precious.exists(), "the tool does clear what it is given"
+
+
+def test_a_container_gets_no_tmpdir_that_it_may_lack():
+    write("bin/apptainer", '#!/bin/sh\nshift 2\nexec "$@"\n')
+    line = "bin/apptainer exec image sh -c 'basename x$TMPDIR'"
+    for wrapper in ("", "mpilaunch"):
+        assert run(f"{wrapper} {line}").quietly_succeeds().out == "x\n"
+
+
+@pytest.mark.sample(1)
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", MPIS[:2])
+def test_a_tmpdir_that_does_not_reach_a_node_does_not_become_tmp_there(freezer, stack):
+    cluster = Cluster(freezer).start_sshd()
+    build_clearer()
+    cluster.on("n2", "install -o alice /dev/null /tmp/precious").succeeds()
+    rank = write(WORK / "rank.sh", f"#!/bin/sh\n{WORK}/tool $TMPDIR\n")
+    for wrapper in ("", "mpilaunch"):
+        run(f"{wrapper} mpirun -H n2 -n 1 {rank}", stack, "alice", {"TMPDIR": "/var/tmp"}).succeeds()
+        cluster.on("n2", "test -e /tmp/precious").succeeds()
+
+
 def test_a_link_into_a_long_tmpdir_outlasts_the_job():
     (DEEP / "job").mkdir(parents=True)
     for wrapper in ([], ["mpilaunch"]):

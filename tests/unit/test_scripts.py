@@ -1,6 +1,7 @@
 """Following a command into its scripts. Nothing is run."""
 
 import os
+import re
 
 import pytest
 
@@ -138,6 +139,69 @@ def test_how_a_shell_script_treats_tmpdir(found, text, has_default, needs):
 )
 def test_how_a_python_program_treats_tmpdir(found, text, has_default):
     assert ("TMPDIR" in found(f"import os\n{text}\n", "main.py").own_defaults) == has_default
+
+
+HARMLESS_IN_A_SHELL = r"""
+echo $TMPDIR; printf '%s' "${TMPDIR}" >&2; printenv TMPDIR
+ls -l $TMPDIR 2>/dev/null; df -h $TMPDIR | tail -1; mkdir -p $TMPDIR
+if [ -w $TMPDIR ] && [[ $TMPDIR = /tmp ]]; then true; fi
+W=$(mktemp -d -p "$TMPDIR"); rm -rf $W
+tool --scratch=$TMPDIR/run "$TMPDIR"/out* ${TMPDIR%/}/.cache $TMPDIR/$$
+W=$TMPDIR/run; rm -rf $W/*
+tool $TMPDIR_OF_MINE
+"""
+HANDED_ON_IN_A_SHELL = r"""
+tool --scratch $TMPDIR
+tool --scratch="${TMPDIR}/"
+W=$TMPDIR; tool $W
+W=$(realpath $TMPDIR)
+export SCRATCH=$TMPDIR
+SCRATCH=$TMPDIR ls
+cd $TMPDIR
+rm -rf $TMPDIR/*.dat
+rm -rf $TMPDIR/$NAME
+tool $TMPDIR/.
+tool $TMPDIR/run $TMPDIR
+tool $(printenv TMPDIR)
+echo $TMPDIR | xargs tool
+echo "scratch = $TMPDIR" >settings
+echo $(tool $TMPDIR)
+where() { echo $TMPDIR; }; tool $(where)
+tool <<EOF\nscratch $TMPDIR\nEOF
+perl -e 'tool($ENV{TMPDIR})'
+"""
+HARMLESS_IN_PYTHON = """
+print("in", T, f"in {T}, with {x}", "in " + T)
+tool(os.path.join(T, "run"), T + "/run", f"--scratch={T}/run", Path(T) / "run", Path(T, ".cache"))
+tool(tempfile.mkdtemp(dir=T))
+assert os.path.isdir(T) and T == "/tmp"
+"""
+HANDED_ON_IN_PYTHON = """
+tool(T)
+tool(scratch=Path(T))
+work = T
+tool(f"--scratch={T}")
+tool(T + "/")
+tool(os.path.join(T, name))
+tool(Path(T).glob("*"))
+subprocess.run(["tool", T])
+tool(os.path.expandvars("$TMPDIR"))
+"""
+
+
+def rows(harmless, handed_on):
+    return [(line, text is handed_on) for text in (harmless, handed_on) for line in text.strip().splitlines()]
+
+
+@pytest.mark.parametrize(("line", "may_empty"), rows(HARMLESS_IN_A_SHELL, HANDED_ON_IN_A_SHELL))
+def test_which_commands_may_empty_tmpdir(found, line, may_empty):
+    assert (Hint.MAY_EMPTY_TMPDIR in found(line.replace(r"\n", "\n")).hints) == may_empty
+
+
+@pytest.mark.parametrize(("line", "may_empty"), rows(HARMLESS_IN_PYTHON, HANDED_ON_IN_PYTHON))
+def test_which_python_statements_may_empty_tmpdir(found, line, may_empty):
+    text = "import os, subprocess\n" + re.sub(r"\bT\b", "os.environ['TMPDIR']", line)
+    assert (Hint.MAY_EMPTY_TMPDIR in found(text, "main.py").hints) == may_empty
 
 
 def test_a_called_script_gives_no_hint_that_makes_mpilaunch_do_more(found):

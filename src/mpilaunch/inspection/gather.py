@@ -12,7 +12,7 @@ from mpilaunch.errors import describe
 from mpilaunch.inspection import command, hints, interpreter, node, programs, rank
 from mpilaunch.integrations import frameworks, launchers, mpi, prefixes, schedulers
 from mpilaunch.model.command import Command, Program
-from mpilaunch.model.enums import Position, Reach
+from mpilaunch.model.enums import Hint, Position, Reach
 from mpilaunch.model.facts import Facts, Replaced
 from mpilaunch.model.machine import SHM, Disk, Host
 from mpilaunch.model.profile import Profile
@@ -179,7 +179,7 @@ def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache:
         parameters=_parameters(found, machine),
         # One that we could not look for may well be there.
         has_ssh=any(map(machine.which, (*prefixes.REMOTE_SHELLS, "rsh"))) or bool(mounts.stalled_paths()),
-        user=_user(environ) if profile["tmpdir.mode"] == "private" else "",
+        user=_user(environ) if profile["tmpdir.mode"] == "private" or Hint.MAY_EMPTY_TMPDIR in hinted.hints else "",
     )
     if not parsed.launcher:
         return found._replace(size=found.rank.info.size, local_size=found.rank.info.local_size)

@@ -45,7 +45,7 @@ RESTRAINING = _OF_PROGRAMS_ONLY | {
     *(Hint.SETS_INTERFACE, Hint.SETS_TRANSPORTS, Hint.SETS_TOPOLOGY, Hint.SETS_THREADS, Hint.SETS_VISIBLE_GPUS),
     *(Hint.GPU_BY_LOCAL_RANK, Hint.FORBIDS_OVERSUBSCRIPTION, Hint.NAMES_RENDEZVOUS_PORT),
     *(Hint.READS_TMPDIR, Hint.NEEDS_TMPDIR, Hint.AVOIDS_TMP, Hint.NAMES_WHOLE_TMPDIR, Hint.MOVES_FILES),
-    *(Hint.EMPTIES_TMPDIR, Hint.LINKS_TO_TMPDIR, Hint.MAKES_SOCKETS),
+    *(Hint.MAY_EMPTY_TMPDIR, Hint.LINKS_TO_TMPDIR, Hint.MAKES_SOCKETS),
 }
 # The words are looked for first, since most texts have none of them.
 _PATTERNS = {
@@ -54,7 +54,8 @@ _PATTERNS = {
         r"""\$\{?TMPDIR\b(?!\}?"?/[^\s"';)])|["']TMPDIR["']|gettempdir""",
     ),
     Hint.READS_TMPDIR: (("TMPDIR",), r"""\$\{?TMPDIR\}?\\?"?/|ENV[{[]["']?TMPDIR"""),
-    Hint.EMPTIES_TMPDIR: (("rmtree",), r"""rmtree\([\w.(]*\[["']TMPDIR["']\]\)?[,)]"""),
+    # As Perl, Ruby, Julia and R read it. Shells and Python are parsed.
+    Hint.MAY_EMPTY_TMPDIR: (("TMPDIR",), r"""(?:ENV[{[]|Sys\.getenv\()["']?TMPDIR\b(?!["']?[]})]/\w)"""),
     Hint.MOVES_FILES: (
         ("cp", "mv", "rm", "tar", "rsync", "zip", "move", "rename"),
         r"""(?:^|[\s;&|("'])(?:s?cp|mv|rmdir|rm +-\w+ +\S*[^*\s]|tar|rsync|zip)[\s"';]"""

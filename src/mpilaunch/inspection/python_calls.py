@@ -13,7 +13,9 @@ from mpilaunch.inspection import python_source
 from mpilaunch.model.source import UNKNOWN
 
 # A source without any of these words need not be parsed.
-_WORTH_PARSING = re.compile(r"environ|getenv|subprocess|system|popen|\bos\.(?:exec|spawn)|Spawn|sys\.path|dotenv|runpy")
+_WORTH_PARSING = re.compile(
+    r"environ|getenv|expandvars|subprocess|system|popen|\bos\.(?:exec|spawn)|Spawn|sys\.path|dotenv|runpy"
+)
 _STARTERS = re.compile(
     r"subprocess\.(?:run|call|check_call|check_output|Popen|getoutput|getstatusoutput)|os\.(?:system|popen)"
     r"|asyncio\.create_subprocess_shell"
@@ -22,8 +24,11 @@ _STARTERS_WITH_ARGUMENTS = re.compile(r"os\.(?:exec[lv]p?e?|posix_spawnp?)|async
 # These run code, or set variables, from a place that only the running program knows.
 _UNFOLLOWED = re.compile(r"runpy\.run_\w+|os\.spawn\w+|.*\bload_dotenv")
 _SHOWS = ("print", "pprint", "write", "debug", "info", "warning")
+_HARMLESS = (*_SHOWS, "exists", "isdir", "is_dir", "access", "disk_usage", "statvfs", "mkdir", "makedirs")
+_MAKERS = ("mkdtemp", "mkstemp", "TemporaryDirectory", "TemporaryFile", "NamedTemporaryFile")
 _UNCHANGING = ("str", "fspath", "Path", "abspath", "realpath", "normpath", "resolve", "absolute", "expanduser")
 _DECISIONS = (ast.BoolOp, ast.IfExp, ast.Compare, ast.UnaryOp, ast.If, ast.While)
+_BELOW = re.compile(r"/\.?\w")
 _DEEPEST = 12
 
 
@@ -33,12 +38,13 @@ class Behaviour(NamedTuple):
     assigned: set[str]
     needed: set[str]  # it reads them, and would fail without
     shown: set[str]  # it only prints them
+    handed_on: set[str]  # it uses their whole value, in a way that is not known to be harmless to a directory
     commands: list[str]  # as lines for a shell
     module_paths: list[str]  # what it adds to sys.path
 
 
 def read(text: str, path: str) -> Behaviour:
-    found = Behaviour({}, set(), set(), set(), set(), [], [])
+    found = Behaviour({}, set(), set(), set(), set(), set(), [], [])
     if not _WORTH_PARSING.search(text):
         return found
     try:
@@ -106,6 +112,8 @@ class _Reader:
         elif _STARTERS_WITH_ARGUMENTS.fullmatch(name):
             is_listed = "execv" in name and arguments[1:]  # its list begins with the program again
             self._found.commands.append(self._line(arguments[1]) if is_listed else " ".join(map(self._word, arguments)))
+        elif method == "expandvars":
+            self._found.handed_on.update(re.findall(r"\$\{?(\w+)\b(?!\}?/\w)", self._text(arguments[0])))
         elif name in ("sys.path.insert", "sys.path.append"):
             self._found.module_paths.append(self._text(arguments[-1]))
 
@@ -135,6 +143,27 @@ class _Reader:
             self._has_default(item.slice, UNKNOWN)
         else:
             self._found.needed.add(name)
+            if not self._is_harmless(item):
+                self._found.handed_on.add(name)
+
+    def _is_harmless(self, directory: ast.AST) -> bool:
+        """Return whether that value is only shown, tested, or made into a path below it."""
+        user = self._parents[directory]
+        if isinstance(user, ast.Call):
+            method = getattr(user.func, "attr", "") or self._name(user.func).rpartition(".")[2]
+            if method not in ("join", *_UNCHANGING):
+                return method in _HARMLESS or method in _MAKERS
+            return any(_BELOW.match("/" + self._text(part)) for part in user.args[1:]) or self._is_harmless(user)
+        if isinstance(user, ast.BinOp):
+            following = "/" * isinstance(user.op, ast.Div) + self._text(user.right) if directory is user.left else ""
+            return bool(_BELOW.match(following)) or self._is_harmless(user)
+        if isinstance(user, ast.JoinedStr):
+            parts = list(ast.iter_child_nodes(user))
+            following = "".join(map(self._text, parts[parts.index(directory) + 1 :]))
+            return bool(_BELOW.match(following)) or self._is_harmless(user)
+        if isinstance(user, (ast.FormattedValue, ast.keyword)):
+            return self._is_harmless(user)
+        return isinstance(user, (ast.Compare, ast.Assert, ast.If, ast.Expr))
 
     def _context(self, node: ast.AST) -> list[ast.AST]:
         """Return the expressions around it, from the innermost out, and then its statement."""

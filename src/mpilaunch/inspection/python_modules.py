@@ -52,6 +52,8 @@ def _of_variables(behaviour: python_calls.Behaviour, *, is_main: bool) -> Found:
             found = found.joined(hints.of_default(name, default))
     if "TMPDIR" in behaviour.needed and "TMPDIR" not in behaviour.defaults:
         found = found.adding(Hint.NEEDS_TMPDIR)
+    if "TMPDIR" in behaviour.handed_on:
+        found = found.adding(Hint.MAY_EMPTY_TMPDIR)
     return found.adding(Hint.READS_TMPDIR) if "TMPDIR" in behaviour.needed | behaviour.shown else found
 
 

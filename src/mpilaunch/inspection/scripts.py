@@ -13,7 +13,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from mpilaunch.inspection import command, hints, programs, shell_source
+from mpilaunch.inspection import command, hints, programs, shell_source, tmpdir_uses
 from mpilaunch.inspection.command import is_python, is_shell
 from mpilaunch.inspection.hints import Words
 from mpilaunch.inspection.shell_source import FIELD_BREAK, MOST_VALUES, Statement, Values
@@ -68,7 +68,6 @@ class _Scope:
         self.function_at: int | None = None  # the nesting at which the function that we are in began
         self.tested_at: int | None = None  # and the same for a branch that depends on whether TMPDIR is set
         self.is_settled = False  # the script has set TMPDIR, or would have left without it
-        self.is_in_tmpdir = False
         self.copies = {"TMPDIR"}  # the variables that hold its value
 
     def child(self) -> _Scope:
@@ -333,7 +332,7 @@ class Follower:
 
     def _give_up(self, text: str, scope: _Scope) -> None:
         self._require(False)
-        self._note_use(text, scope)
+        self._add(tmpdir_uses.of_text(text, scope.copies), scope)
 
     def _run(self, text: str, scope: _Scope) -> Values:
         """Return what its last command may print."""
@@ -384,32 +383,15 @@ class Follower:
         defaulted = hints.own_defaults(text).own_defaults if "$" in text else frozenset()
         return bool(scope.copies.intersection(tested) or (scope.copies - {"TMPDIR"}) & defaulted)
 
-    def _note_use(self, text: str, scope: _Scope) -> None:
-        """A path below an unset TMPDIR is a path below /, and `cd` without one goes home."""
-        names = "|".join(name for name in scope.copies if name in text)
-        variable = rf"\$(?:(?:{names})\b|\{{(?:{names})(?:%/|:?\?[^}}]*)?\}})"
-        if scope.is_in_tmpdir and re.match(r"rm .* (?:\./)?\*", text):
-            self._add(Found().adding(Hint.EMPTIES_TMPDIR), scope)
-        if not (names and re.search(variable, text)):
-            return
-        scope.is_in_tmpdir |= bool(re.fullmatch(rf'(?:cd|pushd) +"?{variable}[/"]*', text))
-        # A function, or a command that is named by a variable, may do anything with it.
-        may_remove = re.search(r'(?:^|[\s/\\])rm |^"?\$|^find .* -delete', text) or text.split()[0] in scope.functions
-        if may_remove and re.search(rf"""{variable}[/"}}]*\*?(?: |$)""", text):
-            self._add(Found().adding(Hint.EMPTIES_TMPDIR), scope)
-        if re.search(r"\bln +-\w*s", text):
-            self._add(Found().adding(Hint.LINKS_TO_TMPDIR), scope)
-        if re.search(rf"""{variable}"?[/*]|\b(?:cd|pushd) +"?{variable}|\{{TMPDIR:?\?""", text):
-            self._add(Found().adding(Hint.READS_TMPDIR, Hint.NEEDS_TMPDIR), scope)
-        elif not (text.startswith(("echo ", "printf ")) or _ASSIGNMENT.fullmatch(text)):
-            self._add(Found().adding(Hint.READS_TMPDIR), scope)
-
     def _simple_command(self, words: list[str], statement: Statement, scope: _Scope) -> Values:
-        self._note_use(" ".join([*words, *statement.read, *statement.written]), scope)
+        # What a command prints into a pipe, a file or a function's result may reach any program.
+        is_saved = any(not re.fullmatch(r"\d|/dev/\w+", target) for target in statement.written)
+        is_passed_on = is_saved or statement.end in ("|", "|&") or scope.function_at is not None
+        text = " ".join([*words, *statement.read, *statement.written])
+        self._add(tmpdir_uses.of_command(text, scope.copies, is_passed_on=is_passed_on), scope)
         for text in statement.input if not is_shell(words[0]) else ():  # it may be a script that the job writes
             if "TMPDIR" not in hints.own_defaults(text).own_defaults:
-                for line in text.splitlines():
-                    self._note_use(line.strip(), scope)
+                self._add(tmpdir_uses.of_text(text, scope.copies), scope)
         expander = shell_source.Expander(scope.value, lambda text: self._run(text, scope.child()))
         if words[0] in ("setenv", "set") and words[1:] and not words[1].startswith(("-", "+")):  # csh
             words = ["export", words[1] if "=" in words[1] else f"{words[1]}={''.join(words[2:]).lstrip('=')}"]

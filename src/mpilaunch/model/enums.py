@@ -87,7 +87,7 @@ class Hint(Word):
     UNFOLLOWED = "unfollowed"  # it calls something that could not be read, and that may do anything
     READS_TMPDIR = "reads-tmpdir"  # without a default
     NEEDS_TMPDIR = "needs-tmpdir"  # it would fail, or work in / or at home, if that were not set
-    EMPTIES_TMPDIR = "empties-tmpdir"
+    MAY_EMPTY_TMPDIR = "may-empty-tmpdir"  # it uses the whole directory in a way that is not known to be harmless
     AVOIDS_TMP = "avoids-tmp"  # where TMPDIR is not set, it goes to another place than /tmp
     NAMES_WHOLE_TMPDIR = "names-whole-tmpdir"  # and not only paths in it
     LINKS_TO_TMPDIR = "links-to-tmpdir"  # a symbolic link would keep its path beyond the job

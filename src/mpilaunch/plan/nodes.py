@@ -23,7 +23,7 @@ from mpilaunch.model.finding import finding
 from mpilaunch.model.machine import SHM
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.profile import DEFAULT_ORIGIN, Profile
-from mpilaunch.plan import frameworks, places, python
+from mpilaunch.plan import frameworks, own_defaults, places, python
 from mpilaunch.state import payload
 
 _STAYING_KEYS = ("description", "extends", "version", "match.", "launcher.")
@@ -129,6 +129,7 @@ def _needs_ranks(plan: Draft, facts: Facts, profile: Profile) -> bool:
         or profile["shm.dir"]
         or profile["threads.share"]
         or sets_each_rank(profile)
+        or own_defaults.must_spare_tmp(facts)  # a daemon does not read the scripts, and would hand out /tmp
         or places.fault(facts.disks[SHM], profile["shm.min_free"])
         or len(os.fsencode(plan.environ.get("TMPDIR", ""))) > profile["tmpdir.max_length"]
     )

@@ -40,7 +40,7 @@ def is_tmpdir_disputed(facts: Facts) -> bool:
 
 def must_spare_tmp(facts: Facts) -> bool:
     """Return whether a script of the job may empty /tmp if that were its TMPDIR."""
-    return Hint.EMPTIES_TMPDIR in facts.hints or is_tmpdir_disputed(facts)
+    return Hint.MAY_EMPTY_TMPDIR in facts.hints or is_tmpdir_disputed(facts)
 
 
 def for_other_nodes(plan: Draft, facts: Facts, profile: Profile) -> Profile:

@@ -70,6 +70,8 @@ def _from_candidates(plan: Draft, facts: Facts, profile: Profile, rejected: str)
     if (is_elsewhere or (_runs_unseen(facts) and is_tmp_fit)) and not own_defaults.must_spare_tmp(facts):
         plan.set("TMPDIR", "/tmp", "the one directory that exists wherever this runs", "mpilaunch", local=True)
         return
+    if is_elsewhere and not rejected and Hint.NEEDS_TMPDIR not in facts.hints:
+        return  # a directory of its own may not exist there, and the job can do without
     if not disk:
         evidence = [rejected, *faults] if rejected or faults else ["tmpdir.candidates names no directory"]
         # A directory that does not answer is not known to be unusable.
@@ -100,7 +102,7 @@ def _from_candidates(plan: Draft, facts: Facts, profile: Profile, rejected: str)
 def _may_empty_it(facts: Facts, disk: Disk, *, is_replacement: bool) -> bool:
     """Return whether the job may take a directory that everyone uses for its own."""
     may_treat_as_own = is_replacement and (Hint.AVOIDS_TMP in facts.hints or facts.has_unread_calls)
-    is_likely = Hint.EMPTIES_TMPDIR in facts.hints or (may_treat_as_own and places.may_own(facts))
+    is_likely = Hint.MAY_EMPTY_TMPDIR in facts.hints or (may_treat_as_own and places.may_own(facts))
     return disk.path in STATE_BASES and is_likely
 
 
