@@ -15,6 +15,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
@@ -82,30 +83,37 @@ def learn(values: Mapping[str, object]) -> None:
         _own_secrets = None
 
 
-@lru_cache(maxsize=4096)
+class _Secrecy(Enum):
+    """What a name says of its value."""
+
+    NONE = auto()
+    POSSIBLE = auto()  # it has a secret's word, as MODEL_TOKEN does, so a value that looks generated is one
+    CERTAIN = auto()
+
+
 def is_secret(name: str) -> bool:
     """Whether a variable, an option or a key of that name holds a secret."""
+    return _secrecy(name) is _Secrecy.CERTAIN
+
+
+@lru_cache(maxsize=4096)
+def _secrecy(name: str) -> _Secrecy:
     own = name.rpartition(".")[2].lstrip("-")
     words = _words_of(own)
-    if not words or own == "PWD" or words[-1] in _DESCRIPTIONS:
-        return False
-    if any(stem in word for word in words for stem in _SURE_STEMS):
-        return True
-    for at in range(len(words)) if own.isupper() else [len(words) - 1]:
-        is_qualified = at > 0 and words[at - 1] in _QUALIFIERS
-        is_likely = words[at] in _LIKELY_WORDS or words[at].endswith(_LIKELY_ENDINGS)
-        if is_likely and (is_qualified or _OTHER_MEANINGS.isdisjoint(words)):
-            return True
-    return False
-
-
-def _may_be_secret(name: str) -> bool:
-    """Whether it has a secret's word at all, as MODEL_TOKEN does. Its value then decides."""
-    return any(word in _LIKELY_WORDS or word == "api" for word in _words_of(name))
+    if words and own != "PWD" and words[-1] not in _DESCRIPTIONS:
+        if any(stem in word for word in words for stem in _SURE_STEMS):
+            return _Secrecy.CERTAIN
+        for at in range(len(words)) if own.isupper() else [len(words) - 1]:
+            is_qualified = at > 0 and words[at - 1] in _QUALIFIERS
+            is_likely = words[at] in _LIKELY_WORDS or words[at].endswith(_LIKELY_ENDINGS)
+            if is_likely and (is_qualified or _OTHER_MEANINGS.isdisjoint(words)):
+                return _Secrecy.CERTAIN
+    has_word = any(word in _LIKELY_WORDS or word == "api" for word in _words_of(name))
+    return _Secrecy.POSSIBLE if has_word else _Secrecy.NONE
 
 
 def _is_generated_key(name: str, value: str) -> bool:
-    return _may_be_secret(name) and bool(re.fullmatch(_GENERATED, value))
+    return _secrecy(name) is not _Secrecy.NONE and bool(re.fullmatch(_GENERATED, value))
 
 
 def _words_of(name: str) -> list[str]:
@@ -245,7 +253,7 @@ def _named_value(text: str, found: re.Match[str]) -> tuple[int, int] | None:
     name, sign, start = found["pair"] or found["name"], (found["sign"] or "").strip(), found.end()
     before = text[found.start() - 1 : found.start()]
     is_in_query = sign == "=" and before in ("?", "&") and name.lower() in _QUERY_NAMES
-    if not (is_in_query or is_secret(name) or _may_be_secret(name)):
+    if not is_in_query and _secrecy(name) is _Secrecy.NONE:
         return None
     # A shell's quotes may be around the name too: 'NAME=two words'.
     rest = re.compile(_QUOTED[before]).match(text, start) if sign == "=" and before in _QUOTED else None

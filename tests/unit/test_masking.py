@@ -31,6 +31,7 @@ S = "hunter2xyz"
         f"curl -u me:{S} -H 'Authorization: Bearer {S}' -H 'X-Api-Key: {S}' host",
         f'train --config \'{{"api_key": "{S}", "lr": 1}}\'',
         f"wandb login {S}",
+        f"train --opts DB.PASSWORD {S * 3}",
         f"env DATASET_TOKEN={S * 3} train --model-token {S * 3} --wandb_api={S * 3} --opts WANDB.KEY {S * 3}",
         f"train hf_{S * 3} ghp_{S * 3} sk-proj-{S * 3} eyJ{S}.eyJ{S}.{S}",
     ],
