@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from cluster import Cluster
-from harness import MPIS, TWO, becomes_clean, files, job_environment, leftovers, run, shell, worlds, write
-from sandbox import WORK, mount, tmpfs
+from cluster import NODES, Cluster
+from harness import MPIS, TWO, becomes_clean, files, job_environment, leftovers, run, shell, until, worlds, write
+from sandbox import STACKS, WORK, mount, tmpfs
 
 DEEP = WORK / ("d" * 90)
 OWN_WORK = 'W=${TMPDIR:-$PWD/work}; mkdir -p "$W"; rm -rf "$W"/*; echo "$W"'
@@ -234,6 +234,47 @@ def test_ranks_on_other_nodes_do_not_empty_tmp(freezer, stack):
     for wrapper in ("", "mpilaunch"):
         run(f"{wrapper} {line}", stack, "alice").succeeds()
         cluster.on("n2", "test -e /tmp/precious").succeeds()
+
+
+def handing_on(last_line=""):
+    """A rank that gets a directory of its own, and fails if that is missing."""
+    return write(WORK / "rank.sh", f"#!/bin/sh -e\ncd $TMPDIR\n{last_line}\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [*MPIS, "srun"])
+def test_the_tmpdir_of_a_job_on_several_nodes_stays_only_with_files(freezer, launcher):
+    cluster = Cluster(freezer).start_slurm() if launcher == "srun" else Cluster(freezer).start_sshd()
+    starts = {"srun": "srun -N 2", "mpich": "mpirun -hosts n1:2,n2:2"}
+    start = starts.get(launcher, "mpirun --bind-to none -H n1:2,n2:2")
+    stack = "mpich" if launcher == "srun" else launcher
+    # The odd ranks need the directory after the even ones have ended.
+    late = "sleep $(( (OMPI_COMM_WORLD_RANK + PMI_RANK + SLURM_PROCID) % 2 )); ls -d $TMPDIR"
+    line = f"{start} -n 4 {handing_on(late)}"
+    for wrapper in ("", "mpilaunch"):
+        cluster.on("n1", f"{wrapper} {line}", "alice", stack).quietly_succeeds()
+        cluster.becomes_clean()
+    handing_on('[ "$(uname -n)" = n1 ] || echo 42 >result')
+    cluster.on("n1", f"mpilaunch {line}", "alice", stack).quietly_succeeds()
+    until(lambda: len(cluster.leftovers()) == 2, cluster.leftovers)
+    cluster.on("n2", "mpilaunch clean --older-than 0; grep 42 /tmp/tmp.*/result", "alice").succeeds()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cleaner", ["clean", "epilog"])
+def test_a_later_step_finds_the_tmpdir_of_an_earlier_one(freezer, cleaner):
+    cluster = Cluster(freezer).start_sshd()
+    run("mpilaunch slurm install --dir /mnt/hooks --log /mnt/log").succeeds()
+    cluster.start_slurm(*["Epilog=/mnt/hooks/epilog"] * (cleaner == "epilog"))
+    steps = f"mpilaunch srun {handing_on()}\nssh n2 {STACKS}/bin/mpilaunch clean -q\nssh n2 test -d $TMPDIR/"
+    write("steps.sh", f"#!/bin/sh -e\n{steps}\n")
+    for wrapper in ("", "mpilaunch"):
+        cluster.on("n1", f"{wrapper} salloc -Q -N 2 ./steps.sh", "alice").succeeds()
+    if cleaner == "clean":
+        assert any("/tmp/tmp." in path for path in cluster.files("n2"))
+        for node in NODES:
+            cluster.on(node, "mpilaunch clean --older-than 0", "alice").succeeds()
+    cluster.becomes_clean()
 
 
 @pytest.mark.sample(3)

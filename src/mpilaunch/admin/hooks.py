@@ -185,13 +185,18 @@ def epilog(hooks: Hooks, environ: Mapping[str, str], profile: Profile, remover: 
         with guarded(remover.note, ItemKind.RECORD, held.path, held.uid):
             if held.id not in own and _belongs(held, (hooked.id, hooked.allocation)) and held.take():
                 job.finish(held, remover, here, known)
-    has_other_parts = False
+    has_other_parts, proof = False, "its job has ended, and this is its epilog"
+    # A step leaves the job's common TMPDIR for later steps.
+    for held in record.each(state_dirs.of_user(uid, thorough=True), uid, (record.KEPT,)):
+        with guarded(remover.note, ItemKind.RECORD, held.path, held.uid):
+            if _belongs(held, (hooked.id, hooked.allocation)) and job.common_tmpdirs(held.read()) and held.take():
+                job.finish(held, remover, here, known, proof=proof)
     for held in record.each(state_dirs.of_user(uid, thorough=True), uid):
         if held.id in own:
             with guarded(remover.note, ItemKind.RECORD, held.path, held.uid):
                 has_other_parts |= not _note_end(hooks, held, hooked, environ, remover)
                 if not has_other_parts and held.take():
-                    job.finish(held, remover, here, known, proof="its job has ended, and this is its epilog")
+                    job.finish(held, remover, here, known, proof=proof)
     if not (has_other_parts or remover.dry_run):
         job_tmpdir.withdraw(hooked.record)
     segments = survey_files.segments(known)

@@ -21,6 +21,7 @@ from mpilaunch.model.enums import DirectoryKind, ItemKind, Position
 from mpilaunch.model.leftovers import Action, Activity, ProcessRole, Readers, Segment, Shape, Whereabouts
 from mpilaunch.model.machine import SHM, Host
 from mpilaunch.model.outcome import Item
+from mpilaunch.plan import places
 from mpilaunch.state import record, state_dirs
 from mpilaunch.state.record import Job, Launch, Record
 from mpilaunch.system import files, hidden, mounts, processes
@@ -319,7 +320,8 @@ def _directories(
     if not all(path.endswith(".session") and _is_empty(path, status) for path, status in found.items()):
         users += find_users(list(found))
     wish = verdict.keeps_tmp(job)
-    if wish == "on-failure" and held.path and time.time() - os.fstat(held.fd).st_mtime >= keep_failed:
+    is_expired = bool(held.path) and time.time() - os.fstat(held.fd).st_mtime >= keep_failed
+    if wish == "on-failure" and is_expired:
         wish = ""
     done, spared = not users and left.seconds <= 0, False
     for path, status in found.items():
@@ -328,10 +330,34 @@ def _directories(
             spared = True
             continue
         done &= _delete_directory(remover, surveyor, path, status, users, proof)
+    for path, status in _unused_common_tmpdirs(job).items() if wish != "always" else ():
+        owner = places.job_of_common_tmpdir(path)
+        if owner == job.global_id or proof or is_expired:
+            users += find_users([path]) + (surveyor.snapshot.marked(owner, job.uid) if owner != job.global_id else [])
+            done &= _delete_directory(remover, surveyor, path, status, users, proof)
+        else:  # a launch without mpilaunch would not make it again
+            remover.note(Item(ItemKind.JOB_DIRECTORY, path, False, "a later step of its job may need it", job.uid))
+            spared = True
     if done and held.path and not remover.dry_run:
         with suppress(OSError), remove.as_owner(job.uid):
             remove.retire(held.path, keep=spared)
     return Leftovers(tuple(users), left.seconds)
+
+
+def common_tmpdirs(job: Job) -> set[str]:
+    """Return the job's TMPDIRs that mpilaunch has named on another node, or in a launch around this one."""
+    return {launch.tmpdir for launch in job.launches if places.job_of_common_tmpdir(launch.tmpdir)}
+
+
+def _unused_common_tmpdirs(job: Job) -> dict[str, os.stat_result]:
+    """Return those that hold no file. One that another launch on this node still has is left to that launch."""
+    paths = set(filter(mounts.is_local, common_tmpdirs(job)))
+    for other in record.each(state_dirs.of_user(job.uid), job.uid) if paths else ():
+        with suppress(record.Unreadable):
+            if other.id != job.id and (running := other.read()).unended:
+                paths -= common_tmpdirs(running)
+    found = _existing(sorted(paths), job.uid).items()
+    return {path: status for path, status in found if stat.S_ISDIR(status.st_mode) and not _may_hold_data(path, status)}
 
 
 def _existing(paths: list[str], uid: int) -> dict[str, os.stat_result]:
@@ -351,7 +377,7 @@ def _users(
 
 
 def _kind(path: str) -> DirectoryKind:
-    return DirectoryKind(path.rpartition(".")[2])
+    return DirectoryKind.TMP if places.job_of_common_tmpdir(path) else DirectoryKind(path.rpartition(".")[2])
 
 
 def _delete_directory(

@@ -103,7 +103,7 @@ class DirectoryKind(Word):
     SHM = "shm"
     LINK = "link"
     RAY_LINK = "ray"
-    LASTING = "lasting"  # created if it is missing, and never removed
+    LASTING = "lasting"  # created if it is missing; only a job's common TMPDIR is ever removed
 
 
 class ItemKind(Word):

@@ -13,6 +13,7 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.machine import SHM, STATE_BASES, Disk
 from mpilaunch.model.plan import Directory, Draft
 from mpilaunch.model.profile import Profile
+from mpilaunch.state import marker
 
 CHOOSERS = ("TMPDIR", "TEMP", "TMP")
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
@@ -122,8 +123,22 @@ def state_dir(facts: Facts) -> str:
 
 
 def ensure(plan: Draft, disk: Disk, origin: str) -> None:
-    if disk.missing and all(each.path != disk.path for each in plan.directories):
-        plan.directories.append(Directory(DirectoryKind.LASTING, disk.path, "it does not exist yet", origin))
+    # An earlier rank or step may remove a common TMPDIR between our look at it and the job's start.
+    may_be_missing = disk.missing or job_of_common_tmpdir(disk.path)
+    if may_be_missing and all(each.path != disk.path for each in plan.directories):
+        reason = "it does not exist yet" if disk.missing else "the job's TMPDIR on all of its nodes"
+        plan.directories.append(Directory(DirectoryKind.LASTING, disk.path, reason, origin))
+
+
+def common_tmpdir(base: str, global_job: str) -> str:
+    """Return the path of a TMPDIR that is a job's own and is the same on all of its nodes."""
+    return os.path.join(base, f"tmp.{global_job}")
+
+
+def job_of_common_tmpdir(path: str) -> str:
+    """Return the id of the job that it is named for, or nothing if it is another kind of path."""
+    prefix, _, job = os.path.basename(path).partition(".")
+    return job if os.path.isabs(path) and prefix == "tmp" and marker.is_job_id(job) else ""
 
 
 def own(plan: Draft, facts: Facts, disk: Disk, kind: DirectoryKind, reason: str, origin: str, target: str = "") -> str:

@@ -114,8 +114,8 @@ def _expendable(plan: Draft, facts: Facts, disk: Disk, origin: str) -> str:
         path = places.own(plan, facts, disk, DirectoryKind.TMP, reason, origin)
         plan.directories[-1] = plan.directories[-1]._replace(stays_if_used=True)
         plan.set("TMPDIR", path, reason, origin, local=True)
-    else:  # to mpilaunch on the job's other nodes it is a chosen one, which they create
-        path = os.path.join(disk.path, f"tmp.{facts.global_job}")
+    else:  # to mpilaunch on the job's other nodes it is a chosen one, which they create and clean/job.py removes
+        path = places.common_tmpdir(disk.path, facts.global_job)
         plan.directories.append(Directory(DirectoryKind.LASTING, path, reason, origin))
         plan.set("TMPDIR", path, reason, origin)
     return path
