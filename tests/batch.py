@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from harness import run, until, write
+from harness import printed_to, run, until, write
 from sandbox import STACKS
 
 SLURMD = {"HWLOC_COMPONENTS": "-gl"}
@@ -33,8 +33,7 @@ def submit(script, stack="ompi4", options="-N 2 --ntasks-per-node 2", user="alic
 
 
 def output(number):
-    path = Path(f"{number}.out")
-    return path.read_text() if path.exists() else ""
+    return printed_to(f"{number}.out")
 
 
 def prints(number, text, times=1):

@@ -200,8 +200,8 @@ def _run(launch, argv, directory, patience):
             job.kill_tree()
         if launch.uses_slurm:  # its allocation would hold up the next launches
             harness.run("scancel --user alice")
-    out = job.out + "".join(path.read_text() for path in directory.glob("out.*"))
-    err = job.err + "".join(path.read_text() for path in directory.glob("err"))
+    out = job.out + "".join(map(harness.printed_to, directory.glob("out.*")))
+    err = job.err + harness.printed_to(directory / "err")
     shutil.rmtree(directory)
     if launch.uses_slurm:  # it passes over a node on which the last job is still ending
         out = re.sub(r" on n\d ", " on a node ", out)

@@ -21,6 +21,21 @@ MPIS = ("ompi4", "ompi5", "mpich")
 OPEN_MPIS = MPIS[:2]
 MODES = pytest.mark.parametrize("mode", ["", "--exec"], ids=["parent", "exec"])
 PATIENCE = 60
+# What launchers say now and then of a healthy job, bare too. Each is a whole line, written at once.
+_NOISE = re.compile(
+    # Open MPI and its child both set the child's process group, and the parent is refused if ssh has started by then.
+    r"\[[\w.-]+:\d+\] plm:[rs]sh: Warning: setpgid\(\d+,\d+\) failed in parent .*\n"
+    # srun has had to wait for the last job or step to give back its CPUs, or for a node's prolog.
+    r"|srun: job \d+ (?:queued and waiting for|has been allocated) resources\n"
+    r"|srun: (?:Job \d+ step creation (?:temporarily|still) disabled, retrying|Step created for ).*\n"
+)
+
+
+def printed_to(path):
+    """Return what a job has written to that file so far. Read a launcher's output only with this."""
+    with suppress(FileNotFoundError):
+        return _NOISE.sub("", os.fsdecode(Path(path).read_bytes()))
+    return ""
 
 
 def environment(stack="ompi4", user="root", **more):
@@ -58,12 +73,11 @@ class Job:
 
     @property
     def out(self):
-        return os.fsdecode(Path(self._files[0].name).read_bytes())
+        return printed_to(self._files[0].name)
 
     @property
     def err(self):
-        # Open MPI races with its own ssh child, bare too, and mentions it when it loses.
-        return re.sub(r".*plm:.sh: Warning: setpgid.*\n", "", os.fsdecode(Path(self._files[1].name).read_bytes()))
+        return printed_to(self._files[1].name)
 
     @property
     def status(self):

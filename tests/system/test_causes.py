@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster
-from harness import ONE, TWO, add_interface, run, shell, ungarbled, until, worlds, write
+from harness import ONE, TWO, add_interface, printed_to, run, shell, ungarbled, until, worlds, write
 from sandbox import STACKS, tmpfs
 
 pytestmark = pytest.mark.slow
@@ -104,7 +104,7 @@ def test_slurm_steps(freezer):
         write("job.sh", f"#!/bin/bash\n{script}\n")
         Path("out").unlink(missing_ok=True)
         cluster.on("n1", "sbatch -Q -o out --export=NONE job.sh", "alice").succeeds()
-        return until(lambda: os.path.exists("out") and "END" in (text := Path("out").read_text()) and text)
+        return until(lambda: "END" in (text := printed_to("out")) and text)
 
     assert "No such file" in batch("srun python -V")
     said = batch("mpilaunch srun python -V")

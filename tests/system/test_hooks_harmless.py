@@ -11,7 +11,7 @@ import releases
 from batch import SLURMD, completes, requeue, start_again, submit
 from cluster import NODES, Cluster
 from corpus import SCRIPTS
-from harness import run, until, write
+from harness import printed_to, run, until, write
 from sandbox import STACKS, USERS
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,7 @@ def results(names):
     while waiting := run("squeue -h -o %i").out:
         until(lambda: run("squeue -h -o %i").out != waiting, lambda: run("squeue").out)
     assert run("sinfo -h -R").succeeds().out == ""
-    printed = {name: SLURMS_REMARKS.sub("", "".join(map(Path.read_text, outputs(name)))) for name in names}
+    printed = {name: SLURMS_REMARKS.sub("", "".join(map(printed_to, outputs(name)))) for name in names}
     ended = [line.split() for line in run("squeue -h -t all -o '%T %Z'").succeeds().out.splitlines()]
     failed = {Path(directory).name for state, directory in ended if state != "COMPLETED"}
     assert ended and not failed, "".join(f"{name}: {printed.get(name)}" for name in failed)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster
-from harness import run
+from harness import OPEN_MPIS, printed_to, run, write
 from sandbox import replace, replace_accounts
 
 # What a developer's machine may have in /etc.
@@ -34,3 +34,24 @@ def test_the_machines_own_accounts_do_not_matter(clash):
     for name, uid in (("alice", 2001), ("bob", 2002)):
         login = cluster.on("n1", "ssh n2 'id; pwd'", name).succeeds()
         assert login.out == f"uid={uid}({name}) gid={uid}({name}) groups={uid}({name})\n/mnt/home/{name}\n"
+
+
+# It makes a parent lose the race for its child's process group.
+LATE_PARENT = """#include <sys/syscall.h>
+#include <unistd.h>
+int setpgid(pid_t pid, pid_t group) {
+    for (int tries = 0; pid && tries < 1000 && !syscall(SYS_setpgid, pid, group); tries++) usleep(10000);
+    return syscall(SYS_setpgid, pid, group);
+}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", OPEN_MPIS)
+def test_open_mpis_race_with_ssh_shows_in_no_output(stack):
+    cluster = Cluster(None).start_sshd()
+    run(f"cc -shared -fPIC -o late.so {write('late.c', LATE_PARENT)}").succeeds()
+    line = "LD_PRELOAD=$PWD/late.so mpirun -H n2 -n 1 echo ran"
+    job = cluster.on("n1", f"{line}; {line} 2>&1 | tee log", "alice", stack).succeeds()
+    assert "Warning: setpgid" in Path("log").read_text()
+    assert (job.out, job.err, printed_to("log")) == ("ran\n" * 2, "", "ran\n")
