@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from cluster import Cluster
-from harness import MPIS, TWO, becomes_clean, files, job_environment, leftovers, run, shell, worlds, write
-from sandbox import WORK, mount, tmpfs
+from cluster import NODES, Cluster
+from harness import MPIS, TWO, becomes_clean, files, job_environment, leftovers, run, shell, until, worlds, write
+from sandbox import STACKS, WORK, mount, tmpfs
 
 DEEP = WORK / ("d" * 90)
 OWN_WORK = 'W=${TMPDIR:-$PWD/work}; mkdir -p "$W"; rm -rf "$W"/*; echo "$W"'
@@ -137,6 +137,57 @@ def test_removing_an_unset_tmpdir_never_reaches_tmp(removal):
         assert precious.exists()
 
 
+# Nothing in it shows what it does with its argument. Without one, it clears nothing.
+CLEARER = """#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+int main(int argc, char **argv) {
+    char *path = strstr(argv[argc - 1], "/tmp"), line[999];
+    return path && snprintf(line, sizeof line, "find %s -mindepth 1 -delete", path) && system(line);
+}
+"""
+
+
+def build_clearer():
+    run(f"cc -o tool {write('tool.c', CLEARER)}").succeeds()
+
+
+def test_a_program_that_is_handed_tmpdir_does_not_empty_tmp():
+    build_clearer()
+    precious = write("/tmp/precious", "another job's")
+    write("main.py", "import os, subprocess\nsubprocess.run(['./tool', os.environ['TMPDIR']], check=True)")
+    for line in ("./tool --scratch $TMPDIR", "./tool --scratch=$TMPDIR", "W=$TMPDIR; ./tool $W", "python main.py"):
+        write("run.sh", f"#!/bin/sh\n{line}\n")
+        assert (run("./run.sh").status, precious.exists()) == (line == "python main.py", True)
+        run("mpilaunch ./run.sh").quietly_succeeds()
+        assert files() == [str(precious)], line
+    assert run("mpilaunch sh -c 'echo $TMPDIR'").out == "/tmp\n"
+    cache = run("mpilaunch sh -c './tool $TMPDIR; echo $TORCHINDUCTOR_CACHE_DIR'").out
+    assert cache == "/tmp/torchinductor_root\n"
+    run("./run.sh", env={"TMPDIR": "/tmp"}).succeeds()
+    assert not precious.exists(), "the tool does clear what it is given"
+
+
+def test_a_container_gets_no_tmpdir_that_it_may_lack():
+    write("bin/apptainer", '#!/bin/sh\nshift 2\nexec "$@"\n')
+    line = "bin/apptainer exec image sh -c 'basename x$TMPDIR'"
+    for wrapper in ("", "mpilaunch"):
+        assert run(f"{wrapper} {line}").quietly_succeeds().out == "x\n"
+
+
+@pytest.mark.sample(1)
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", MPIS[:2])
+def test_a_tmpdir_that_does_not_reach_a_node_does_not_become_tmp_there(freezer, stack):
+    cluster = Cluster(freezer).start_sshd()
+    build_clearer()
+    cluster.on("n2", "install -o alice /dev/null /tmp/precious").succeeds()
+    rank = write(WORK / "rank.sh", f"#!/bin/sh\n{WORK}/tool $TMPDIR\n")
+    for wrapper in ("", "mpilaunch"):
+        run(f"{wrapper} mpirun -H n2 -n 1 {rank}", stack, "alice", {"TMPDIR": "/var/tmp"}).succeeds()
+        cluster.on("n2", "test -e /tmp/precious").succeeds()
+
+
 def test_a_link_into_a_long_tmpdir_outlasts_the_job():
     (DEEP / "job").mkdir(parents=True)
     for wrapper in ([], ["mpilaunch"]):
@@ -183,6 +234,47 @@ def test_ranks_on_other_nodes_do_not_empty_tmp(freezer, stack):
     for wrapper in ("", "mpilaunch"):
         run(f"{wrapper} {line}", stack, "alice").succeeds()
         cluster.on("n2", "test -e /tmp/precious").succeeds()
+
+
+def handing_on(last_line=""):
+    """A rank that gets a directory of its own, and fails if that is missing."""
+    return write(WORK / "rank.sh", f"#!/bin/sh -e\ncd $TMPDIR\n{last_line}\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [*MPIS, "srun"])
+def test_the_tmpdir_of_a_job_on_several_nodes_stays_only_with_files(freezer, launcher):
+    cluster = Cluster(freezer).start_slurm() if launcher == "srun" else Cluster(freezer).start_sshd()
+    starts = {"srun": "srun -N 2", "mpich": "mpirun -hosts n1:2,n2:2"}
+    start = starts.get(launcher, "mpirun --bind-to none -H n1:2,n2:2")
+    stack = "mpich" if launcher == "srun" else launcher
+    # The odd ranks need the directory after the even ones have ended.
+    late = "sleep $(( (OMPI_COMM_WORLD_RANK + PMI_RANK + SLURM_PROCID) % 2 )); ls -d $TMPDIR"
+    line = f"{start} -n 4 {handing_on(late)}"
+    for wrapper in ("", "mpilaunch"):
+        cluster.on("n1", f"{wrapper} {line}", "alice", stack).quietly_succeeds()
+        cluster.becomes_clean()
+    handing_on('[ "$(uname -n)" = n1 ] || echo 42 >result')
+    cluster.on("n1", f"mpilaunch {line}", "alice", stack).quietly_succeeds()
+    until(lambda: len(cluster.leftovers()) == 2, cluster.leftovers)
+    cluster.on("n2", "mpilaunch clean --older-than 0; grep 42 /tmp/tmp.*/result", "alice").succeeds()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cleaner", ["clean", "epilog"])
+def test_a_later_step_finds_the_tmpdir_of_an_earlier_one(freezer, cleaner):
+    cluster = Cluster(freezer).start_sshd()
+    run("mpilaunch slurm install --dir /mnt/hooks --log /mnt/log").succeeds()
+    cluster.start_slurm(*["Epilog=/mnt/hooks/epilog"] * (cleaner == "epilog"))
+    steps = f"mpilaunch srun {handing_on()}\nssh n2 {STACKS}/bin/mpilaunch clean -q\nssh n2 test -d $TMPDIR/"
+    write("steps.sh", f"#!/bin/sh -e\n{steps}\n")
+    for wrapper in ("", "mpilaunch"):
+        cluster.on("n1", f"{wrapper} salloc -Q -N 2 ./steps.sh", "alice").succeeds()
+    if cleaner == "clean":
+        assert any("/tmp/tmp." in path for path in cluster.files("n2"))
+        for node in NODES:
+            cluster.on(node, "mpilaunch clean --older-than 0", "alice").succeeds()
+    cluster.becomes_clean()
 
 
 @pytest.mark.sample(3)

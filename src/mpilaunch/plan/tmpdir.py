@@ -70,6 +70,8 @@ def _from_candidates(plan: Draft, facts: Facts, profile: Profile, rejected: str)
     if (is_elsewhere or (_runs_unseen(facts) and is_tmp_fit)) and not own_defaults.must_spare_tmp(facts):
         plan.set("TMPDIR", "/tmp", "the one directory that exists wherever this runs", "mpilaunch", local=True)
         return
+    if is_elsewhere and not rejected and Hint.NEEDS_TMPDIR not in facts.hints:
+        return  # a directory of its own may not exist there, and the job can do without
     if not disk:
         evidence = [rejected, *faults] if rejected or faults else ["tmpdir.candidates names no directory"]
         # A directory that does not answer is not known to be unusable.
@@ -100,7 +102,7 @@ def _from_candidates(plan: Draft, facts: Facts, profile: Profile, rejected: str)
 def _may_empty_it(facts: Facts, disk: Disk, *, is_replacement: bool) -> bool:
     """Return whether the job may take a directory that everyone uses for its own."""
     may_treat_as_own = is_replacement and (Hint.AVOIDS_TMP in facts.hints or facts.has_unread_calls)
-    is_likely = Hint.EMPTIES_TMPDIR in facts.hints or (may_treat_as_own and places.may_own(facts))
+    is_likely = Hint.MAY_EMPTY_TMPDIR in facts.hints or (may_treat_as_own and places.may_own(facts))
     return disk.path in STATE_BASES and is_likely
 
 
@@ -112,8 +114,8 @@ def _expendable(plan: Draft, facts: Facts, disk: Disk, origin: str) -> str:
         path = places.own(plan, facts, disk, DirectoryKind.TMP, reason, origin)
         plan.directories[-1] = plan.directories[-1]._replace(stays_if_used=True)
         plan.set("TMPDIR", path, reason, origin, local=True)
-    else:  # to mpilaunch on the job's other nodes it is a chosen one, which they create
-        path = os.path.join(disk.path, f"tmp.{facts.global_job}")
+    else:  # to mpilaunch on the job's other nodes it is a chosen one, which they create and clean/job.py removes
+        path = places.common_tmpdir(disk.path, facts.global_job)
         plan.directories.append(Directory(DirectoryKind.LASTING, path, reason, origin))
         plan.set("TMPDIR", path, reason, origin)
     return path
