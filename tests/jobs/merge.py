@@ -5,7 +5,7 @@ Prints the seconds that one question takes to merge, and the number of lines of 
 
 import time
 
-from mpilaunch.cluster import ask
+from mpilaunch.cluster import ask, remote
 from mpilaunch.model.watch import Activity, Answer, Bond, Frame, RankView
 from mpilaunch.rules import running
 
@@ -25,10 +25,18 @@ def answer(node):
     return Answer(f"n{node}", tuple(map(view, range(node * PER_NODE, (node + 1) * PER_NODE))))
 
 
-output = "\n".join(line for node in range(NODES) for line in ask.answer_lines(answer(node)))
-earlier = running.Look(0, ask.parse(output))
+def received():
+    inbox, hosts = remote.Inbox(ask.decode_answer), {f"n{node}" for node in range(NODES)}
+    for line in output.splitlines():
+        inbox.read(line, hosts)
+    return list(inbox.replies.values())
+
+
+sent = map(answer, range(NODES))
+output = "\n".join(line for own in sent for line in remote.reply_lines(ask.encode_answer(own), own.host))
+earlier = running.Look(0, received())
 began = time.monotonic()
-look = running.Look(30, ask.parse(output))
+look = running.Look(30, received())
 assert running.stays_waiting(earlier, look, "launch")
 lines = running.halted(look, "launch", 60)[0].lines()
 print(time.monotonic() - began, len(lines))

@@ -4,7 +4,6 @@ import pytest
 
 from mpilaunch.admin import narrowing
 from mpilaunch.cli import nodes
-from mpilaunch.cluster import ask
 from mpilaunch.integrations import host_patterns, schedulers
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import finding
@@ -132,11 +131,3 @@ def test_equal_nodes_fold_into_one_line():
 def test_a_health_line_holds_nothing_that_a_shell_would_run():
     line = monitoring.health_line([finding("hook-failed", Severity.ERROR, 'a\'; `b` $(c) "d" \\\n' + "e" * 999)])
     assert line.startswith("ERROR: a; _b_ _(c) _d_ __e") and len(line) == 400
-
-
-def test_the_last_piece_of_an_answer_is_known_at_any_length():
-    for length in range(400, 1000):
-        value = [*HOSTS[: length // 3], "x" * (length % 3)]
-        lines = ask.pieces(value, "n1")
-        assert [ask.is_last_piece(line) for line in lines] == [False] * (len(lines) - 1) + [True]
-        assert ask.assembled(lines) == [value]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mpilaunch.cli.options import Given, Option
-from mpilaunch.cluster import remote_command
+from mpilaunch.cluster.ask import run_command
 from mpilaunch.errors import Error
 from mpilaunch.model import codec
 from mpilaunch.model.enums import Severity
@@ -55,7 +55,7 @@ def run(
     words: Sequence[str], seconds: float, routes: Mapping[str, Allocation], environ: Mapping[str, str]
 ) -> dict[str, Reply]:
     try:
-        return remote_command.everywhere(words, seconds, routes, environ, render.progress)
+        return run_command(words, seconds, routes, environ, render.progress)
     finally:
         render.progress("")
 

@@ -49,7 +49,6 @@ OPTIONS = (
 _UNLISTED = (
     Option("--np", "N|auto", "", "-np"),
     Option("--question", "WORD", ""),
-    Option("--resources", "", ""),
     Option("--inside", "PREFIX", ""),
 )
 _NEED_RANKS = ("--per-node", "--hosts", "--as")
@@ -70,13 +69,9 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     inheritance.fill_standard_descriptors()
     given, argv = options.parse(words, (*OPTIONS, *_UNLISTED))
     if "--question" in given:
-        from mpilaunch.cli import question  # a launch does not pay for this import
+        from mpilaunch.cluster import ask  # a launch does not pay for this import
 
-        return question.main(given["--question"][-1], environ)
-    if "--resources" in given:
-        from mpilaunch.cluster import sizes
-
-        print(sizes.own_line(environ))
+        ask.serve(given["--question"][-1], environ)
         return 0
     if "--help" in given or "--version" in given:
         print(USAGE if "--help" in given else f"mpilaunch {__version__}")

@@ -1,32 +1,38 @@
-"""Putting one question to all of a job's other nodes: with its scheduler's launcher, or else over ssh.
+"""The three requests that a node can send to others, each with both of its ends. remote.py carries them.
 
-Each node runs `mpilaunch --question WORD`, and prints one line. There is no daemon, and no port of ours.
-A node that is slow, dead or lacks mpilaunch gets an answer that says so.
+- `everyone` puts a question of the watch to a job's nodes.
+- `run_command` runs `doctor`, `ps` or `clean` for `--nodes`.
+- `resources` asks hosts for their cores and GPUs, before there is a job.
 """
 
 from __future__ import annotations
 
-import json
-import math
 import os
-import shlex
-import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mpilaunch.cluster import remote
+from mpilaunch.cluster.remote import Call, short
+from mpilaunch.diagnose import answer as local_answer
+from mpilaunch.errors import Error
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model import codec
 from mpilaunch.model.machine import Allocation
+from mpilaunch.model.remote_command import RemoteCommand, Reply
 from mpilaunch.model.watch import Answer, Frame, Question
-from mpilaunch.system import commands, files, network
+from mpilaunch.system import files, linux, network
+from mpilaunch.text import shortened
 
-TAG = "mpilaunch-answer"
-_SECONDS = 15
-_FAN_OUT = 64
+if TYPE_CHECKING:
+    from mpilaunch.model.start import Resources
+
+_QUESTION, _COMMAND, _RESOURCES = "question", "command", "resources"
 _MAX_HOPS = 4  # daemons start each other in a tree, and each knows only its neighbours
-_SSH_OPTIONS = "-oBatchMode=yes -oConnectTimeout=10"
-_PIECE = 900  # srun may cut a longer line, and put another node's output in between
+_COMMANDS = ("doctor", "ps", "clean")
+# These decide which MPI and which profile a node looks at. None is a secret, since anyone can read a command line.
+_FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "MPILAUNCH_PROFILE", "MPILAUNCH_PROFILE_PATH")
+_TOO_SLOW = Reply(problem="it did not finish in time")
 
 
 class Nodes(NamedTuple):
@@ -40,29 +46,44 @@ class Nodes(NamedTuple):
         return bool(self.allocations or self.hosts)
 
 
-def expand(ranges: str) -> list[str]:
-    from ClusterShell.NodeSet import NodeSet  # a job that never asks does not pay for this import
+def serve(word: str, environ: Mapping[str, str]) -> None:
+    """Reply to a request, on the node that is asked."""
+    try:
+        work = _work_for(*remote.unpack(word), environ=environ)
+    except remote.UNREADABLE:
+        raise Error("cannot read the question; install the same mpilaunch on every node") from None
+    remote.reply(work, environ)
 
-    return list(NodeSet(ranges))
+
+def _work_for(kind: str, body: Any, *, environ: Mapping[str, str]) -> Callable[[], object]:
+    if kind == _QUESTION:
+        question = codec.decode(Question, body)
+        return lambda: encode_answer(local_answer.to(question))
+    if kind == _COMMAND and (command := codec.decode(RemoteCommand, body)).words[0] in _COMMANDS:
+        return lambda: codec.encode(_run_here(command, environ))
+    if kind == _RESOURCES:
+        from mpilaunch.inspection.resources import gather  # the watch does not pay for this import
+
+        return lambda: codec.encode(gather(environ))
+    raise ValueError(kind)
 
 
-def everyone(question: Question, nodes: Nodes, wrapper: str, environ: Mapping[str, str]) -> list[Answer]:
-    """The answers of all nodes but this one."""
-    # With a rank's variables, the helper that carries the question would pass for a rank, and its end for a failure.
-    environ = {name: value for name, value in environ.items() if not launchers.varies_by_rank(name)}
-    timeout = _SECONDS + (question.grace if question.end_with is not None else 0)
+def everyone(question: Question, nodes: Nodes, environ: Mapping[str, str]) -> list[Answer]:
+    """Return the answers of all nodes but this one. A node that gives none gets one that says so."""
     if not nodes.allocations:
-        return _hop_by_hop(_words(question, wrapper), nodes.hosts, environ, timeout)
+        return _hop_by_hop(question, nodes.hosts, environ)
     answers: list[Answer] = []
     for allocation, ranges in nodes.allocations:
-        own = question._replace(allocation=allocation.id)
-        answers += _through_scheduler(_words(own, wrapper), allocation, ranges, environ, timeout)
+        answers += _in_allocation(question._replace(allocation=allocation.id), allocation, ranges, environ)
     return without_repeats(answers) if len(nodes.allocations) > 1 else answers
 
 
-def _hop_by_hop(
-    words: Sequence[str], addresses: Sequence[str], environ: Mapping[str, str], timeout: float
-) -> list[Answer]:
+def _call(question: Question, environ: Mapping[str, str]) -> Call[Answer]:
+    seconds = question.grace if question.end_with is not None else 0
+    return Call([_QUESTION, codec.encode(question)], decode_answer, environ, seconds)
+
+
+def _hop_by_hop(question: Question, addresses: Sequence[str], environ: Mapping[str, str]) -> list[Answer]:
     """Ask those nodes over ssh, then the peers that they name, and so on."""
     answers = []
     asked = {short(os.uname().nodename)}
@@ -70,14 +91,33 @@ def _hop_by_hop(
         hosts = [host for host in dict.fromkeys(map(network.host_name, addresses)) if short(host) not in asked]
         if not hosts:
             break
-        new = _through_ssh(words, hosts, environ, timeout)
-        for each in new:
-            if short(each.host) not in asked:  # a node may go by several names
-                answers.append(each)
-                asked.add(short(each.host))
+        replies = _call(question, environ).once(hosts)
+        for answer in (*replies.values(), *_unknown(hosts - replies.keys())):
+            if short(answer.host) not in asked:  # a node may go by several names
+                answers.append(answer)
+                asked.add(short(answer.host))
         asked.update(map(short, hosts))
-        addresses = [peer for each in new for peer in each.peers]
+        addresses = [peer for answer in replies.values() for peer in answer.peers]
     return answers
+
+
+def _in_allocation(question: Question, allocation: Allocation, ranges: str, environ: Mapping[str, str]) -> list[Answer]:
+    from ClusterShell.NodeSet import NodeSet  # a job that never asks does not pay for this import
+
+    hosts, here = list(NodeSet(ranges)), short(os.uname().nodename)
+    if allocation.part is not None:
+        # Parts are asked in turn. An order that ended this node's ranks would end us before the next part had it.
+        hosts = [host for host in hosts if short(host) not in (here, short(schedulers.node_name(environ)))]
+        if not hosts:
+            return []
+    replies = _call(question, environ).once(hosts, allocation)
+    # The scheduler may know a node by another name than its own, so names decide only if answers are missing.
+    missing = set(map(short, hosts - replies.keys())) - {here} if len(replies) < len(hosts) else ()
+    return [answer for answer in replies.values() if short(answer.host) != here] + _unknown(missing)
+
+
+def _unknown(hosts: Iterable[str]) -> list[Answer]:
+    return [Answer(host, problem="it did not answer in time, or lacks mpilaunch") for host in sorted(hosts)]
 
 
 def without_repeats(answers: Iterable[Answer]) -> list[Answer]:
@@ -85,123 +125,78 @@ def without_repeats(answers: Iterable[Answer]) -> list[Answer]:
     seen: set[tuple[str, int]] = set()
     kept = []
     for answer in answers:
-        new = tuple(each for each in answer.ranks if (answer.host, each.pid) not in seen)
-        seen.update((answer.host, each.pid) for each in new)
+        new = tuple(rank for rank in answer.ranks if (answer.host, rank.pid) not in seen)
+        seen.update((answer.host, rank.pid) for rank in new)
         kept.append(answer._replace(ranks=new))
     return kept
 
 
-def short(host: str) -> str:
-    return host if host.replace(".", "").isdigit() else host.partition(".")[0]
-
-
-def _words(question: Question, wrapper: str) -> list[str]:
-    return [wrapper or "mpilaunch", "--question", pack(codec.encode(question))]
-
-
-def pack(value: object) -> str:
-    return zlib.compress(json.dumps(value).encode()).hex()
-
-
-def unpack(word: str) -> Any:
-    return json.loads(zlib.decompress(bytes.fromhex(word)))
-
-
-def unpack_question(word: str) -> Question:
-    return codec.decode(Question, unpack(word))
-
-
-def _encode(answer: Answer) -> dict[str, Any]:
+def encode_answer(answer: Answer) -> dict[str, Any]:
     """Most ranks have the same stack, so each stack is sent once."""
-    stacks = {frames: index for index, frames in enumerate(dict.fromkeys(each.frames for each in answer.ranks))}
-    without_stacks = answer._replace(ranks=tuple(each._replace(frames=()) for each in answer.ranks))
+    stacks = {frames: index for index, frames in enumerate(dict.fromkeys(rank.frames for rank in answer.ranks))}
+    without_stacks = answer._replace(ranks=tuple(rank._replace(frames=()) for rank in answer.ranks))
     return {
         "answer": codec.encode(without_stacks),
         "stacks": codec.encode(list(stacks)),
-        "stack_of_rank": [stacks[each.frames] for each in answer.ranks],
+        "stack_of_rank": [stacks[rank.frames] for rank in answer.ranks],
     }
 
 
-def _decode(sent: dict[str, Any]) -> Answer:
+def decode_answer(sent: dict[str, Any]) -> Answer:
     answer = codec.decode(Answer, sent["answer"])
-    stacks = [tuple(codec.decode(Frame, each) for each in stack) for stack in sent["stacks"]]
+    stacks = [tuple(codec.decode(Frame, frame) for frame in stack) for stack in sent["stacks"]]
     ranks = (rank._replace(frames=stacks[index]) for rank, index in zip(answer.ranks, sent["stack_of_rank"]))
     return answer._replace(ranks=tuple(ranks))
 
 
-def answer_lines(answer: Answer) -> list[str]:
-    return pieces(_encode(answer), os.urandom(6).hex())
+def run_command(
+    words: Sequence[str],
+    seconds: float,
+    routes: Mapping[str, Allocation],
+    environ: Mapping[str, str],
+    tell: Callable[[str], None],
+) -> dict[str, Reply]:
+    """Return a reply for each host. That of a node which gave none says why."""
+    forwarded = {name: environ[name] for name in _FORWARDED if name in environ}
+    command = RemoteCommand(tuple(words), seconds, forwarded, linux.read_link("/proc/self/cwd") or "/")
+    call = Call([_COMMAND, codec.encode(command)], partial(codec.decode, Reply), environ, seconds)
+    replies = call.persistently(routes, lambda count: tell(f"{count} of {len(routes)} nodes have answered"))
+
+    def in_place_of_reply(host: str) -> Reply:
+        if host in call.inbox.begun:
+            return _TOO_SLOW
+        return Reply(problem="it did not answer", remark=shortened(call.inbox.remarks.get(host, ""), 160))
+
+    return {host: replies.get(host) or in_place_of_reply(host) for host in routes}
 
 
-def pieces(value: object, sender: str) -> list[str]:
-    """Numbered lines, each of which says whose it is. Only the last is short, if need be empty."""
-    packed = pack(value)
-    starts = range(0, len(packed) + 1, _PIECE)
-    return [f"{TAG} {sender} {number} {packed[at : at + _PIECE]}" for number, at in enumerate(starts)]
+def _run_here(command: RemoteCommand, environ: Mapping[str, str]) -> Reply:
+    import subprocess  # the watch does not pay for this import
+
+    # The step that we run in is not the command's, which must not take itself for a rank.
+    own = {
+        name: value
+        for name, value in environ.items()
+        if not (schedulers.is_own_variable(name) or launchers.is_identity(name))
+    }
+    try:
+        done = subprocess.run(
+            [files.own_command(), *command.words],
+            env=own | schedulers.placement_variables(environ) | command.environ,
+            cwd=command.directory if os.access(files.real_path(command.directory), os.X_OK) else "/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=command.seconds,
+        )
+    except subprocess.TimeoutExpired:
+        return _TOO_SLOW
+    said = os.fsdecode(done.stderr).partition("\n")[0].removeprefix("mpilaunch: ")
+    problem = "" if done.returncode in (0, 1) and done.stdout else said or f"status {done.returncode}"
+    return Reply(done.returncode, os.fsdecode(done.stdout), problem)
 
 
-def is_last_piece(line: str) -> bool:
-    return TAG in line and len(line.rpartition(" ")[2]) < _PIECE
+def resources(hosts: Sequence[str], environ: Mapping[str, str]) -> dict[str, Resources]:
+    """Return each host's cores and GPUs. A host that is slow, dead or lacks mpilaunch is left out."""
+    from mpilaunch.model.start import Resources  # the watch does not pay for this import
 
-
-def assembled(lines: Iterable[str]) -> list[Any]:
-    """The values among whatever else the nodes have printed. One that lacks a piece is left out."""
-    found: dict[str, dict[int, str]] = {}
-    for words in (line.partition(TAG)[2].split() for line in lines):
-        if len(words) == 3 and words[1].isdigit():
-            found.setdefault(words[0], {})[int(words[1])] = words[2]
-    values = []
-    for own in found.values():
-        with suppress(ValueError, zlib.error):
-            values.append(unpack("".join(piece for _, piece in sorted(own.items()))))
-    return values
-
-
-def parse(output: str) -> list[Answer]:
-    answers = []
-    for value in assembled(output.splitlines()):
-        with suppress(AttributeError, LookupError, TypeError, ValueError):
-            answers.append(_decode(value))
-    return answers
-
-
-def _through_scheduler(
-    words: Sequence[str], allocation: Allocation, ranges: str, environ: Mapping[str, str], timeout: float
-) -> list[Answer]:
-    scheduler, hosts, here = schedulers.get(allocation.scheduler), expand(ranges), short(os.uname().nodename)
-    if allocation.part is None:
-        argv, own = scheduler.on_each_node(allocation, len(hosts), words, environ)
-    else:
-        # Parts are asked in turn. An order that ended this node's ranks would end us before the next part had it.
-        names = (here, short(schedulers.node_name(environ)))
-        hosts = [host for host in hosts if short(host) not in names]
-        if not hosts:
-            return []
-        argv, own = scheduler.on_nodes(allocation, hosts, words, environ)
-    answers = parse(commands.partial_output([files.which(argv[0], own), *argv[1:]], own, timeout))
-    missing = set(map(short, hosts)) - {short(each.host) for each in answers}
-    # The scheduler may know a node by another name than its own, so names decide only if answers are missing.
-    unknown = _unknown(missing - {here}) if len(answers) < len(hosts) else []
-    return [each for each in answers if short(each.host) != here] + unknown
-
-
-def ssh_command(words: Sequence[str], hosts: Sequence[str], timeout: float) -> list[str]:
-    """ClusterShell's clush puts the host's name before each line."""
-    options = ["-f", str(_FAN_OUT), "-u", str(timeout), "-o", _SSH_OPTIONS, "--nostdin", "--color=never"]
-    clush = files.own_python("from ClusterShell.CLI.Clush import main; main()")
-    return [*clush, *options, "-w", ",".join(hosts), shlex.join(words)]
-
-
-def _through_ssh(
-    words: Sequence[str], hosts: Sequence[str], environ: Mapping[str, str], timeout: float
-) -> list[Answer]:
-    waves = math.ceil(len(hosts) / _FAN_OUT)
-    lines = commands.partial_output(
-        ssh_command(words, hosts, timeout), environ, min(waves, 4) * timeout + 5
-    ).splitlines()
-    answered = {line.partition(": ")[0] for line in lines if TAG in line}
-    return parse("\n".join(lines)) + _unknown(set(hosts) - answered)
-
-
-def _unknown(hosts: Iterable[str]) -> list[Answer]:
-    return [Answer(host, problem="it did not answer in time, or lacks mpilaunch") for host in sorted(hosts)]
+    return Call([_RESOURCES, None], partial(codec.decode, Resources), environ).once(hosts)

@@ -14,7 +14,7 @@ from mpilaunch.model.watch import Answer, Question
 from mpilaunch.rules import running
 from mpilaunch.rules.running import Look
 from mpilaunch.state import marker
-from mpilaunch.system import files, processes
+from mpilaunch.system import processes
 
 _BETWEEN_LOOKS = 1.0
 
@@ -43,7 +43,7 @@ def _of_job(job: JobView, environ: Mapping[str, str]) -> Picture:
         here = answer.to(question, also=job.pids)
         if not running.may_run_elsewhere(here, ranks.launcher_names(members)):
             return [here]
-        return [here, *ask.everyone(question, others, files.own_command(), environ)]
+        return [here, *ask.everyone(question, others, environ)]
 
     return _take(f"job {job.id or job.pid}", everywhere)
 
@@ -56,7 +56,7 @@ def of_name(name: str, environ: Mapping[str, str]) -> Picture:
 
     def everywhere() -> list[Answer]:
         here = [answer.to(question._replace(allocation=allocation.id)) for allocation, _ in others.allocations]
-        return [*ask.without_repeats(here), *ask.everyone(question, others, files.own_command(), environ)]
+        return [*ask.without_repeats(here), *ask.everyone(question, others, environ)]
 
     return _take(f"job {name}", everywhere)
 

@@ -18,7 +18,6 @@ from mpilaunch.rules import running
 from mpilaunch.rules.running import Look
 from mpilaunch.state import failures
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import files
 
 _PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
 _CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started before us
@@ -103,7 +102,7 @@ class ClusterView:
     def _ask_others(self, question: Question, known: Nodes) -> list[Answer]:
         self.questions += 1
         self._include_allocations(known)
-        return ask.everyone(question, known, files.own_command(), self._environ)
+        return ask.everyone(question, known, self._environ)
 
     def _current(self, found: Iterable[Failure]) -> tuple[Failure, ...]:
         """Launchers make their ids from pids, so an earlier job may have had the same one."""

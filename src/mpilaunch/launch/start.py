@@ -18,10 +18,9 @@ from mpilaunch.plan import environment, layout
 from mpilaunch.plan import start as plan
 from mpilaunch.state.cache import Cache
 from mpilaunch.supervise import execute
-from mpilaunch.system import deadline, files
+from mpilaunch.system import files
 
 _ORIGIN = "-n"
-_ASKING_SECONDS = 120
 
 
 class Composed(NamedTuple):
@@ -41,10 +40,9 @@ def compose(wanted: Wanted, argv: list[str], environ: dict[str, str], profile: P
         if not survey.path and not survey.program.program.selectors:
             execute.locate(survey.program.program.argv[0], draft.environ | dict(survey.program.program.variables))
         if hosts := layout.hosts_to_ask(survey):
-            from mpilaunch.cluster import sizes  # most launches ask nobody, and do not pay for this import
+            from mpilaunch.cluster import ask  # most launches ask nobody, and do not pay for this import
 
-            with deadline.extended(_ASKING_SECONDS):
-                survey = survey._replace(elsewhere=sizes.of(hosts, environ))
+            survey = survey._replace(elsewhere=ask.resources(hosts, environ))
         made = plan.make(survey, profile)
         implied = profile.changed(made.settings, _ORIGIN)
         return Composed(survey, made, Profile(implied.name, implied.settings, (*implied.findings, *made.findings)))

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from mpilaunch.front import own_process
 from mpilaunch.system import deadline
 
-_LONGEST_WAIT = 86400  # poll() cannot count to a month
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+LONGEST_WAIT = 86400  # poll() cannot count to a month
 _running: set[int] = set()
 
 
@@ -48,7 +53,8 @@ def _end(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _run(argv: Sequence[str], environ: Mapping[str, str], timeout: float, stdin: bytes) -> tuple[str, int | None]:
+def start(argv: Sequence[str], environ: Mapping[str, str], *, has_input: bool = False) -> Popen[bytes]:
+    """Return a helper whose stdout and stderr are one pipe, or raise OSError. The caller must `finish` it."""
     import subprocess  # most launches find their answers in the cache, and do not pay for this import
 
     parent = os.getpid()
@@ -57,20 +63,51 @@ def _run(argv: Sequence[str], environ: Mapping[str, str], timeout: float, stdin:
         own_process.die_with(parent)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
-        # A session of its own keeps it away from the terminal, and from signals that are meant for the job.
-        helper = subprocess.Popen(argv, env=environ, preexec_fn=prepare, start_new_session=True, **pipes)  # type: ignore[call-overload]
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return "", None
+        helper = subprocess.Popen(
+            argv,
+            env=environ,
+            stdin=subprocess.PIPE if has_input else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            preexec_fn=prepare,
+            start_new_session=True,  # away from the terminal, and from signals that are meant for the job
+        )
+    except (ValueError, subprocess.SubprocessError) as error:
+        raise OSError(errno.EINVAL, str(error)) from error
     _running.add(helper.pid)
+    return helper
+
+
+def finish(helper: Popen[bytes], seconds: float = 0) -> None:
+    """End the helper, unless it ends by itself in that time. With no time, what it has left running goes too."""
+    from subprocess import TimeoutExpired
+
     try:
-        with deadline.extended(timeout):
-            return os.fsdecode(helper.communicate(stdin, min(timeout, _LONGEST_WAIT))[0]), helper.returncode
-    except subprocess.TimeoutExpired as expired:
-        _end(helper.pid)
-        with suppress(subprocess.TimeoutExpired):
-            helper.wait(1)
-        return os.fsdecode(expired.output or b""), None
+        if seconds > 0:
+            with suppress(TimeoutExpired):
+                helper.wait(seconds)
+        if helper.returncode is None:
+            _end(helper.pid)
+            with suppress(TimeoutExpired):
+                helper.wait(1)
     finally:
         _running.discard(helper.pid)
+        if helper.stdout:
+            helper.stdout.close()
+
+
+def _run(argv: Sequence[str], environ: Mapping[str, str], timeout: float, stdin: bytes) -> tuple[str, int | None]:
+    from subprocess import TimeoutExpired
+
+    try:
+        helper = start(argv, environ, has_input=True)
+    except OSError:
+        return "", None
+    try:
+        with deadline.extended(timeout):
+            return os.fsdecode(helper.communicate(stdin, min(timeout, LONGEST_WAIT))[0]), helper.returncode
+    except TimeoutExpired as expired:
+        return os.fsdecode(expired.output or b""), None
+    finally:
+        finish(helper)
