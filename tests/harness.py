@@ -21,6 +21,8 @@ MPIS = ("ompi4", "ompi5", "mpich")
 OPEN_MPIS = MPIS[:2]
 MODES = pytest.mark.parametrize("mode", ["", "--exec"], ids=["parent", "exec"])
 PATIENCE = 60
+# A test's machine shares no file with pytest, so it notes the launchers' own glitches here.
+GLITCHES = os.memfd_create("glitches")
 # What launchers say now and then of a healthy job, bare too. Each is a whole line, written at once.
 _NOISE = re.compile(
     # Open MPI and its child both set the child's process group, and the parent is refused if ssh has started by then.
@@ -98,11 +100,16 @@ class Job:
         until(lambda: self.status is not None or "Exit code:" in self.err, self)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(10)
+        self.count_glitch("wait_or_kill_mpirun", self.status is None)
         if self.status is None:
             below = psutil.Process(self.pid).children(recursive=True)
             assert set(below).isdisjoint(named("python", "mpilaunch")), f"a rank was not ended: {self!r}"
             self.kill_tree()
         return self
+
+    def count_glitch(self, helper, has_fired):
+        side = "wrapped" if re.search(r"mpilaunch ", " ".join(map(str, self.argv))) else "bare"
+        os.write(GLITCHES, f"{helper} {side} {int(has_fired)}\n".encode())
 
     def succeeds(self):
         assert self.wait().status == 0, self
@@ -159,6 +166,7 @@ def ungarbled(start, *arguments, **options):
         job = start(*arguments, **options).wait()
         said = job.out + job.err
         is_garbled = "show_help.c" in said or ("assert (!closed)" in said and "launch_procs" not in said)
+        job.count_glitch("ungarbled", is_garbled)
         return not is_garbled and job
 
     return until(attempt)

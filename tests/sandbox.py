@@ -4,9 +4,11 @@ Whatever a test starts dies with it, and nothing that it kills or deletes is the
 """
 
 import ctypes
+import errno
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import traceback
@@ -15,6 +17,7 @@ from pathlib import Path
 STACKS = Path(os.environ.get("MPILAUNCH_TEST_STACKS", "/opt/mpilaunch-tests"))
 # The prefix of another Slurm than the system's, if the tests are to use one.
 OTHER_SLURM = os.environ.get("MPILAUNCH_TEST_SLURM")
+IS_OLD_KERNEL = bool(os.environ.get("MPILAUNCH_TEST_OLD_KERNEL"))
 REPOSITORY = Path(__file__).parent.parent
 JOBS = Path("/mnt/jobs")
 WORK = Path("/mnt/work")
@@ -63,6 +66,8 @@ def _init(writer, function, seconds):
 
     os.setsid()
     _furnish()
+    if IS_OLD_KERNEL:
+        forget_exit_statuses()
     # A process with the name of pid 1 passes for its worker in a container, and not for an orphan.
     # That is right for the test's own process, and would be wrong for a job's Python.
     Path("/proc/self/comm").write_text("sandbox")
@@ -107,6 +112,23 @@ def _furnish():
     # pytest may itself have been started in the background, with these ignored.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
         signal.signal(number, signal.SIG_DFL)
+
+
+def forget_exit_statuses():
+    """Be like Linux before 6.15, where only a parent learns how a process has ended: PIDFD_GET_INFO fails."""
+    load, jump_if_equal, give = 0x20, 0x15, 0x06
+    ioctl = {"x86_64": 16, "aarch64": 29}[os.uname().machine]
+    program = (
+        (load, 0, 0, 0),  # the system call's number
+        (jump_if_equal, 0, 3, ioctl),
+        (load, 0, 0, 24),  # its second argument
+        (jump_if_equal, 0, 1, 0xC040FF0B),
+        (give, 0, 0, 0x00050000 | errno.ENOTTY),
+        (give, 0, 0, 0x7FFF0000),  # allow it
+    )
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
+    if _libc.prctl(22, 2, struct.pack("HP", len(program), ctypes.addressof(code))):  # PR_SET_SECCOMP, with a filter
+        raise OSError(ctypes.get_errno(), "cannot install a seccomp filter")
 
 
 def replace_accounts():

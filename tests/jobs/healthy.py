@@ -162,3 +162,6 @@ def server():
 
 globals()[sys.argv[1]]()
 world.Barrier()
+if "THEN_HANG" in os.environ:
+    os.write(2, b"the work is done\n")
+    world.Recv(bytearray(1), tag=77)

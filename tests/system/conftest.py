@@ -6,7 +6,7 @@ import pytest
 
 import cluster
 import sandbox
-from harness import until
+from harness import GLITCHES, until
 
 
 @pytest.fixture
@@ -74,6 +74,9 @@ def pytest_pyfunc_call(pyfuncitem):
     """Every test in this directory runs in a machine of its own."""
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     failure = sandbox.call(lambda: pyfuncitem.obj(**arguments))
+    pyfuncitem.user_properties += [("glitch", line) for line in os.pread(GLITCHES, 2**16, 0).decode().splitlines()]
+    os.ftruncate(GLITCHES, 0)
+    os.lseek(GLITCHES, 0, os.SEEK_SET)
     if failure:
         pytest.fail(failure, pytrace=False)
     return True

@@ -50,6 +50,22 @@ def command_of(job):
     return top if top.name() != "mpilaunch" else next(p for p in top.children() if not p.name().startswith("mpl-"))
 
 
+@pytest.mark.sample(3)
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", MPIS)
+@pytest.mark.parametrize("ending", ["term", "ctrl-c"])
+@pytest.mark.parametrize("size", [1, 2], ids=["singleton", "mpirun"])
+def test_a_job_that_is_asked_to_end_has_the_status_that_it_has_bare(stack, ending, size):
+    def status(wrapper):
+        job = Job(f"{wrapper} {'mpirun -n 2' if size == 2 else ''} python $JOBS/hold.py go", stack)
+        ENDINGS[ending](job, job.ranks(size))
+        return job.wait().status
+
+    # A launcher's status depends on the order in which it learns of its ranks' ends, so it may have several.
+    wrapped, bare = status("mpilaunch"), set()
+    until(lambda: bare.add(status("")) or wrapped in bare, lambda: (wrapped, bare))
+
+
 @pytest.mark.sample(4)
 @pytest.mark.slow
 @MODES

@@ -1,5 +1,6 @@
 """Working jobs that look like deadlocks. The watch is as eager as it can be set, and must leave them alone."""
 
+import json
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from harness import Job, add_interface, run, shell, until, write
 from sandbox import STACKS
 
 pytestmark = pytest.mark.slow
-WRAP = "mpilaunch --set watch.silence=1s --set watch.deadlock=end --set watch.rank_failure=end"
+WRAP = "mpilaunch --report watched.json --set watch.silence=1s --set watch.deadlock=end --set watch.rank_failure=end"
 STALL = "--stall-timeout 2s"
 HEALTHY = "python $JOBS/healthy.py"
 MPIRUN = {"ompi4": "mpirun --oversubscribe", "ompi5": "mpirun --oversubscribe", "mpich": "mpiexec"}
@@ -57,6 +58,22 @@ int main(void) {
 
 def is_left_alone(job):
     assert "mpilaunch:" not in job.succeeds().err, job
+    assert json.loads(Path("watched.json").read_text())["watch_samples"], "the watch has never looked"
+
+
+def test_silence_counts_only_if_the_watch_has_looked():
+    job = Job(
+        f"{WRAP} --set watch.deadlock=off --set watch.rank_failure=off mpiexec -n 2 python $JOBS/faults.py none",
+        "mpich",
+    )
+    with pytest.raises(AssertionError, match="never looked"):
+        is_left_alone(job)
+
+
+def test_the_watch_that_has_left_a_job_alone_names_its_later_deadlock():
+    job = Job(f"{WRAP} mpiexec -n 2 {HEALTHY} python", "mpich", "alice", {"THEN_HANG": "1"}).wait()
+    before, _, after = job.err.rpartition("the work is done\n")
+    assert job.status == 124 and "mpilaunch:" not in before and "[deadlock]" in after, job
 
 
 @pytest.mark.parametrize(

@@ -147,8 +147,8 @@ class ClusterView:
     def failures(self, *, everywhere: bool) -> list[Failure]:
         """Once the job has ended."""
         seen = list(self._tracker.seen.values())
-        question = self._question._replace(launches=tuple({each.launch for each in seen}))
-        answers = [answer.about([], [], question)]
+        question = self._question._replace(launches=tuple({each.launch for each in seen}), sweeps=True)
+        answers = [answer.about([], [], question._replace(sweeps=self._facts.command.is_remote))]
         has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
         if everywhere and has_spread and not running.is_all_here(seen):
             answers += self._ask_others(question, self._nodes())

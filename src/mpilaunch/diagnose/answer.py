@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import socket
+import stat
+import struct
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
-from mpilaunch.clean import kinds
+from mpilaunch.clean import kinds, sweep
 from mpilaunch.clean.remove import Remover
 from mpilaunch.diagnose import flight_recorder, notes, progress, ranks, stacks, unseen_work
 from mpilaunch.diagnose.ranks import Member
@@ -16,8 +20,10 @@ from mpilaunch.model.watch import Answer, Bond, Failure, Question, RankView
 from mpilaunch.rules import running
 from mpilaunch.state import failures, record, state_dirs
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import processes, traffic
+from mpilaunch.system import host as host_facts
+from mpilaunch.system import linux, processes, traffic
 from mpilaunch.system.processes import Process
+from mpilaunch.text import whole_number
 
 _REAPING_SECONDS = 5
 
@@ -34,6 +40,8 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     cache, host = Cache.existing(), os.uname().nodename
     if question.end_with is not None:
         _end(members, question, question.end_with, cache)
+    if question.sweeps:
+        sweep.run(host_facts.gather(), kinds.SEGMENTS)
     working = ranks.with_descendants(members)
     found = progress.measure(found, working, thorough=question.stacks)
     launches = {*question.launches, *(each.launch for each in found)}
@@ -125,16 +133,50 @@ def _starters(members: Sequence[Member]) -> list[Process]:
 
 
 def _end(members: Sequence[Member], question: Question, status: int, cache: Cache) -> None:
-    """Only the processes of the launches that were named. Their wrappers stay, to report the status."""
+    """Only the processes of the launches that were named. Their parents stay, to report the status."""
     for launch in question.launches:
         failures.order_end(cache, launch, status)
     ours = (*kinds.HELPER_NAMES, "mpilaunch")
     doomed = [each.process for each in members if each.launch in question.launches and each.process.name not in ours]
     doomed = [each for each in doomed if each.pid != os.getpid() and not each.name.startswith(kinds.DAEMONS)]
-    Remover().end([(each, "its job was ended") for each in doomed], os.geteuid(), question.grace)
+    with _passing_status([member for member in members if member.process in doomed], status):
+        Remover().end([(each, "its job was ended") for each in doomed], os.geteuid(), question.grace)
     stuck = _stuck_daemons([each.process for each in members if each.process.name in kinds.HANGING_DAEMONS], doomed)
     stuck += _stuck_launchers(members, doomed)
     Remover().end([(each, "it hangs after its ranks were ended") for each in stuck], os.geteuid(), 0)
+
+
+@contextmanager
+def _passing_status(doomed: Sequence[Member], status: int) -> Iterator[None]:
+    """Have the launcher exit with that status, where its ranks have no parent of ours that could.
+
+    With copies of their connections, it does not notice their end before it has been told to abort.
+    """
+    connections = list(filter(None, map(_connection_to_launcher, doomed)))
+    try:
+        yield
+    finally:
+        for request, connection in connections:
+            with connection, suppress(OSError):
+                connection.send(request.format(status=status).encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def _connection_to_launcher(member: Member) -> tuple[str, socket.socket] | None:
+    """Return its launcher's request to abort, and a copy of the socket that takes it. That needs Linux 5.6."""
+    request = launchers.get(member.rank.launcher).abort_request
+    number = whole_number(member.environ.get(launchers.CONNECTION_VARIABLE))
+    copy = linux.copy_descriptor(member.process.pid, number) if request and number is not None else None
+    if copy is None:
+        return None
+    # After MPI_Finalize the number may have gone to anything else, so the other end must be the launcher's.
+    if stat.S_ISSOCK(os.fstat(copy).st_mode):
+        connection = socket.socket(fileno=copy)
+        maker, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if (peer := processes.read(maker)) and peer.name in kinds.DAEMONS:
+            return request, connection
+        connection.detach()
+    os.close(copy)
+    return None
 
 
 def _stuck_daemons(daemons: Sequence[Process], ended: Sequence[Process]) -> list[Process]:

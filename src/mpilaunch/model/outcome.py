@@ -44,3 +44,4 @@ class Outcome(NamedTuple):
     items: tuple[Item, ...] = ()
     seconds: float = 0  # from the command's start to its end
     first_failure: Optional[Failure] = None
+    samples: int = 0  # how often the watch has looked at its ranks for progress

@@ -98,6 +98,7 @@ class Question(NamedTuple):
     stacks: bool = False
     end_with: Optional[int] = None  # end the launches' ranks, and have their wrappers exit with this status
     grace: float = 5
+    sweeps: bool = False  # the job has ended, perhaps with its agents killed, so clean up after dead jobs
     counts_unmarked: bool = False  # a launcher may not have passed the job's id on, so ranks without one count as work
 
 

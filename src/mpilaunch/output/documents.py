@@ -54,6 +54,7 @@ def of_outcome(outcome: Outcome) -> dict[str, Any]:
     return {
         **_of_status(outcome.status),
         "first_failure": outcome.first_failure and _of_failure(outcome.first_failure),
+        "watch_samples": outcome.samples,
         "cleanup": list(map(of_item, outcome.items)),
     }
 

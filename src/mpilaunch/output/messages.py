@@ -79,6 +79,11 @@ def plainly(found: Iterable[Finding], verbosity: Verbosity) -> None:
         say(*lines)
 
 
+def summary(sentence: str, verbosity: Verbosity) -> None:
+    if verbosity is not Verbosity.QUIET:
+        say(f"the job failed: {sentence}")
+
+
 def once_for_launch(lines: Sequence[str], environ: Mapping[str, str]) -> None:
     """Print an error once for all the ranks that a launcher has started on this node with the same words."""
     launcher = launchers.get(launchers.read_rank(environ).launcher)

@@ -20,6 +20,7 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Ending, NodeComparison, Outcome
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
+from mpilaunch.output import messages
 from mpilaunch.supervise import aftermath, cleanup_daemon, execute, launch_end
 from mpilaunch.supervise.aftermath import guarded
 from mpilaunch.supervise.prepared import Prepared
@@ -94,7 +95,13 @@ class ParentAgent:
         was_killed = command.status is not None and launch_end.was_killed(os.waitstatus_to_exitcode(command.status))
         guarded("clean up", partial(self._clean_up, success=outcome.status == 0, was_killed=was_killed), request)
         command.reap()
-        return aftermath.with_cleanup(outcome, items, request._replace(fail_on_leak=request.fail_on_leak and has_ended))
+        outcome = aftermath.with_cleanup(
+            outcome, items, request._replace(fail_on_leak=request.fail_on_leak and has_ended)
+        )
+        # A launcher answers the end of its ranks with dozens of lines, and people read a log from its end.
+        if outcome.status and self._watch and not limit and (sentence := self._watch.summary(outcome.first_failure)):
+            messages.summary(sentence, request.verbosity)
+        return outcome
 
     def _make_watch(self, root: int) -> Watch:
         return aftermath.Job(self._request, self._facts, self._plan, self._monitor).make_watch(
@@ -121,7 +128,9 @@ class ParentAgent:
         reaped = {pid: os.waitstatus_to_exitcode(status) for pid, status in self._job.reaped.items()}
         conclude = partial(watch.conclude, outcome.status, reaped, was_interrupted=was_interrupted)
         status, first = guarded("tell which rank failed first", conclude, self._request) or (outcome.status, None)
-        return outcome._replace(status=status, findings=tuple(watch.findings), first_failure=first)
+        return outcome._replace(
+            status=status, findings=tuple(watch.findings), first_failure=first, samples=watch.samples
+        )
 
     def _explain(self, outcome: Outcome, limit: Finding | None, compare_nodes: NodeComparison | None) -> Outcome:
         rules = tuple(finding.rule for finding in outcome.findings)

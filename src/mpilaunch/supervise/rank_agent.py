@@ -28,6 +28,7 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Ending, Outcome
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import RankEnd
+from mpilaunch.output import report_file
 from mpilaunch.supervise import aftermath, cleanup_daemon, launch_end
 from mpilaunch.supervise.aftermath import Job, guarded
 from mpilaunch.supervise.prepared import Prepared
@@ -177,8 +178,7 @@ class _RankAgent:
             self._close(member.family.remover)
         outcome = aftermath.with_cleanup(outcome, member.family.remover.items, self._request)
         if is_waiting:
-            if self._request.report:
-                guarded("write the report", partial(self._report, self._facts_of(member), outcome), self._request)
+            self._write_report(member, outcome)
             if outcome.status != own:
                 self._record.note("status", pid=member.pid, status=outcome.status)
             member.wake()
@@ -194,6 +194,12 @@ class _RankAgent:
             concluded = guarded("tell which rank failed first", partial(watch.conclude_rank, end), self._request)
             status, first_failure = concluded or (status, None)
             found += watch.findings
+            if first_failure and first_failure.rank == member.rank:
+                # A scheduler may kill the whole step, and us with it, at any moment from now on.
+                if report_file.descriptor(self._request.report) is None:  # a stream would have it twice
+                    early = Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure)
+                    self._write_report(member, early)
+                guarded("end the ranks that wait", partial(watch.end_those_who_wait, first_failure), self._request)
         if member.ender:
             return Outcome(TIME_LIMIT, (*found, *self._limit_findings), seconds=seconds)
         is_new = status not in self._explained or first_failure
@@ -208,6 +214,11 @@ class _RankAgent:
         streams = {f"/proc/{member.pid}/fd/{fd}": size for fd, size in member.output_bytes.items()}
         self._monitor.outputs = {path: size for path, size in streams.items() if os.path.isfile(path)}
         return self._job._replace(facts=self._facts_of(member)).explain(ending, limit, member.family.current)
+
+    def _write_report(self, member: Member, outcome: Outcome) -> None:
+        if self._request.report:
+            outcome = outcome._replace(samples=self._watch.samples if self._watch else 0)
+            guarded("write the report", partial(self._report, self._facts_of(member), outcome), self._request)
 
     def _facts_of(self, member: Member) -> Facts:
         facts = self._job.facts

@@ -18,7 +18,11 @@ from contextlib import contextmanager, suppress
 from mpilaunch.front import own_process
 
 _STATX_BTIME = 0x800
-_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434  # the same on x86, Arm, POWER, RISC-V and s390
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = (
+    424,
+    434,
+    438,
+)  # the same on x86, Arm, POWER, RISC-V and s390
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 8
 
@@ -124,6 +128,16 @@ def open_pidfd(pid: int) -> int | None:
 
 def signal_pidfd(pidfd: int, number: int) -> None:
     _syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def copy_descriptor(pid: int, fd: int) -> int | None:
+    """Return a copy of another process's descriptor. None before Linux 5.6, and where we may not trace it."""
+    pidfd = open_pidfd(pid)
+    if pidfd is None:
+        return None
+    copy = _syscall(_SYS_PIDFD_GETFD, pidfd, fd, 0)
+    os.close(pidfd)
+    return copy if copy >= 0 else None
 
 
 def _syscall(*numbers: int) -> int:

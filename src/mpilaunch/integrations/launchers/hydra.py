@@ -104,6 +104,7 @@ class Hydra(Mpirun):
     identity_prefixes = ("HYDI_", "HYDRA_BSTRAP_")
     rank_parents = daemon_names = ("hydra_pmi_proxy",)  # it exports no job id
     ranks_need_exec = True  # with a parent in between, a rank's status can turn into 9
+    abort_request = "cmd=abort exitcode={status}\n"
     link_arguments = ("--control-port", "--usize")
     local_daemon_variables = ("HYDI_CONTROL_FD", "HYDRA_BSTRAP_UPSTREAM_FD")
     segments = (Segment("Hydra", r"hydra_hwloc_xmlfile_[A-Za-z0-9]{6}", directory="/tmp"),)  # whatever TMPDIR says

@@ -21,7 +21,7 @@ from mpilaunch.supervise.watch.leadership import Leadership
 from mpilaunch.supervise.watch.verdicts import Verdicts, mode_of
 
 _SETTLE_SECONDS = 1  # after a failure, for the launcher to act by itself
-_LINGER_SECONDS = 8  # a dead rank's wrapper waits this long for the others to come to a halt
+_LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
 _RECENT_SECONDS = 60  # an older failure is not why the job has ended
 _MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them asks all the others
 
@@ -73,8 +73,7 @@ class FailureCheck:
     def conclude(self, status: int) -> tuple[int, Failure | None]:
         """For a job that has failed: the status to exit with, and the first failure."""
         leadership, was_ended_by_us = self._leadership, self._verdicts.end_with is not None
-        is_needed = self._request.report or self._mode == "end"  # for the report, or for its status
-        must_ask = leadership.has_handed_over and bool(is_needed and self._facts.allocation.id)
+        must_ask = leadership.has_handed_over and bool(self._facts.allocation.id)
         recorded = self._view.failures(everywhere=leadership.leads or must_ask)
         # The ranks of a launch that we have ended have died of that.
         ended = self._verdicts.ended_launches
@@ -126,8 +125,6 @@ class FailureCheck:
             return status, None
         if self._leadership.is_own_rank:
             self._tell(first, known)
-            if self._mode == "end" and first.bond is Bond.JOINED and launchers.of(self._facts).is_remote:
-                self._end_those_who_wait(first)
         return status, first
 
     def _tell(self, first: Failure, known: Sequence[Failure]) -> None:
@@ -143,9 +140,12 @@ class FailureCheck:
         time.sleep(_SETTLE_SECONDS / 2)
         return running.stays_waiting(look, self._view.look([launch]), launch)
 
-    def _end_those_who_wait(self, first: Failure) -> None:
-        """A scheduler's launcher lets the other ranks wait for ever."""
-        info = self._facts.rank.info
+    def end_those_who_wait(self, first: Failure) -> None:
+        """After one of this agent's ranks has died first. A scheduler's launcher lets the others wait for ever."""
+        info, is_ours = self._facts.rank.info, self._leadership.is_own_rank and launchers.of(self._facts).is_remote
+        has_been_ended = failures.ordered_status(self._tracker.cache, first.launch) is not None
+        if has_been_ended or not (is_ours and self._mode == "end" and first.bond is Bond.JOINED):
+            return
         if (info.size or 0) > _MOST_NODES_ASKING * (info.local_size or 1):
             return  # the leader will see their silence
         until = time.monotonic() + _LINGER_SECONDS

@@ -71,6 +71,7 @@ class Silence:
         self._remote_counters: dict[tuple[str, int], str] = {}
         self._has_warned = self._has_resumed = self._has_warned_of_ptrace = self._has_warned_of_doubt = False
         self.remote_ranks: list[RankView] = []  # as last seen, where this node has none
+        self.samples = 0  # how often it has looked at ranks for progress
         self._start_again()
 
     def _start_again(self) -> None:
@@ -96,6 +97,7 @@ class Silence:
         local = self._view.local_ranks
         has_moved = self._glance.sees_movement(local, self._view.members) if local else self._has_moved_elsewhere()
         self._next_glance = time.monotonic() + (self._local_pause() if local else self._remote_pause)
+        self.samples += bool(local or self.remote_ranks)
         if has_moved:
             self._start_again()
             return None

@@ -9,8 +9,8 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from mpilaunch.cluster.view import ClusterView
@@ -70,6 +70,10 @@ class Watch:
     @property
     def findings(self) -> list[Finding]:
         return self._verdicts.findings
+
+    @property
+    def samples(self) -> int:
+        return self._silence.samples
 
     @property
     def orders_end(self) -> bool:
@@ -151,20 +155,38 @@ class Watch:
             was_interrupted = info.local_size != info.size
             self._first_kill = min(self._first_kill, time.monotonic())
             time.sleep(max(0, self._first_kill + _RECORDING_SECONDS - time.monotonic()))
-        with deadline.extended(_QUESTION_SECONDS):
-            self._lock.acquire()
-        try:
+        with self._turn():
             self._take_news()
             self._tracker.step()
             if end.rank == 0:
                 self._conclude_start()
             if ordered := self._verdicts.end_with:
                 return ordered, None
-            return self._failure.conclude_rank(
-                end.rank, end.command or end.pid, status, was_interrupted=was_interrupted
-            )
+            pid = end.command or end.pid
+            return self._failure.conclude_rank(end.rank, pid, status, was_interrupted=was_interrupted)
+
+    def end_those_who_wait(self, first: Failure) -> None:
+        with self._turn():
+            self._failure.end_those_who_wait(first)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Take the lock while the thread still runs. It may be waiting for other nodes."""
+        with deadline.extended(_QUESTION_SECONDS):
+            self._lock.acquire()
+        try:
+            yield
         finally:
             self._lock.release()
+
+    def summary(self, first: Failure | None) -> str:
+        """Return the sentence for a failed job, if it was said before the launcher's own last words."""
+        if self._verdicts.said_while_running:
+            return self._verdicts.said_while_running
+        is_told_elsewhere = (
+            first and first.is_announced and not any(each.rule == "rank-failed" for each in self.findings)
+        )
+        return running.rank_failed(first._replace(is_alive=False), ()).message if first and is_told_elsewhere else ""
 
     def _conclude_start(self) -> None:
         if self._leadership.leads and not (self.orders_end or self._verdicts.ended_launches):

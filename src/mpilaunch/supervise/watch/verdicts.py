@@ -41,8 +41,10 @@ class Verdicts:
         self._request, self._facts, self._plan, self._view, self._leadership = request, facts, plan, view, leadership
         self.findings: list[Finding] = []
         self.end_with: int | None = None  # an order to the parent: end the job, and exit with this status
+        self.said_while_running = ""  # the reason for which a launch was ended
         self.is_too_late = False  # the job has ended by itself
         self.ended_launches: set[str] = set()  # inside a command that has gone on
+        self._last_message = ""
         self._demanded_status: int | None = None
         self._last_ended = (0, 0.0)  # that launch's status, and when
 
@@ -57,8 +59,10 @@ class Verdicts:
                 return
             told = self._with_way_to_end(found) if status is None else found._replace(severity=Severity.ERROR)
             self.say(told, before_job=before_job)
+            self._last_message = told.message
         if status is None:
             return
+        self.said_while_running = self._last_message
         grace = self._request.profile["cleanup.grace"]
         if self._facts.position in (Position.RANK, Position.DAEMON):
             self._view.end(launches, status, grace)
