@@ -123,3 +123,10 @@ def test_so_it_is_under_srun(freezer, launch):
     write("job.py", OPTIONAL)
     cluster.on("n1", "srun -n 2 python job.py", "alice", "mpich").quietly_succeeds()
     is_told_only_once_it_happens(lambda option: cluster.on("n1", f"{launch} python job.py {option}", "alice", "mpich"))
+
+
+def test_srun_may_give_its_tasks_another_library(freezer):
+    cluster = Cluster(freezer).start_slurm()
+    line = f"srun -n 2 --mpi=pmi2 --export=ALL,MPI4PY_LIBMPI={STACKS}/mpich/lib/libmpi.so.12 python $JOBS/hello.py"
+    for wrapper in ("", "mpilaunch"):
+        assert worlds(cluster.on("n1", f"{wrapper} {line}", "alice").succeeds()) == TWO

@@ -107,7 +107,9 @@ class Hydra(Mpirun):
     link_arguments = ("--control-port", "--usize")
     local_daemon_variables = ("HYDI_CONTROL_FD", "HYDRA_BSTRAP_UPSTREAM_FD")
     segments = (Segment("Hydra", r"hydra_hwloc_xmlfile_[A-Za-z0-9]{6}", directory="/tmp"),)  # whatever TMPDIR says
-    survival_settings = r"(?i)-disable-auto-cleanup|-dac\b|I_MPI_FAULT_CONTINUE=|MPIR_CVAR_ENABLE_FT=|-configfile"
+    survival_settings = (
+        r"(?i)-disable-auto-cleanup|-dac\b|I_MPI_FAULT_CONTINUE=|MPIR_CVAR_ENABLE_FT=|-configfile|HYDRA_CONFIG_FILE="
+    )
     end_reports = _END_REPORTS
 
     def reach(self, facts: Facts, machine: Machine) -> Reach:

@@ -104,10 +104,10 @@ _BINDING_POLICY = "hwloc_base_binding_policy"
 _BOUND_TO_CORES = 2  # it binds this many ranks, or fewer, to one core each
 _SLOT_OPTIONS = "oversubscribe use-hwthread-cpus map-by mapby"
 _SLOT_SETTINGS = ("rmaps_", "hwthread", "hostfile", "default_slots", "HWLOC_XML", "HWLOC_SYN")
-_RESTARTS = r"max[-_]restarts"
+_RESTARTS = r"(?i)max[-_]restarts|autorestart"  # Open MPI 5 takes its runtime options in any case
 _SURVIVAL = (
-    r"enable[-_]recovery|continuous|recoverable|with-ft|ft-mpi|mpi_ft_enable|abort_on_non_zero_status"
-    r"|error-nonzero-status|allowed_exit_without_sync"
+    r"(?i)enable[-_]recovery|continuous|recoverable|with-ft|ft-mpi|mpi_ft_enable|abort_on_non_zero_status"
+    r"|error-nonzero|error_non_zero_exit|allowed_exit_without_sync"
 )
 _WHO = r"process rank (?P<rank>\d+) with PID \d+ on node (?P<host>\S+)"
 _END_REPORTS = (

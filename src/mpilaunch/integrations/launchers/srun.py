@@ -61,6 +61,7 @@ _COUNTING_VARIABLE = re.compile(r"SLURM_(?:NPROCS|NTASKS|GPUS_PER_TASK|HOSTFILE|
 # Each variable, and what its value holds if it gives every task GPUs of its own.
 _PER_TASK_GPUS = {"SLURM_GPUS_PER_TASK": "", "SLURM_TRES_PER_TASK": "gpu", "SLURM_TRES_BIND": "gpu:per_task"}
 _GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")  # Slurm sets these for each step
+_CHOOSES_LIBRARY = re.compile(r"(?:^|,)(?:LD_\w+|MPI4PY_\w+|PYTHONPATH|PYTHONHOME)=")
 _UNTRIED_OPTIONS = "o output e error i input pty l label J job-name"
 _LAST_REAL_STEP = 0xFFFFFFF0  # a batch script and salloc's shell have higher numbers
 _END_REPORTS = (
@@ -99,8 +100,10 @@ class Srun(Launcher):
     node_variables = ("SLURMD_NODENAME",)
     first_task_tmpdir = "/tmp"
     leaves_orphans = False  # Slurm ends a step's tasks
+    # Short options may follow switches in one word, and long ones may be abbreviated.
     survival_settings = (
-        r" -K0| --kill-on-bad-exit=0| -k | --no-kill(?!=off)|SLURM_KILL_BAD_EXIT=0|SLURM_NO_KILL=(?!off)"
+        r" -[EHOQXZlsuv]*(?:K0|k(?!\S))| --ki[\w-]*=0| --no-k\w*\b(?!=(?:off|no))"
+        r"|SLURM_KILL_BAD_EXIT=0|SLURM_NO_KILL=(?!off|no)"
     )
     end_reports = _END_REPORTS
 
@@ -220,6 +223,8 @@ class Srun(Launcher):
         if facts.is_rank:
             is_crays = "PMI_CONTROL_PORT" in environ
             return None if is_crays else _PLUGINS_BY_PROTOCOLS.get(facts.rank.protocols)
+        if _CHOOSES_LIBRARY.search(facts.command.value("export") or ""):
+            return None  # its tasks may load another library than we have seen, so only they can tell
         plugin = facts.plugins.chosen or environ.get(_PLUGIN_VARIABLE) or facts.plugins.default
         return _PLUGINS.get(plugin.partition("_v")[0])
 
@@ -287,7 +292,8 @@ class Srun(Launcher):
 
     def ends_all_at_first_failure(self, command: Command, environ: Mapping[str, str]) -> bool:
         """As far as that shows: a site can also ask for it in slurm.conf."""
-        return bool(command.option("K", "kill-on-bad-exit")) or environ.get("SLURM_KILL_BAD_EXIT", "0") != "0"
+        option = command.option("K", "kill-on-bad-exit")
+        return ("".join(option.values) if option else environ.get("SLURM_KILL_BAD_EXIT", "0")) != "0"
 
     def blocker(self, argv: Sequence[str], machine: Machine) -> Finding | None:
         """A step that waits for its siblings will have its turn. One that waits for the step around it never will."""
