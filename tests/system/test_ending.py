@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -105,7 +106,9 @@ def test_a_script_keeps_its_own_status_unless_an_option_promises_one(options, en
 
 @pytest.mark.long
 def test_a_rank_that_has_left_early_is_told_of_long_before_a_deadlock_would_be():
-    write("job.py", START + "if world.rank: raise SystemExit('no data')\nworld.Barrier()")
+    # Like tqdm's monitor, this thread outlasts the interpreter.
+    monitor = "if world.rank: threading.Thread(target=threading.Event().wait, args=(600,), daemon=True).start()\n"
+    write("job.py", START + monitor + "if world.rank: raise SystemExit('no data')\nworld.Barrier()")
     bare = Job("mpiexec -n 2 python job.py", "mpich")
     until(lambda: "no data" in bare.err, bare)
     job = run("mpilaunch --report report.json -n 2 python job.py", "mpich")
@@ -224,11 +227,18 @@ def test_a_stall_timeout_spares_a_job_that_may_be_waiting_for_its_gpu(launcher, 
 
 
 def test_a_stall_timeout_spares_a_job_whose_work_runs_over_plain_ssh(freezer):
-    work = "ssh n2 \"timeout 8 sh -c 'while :; do :; done'\"; echo exit >go"
+    work = "ssh n2 \"timeout 8 sh -c 'while :; do :; done' >sorted\"; echo exit >go"
     write("run.sh", f"#!/bin/bash\nmkfifo go\nmpiexec -n 2 cat go &\n{work}\nwait; echo done\n")
     line = "mpilaunch --stall-timeout 2s --set watch.silence=2s ./run.sh"
     job = Cluster(freezer).start_sshd().on("n1", line, "alice", "mpich").succeeds()
     assert job.out.endswith("done\n") and re.search(r"ssh \(pid \d+\) may be waiting for work", job.err), job
+
+
+def test_a_stall_timeout_spares_a_program_that_speaks_ssh_itself():
+    code = "import socket, time; held = socket.create_connection(('localhost', 22)); time.sleep(4)"
+    with socket.create_server(("localhost", 22)):
+        job = run(["mpilaunch", "--stall-timeout", "1s", "--set", "watch.silence=1s", "python", "-c", code])
+    assert job.status == 0 and "may be waiting for work elsewhere" in job.err, job
 
 
 @pytest.mark.sample(1)

@@ -3,6 +3,8 @@
 import pytest
 
 from mpilaunch.diagnose import stacks
+from mpilaunch.integrations import launchers
+from mpilaunch.model.enums import Recovery
 from mpilaunch.model.watch import Activity, Answer, Bond, Failure, RankView
 from mpilaunch.rules import running
 from mpilaunch.rules.running import Look
@@ -122,3 +124,49 @@ def test_idle_ranks_are_no_stall_while_the_scheduler_has_not_named_all_nodes():
         return running.stays_idle(*(Look(time, answers, is_partial=is_partial) for time in (0, 10)))
 
     assert is_stall(is_partial=False) and not is_stall(is_partial=True)
+
+
+@pytest.mark.parametrize("root", ["/envs/torch/lib/python3.11", "/usr/lib64/python3.9"])
+@pytest.mark.parametrize(
+    ("modules", "is_background"),
+    [
+        ("+tqdm/_monitor.py threading.py", True),
+        ("logging/handlers.py queue.py threading.py", True),
+        ("+wandb/sdk/lib/asyncio_manager.py asyncio/base_events.py selectors.py", True),
+        ("+opentelemetry/sdk/metrics/_internal/export/__init__.py threading.py", True),
+        ("+torch/utils/data/_utils/pin_memory.py multiprocessing/queues.py selectors.py", True),
+        ("multiprocessing/pool.py multiprocessing/connection.py selectors.py", True),
+        ("+decorator.py +IPython/core/history.py threading.py", True),
+        ("threading.py", False),  # a Timer
+        ("+sentry_sdk/integrations/threading.py threading.py", False),
+        ("asyncio/base_events.py selectors.py", False),
+        ("multiprocessing/pool.py http/client.py socket.py", False),
+        ("concurrent/futures/thread.py +torch/distributed/checkpoint/state_dict_saver.py threading.py", False),
+        ("+solver/watchdog.py multiprocessing/queues.py selectors.py", False),
+        ("+solver/logging/relay.py selectors.py", False),
+    ],
+)
+def test_a_thread_is_judged_by_the_module_that_it_runs(root, modules, is_background):
+    """A plus stands for site-packages."""
+    names = [f"{root}/{name.replace('+', 'site-packages/')}" for name in ("threading.py", *modules.split())]
+    assert stacks._programs_threads({"7": names}) == ([] if is_background else ["7"])
+    assert stacks._programs_threads({"7": [*names, "/home/alice/train.py"]}) == ["7"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "words", "goes_on"),
+    [
+        ("srun", "-N2 -k", True),
+        ("srun", "-lK0", True),
+        ("srun", "--kill-on-bad=0", True),
+        ("srun", "--no-kill -N2", True),
+        ("srun", "--no-kill=off -K1 -Jwork", False),
+        ("srun", "--no-kill=no", False),
+        ("openmpi", "--runtime-options ERROR-NONZERO=false", True),
+        ("openmpi", "--prtemca state_base_error_non_zero_exit 0", True),
+        ("hydra", "HYDRA_CONFIG_FILE=options", True),
+    ],
+)
+def test_a_launcher_can_be_told_in_many_ways_to_go_on_without_a_rank(launcher, words, goes_on):
+    recovery = launchers.get(launcher).recovery([launcher, *words.split()], {})
+    assert recovery is (Recovery.GOES_ON if goes_on else Recovery.NONE)

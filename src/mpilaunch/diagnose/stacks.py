@@ -39,11 +39,20 @@ _INTERPRETER = re.compile(r"/(?:lib)?python\d[^/]*$")
 _FRAMEWORK_FILES = re.compile(r"/torch/(?:distributed/(?!checkpoint/|elastic/)|nn/parallel/)")
 _FRAMEWORK_WAITS = re.compile(r"c10d.*(?:Work|Reducer).*(?:wait|finalize_backward)")
 _FRAMEWORK_START = "init_process_group"
-INSTALLED_FILES = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<")  # not the program's own
+_LIBRARY_ROOT = r"(?:site|dist)-packages/|/lib(?:64)?/python\d[^/]*/"
+INSTALLED_FILES = re.compile(f"{_LIBRARY_ROOT}|^<")  # not the program's own
+# What comes before a module's own path says nothing of it: an environment may well be called "torch".
+_BEFORE_MODULE = re.compile(f"^.*(?:{_LIBRARY_ROOT})")
+# These run a thread's function for whoever has started it.
+_THREAD_RUNNERS = re.compile(
+    r"threading\.py|concurrent/futures/thread\.py|multiprocessing/pool\.py|decorator(?:\.py|/)|<decorator-gen"
+    r"|ipykernel/ipkernel\.py|sentry_sdk/integrations/|debugpy/.*/pydev_monkey\.py"
+)
 # These libraries' threads log, monitor or pass data on. They never call the program to send a message.
 _BACKGROUND_FILES = re.compile(
-    r"/(?:IPython|clearml|comet_ml|debugpy|ipykernel|logging|loguru|loky|mlflow|multiprocessing|neptune|rich"
-    r"|sentry_sdk|tensorboardX?|torch|tqdm|wandb)/|/concurrent/futures/process\.py"
+    r"(?:IPython|clearml|comet_ml|debugpy|ipykernel|logging|loguru|(?:joblib/externals/)?loky|mlflow|multiprocessing"
+    r"|neptune|opentelemetry|rich|sentry_sdk|tensorboardX?|torch/(?:_inductor|profiler|utils)|tqdm|wandb)/"
+    r"|concurrent/futures/process\.py"
 )
 _STARTS = ("_start", "__libc_start_main", "__libc_start_call_main")
 _FORBIDDEN = "stacks cannot be read: ptrace is forbidden by seccomp or Yama (for its mode 1, see watch.any_tracer)"
@@ -107,11 +116,17 @@ def read(pids: Sequence[int]) -> Stacks:
     found = {}
     for pid in pids:
         own = unwound.get(pid, {})
-        theirs = _programs_threads(own["threads"]) if "threads" in own else threads.in_executable(pid)
-        may_wake = threads.one_will_wake(pid, theirs)
         stack = _interpret(pid, caught[pid], own)
-        found[pid] = stack._replace(may_wake=stack.may_wake or may_wake)
+        found[pid] = stack._replace(may_wake=_may_wake(pid, stack, own))
     return Stacks(found, list(dict.fromkeys(remarks)), lacks_ptrace)
+
+
+def _may_wake(pid: int, stack: Stack, unwound: Mapping[str, Any]) -> bool:
+    # mpi4py finalizes after the interpreter has shut down. Its daemon threads are still there, but never run again.
+    if stack.call == "Finalize" and not unwound.get("python") and _has_interpreter(pid):
+        return False
+    theirs = _programs_threads(unwound["threads"]) if "threads" in unwound else threads.in_executable(pid)
+    return threads.one_will_wake(pid, theirs)
 
 
 def python_frames(pids: Sequence[int]) -> dict[int, tuple[Frame, ...]]:
@@ -126,11 +141,14 @@ def _shortened(frames: list[Frame]) -> list[Frame]:
 
 def _programs_threads(files_of: Mapping[str, Sequence[str]]) -> list[str]:
     """Return the Python threads that run the program's code, or may call it, as a timer or an event loop does."""
-    return [
-        tid
-        for tid, names in files_of.items()
-        if names and not (all(map(INSTALLED_FILES.search, names)) and any(map(_BACKGROUND_FILES.search, names)))
-    ]
+    return [tid for tid, names in files_of.items() if names and not _is_background(names)]
+
+
+def _is_background(names: Sequence[str]) -> bool:
+    """A thread belongs to its outermost function. Any thread may be passing through a logger or a queue."""
+    modules = [_BEFORE_MODULE.sub("", name) for name in names]
+    owner = next((module for module in modules if not _THREAD_RUNNERS.match(module)), "")
+    return all(map(INSTALLED_FILES.search, names)) and bool(_BACKGROUND_FILES.match(owner))
 
 
 def _catch(pids: Sequence[int]) -> dict[int, _Caught]:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import re
+import time
+from functools import lru_cache
 
 from mpilaunch.clean import kinds
 from mpilaunch.integrations import gpus, launchers, prefixes, schedulers
-from mpilaunch.system import processes
+from mpilaunch.system import processes, sockets
 from mpilaunch.system.processes import Process
 
 _REMOTE_LAUNCHERS = tuple(
     command.split()[0] for launcher in launchers.ALL if launcher.is_remote for command in launcher.commands
 )
 _CLIENTS = (*schedulers.SUBMIT_COMMANDS, *prefixes.REMOTE_SHELLS, *prefixes.REMOTE_CLIENTS, *prefixes.CONTAINER_CLIENTS)
+_DAEMON = re.compile(rf"\b(?:{'|'.join(map(re.escape, kinds.DAEMONS))})\b")  # "sorted" has "orted" in it
+_SSH_PORT = 22
 _GPU_DEVICES = tuple(device for vendor in gpus.ALL for device in vendor.devices)
 _GPU_DRIVERS = re.compile("|".join(re.escape(f"/{vendor.driver}") for vendor in gpus.ALL).encode())
 
@@ -31,8 +35,21 @@ def elsewhere(process: Process, *, sees_ranks: bool) -> str:
     Where the ranks of all nodes are seen, a launcher hides nothing, and neither does the ssh that carries its daemon.
     """
     if process.name in _CLIENTS:
-        carries_daemon = any(name in word for word in processes.argv(process.pid) for name in kinds.DAEMONS)
+        carries_daemon = any(map(_DAEMON.search, processes.argv(process.pid)))
         is_hidden = not (sees_ranks and carries_daemon)
     else:
-        is_hidden = process.name in _REMOTE_LAUNCHERS and not sees_ranks
+        is_hidden = (process.name in _REMOTE_LAUNCHERS and not sees_ranks) or _is_ssh_client(process)
     return f"{process.label} may be waiting for work elsewhere" if is_hidden else ""
+
+
+def _is_ssh_client(process: Process) -> bool:
+    """A program may speak the protocol itself, as with Paramiko, Fabric or AsyncSSH."""
+    connections = _ssh_connections(int(time.monotonic()))
+    return bool(connections) and not connections.isdisjoint(processes.descriptors(process.pid).values())
+
+
+@lru_cache(maxsize=1)
+def _ssh_connections(_second: int) -> frozenset[str]:
+    """The table is slow to read, so the processes of one look share it."""
+    connected = (each for each in sockets.table() if each.state == sockets.ESTABLISHED)
+    return frozenset(f"socket:[{each.inode}]" for each in connected if each.peer_port == _SSH_PORT)
