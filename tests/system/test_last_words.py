@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from batch import ended, output, prints, submit
 from cluster import Cluster
 from harness import Job, becomes_clean, run, until, write
 from sandbox import STACKS
@@ -61,3 +62,22 @@ def test_an_agent_says_so_when_its_watch_fails(step):
     assert job.succeeds().err.count("[own-trouble]") == 1 and "watch" in job.err, job
     run("mpilaunch true").quietly_succeeds()
     becomes_clean()
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("others", ["sys.exit(99)", "signal.signal(10, signal.SIG_DFL); os.kill(os.getpid(), 10)"])
+def test_rank_0_saves_after_a_notice_although_the_others_leave_with_an_error(freezer, others):
+    program = f"""import os, signal, sys, time
+def save(*_):
+    if os.environ["SLURM_PROCID"] != "0":
+        {others}
+    time.sleep(3); open(sys.argv[1], "w"); sys.exit(99)
+signal.signal(signal.SIGUSR1, save); print("ready", flush=True); time.sleep(99)"""
+    write("train.py", program)
+    cluster = Cluster(freezer).start_slurm()
+    for name, start in (("bare", "srun"), ("wrapped", "mpilaunch -n auto --per-node 1 --as torch")):
+        number = submit(f"exec {start} python train.py {name}", "ompi4", "-N2 --ntasks-per-node 1")
+        prints(number, "ready", 2)
+        run(f"scancel --signal=USR1 --batch {number}").succeeds()
+        assert ended(number) == "FAILED" and Path(name).exists(), output(number)
+    cluster.becomes_clean()

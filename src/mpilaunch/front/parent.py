@@ -28,6 +28,7 @@ else:
     import _signal as signal
 
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_NOTICES = (signal.SIGUSR1, signal.SIGUSR2)
 _REMEMBERED = 4096
 _LAG_SECONDS = 0.02  # Slurm signals a job's processes one by one, so the witness may get its copy just after ours
 _ANSWER_SECONDS = 0.5
@@ -40,6 +41,7 @@ class Parent:
         self.reaped: dict[int, int] = {}  # the wait statuses of our latest children, by pid
         self.began = time.monotonic()
         self.was_interrupted = False  # someone has asked the job to end
+        self._last_notice = -float("inf")  # when it was last told to save its work
         self.group = os.getpgrp()  # the one that our caller knows
         gate, self._gate = os.pipe()
         parent = os.getpid()
@@ -81,10 +83,17 @@ class Parent:
         if sender == os.getpid() or (number == signal.SIGCHLD and code > 0):
             return
         self.was_interrupted |= number in INTERRUPTS
+        if number in _NOTICES:
+            self._last_notice = time.monotonic()
         try:
             self.pass_on(number, sender, went_to_group=self._went_to_group(number, sender))
         except OSError:  # the command is a setuid program
             return
+
+    def had_notice(self, seconds: float) -> bool:
+        """Return whether it was told to save its work within that time. It may have died before we took our copy."""
+        is_pending = not set(signal.sigpending()).isdisjoint(_NOTICES)
+        return is_pending or time.monotonic() < self._last_notice + seconds
 
     def _went_to_group(self, number: int, sender: int) -> bool:
         if not self.witness.saw(number, sender):

@@ -24,6 +24,7 @@ else:
     import _signal as signal
 
 WAKE = signal.SIGURG  # by default it is ignored, so one that comes late does no harm
+SAVING_SECONDS = 600  # after a notice such as Slurm's --signal, ranks may take this long over a checkpoint
 _HOOK, _REPLACED = "MPILAUNCH_HOOK", "MPILAUNCH_REPLACED"
 _NO_LAUNCH = ("doctor", "explain", "clean", "ps", "env", "profile", "slurm", "--question", "--version", "--help")
 _JOINING_SECONDS, _CLEANING_SECONDS, _PATIENCE_SECONDS = 10, 60, 0.25
@@ -115,10 +116,13 @@ def _stay(command: Parent, agent: Agent) -> int:
     command.release()
     while (wait_status := command.wait(_DAY)) is None:
         pass
-    command.witness.dismiss()
     status = os.waitstatus_to_exitcode(wait_status)
-    if agent.tell("exit", pid=os.getpid(), status=status, was_interrupted=command.was_interrupted):
-        agent.wake_and_wait(_CLEANING_SECONDS)
+    had_notice = command.had_notice(SAVING_SECONDS)
+    command.witness.dismiss()
+    if agent.tell(
+        "exit", pid=os.getpid(), status=status, was_interrupted=command.was_interrupted, had_notice=had_notice
+    ):
+        agent.wake_and_wait(_CLEANING_SECONDS + SAVING_SECONDS * had_notice)
     command.reap()
     return agent.final_status(status)
 

@@ -54,7 +54,7 @@ class Member:
         self.time_limits = TimeLimits(request)
         self.ender: threading.Thread | None = None  # once it has reached a time limit
         self.status: int | None = None  # of its command, once its parent has told it
-        self.was_interrupted = False
+        self.was_interrupted = self.had_notice = False
 
     def wake(self) -> None:
         remove.send(self.pid, self.start, WAKE)
@@ -130,6 +130,7 @@ class _RankAgent:
                     self._watch.await_status(event["pid"])
             elif event["event"] == "exit" and (member := self._members.get(event["pid"])):
                 member.status, member.was_interrupted = event["status"], event["was_interrupted"]
+                member.had_notice = event["had_notice"]
 
     def _admit(self, member: Member) -> None:
         self._members[member.pid] = member
@@ -200,6 +201,8 @@ class _RankAgent:
                     early = Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure)
                     self._write_report(member, early)
                 guarded("end the ranks that wait", partial(watch.end_those_who_wait, first_failure), self._request)
+            if status and member.had_notice:
+                guarded("wait for the other ranks", watch.wait_for_saving_ranks, self._request)
         if member.ender:
             return Outcome(TIME_LIMIT, (*found, *self._limit_findings), seconds=seconds)
         is_new = status not in self._explained or first_failure

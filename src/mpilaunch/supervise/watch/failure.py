@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from mpilaunch.cluster.view import ClusterView
 from mpilaunch.diagnose import stacks
 from mpilaunch.diagnose.tracker import Tracker
+from mpilaunch.front.rank import SAVING_SECONDS
 from mpilaunch.integrations import launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
@@ -19,9 +20,11 @@ from mpilaunch.rules.running import Look
 from mpilaunch.state import failures
 from mpilaunch.supervise.watch.leadership import Leadership
 from mpilaunch.supervise.watch.verdicts import Verdicts, mode_of
+from mpilaunch.system import deadline
 
 _SETTLE_SECONDS = 1  # after a failure, for the launcher to act by itself
 _LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
+_LONGEST_PAUSE, _QUESTION_SECONDS = 30, 30
 _RECENT_SECONDS = 60  # an older failure is not why the job has ended
 _MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them asks all the others
 
@@ -142,11 +145,11 @@ class FailureCheck:
 
     def end_those_who_wait(self, first: Failure) -> None:
         """After one of this agent's ranks has died first. A scheduler's launcher lets the others wait for ever."""
-        info, is_ours = self._facts.rank.info, self._leadership.is_own_rank and launchers.of(self._facts).is_remote
+        is_ours = self._leadership.is_own_rank and launchers.of(self._facts).is_remote
         has_been_ended = failures.ordered_status(self._tracker.cache, first.launch) is not None
         if has_been_ended or not (is_ours and self._mode == "end" and first.bond is Bond.JOINED):
             return
-        if (info.size or 0) > _MOST_NODES_ASKING * (info.local_size or 1):
+        if self._is_large:
             return  # the leader will see their silence
         until = time.monotonic() + _LINGER_SECONDS
         self._tracker.whole_node = True
@@ -159,3 +162,24 @@ class FailureCheck:
                 self._view.end([first.launch], running.exit_status(first), self._request.profile["cleanup.grace"])
                 return
             time.sleep(_SETTLE_SECONDS)
+
+    def wait_for_saving_ranks(self) -> None:
+        """After a notice, a rank may leave with an error while another saves. Its launcher would kill that one."""
+        if not (self._mode == "end" and launchers.of(self._facts).is_remote):
+            return
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < SAVING_SECONDS:
+            self._tracker.step()
+            if not self._tracker.ranks and not (self._is_large or self._has_ranks_elsewhere()):
+                return
+            with deadline.extended(_LONGEST_PAUSE):
+                time.sleep(min(max(waited / 2, _SETTLE_SECONDS), _LONGEST_PAUSE))
+
+    def _has_ranks_elsewhere(self) -> bool:
+        with deadline.extended(_QUESTION_SECONDS):
+            return any(rank.launch == self._view.own_launch for rank in self._view.glance_elsewhere())
+
+    @property
+    def _is_large(self) -> bool:
+        info = self._facts.rank.info
+        return (info.size or 0) > _MOST_NODES_ASKING * (info.local_size or 1)

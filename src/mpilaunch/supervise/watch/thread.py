@@ -169,6 +169,10 @@ class Watch:
         with self._turn():
             self._failure.end_those_who_wait(first)
 
+    def wait_for_saving_ranks(self) -> None:
+        with self._turn():
+            self._failure.wait_for_saving_ranks()
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Take the lock while the thread still runs. It may be waiting for other nodes."""
