@@ -1,31 +1,26 @@
-"""What a node's watchers tell each other must not go missing while one of them writes."""
+"""What a node's agents tell each other of ranks' ends. The failures are invented."""
 
 import os
-import threading
-
-import pytest
+import time
 
 from mpilaunch.model.watch import Failure
-from mpilaunch.state import failures
 from mpilaunch.state.cache import Cache
+from mpilaunch.state.failures import RankEnds
 
-FAILURE = Failure("launch", 1, "n1", 100, 1.0, 3)
+
+def test_no_cached_answer_pushes_a_failure_out(tmp_path):
+    state_dir = str(tmp_path / f"mpilaunch-{os.geteuid()}")
+    failure, cache = Failure("launch", 1, "n1", 7, time.time(), 3), Cache(state_dir)
+    RankEnds(state_dir).add_failure(["launch", "job"], failure)
+    for number in range(500):
+        cache.put(number, "answer", None)
+    assert (cache.get(0), cache.get(499)) == (None, "answer")
+    assert RankEnds(state_dir).failures(["job"]) == [failure]
 
 
-@pytest.mark.parametrize(
-    ("write", "read", "expected"),
-    [
-        (lambda c: failures.order_end(c, "launch", 3), lambda c: failures.ordered_status(c, "launch"), 3),
-        (lambda c: failures.add(c, ["launch"], FAILURE), lambda c: failures.read(c, ["launch"]), [FAILURE]),
-    ],
-    ids=["order", "failure"],
-)
-def test_it_is_read_while_it_is_written_again(tmp_path, write, read, expected):
-    cache = Cache(str(tmp_path / f"mpilaunch-{os.geteuid()}"))
-    write(cache)
-    writer = threading.Thread(target=lambda: [write(cache) for _ in range(300)])
-    writer.start()
-    seen = [read(cache)]
-    while writer.is_alive():
-        seen.append(read(cache))
-    assert all(each == expected for each in seen)
+def test_what_several_agents_have_seen_of_one_rank_is_one_failure(tmp_path):
+    ends = RankEnds(str(tmp_path / f"mpilaunch-{os.geteuid()}"))
+    raised = Failure("launch", 1, "n1", 7, time.time(), 1, "ValueError", "job.py:3", is_alive=True)
+    for seen in (raised, raised._replace(time=raised.time + 1, status=-15, cause="", where="", is_alive=False)):
+        ends.add_failure(["launch"], seen)
+    assert ends.failures(["launch"]) == [raised._replace(is_alive=False)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from mpilaunch.cluster import ask, nodes
 from mpilaunch.cluster.ask import Nodes
@@ -17,7 +18,7 @@ from mpilaunch.model.watch import Answer, Failure, Question, RankView
 from mpilaunch.rules import running
 from mpilaunch.rules.running import Look
 from mpilaunch.state import failures
-from mpilaunch.state.cache import Cache
+from mpilaunch.state.record import Record, Unreadable
 from mpilaunch.system import files
 
 _PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
@@ -25,7 +26,10 @@ _CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started b
 
 
 class ClusterView:
-    def __init__(self, tracker: Tracker, question: Question, facts: Facts, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, tracker: Tracker, question: Question, facts: Facts, environ: Mapping[str, str], held: Record
+    ) -> None:
+        self._record = held
         self._tracker, self._question, self._facts, self._environ = tracker, question, facts, environ
         self._finder = nodes.Finder(environ)
         self._peers: dict[str, None] = {}
@@ -110,7 +114,14 @@ class ClusterView:
         return tuple(each for each in found if each.time >= self._since)
 
     def failures_here(self, launch: str) -> tuple[Failure, ...]:
-        return self._current(failures.read(Cache.existing(), [launch]))
+        return self._current(self._tracker.ends.failures([launch]))
+
+    @property
+    def ordered_status(self) -> int | None:
+        """The status to exit with, if the launch that we are inside has been ended by an agent."""
+        with suppress(Unreadable):
+            return self._record.read().orders.get(self.own_launch)
+        return None
 
     def glance_elsewhere(self) -> list[RankView]:
         answers = self._ask_others(self._question, self._nodes())
@@ -158,7 +169,7 @@ class ClusterView:
     def end(self, launches: Sequence[str], status: int, grace: float) -> None:
         """The other nodes first: ending this node's ranks ends us too."""
         if self.own_launch in launches:
-            failures.order_end(Cache.existing(), self.own_launch, status)
+            self._record.note("order", launch=self.own_launch, status=status)
         self.end_elsewhere(launches, status, grace)
         answer.to(self._order(launches, status, grace), self._tracker.members)
 

@@ -18,8 +18,8 @@ from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery
 from mpilaunch.model.watch import Answer, Bond, Failure, Question, RankView
 from mpilaunch.rules import running
-from mpilaunch.state import failures, record, state_dirs
-from mpilaunch.state.cache import Cache
+from mpilaunch.state import failures, marker, record, state_dirs
+from mpilaunch.state.failures import RankEnds
 from mpilaunch.system import host as host_facts
 from mpilaunch.system import linux, processes, traffic
 from mpilaunch.system.processes import Process
@@ -37,9 +37,9 @@ def to(question: Question, also: Iterable[int] = ()) -> Answer:
 
 def about(found: Sequence[RankView], members: Sequence[Member], question: Question) -> Answer:
     """The answer for ranks that have been found already. Only a question for stacks gets the costly parts."""
-    cache, host = Cache.existing(), os.uname().nodename
+    ends, host = RankEnds(), os.uname().nodename
     if question.end_with is not None:
-        _end(members, question, question.end_with, cache)
+        _end(members, question, question.end_with)
     if question.sweeps:
         sweep.run(host_facts.gather(), kinds.SEGMENTS)
     working = ranks.with_descendants(members)
@@ -47,15 +47,15 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     launches = {*question.launches, *(each.launch for each in found)}
     ids = {*question.jobs, *launches}
     if not question.stacks:
-        return Answer(host, tuple(found), tuple(failures.read(cache, ids)), peers(members))
+        return Answer(host, tuple(found), tuple(ends.failures(ids)), peers(members))
 
     unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []
     other_cpu, has_partners = progress.of_other_processes(found, [*working, *unmarked])
     stack_of, remarks, lacks_ptrace = stacks.read([each.pid for each in found])
     found = [each._replace(**stack_of[each.pid]._asdict()) for each in found]
     remarks += flight_recorder.remarks(found)
-    recorded = failures.read(cache, ids)
-    failed = failures.merged([*_noted(found), *recorded]) + failures.departures(cache, launches)
+    recorded = ends.failures(ids)
+    failed = failures.merged([*_noted(found), *recorded]) + ends.departures(launches)
     nameless = None if running.is_all_here(found) else ranks.nameless({each.pid for each in found})
     if nameless:
         remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
@@ -132,10 +132,12 @@ def _starters(members: Sequence[Member]) -> list[Process]:
     return [process for process in candidates if process.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
 
 
-def _end(members: Sequence[Member], question: Question, status: int, cache: Cache) -> None:
+def _end(members: Sequence[Member], question: Question, status: int) -> None:
     """Only the processes of the launches that were named. Their parents stay, to report the status."""
-    for launch in question.launches:
-        failures.order_end(cache, launch, status)
+    marked = {(member.launch, job) for member in members for job in marker.jobs(member.environ)}
+    for launch, job in marked:
+        if launch in question.launches:
+            record.append(record.path_of(job), "order", launch=launch, status=status)
     ours = (*kinds.HELPER_NAMES, "mpilaunch")
     doomed = [each.process for each in members if each.launch in question.launches and each.process.name not in ours]
     doomed = [each for each in doomed if each.pid != os.getpid() and not each.name.startswith(kinds.DAEMONS)]

@@ -16,13 +16,12 @@ from mpilaunch.diagnose.ranks import Member
 from mpilaunch.integrations import launchers
 from mpilaunch.model.watch import Bond, Failure, Question, RankView
 from mpilaunch.state import failures
-from mpilaunch.state.cache import Cache
+from mpilaunch.state.failures import RankEnds
 from mpilaunch.system import cgroups, linux, processes
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _FORMED_PAUSE = 3.0  # once the ranks have joined, only their notes are polled; a death wakes us at once
 _LONGEST_RECHECK = 120
-_TURN_SECONDS = 2
 _DYING_SECONDS = 5  # a process that outlives its lifeline for longer has only closed it
 _DESCRIPTORS_EACH = 4  # three for each rank, and some to spare
 _TICK = 0.02  # the kernel rounds a process's start down
@@ -57,8 +56,8 @@ class _Followed:
 
 
 class Tracker:
-    def __init__(self, roots: Iterable[int], question: Question, cache: Cache) -> None:
-        self.roots, self._question, self.cache = set(roots), question, cache
+    def __init__(self, roots: Iterable[int], question: Question, ends: RankEnds) -> None:
+        self.roots, self._question, self.ends = set(roots), question, ends
         self.whole_node = False  # whether to find the job's processes that are not below the root too
         self.awaited: set[int] = set()  # the pids whose parent will give their status, so that their end must wait
         self._questions = {question}
@@ -164,8 +163,8 @@ class Tracker:
 
     def claim(self, failure: Failure) -> bool:
         """Whether it falls to us to tell of it. Several of a node's watchers may know of one failure."""
-        with self.cache.turn(["announcing", failure.launch], _TURN_SECONDS):
-            known = failures.read(self.cache, [failure.launch])
+        with self.ends.turn(failure.launch):
+            known = self.ends.failures([failure.launch])
             same = (each for each in known if (each.host, each.pid) == (failure.host, failure.pid))
             was_announced = any(each.is_announced for each in same)
             self._record(failure._replace(is_announced=True))
@@ -265,7 +264,7 @@ class Tracker:
         if has_recovered or (is_parallel_rank and has_failed):
             self._record(self._failure(each, code, note))
         elif is_parallel_rank and code == 0 and each.view.bond is Bond.JOINED:
-            failures.add_departure(self.cache, self._failure(each, code, None))
+            self.ends.add_departure(self._failure(each, code, None))
         self._forget(pid)
         self.members.pop(pid, None)
 
@@ -283,7 +282,7 @@ class Tracker:
 
     def _record(self, failure: Failure) -> None:
         self.failures = failures.merged([*self.failures, failure])
-        failures.add(self.cache, (failure.launch, *self._question.jobs), failure)
+        self.ends.add_failure((failure.launch, *self._question.jobs), failure)
 
 
 def _is_alive(member: Member) -> bool:

@@ -14,9 +14,8 @@ from mpilaunch import text
 from mpilaunch.state import state_dirs
 from mpilaunch.system import deadline, linux, mounts
 
-_ENTRIES = 200
 _BRIEFLY = 60
-_LIST_BYTES = 2**18
+_LIST_BYTES = 2**20
 
 
 def _stamp(path: str) -> list[int]:
@@ -30,17 +29,17 @@ def _stamp(path: str) -> list[int]:
 
 
 class Cache:
-    def __init__(self, state_dir: str, *, writable: bool = True) -> None:
-        self._state_dir = state_dir
+    def __init__(self, state_dir: str, name: str = "cache", entries: int = 200, *, writable: bool = True) -> None:
+        self._state_dir, self._directory, self._most_entries = state_dir, f"{state_dir}/{name}", entries
         self._writable = writable and bool(state_dir)
 
     @classmethod
     def existing(cls, *, writable: bool = True) -> Cache:
         """For use before a launch has judged the disks. It keeps nothing until a state directory exists."""
-        return cls(next(iter(state_dirs.of_user(os.geteuid())), ""), writable=writable)
+        return cls(state_dirs.own(), writable=writable)
 
     def _path(self, key: object) -> str:
-        return f"{self._state_dir}/cache/{text.digest(json.dumps(key))}"
+        return f"{self._directory}/{text.digest(json.dumps(key))}"
 
     def get(self, key: object) -> Any:
         if not state_dirs.is_state_dir(self._state_dir, os.geteuid()):
@@ -64,13 +63,14 @@ class Cache:
                     json.dump({"key": json.dumps(key), "value": value, "files": stamps, "until": until}, file)
 
     def append(self, key: object, value: object) -> None:
-        """Add to a list, which many may do at once without taking turns. A full list takes no more."""
+        """Add to a list, which many may do at once without taking turns. A full list starts again."""
         with suppress(OSError):
             if self._open():
                 with open(self._path(key), "ab", buffering=0) as file:
                     size = file.tell()
-                    if size < _LIST_BYTES:
-                        file.write(json.dumps(value).encode() + b"\n")
+                    if size > _LIST_BYTES:
+                        file.truncate(0)
+                    file.write(json.dumps(value).encode() + b"\n")
                 if not size:
                     self.prune()
 
@@ -119,11 +119,11 @@ class Cache:
     def _open(self) -> bool:
         if self._writable:
             state_dirs.make(self._state_dir)
-            state_dirs.make_private(f"{self._state_dir}/cache")
+            state_dirs.make_private(self._directory)
         return self._writable
 
     def prune(self) -> None:
-        entries = list(os.scandir(f"{self._state_dir}/cache"))
-        if len(entries) > _ENTRIES:
-            for entry in sorted(entries, key=lambda each: each.stat().st_mtime)[: _ENTRIES // 2]:
+        entries = [entry for entry in os.scandir(self._directory) if entry.is_file()]
+        if len(entries) > self._most_entries:
+            for entry in sorted(entries, key=lambda each: each.stat().st_mtime)[: self._most_entries // 2]:
                 os.unlink(entry.path)

@@ -1,57 +1,51 @@
-"""What the mpilaunch processes of one node tell each other, and those who ask: failed ranks, and an order to end.
+"""The ends of a launch's ranks on this node, for its agents and for those who ask.
 
-It is kept in the cache, since it must outlive the job's record for a moment.
+The leading node asks for them when the launcher has ended, and by then this node's record has gone. So they are in a
+list of their own for each launch and job, which no cached answer can push out.
 """
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractContextManager
 
 from mpilaunch.model import codec
 from mpilaunch.model.watch import Failure
+from mpilaunch.state import state_dirs
 from mpilaunch.state.cache import Cache
 
 _TURN_SECONDS = 2
+_MOST_LISTS = 4000
 _KEPT_SECONDS = 86400  # the other ranks may go on for hours before they wait for the one that failed
-_ORDER_SECONDS = 60
-_MAX_FAILURES = 512
 
 
-def add(cache: Cache, ids: Iterable[str], failure: Failure) -> None:
-    """Under each id by which it may be asked for: its launch's and its job's."""
-    for key in (["failures", each] for each in dict.fromkeys(ids)):
-        with cache.turn(key, _TURN_SECONDS):
-            known = merged([*_decoded(cache.get(key)), failure])
-            cache.put(key, codec.encode(known[-_MAX_FAILURES:]), None, _KEPT_SECONDS)
+class RankEnds:
+    def __init__(self, state_dir: str | None = None) -> None:
+        """By default they are in the user's state directory, if there is one."""
+        self._lists = Cache(state_dirs.own() if state_dir is None else state_dir, "cache/ends", _MOST_LISTS)
 
+    def add_failure(self, ids: Iterable[str], failure: Failure) -> None:
+        """Add it under each id by which it may be asked for: its launch's and its job's."""
+        for own_id in dict.fromkeys(ids):
+            self._lists.append(["failures", own_id], codec.encode(failure))
 
-def add_departure(cache: Cache, left: Failure) -> None:
-    """A rank has exited with status 0, and the others may wait for it. All healthy ranks do, so none takes a turn."""
-    cache.append(["departures", left.launch], codec.encode(left))
+    def failures(self, ids: Iterable[str]) -> list[Failure]:
+        return merged(failure for failure in self._read("failures", ids) if failure.time > time.time() - _KEPT_SECONDS)
 
+    def add_departure(self, left: Failure) -> None:
+        """A rank has exited with status 0, and the others may wait for it."""
+        self._lists.append(["departures", left.launch], codec.encode(left))
 
-def read(cache: Cache, ids: Iterable[str]) -> list[Failure]:
-    return merged(failure for each in ids for failure in _decoded(_stored(cache, ["failures", each])))
+    def departures(self, launches: Iterable[str]) -> list[Failure]:
+        return self._read("departures", launches)
 
+    def turn(self, launch: str) -> AbstractContextManager[None]:
+        """For reading and adding in one step."""
+        return self._lists.turn(["failures", launch], _TURN_SECONDS)
 
-def _stored(cache: Cache, key: list[str]) -> Any:
-    """An entry reads as missing while it is rewritten. A rank that has followed would then pass for the first."""
-    stored = cache.get(key)
-    if stored is None and cache.is_marked(key):
-        with cache.turn(key, _TURN_SECONDS):
-            return cache.get(key)
-    return stored
-
-
-def departures(cache: Cache, launches: Iterable[str]) -> list[Failure]:
-    return [left for each in launches for left in _decoded(cache.appended(["departures", each]))]
-
-
-def _decoded(stored: list[object] | None) -> list[Failure]:
-    return [codec.decode(Failure, each) for each in stored or ()]
+    def _read(self, kind: str, ids: Iterable[str]) -> list[Failure]:
+        return [codec.decode(Failure, stored) for own_id in ids for stored in self._lists.appended([kind, own_id])]
 
 
 def merged(failures: Iterable[Failure]) -> list[Failure]:
@@ -74,19 +68,3 @@ def merged(failures: Iterable[Failure]) -> list[Failure]:
             has_ended_job=old.has_ended_job or new.has_ended_job,
         )
     return sorted(found.values(), key=lambda each: each.time)
-
-
-def order_end(cache: Cache, launch: str, status: int) -> None:
-    """Tell the wrappers of a launch's ranks which status to exit with, once those have been ended."""
-    # Several watchers may give the order. Rewriting an entry would hide it from a wrapper that reads just then.
-    cache.append(["orders to end", launch], [status, time.time()])
-
-
-def ordered_status(cache: Cache, launch: str) -> int | None:
-    """The first order counts. An old one was for an earlier launch of that name."""
-    for order in cache.appended(["orders to end", launch]):
-        with suppress(TypeError, ValueError):
-            status, given = order
-            if time.time() < given + _ORDER_SECONDS:
-                return int(status)
-    return None

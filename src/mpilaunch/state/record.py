@@ -73,6 +73,7 @@ class Job(NamedTuple):
     inner_wishes: frozenset[str] = frozenset()  # why launches inside it want its TMPDIR kept
     was_killed: bool = False  # a command of it has died of a signal
     plans: tuple[str, ...] = ()  # the names of its node's plans
+    orders: dict[str, int] = {}  # noqa: RUF012 (for each launch that was ended, the first status given; never changed)
 
     @property
     def global_id(self) -> str:
@@ -224,8 +225,20 @@ class Record:
         wishes = frozenset(str(event["wish"]) for event in events if event["event"] == "keep")
         killed = any(event.get("killed") is True for event in events) or any(pid in commands for pid, _ in unended)
         plans = tuple(str(event["name"]) for event in events if event["event"] == "plan")
+        orders = [(str(event["launch"]), int(event["status"])) for event in events if event["event"] == "order"]
         return Job(
-            self.id, self.uid, launches, commands, unended, succeeded, verdicts[-1], running, wishes, killed, plans
+            id=self.id,
+            uid=self.uid,
+            launches=launches,
+            commands=commands,
+            unended=unended,
+            succeeded=succeeded,
+            is_deadlocked=verdicts[-1],
+            running_parts=running,
+            inner_wishes=wishes,
+            was_killed=killed,
+            plans=plans,
+            orders=dict(reversed(orders)),
         )
 
     def close(self) -> None:

@@ -67,6 +67,11 @@ def of_user(uid: int, *, thorough: bool = False) -> list[str]:
     return [path for base in filter(mounts.is_local, STATE_BASES) for path in existing(base, uid, thorough=thorough)]
 
 
+def own() -> str:
+    """Return this user's first one, or "" if there is none yet."""
+    return next(iter(of_user(os.geteuid())), "")
+
+
 def make_private(path: str) -> None:
     """mkdir with mode 0700 whatever the umask; an existing directory is left as it is."""
     umask = os.umask(0o077)

@@ -110,9 +110,9 @@ class FailureCheck:
 
     def conclude_rank(self, rank: int, pid: int, status: int, *, was_interrupted: bool) -> tuple[int, Failure | None]:
         """A rank's parent holds its end back from the launcher, since there may be no time after that."""
-        launch, info, cache = self._view.own_launch, self._facts.rank.info, self._tracker.cache
+        launch, info = self._view.own_launch, self._facts.rank.info
         known = self._view.failures_here(launch)
-        if (ordered := failures.ordered_status(cache, launch)) is not None and status:
+        if (ordered := self._view.ordered_status) is not None and status:
             return ordered, running.first_failure(each for each in known if each.is_announced)
         if not status or was_interrupted or (info.size or 2) < 2:  # an unknown size may mean several ranks
             return status, None
@@ -122,7 +122,7 @@ class FailureCheck:
             library = next((each.vendor for each in self._facts.libraries), "")
             own = own._replace(may_be_launchers=status == -signal.SIGKILL, library=library)
             own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
-            failures.add(cache, (launch, self._facts.global_job), own)
+            self._tracker.ends.add_failure((launch, self._facts.global_job), own)
         first = running.first_failure(failures.merged([*known, own]))
         if not first or first.rank != rank:
             return status, None
@@ -146,7 +146,7 @@ class FailureCheck:
     def end_those_who_wait(self, first: Failure) -> None:
         """After one of this agent's ranks has died first. A scheduler's launcher lets the others wait for ever."""
         is_ours = self._leadership.is_own_rank and launchers.of(self._facts).is_remote
-        has_been_ended = failures.ordered_status(self._tracker.cache, first.launch) is not None
+        has_been_ended = self._view.ordered_status is not None
         if has_been_ended or not (is_ours and self._mode == "end" and first.bond is Bond.JOINED):
             return
         if self._is_large:

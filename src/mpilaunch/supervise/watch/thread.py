@@ -26,7 +26,7 @@ from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Failure, Question, RankEnd, RankView
 from mpilaunch.rules import launch as launch_rules
 from mpilaunch.rules import running
-from mpilaunch.state.cache import Cache
+from mpilaunch.state.failures import RankEnds
 from mpilaunch.state.record import Record
 from mpilaunch.supervise.watch.failure import FailureCheck
 from mpilaunch.supervise.watch.launches import LaunchCheck
@@ -51,8 +51,8 @@ class Watch:
         """The roots are the processes that the job's others descend from."""
         self._request, self._facts, self._record = request, facts, record
         question = Question((facts.global_job, facts.job), allocation=facts.allocation.id)
-        self._tracker = Tracker(roots, question, Cache(plan.state_dir))
-        self._view = ClusterView(self._tracker, question, facts, plan.environ)
+        self._tracker = Tracker(roots, question, RankEnds(plan.state_dir))
+        self._view = ClusterView(self._tracker, question, facts, plan.environ, record)
         self._leadership = Leadership(request, facts, plan, self._tracker)
         self._verdicts = Verdicts(request, facts, plan, self._view, self._leadership)
         self._start = StartCheck(request, facts, self._verdicts)
