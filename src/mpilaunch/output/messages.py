@@ -97,13 +97,8 @@ def once_for_launch(lines: Sequence[str], environ: Mapping[str, str]) -> None:
 
 @contextmanager
 def on_stderr_of(pids: Iterable[int]) -> Iterator[None]:
-    """A detached agent that has no stderr borrows a pipe from the first of those processes that has one."""
-    borrowed = None
-    if linux.read_link("/proc/self/fd/2") == os.devnull:
-        paths = (f"/proc/{pid}/fd/2" for pid in pids)
-        with suppress(OSError, StopIteration):
-            pipe = next(path for path in paths if linux.read_link(path).startswith("pipe:"))
-            borrowed = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
+    """For a detached agent: print where the first of those processes does whose stderr can be opened."""
+    borrowed = next(filter(None, map(_open_stderr, pids)), None)
     if borrowed is None:
         yield
         return
@@ -115,6 +110,16 @@ def on_stderr_of(pids: Iterable[int]) -> Iterator[None]:
         os.dup2(own, 2)
         os.close(own)
         os.close(borrowed)
+
+
+def _open_stderr(pid: int) -> int | None:
+    """Return None if it is ours too. Opening a file again would give it a second position."""
+    path = f"/proc/{pid}/fd/2"
+    target = linux.read_link(path)
+    if target not in (os.devnull, linux.read_link("/proc/self/fd/2")):
+        with suppress(OSError):
+            return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY)
+    return None
 
 
 def _once(texts: Sequence[tuple[str, Sequence[str]]], state_dir: str) -> None:

@@ -99,7 +99,12 @@ class ParentAgent:
             outcome, items, request._replace(fail_on_leak=request.fail_on_leak and has_ended)
         )
         # A launcher answers the end of its ranks with dozens of lines, and people read a log from its end.
-        if outcome.status and self._watch and not limit and (sentence := self._watch.summary(outcome.first_failure)):
+        if (
+            outcome.status
+            and self._watch
+            and not limit
+            and (sentence := self._watch.summary(outcome.status, outcome.first_failure))
+        ):
             messages.summary(sentence, request.verbosity)
         return outcome
 

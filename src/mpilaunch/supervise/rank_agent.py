@@ -2,7 +2,7 @@
 
 It is detached, since a launcher kills a rank's whole tree at once. Its ranks join it through the job's record
 (front/rank.py). It watches them, tells why one has failed, and cleans up after the last. A rank's parent waits until
-that is done. It prints on the stderr of the rank that started it.
+that is done. What is not about one rank's end it prints on the stderr of the rank that started it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Ending, Outcome
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import RankEnd
-from mpilaunch.output import report_file
+from mpilaunch.output import messages, report_file
 from mpilaunch.supervise import aftermath, cleanup_daemon, launch_end
 from mpilaunch.supervise.aftermath import Job, guarded
 from mpilaunch.supervise.prepared import Prepared
@@ -96,7 +96,8 @@ class _RankAgent:
         while True:
             self._read_record()
             for member in [member for member in self._members.values() if member.status is not None or member in gone]:
-                self._see_off(member)
+                with messages.on_stderr_of([] if member.status is None else [member.pid]):
+                    self._see_off(member)
             if self._is_closed:
                 return self._left
             for member in list(self._members.values()):
@@ -216,7 +217,12 @@ class _RankAgent:
     def _explain(self, member: Member, ending: Ending, limit: Finding | None) -> list[Finding]:
         streams = {f"/proc/{member.pid}/fd/{fd}": size for fd, size in member.output_bytes.items()}
         self._monitor.outputs = {path: size for path, size in streams.items() if os.path.isfile(path)}
-        return self._job._replace(facts=self._facts_of(member)).explain(ending, limit, member.family.current)
+        with suppress(OSError):
+            os.chdir(f"/proc/{member.pid}/cwd")  # its command line may have relative paths
+        try:
+            return self._job._replace(facts=self._facts_of(member)).explain(ending, limit, member.family.current)
+        finally:
+            os.chdir("/")
 
     def _write_report(self, member: Member, outcome: Outcome) -> None:
         if self._request.report:

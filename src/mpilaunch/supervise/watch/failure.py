@@ -84,6 +84,8 @@ class FailureCheck:
         first = running.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
             return status, None
+        if self._verdicts.has_ended_another_since(first):
+            return status, None
         if not (first.is_announced or self._has_ended_of(first, known, status)):
             return status, None
         if was_ended_by_us:

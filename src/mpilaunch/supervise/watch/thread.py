@@ -183,10 +183,10 @@ class Watch:
         finally:
             self._lock.release()
 
-    def summary(self, first: Failure | None) -> str:
+    def summary(self, status: int, first: Failure | None) -> str:
         """Return the sentence for a failed job, if it was said before the launcher's own last words."""
-        if self._verdicts.said_while_running:
-            return self._verdicts.said_while_running
+        if reason := self._verdicts.reason_for(status):
+            return reason
         is_told_elsewhere = (
             first and first.is_announced and not any(each.rule == "rank-failed" for each in self.findings)
         )

@@ -5,6 +5,7 @@ Only the launch that cannot go on is ended. A script around it sees its launcher
 
 from __future__ import annotations
 
+import os
 import signal
 import time
 from collections.abc import Sequence
@@ -17,9 +18,11 @@ from mpilaunch.model.finding import Finding, weigh
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.profile import Profile
 from mpilaunch.model.request import Request
+from mpilaunch.model.watch import Failure
 from mpilaunch.output import messages
 from mpilaunch.rules import launch as launch_rules
 from mpilaunch.supervise.watch.leadership import Leadership
+from mpilaunch.system import linux
 
 _KEYS_THAT_END = {"deadlock": "watch.deadlock", "rank-failed": "watch.rank_failure"}
 # A launcher whose ranks we have ended exits with one of these, and a script may pass it on.
@@ -41,7 +44,7 @@ class Verdicts:
         self._request, self._facts, self._plan, self._view, self._leadership = request, facts, plan, view, leadership
         self.findings: list[Finding] = []
         self.end_with: int | None = None  # an order to the parent: end the job, and exit with this status
-        self.said_while_running = ""  # the reason for which a launch was ended
+        self._reason = ""  # for which the last launch was ended
         self.is_too_late = False  # the job has ended by itself
         self.ended_launches: set[str] = set()  # inside a command that has gone on
         self._last_message = ""
@@ -62,7 +65,7 @@ class Verdicts:
             self._last_message = told.message
         if status is None:
             return
-        self.said_while_running = self._last_message
+        self._reason = self._last_message
         grace = self._request.profile["cleanup.grace"]
         if self._facts.position in (Position.RANK, Position.DAEMON):
             self._view.end(launches, status, grace)
@@ -88,6 +91,14 @@ class Verdicts:
         is_passed_on = ordered and status in _AFTER_ENDING and time.monotonic() < when + _PASSING_ON_SECONDS
         return self.end_with or self._demanded_status or (ordered if is_passed_on else status)
 
+    def reason_for(self, final_status: int) -> str:
+        """Return why a launch was ended, if that is why the job has this status. A script may have gone on."""
+        return self._reason if final_status in (self.end_with, self._demanded_status, self._last_ended[0]) else ""
+
+    def has_ended_another_since(self, failure: Failure) -> bool:
+        ended = time.time() - (time.monotonic() - self._last_ended[1])
+        return bool(self.ended_launches) and failure.launch not in self.ended_launches and failure.time < ended
+
     def _with_way_to_end(self, found: Finding) -> Finding:
         key = _KEYS_THAT_END.get(found.rule)
         if not key or self._request.profile[key] == "end":
@@ -102,7 +113,8 @@ class Verdicts:
         if self.ended_launches:  # the script has gone on, and its next launch may fail in the same way
             messages.plainly(weighed, self._request.verbosity)
             return
-        with messages.on_stderr_of(self._view.pids if self._facts.position is Position.DAEMON else ()):
+        is_detached = self._facts.position is Position.DAEMON and linux.read_link("/proc/self/fd/2") == os.devnull
+        with messages.on_stderr_of(self._view.pids if is_detached else ()):
             messages.findings(
                 weighed, self._facts, self._plan.state_dir, self._request.verbosity, afterwards=not before_job
             )
