@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from mpilaunch.cluster import ask, nodes
 from mpilaunch.cluster.ask import Nodes
@@ -17,14 +18,17 @@ from mpilaunch.model.watch import Answer, Failure, Question, RankView
 from mpilaunch.rules import running
 from mpilaunch.rules.running import Look
 from mpilaunch.state import failures
-from mpilaunch.state.cache import Cache
+from mpilaunch.state.record import Record, Unreadable
 
 _PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
 _CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started before us
 
 
 class ClusterView:
-    def __init__(self, tracker: Tracker, question: Question, facts: Facts, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, tracker: Tracker, question: Question, facts: Facts, environ: Mapping[str, str], held: Record
+    ) -> None:
+        self._record = held
         self._tracker, self._question, self._facts, self._environ = tracker, question, facts, environ
         self._finder = nodes.Finder(environ)
         self._peers: dict[str, None] = {}
@@ -109,7 +113,14 @@ class ClusterView:
         return tuple(each for each in found if each.time >= self._since)
 
     def failures_here(self, launch: str) -> tuple[Failure, ...]:
-        return self._current(failures.read(Cache.existing(), [launch]))
+        return self._current(self._tracker.ends.failures([launch]))
+
+    @property
+    def ordered_status(self) -> int | None:
+        """The status to exit with, if the launch that we are inside has been ended by an agent."""
+        with suppress(Unreadable):
+            return self._record.read().orders.get(self.own_launch)
+        return None
 
     def glance_elsewhere(self) -> list[RankView]:
         answers = self._ask_others(self._question, self._nodes())
@@ -146,8 +157,8 @@ class ClusterView:
     def failures(self, *, everywhere: bool) -> list[Failure]:
         """Once the job has ended."""
         seen = list(self._tracker.seen.values())
-        question = self._question._replace(launches=tuple({each.launch for each in seen}))
-        answers = [answer.about([], [], question)]
+        question = self._question._replace(launches=tuple({each.launch for each in seen}), sweeps=True)
+        answers = [answer.about([], [], question._replace(sweeps=self._facts.command.is_remote))]
         has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
         if everywhere and has_spread and not running.is_all_here(seen):
             answers += self._ask_others(question, self._nodes())
@@ -157,7 +168,7 @@ class ClusterView:
     def end(self, launches: Sequence[str], status: int, grace: float) -> None:
         """The other nodes first: ending this node's ranks ends us too."""
         if self.own_launch in launches:
-            failures.order_end(Cache.existing(), self.own_launch, status)
+            self._record.note("order", launch=self.own_launch, status=status)
         self.end_elsewhere(launches, status, grace)
         answer.to(self._order(launches, status, grace), self._tracker.members)
 

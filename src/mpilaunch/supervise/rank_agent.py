@@ -2,7 +2,7 @@
 
 It is detached, since a launcher kills a rank's whole tree at once. Its ranks join it through the job's record
 (front/rank.py). It watches them, tells why one has failed, and cleans up after the last. A rank's parent waits until
-that is done. It prints on the stderr of the rank that started it.
+that is done. What is not about one rank's end it prints on the stderr of the rank that started it.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Ending, Outcome
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import RankEnd
+from mpilaunch.output import messages, report_file
 from mpilaunch.supervise import aftermath, cleanup_daemon, launch_end
 from mpilaunch.supervise.aftermath import Job, guarded
 from mpilaunch.supervise.prepared import Prepared
@@ -53,7 +54,7 @@ class Member:
         self.time_limits = TimeLimits(request)
         self.ender: threading.Thread | None = None  # once it has reached a time limit
         self.status: int | None = None  # of its command, once its parent has told it
-        self.was_interrupted = False
+        self.was_interrupted = self.had_notice = False
 
     def wake(self) -> None:
         remove.send(self.pid, self.start, WAKE)
@@ -95,7 +96,8 @@ class _RankAgent:
         while True:
             self._read_record()
             for member in [member for member in self._members.values() if member.status is not None or member in gone]:
-                self._see_off(member)
+                with messages.on_stderr_of([] if member.status is None else [member.pid]):
+                    self._see_off(member)
             if self._is_closed:
                 return self._left
             for member in list(self._members.values()):
@@ -129,6 +131,7 @@ class _RankAgent:
                     self._watch.await_status(event["pid"])
             elif event["event"] == "exit" and (member := self._members.get(event["pid"])):
                 member.status, member.was_interrupted = event["status"], event["was_interrupted"]
+                member.had_notice = event["had_notice"]
 
     def _admit(self, member: Member) -> None:
         self._members[member.pid] = member
@@ -177,8 +180,7 @@ class _RankAgent:
             self._close(member.family.remover)
         outcome = aftermath.with_cleanup(outcome, member.family.remover.items, self._request)
         if is_waiting:
-            if self._request.report:
-                guarded("write the report", partial(self._report, self._facts_of(member), outcome), self._request)
+            self._write_report(member, outcome)
             if outcome.status != own:
                 self._record.note("status", pid=member.pid, status=outcome.status)
             member.wake()
@@ -194,6 +196,14 @@ class _RankAgent:
             concluded = guarded("tell which rank failed first", partial(watch.conclude_rank, end), self._request)
             status, first_failure = concluded or (status, None)
             found += watch.findings
+            if first_failure and first_failure.rank == member.rank:
+                # A scheduler may kill the whole step, and us with it, at any moment from now on.
+                if report_file.descriptor(self._request.report) is None:  # a stream would have it twice
+                    early = Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure)
+                    self._write_report(member, early)
+                guarded("end the ranks that wait", partial(watch.end_those_who_wait, first_failure), self._request)
+            if status and member.had_notice:
+                guarded("wait for the other ranks", watch.wait_for_saving_ranks, self._request)
         if member.ender:
             return Outcome(TIME_LIMIT, (*found, *self._limit_findings), seconds=seconds)
         is_new = status not in self._explained or first_failure
@@ -207,7 +217,17 @@ class _RankAgent:
     def _explain(self, member: Member, ending: Ending, limit: Finding | None) -> list[Finding]:
         streams = {f"/proc/{member.pid}/fd/{fd}": size for fd, size in member.output_bytes.items()}
         self._monitor.outputs = {path: size for path, size in streams.items() if os.path.isfile(path)}
-        return self._job._replace(facts=self._facts_of(member)).explain(ending, limit, member.family.current)
+        with suppress(OSError):
+            os.chdir(f"/proc/{member.pid}/cwd")  # its command line may have relative paths
+        try:
+            return self._job._replace(facts=self._facts_of(member)).explain(ending, limit, member.family.current)
+        finally:
+            os.chdir("/")
+
+    def _write_report(self, member: Member, outcome: Outcome) -> None:
+        if self._request.report:
+            outcome = outcome._replace(samples=self._watch.samples if self._watch else 0)
+            guarded("write the report", partial(self._report, self._facts_of(member), outcome), self._request)
 
     def _facts_of(self, member: Member) -> Facts:
         facts = self._job.facts

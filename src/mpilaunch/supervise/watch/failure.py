@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from mpilaunch.cluster.view import ClusterView
 from mpilaunch.diagnose import stacks
 from mpilaunch.diagnose.tracker import Tracker
+from mpilaunch.front.rank import SAVING_SECONDS
 from mpilaunch.integrations import launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
@@ -19,9 +20,11 @@ from mpilaunch.rules.running import Look
 from mpilaunch.state import failures
 from mpilaunch.supervise.watch.leadership import Leadership
 from mpilaunch.supervise.watch.verdicts import Verdicts, mode_of
+from mpilaunch.system import deadline
 
 _SETTLE_SECONDS = 1  # after a failure, for the launcher to act by itself
-_LINGER_SECONDS = 8  # a dead rank's wrapper waits this long for the others to come to a halt
+_LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
+_LONGEST_PAUSE, _QUESTION_SECONDS = 30, 30
 _RECENT_SECONDS = 60  # an older failure is not why the job has ended
 _MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them asks all the others
 
@@ -73,14 +76,15 @@ class FailureCheck:
     def conclude(self, status: int) -> tuple[int, Failure | None]:
         """For a job that has failed: the status to exit with, and the first failure."""
         leadership, was_ended_by_us = self._leadership, self._verdicts.end_with is not None
-        is_needed = self._request.report or self._mode == "end"  # for the report, or for its status
-        must_ask = leadership.has_handed_over and bool(is_needed and self._facts.allocation.id)
+        must_ask = leadership.has_handed_over and bool(self._facts.allocation.id)
         recorded = self._view.failures(everywhere=leadership.leads or must_ask)
         # The ranks of a launch that we have ended have died of that.
         ended = self._verdicts.ended_launches
         known = running.latest_failures(each for each in recorded if each.is_announced or each.launch not in ended)
         first = running.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
+            return status, None
+        if self._verdicts.has_ended_another_since(first):
             return status, None
         if not (first.is_announced or self._has_ended_of(first, known, status)):
             return status, None
@@ -108,9 +112,9 @@ class FailureCheck:
 
     def conclude_rank(self, rank: int, pid: int, status: int, *, was_interrupted: bool) -> tuple[int, Failure | None]:
         """A rank's parent holds its end back from the launcher, since there may be no time after that."""
-        launch, info, cache = self._view.own_launch, self._facts.rank.info, self._tracker.cache
+        launch, info = self._view.own_launch, self._facts.rank.info
         known = self._view.failures_here(launch)
-        if (ordered := failures.ordered_status(cache, launch)) is not None and status:
+        if (ordered := self._view.ordered_status) is not None and status:
             return ordered, running.first_failure(each for each in known if each.is_announced)
         if not status or was_interrupted or (info.size or 2) < 2:  # an unknown size may mean several ranks
             return status, None
@@ -120,14 +124,12 @@ class FailureCheck:
             library = next((each.vendor for each in self._facts.libraries), "")
             own = own._replace(may_be_launchers=status == -signal.SIGKILL, library=library)
             own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
-            failures.add(cache, (launch, self._facts.global_job), own)
+            self._tracker.ends.add_failure((launch, self._facts.global_job), own)
         first = running.first_failure(failures.merged([*known, own]))
         if not first or first.rank != rank:
             return status, None
         if self._leadership.is_own_rank:
             self._tell(first, known)
-            if self._mode == "end" and first.bond is Bond.JOINED and launchers.of(self._facts).is_remote:
-                self._end_those_who_wait(first)
         return status, first
 
     def _tell(self, first: Failure, known: Sequence[Failure]) -> None:
@@ -143,10 +145,13 @@ class FailureCheck:
         time.sleep(_SETTLE_SECONDS / 2)
         return running.stays_waiting(look, self._view.look([launch]), launch)
 
-    def _end_those_who_wait(self, first: Failure) -> None:
-        """A scheduler's launcher lets the other ranks wait for ever."""
-        info = self._facts.rank.info
-        if (info.size or 0) > _MOST_NODES_ASKING * (info.local_size or 1):
+    def end_those_who_wait(self, first: Failure) -> None:
+        """After one of this agent's ranks has died first. A scheduler's launcher lets the others wait for ever."""
+        is_ours = self._leadership.is_own_rank and launchers.of(self._facts).is_remote
+        has_been_ended = self._view.ordered_status is not None
+        if has_been_ended or not (is_ours and self._mode == "end" and first.bond is Bond.JOINED):
+            return
+        if self._is_large:
             return  # the leader will see their silence
         until = time.monotonic() + _LINGER_SECONDS
         self._tracker.whole_node = True
@@ -159,3 +164,24 @@ class FailureCheck:
                 self._view.end([first.launch], running.exit_status(first), self._request.profile["cleanup.grace"])
                 return
             time.sleep(_SETTLE_SECONDS)
+
+    def wait_for_saving_ranks(self) -> None:
+        """After a notice, a rank may leave with an error while another saves. Its launcher would kill that one."""
+        if not (self._mode == "end" and launchers.of(self._facts).is_remote):
+            return
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < SAVING_SECONDS:
+            self._tracker.step()
+            if not self._tracker.ranks and not (self._is_large or self._has_ranks_elsewhere()):
+                return
+            with deadline.extended(_LONGEST_PAUSE):
+                time.sleep(min(max(waited / 2, _SETTLE_SECONDS), _LONGEST_PAUSE))
+
+    def _has_ranks_elsewhere(self) -> bool:
+        with deadline.extended(_QUESTION_SECONDS):
+            return any(rank.launch == self._view.own_launch for rank in self._view.glance_elsewhere())
+
+    @property
+    def _is_large(self) -> bool:
+        info = self._facts.rank.info
+        return (info.size or 0) > _MOST_NODES_ASKING * (info.local_size or 1)

@@ -9,8 +9,8 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from mpilaunch.cluster.view import ClusterView
@@ -26,7 +26,7 @@ from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Failure, Question, RankEnd, RankView
 from mpilaunch.rules import launch as launch_rules
 from mpilaunch.rules import running
-from mpilaunch.state.cache import Cache
+from mpilaunch.state.failures import RankEnds
 from mpilaunch.state.record import Record
 from mpilaunch.supervise.watch.failure import FailureCheck
 from mpilaunch.supervise.watch.launches import LaunchCheck
@@ -51,8 +51,8 @@ class Watch:
         """The roots are the processes that the job's others descend from."""
         self._request, self._facts, self._record = request, facts, record
         question = Question((facts.global_job, facts.job), allocation=facts.allocation.id)
-        self._tracker = Tracker(roots, question, Cache(plan.state_dir))
-        self._view = ClusterView(self._tracker, question, facts, plan.environ)
+        self._tracker = Tracker(roots, question, RankEnds(plan.state_dir))
+        self._view = ClusterView(self._tracker, question, facts, plan.environ, record)
         self._leadership = Leadership(request, facts, plan, self._tracker)
         self._verdicts = Verdicts(request, facts, plan, self._view, self._leadership)
         self._start = StartCheck(request, facts, self._verdicts)
@@ -70,6 +70,10 @@ class Watch:
     @property
     def findings(self) -> list[Finding]:
         return self._verdicts.findings
+
+    @property
+    def samples(self) -> int:
+        return self._silence.samples
 
     @property
     def orders_end(self) -> bool:
@@ -151,20 +155,42 @@ class Watch:
             was_interrupted = info.local_size != info.size
             self._first_kill = min(self._first_kill, time.monotonic())
             time.sleep(max(0, self._first_kill + _RECORDING_SECONDS - time.monotonic()))
-        with deadline.extended(_QUESTION_SECONDS):
-            self._lock.acquire()
-        try:
+        with self._turn():
             self._take_news()
             self._tracker.step()
             if end.rank == 0:
                 self._conclude_start()
             if ordered := self._verdicts.end_with:
                 return ordered, None
-            return self._failure.conclude_rank(
-                end.rank, end.command or end.pid, status, was_interrupted=was_interrupted
-            )
+            pid = end.command or end.pid
+            return self._failure.conclude_rank(end.rank, pid, status, was_interrupted=was_interrupted)
+
+    def end_those_who_wait(self, first: Failure) -> None:
+        with self._turn():
+            self._failure.end_those_who_wait(first)
+
+    def wait_for_saving_ranks(self) -> None:
+        with self._turn():
+            self._failure.wait_for_saving_ranks()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Take the lock while the thread still runs. It may be waiting for other nodes."""
+        with deadline.extended(_QUESTION_SECONDS):
+            self._lock.acquire()
+        try:
+            yield
         finally:
             self._lock.release()
+
+    def summary(self, status: int, first: Failure | None) -> str:
+        """Return the sentence for a failed job, if it was said before the launcher's own last words."""
+        if reason := self._verdicts.reason_for(status):
+            return reason
+        is_told_elsewhere = (
+            first and first.is_announced and not any(each.rule == "rank-failed" for each in self.findings)
+        )
+        return running.rank_failed(first._replace(is_alive=False), ()).message if first and is_told_elsewhere else ""
 
     def _conclude_start(self) -> None:
         if self._leadership.leads and not (self.orders_end or self._verdicts.ended_launches):
