@@ -6,7 +6,7 @@ from mpilaunch.diagnose import stacks
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery
 from mpilaunch.model.watch import Activity, Answer, Bond, Failure, RankView
-from mpilaunch.rules import running
+from mpilaunch.rules import blame, running
 from mpilaunch.rules.running import Look
 
 WAITING = RankView("a", 0, 2, "n1", 10, "srun", bond=Bond.JOINED, activity=Activity.WAITING, call="Recv")
@@ -68,20 +68,20 @@ def test_a_failure_on_another_node_is_not_that_of_a_rank_with_the_same_pid():
 
 def test_a_rank_that_open_mpi_aborts_for_a_lost_peer_has_followed_whatever_the_clocks_say():
     aborted, crashed = Failure("a", 0, "n1", 10, 4, 14, library="Open MPI"), Failure("a", 1, "n2", 11, 5, -11)
-    assert running.first_failure([aborted, crashed]) == crashed
-    assert running.first_failure([aborted]) == aborted
+    assert blame.first_failure([aborted, crashed]) == crashed
+    assert blame.first_failure([aborted]) == aborted
     chosen = aborted._replace(cause="sys.exit(14)")
-    assert running.first_failure([chosen, crashed]) == chosen
+    assert blame.first_failure([chosen, crashed]) == chosen
     of_mpich = aborted._replace(library="MPICH")
-    assert running.first_failure([of_mpich, crashed]) == of_mpich
+    assert blame.first_failure([of_mpich, crashed]) == of_mpich
 
 
 def test_a_connection_of_the_programs_own_is_not_a_lost_peer():
     download = Failure("a", 1, "n1", 11, 5, 1, "ConnectionResetError: [Errno 104] Connection reset by peer")
     gloo = Failure("a", 0, "n2", 10, 4, 1, "RuntimeError: [pair.cc:534] Read error: Connection reset by peer")
     crash = Failure("a", 2, "n2", 12, 6, -11)
-    assert running.first_failure([gloo, download]) == download
-    assert running.first_failure([gloo, download, crash]) == crash
+    assert blame.first_failure([gloo, download]) == download
+    assert blame.first_failure([gloo, download, crash]) == crash
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from mpilaunch.diagnose import log_lines
 from mpilaunch.diagnose.log_lines import Line
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.integrations.end_report import EndReport
+from mpilaunch.model.watch import UNKNOWN_RANK, Failure, Logged
+from mpilaunch.rules import blame
 
 QUIET_LINES = 200  # after this many lines without a failure, the job has survived the last one
 _OPEN_TRACEBACKS = 1024
@@ -44,13 +46,12 @@ _EXCEPTION = re.compile(
 _CHAINS = ("During handling of the above", "The above exception was the direct", "Original Traceback")
 _SURVIVED = ("Exception ignored", "--- Logging error ---")
 _SPAWNED = re.compile(r"-- Process (\d+) terminated with the following error")
-# Exceptions that only tell of another process's end.
-_FOLLOWING = re.compile(
-    r"(?:ChildFailedError|SignalException|KeyboardInterrupt|SystemExit|CalledProcessError|BrokenProcessPool|EOFError$"
+# Exceptions that only pass on the end of another process, such as a child, which the log tells of as well.
+_RELAYED = re.compile(
+    r"(?:ChildFailedError|KeyboardInterrupt|SystemExit|CalledProcessError|BrokenProcessPool|EOFError$"
     r"|BrokenPipeError|ConnectionResetError|ProcessExitedException|ProcessRaisedException|TerminatedWorkerError"
     r"|RendezvousClosedError|_queue\.Empty|^Exception:?$)"
-    r"|Connection (?:closed|reset) by|remote process exited|[Ff]ailed to recv|Broken pipe"
-    r"|DataLoader worker \(pid|terminated with (?:signal|exit code)|communicator was aborted"
+    r"|[Ff]ailed to recv|DataLoader worker \(pid|terminated with (?:signal|exit code)|communicator was aborted"
 )
 _SIGNAL_NAMES = {
     "Segmentation fault": signal.SIGSEGV,
@@ -63,7 +64,6 @@ _SIGNAL_NAMES = {
     "Out Of Memory": signal.SIGKILL,
     **signal.Signals.__members__,
 }
-CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _SUMMARY_LINES = 10
 
 
@@ -75,30 +75,6 @@ class Raised(NamedTuple):
     text: str
     where: str
     rank: int | None
-
-
-class Death(NamedTuple):
-    """A rank's end, as its launcher tells it."""
-
-    line: int
-    excerpt: str
-    rank: int | None = None
-    host: str = ""
-    signal: int = 0
-    status: int = 0
-    act: str = ""  # such as "called MPI_Abort"
-    is_root: bool = False  # this and the rest are as in its EndReport
-    follows_notice: bool = False
-    status_may_be_signal: bool = False
-
-    def may_be_by(self, number: int) -> bool:
-        return self.signal == number or (self.status_may_be_signal and self.status == number)
-
-    @property
-    def was_told_to_end(self) -> bool:
-        """Many programs exit with 2, so that is never taken for SIGINT. A shell adds 128 to a signal's number."""
-        is_from_shell = self.status - 128 in (signal.SIGTERM, signal.SIGINT)
-        return self.may_be_by(signal.SIGTERM) or self.signal == signal.SIGINT or is_from_shell
 
 
 class _Traceback(NamedTuple):
@@ -116,11 +92,11 @@ class Events:
     def __init__(self) -> None:
         self.raised: Raised | None = None
         self.last_raised = 0  # the line of the latest exception, of any kind
-        self.death: Death | None = None
+        self.death: Failure | None = None
         self._notice = 0  # the line of a launcher's first notice that it ends the ranks
         self._raiser: bytes | None = None
         self._open: dict[bytes | None, _Traceback] = {}
-        self._summary: Death | None = None  # as far as it has been read
+        self._summary: Failure | None = None  # as far as it has been read
         self._fields: tuple[str, ...] = ()  # the patterns of its lines
         self._previous = ""
         self._next_line = 0
@@ -168,7 +144,7 @@ class Events:
         is_same_chain = traceback.is_chained and line.speaker == self._raiser
         ends_chain = self.raised and is_same_chain and traceback.line - self.raised.line < _SUMMARY_LINES
         self.last_raised = line.number
-        if _FOLLOWING.search(text):
+        if blame.LOST_PEER.search(text) or _RELAYED.search(text):
             return
         if self.raised and not (ends_chain or is_new_story):
             return  # the first one stands
@@ -193,11 +169,11 @@ class Events:
                 self._note_death(_filled(_begun(report, line, found[0]), found))
         for pattern in _LAST_WORDS:
             if self.death and (found := pattern.search(words)):
-                self._note_death(_filled(self.death._replace(status=0), found))
+                self._note_death(_filled(self.death, found))
 
     def _read_summary(self, line: Line, words: str) -> bool:
         """For a report of several lines. Return whether this line is within one."""
-        if self._summary and line.number > self._summary.line + _SUMMARY_LINES:
+        if self._summary and line.number > source(self._summary).line + _SUMMARY_LINES:
             self._summary = None
         is_continued = self._summary and any(re.search(pattern, words) for pattern in self._fields)
         for report, first_line in _SUMMARIES:
@@ -207,60 +183,56 @@ class Events:
             return False
         for found in filter(None, (re.search(pattern, words) for pattern in self._fields)):
             self._summary = _filled(self._summary, found)
-        if self._summary.signal or self._summary.status:
+        if self._summary.status:
             self._note_death(self._summary)
             self._summary = None
         return True
 
-    def _note_death(self, death: Death) -> None:
-        is_failure = death.signal or death.status or death.act
-        if is_failure and (not self.death or _says_more(death, self.death, self._notice)):
-            self.death = death
+    def _note_death(self, death: Failure) -> None:
+        if not (death.status or death.cause):
+            return
+        # Launchers end the other ranks with KILL too.
+        death = death._replace(may_be_launchers=death.signal == signal.SIGKILL and not source(death).is_root)
+        if not self.death or not _is_sequel(death, self.death, self._notice):
+            self.death = min(self.death or death, death, key=blame.order)
 
 
-def _says_more(later: Death, earlier: Death, notice: int) -> bool:
-    if earlier.status_may_be_signal and later.status and later.status == earlier.status:
-        return False  # an outer launcher repeats the inner one's exit code
-    if earlier.follows_notice and later.follows_notice:
-        if later.signal == signal.SIGKILL and notice:
-            return False  # the launcher has sent it
-        if earlier.signal == signal.SIGKILL and not 0 < notice < earlier.line:
-            return False  # the launcher has not, and ranks that lose their peer exit with an error, or crash
-    # torchrun's summary repeats its first line, with the host and the global rank.
-    return (_weight(later), later.is_root) > (_weight(earlier), earlier.is_root)
+def source(death: Failure) -> Logged:
+    assert death.logged
+    return death.logged
 
 
-def _weight(death: Death) -> int:
-    """Launchers end the other ranks with TERM or KILL, so those say least about the cause."""
-    if death.signal == signal.SIGKILL:
-        return 4 if death.is_root else 2
-    if death.signal in CRASHES:
-        return 4
-    if death.may_be_by(signal.SIGKILL) or death.may_be_by(signal.SIGSEGV):
-        return 1
-    return 0 if death.was_told_to_end else 3
+def _is_sequel(later: Failure, earlier: Failure, notice: int) -> bool:
+    """Return whether the log itself shows that the later report follows from the earlier one."""
+    if source(earlier).status_may_be_signal and (later.status or 0) > 0 and later.status == earlier.status:
+        return True  # an outer launcher repeats the inner one's exit code
+    if not (source(earlier).follows_notice and source(later).follows_notice):
+        return False
+    if later.signal == signal.SIGKILL and notice:
+        return True  # the launcher has sent it
+    # The launcher has not sent that one, and ranks that lose their peer exit with an error, or crash.
+    return earlier.signal == signal.SIGKILL and not 0 < notice < source(earlier).line
 
 
-def _begun(report: EndReport, line: Line, excerpt: str) -> Death:
-    return Death(
+def _begun(report: EndReport, line: Line, excerpt: str) -> Failure:
+    logged = Logged(
         line.number,
         masking.masked(excerpt)[:_SHOWN],
-        act=report.act,
         is_root=report.is_root,
         follows_notice=report.follows_notice,
         status_may_be_signal=report.status_may_be_signal,
     )
+    return Failure(launch="", rank=UNKNOWN_RANK, host="", pid=0, time=line.number, cause=report.act, logged=logged)
 
 
-def _filled(death: Death, found: re.Match[str]) -> Death:
+def _filled(death: Failure, found: re.Match[str]) -> Failure:
     fields = {name: value for name, value in found.groupdict().items() if value}
     numbers = {name: int(fields[name][:9]) for name in ("rank", "signal", "status") if name in fields}
     number = numbers.get("signal") or _SIGNAL_NAMES.get(fields.get("name", "").strip(), 0)
-    if numbers.get("status", 0) - 128 in (*CRASHES, signal.SIGKILL):  # as a shell reports it
-        number = numbers.pop("status") - 128
+    if numbers.get("status", 0) - 128 in (*blame.CRASHES, signal.SIGKILL):  # as a shell reports it
+        number = numbers["status"] - 128
     return death._replace(
         rank=numbers.get("rank", death.rank),
         host=fields.get("host", death.host),
-        signal=number or death.signal,
-        status=numbers.get("status", death.status),
+        status=-number or numbers.get("status", death.status),
     )

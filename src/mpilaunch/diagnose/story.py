@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from mpilaunch.diagnose.log_events import CRASHES, QUIET_LINES, Death, Events, Raised
+from mpilaunch.diagnose.log_events import QUIET_LINES, Events, Raised, source
 from mpilaunch.model.catalogue import RULES, Role
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.watch import UNKNOWN_RANK, Failure
+from mpilaunch.rules import blame
 
 PROGRAM_ERROR = "program-error"
 _KILLED, _CRASHED, _FAILED = "oom-kill", "fatal-signal", "rank-failed"
@@ -72,12 +74,12 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], template: str) -> list[F
         evidence = template.format(name=raising.name, line=raised.line, excerpt=raised.text)
         _add_exception(placed, own, raised, death, raising.events.last_raised, evidence)
     elif dying and death:
-        _add_death(placed, death, template.format(name=dying.name, line=death.line, excerpt=death.excerpt))
+        _add_death(placed, death, template.format(name=dying.name, **source(death)._asdict()))
     return [found for _, found in sorted(placed.values(), key=lambda pair: pair[0])]
 
 
-def _without_false_leads(matches: Sequence[Match], raised: Raised | None, death: Death | None) -> list[Match]:
-    if raised or (death and not death.may_be_by(signal.SIGKILL) and not death.was_told_to_end):
+def _without_false_leads(matches: Sequence[Match], raised: Raised | None, death: Failure | None) -> list[Match]:
+    if raised or (death and not blame.may_be_by(death, signal.SIGKILL) and not blame.was_told_to_end(death)):
         # Any KILL was then the launcher's, for the other ranks.
         matches = [each for each in matches if (each.rule, each.certainty) != (_KILLED, Certainty.HINT)]
     # C++ prints an exception's type on one line, and on the next its message, which another rule may know.
@@ -92,7 +94,7 @@ def _best_first(matches: Sequence[Match]) -> list[Match]:
 
 
 def _add_exception(
-    placed: _Placed, matches: Sequence[Match], raised: Raised, death: Death | None, last_raised: int, evidence: str
+    placed: _Placed, matches: Sequence[Match], raised: Raised, death: Failure | None, last_raised: int, evidence: str
 ) -> None:
     naming = [each for each in matches if _names(each, raised)]
     for match in matches:
@@ -115,10 +117,10 @@ def _demoted(found: Finding, why: str) -> tuple[_Place, Finding]:
     return _Place.OTHER_CAUSE, found._replace(severity=Severity.INFO, evidence=(*found.evidence, why))
 
 
-def _has_come_first(death: Death, raised: Raised) -> bool:
+def _has_come_first(death: Failure, raised: Raised) -> bool:
     """A rank that is killed says nothing, so another's exception can stand above it in the log."""
     is_another = raised.rank is None or raised.rank != death.rank
-    return death.is_root and is_another and death.signal in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
+    return source(death).is_root and is_another and death.signal in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
 
 
 def _names(match: Match, raised: Raised) -> bool:
@@ -143,41 +145,45 @@ def _from_phrase(match: Match, template: str) -> Finding:
     return finding(match.rule, severity, f"{rule.what} {doubt}{rule.why}", template.format(**match._asdict()), fix=fix)
 
 
-def _rank(raised: Raised, death: Death | None) -> int | None:
+def _rank(raised: Raised, death: Failure | None) -> int | None:
     """Without a prefix on its lines, it is the rank that the launcher names."""
-    return death.rank if raised.rank is None and death and not death.signal else raised.rank
+    if raised.rank is None and death and not death.signal and death.rank != UNKNOWN_RANK:
+        return death.rank
+    return raised.rank
 
 
-def _by_rank(found: Finding, raised: Raised, death: Death | None) -> Finding:
+def _by_rank(found: Finding, raised: Raised, death: Failure | None) -> Finding:
     rank = _rank(raised, death)
-    hosts = (death.host,) if death and death.host and death.rank == rank else ()
+    hosts = (death.host,) if death and death.host and death.rank == (UNKNOWN_RANK if rank is None else rank) else ()
     return found._replace(ranks=() if rank is None else (rank,), hosts=hosts)
 
 
-def _sentence(raised: Raised, death: Death | None) -> str:
+def _sentence(raised: Raised, death: Failure | None) -> str:
     rank = _rank(raised, death)
     return f"{'it' if rank is None else f'rank {rank}'} raised {raised.text}, at {raised.where}"
 
 
-def _add_death(placed: _Placed, death: Death, evidence: str) -> None:
+def _add_death(placed: _Placed, death: Failure, evidence: str) -> None:
     """Where a cause is known, the launcher's summary only adds who met it."""
-    who = ("a rank" if death.rank is None else f"rank {death.rank}") + (f" on {death.host}" if death.host else "")
-    ranks = () if death.rank is None else (death.rank,)
+    who = ("a rank" if death.rank == UNKNOWN_RANK else f"rank {death.rank}") + (
+        f" on {death.host}" if death.host else ""
+    )
+    ranks = () if death.rank == UNKNOWN_RANK else (death.rank,)
     hosts = (death.host,) if death.host else ()
-    if death.signal in CRASHES:
+    if death.signal in blame.CRASHES:
         message = f"The first failure is a crash: {who} died of {signal.Signals(death.signal).name}."
         found, place = finding(_CRASHED, Severity.INFO, message, evidence), _Place.SYMPTOM
-    elif death.may_be_by(signal.SIGKILL):
+    elif blame.may_be_by(death, signal.SIGKILL):
         message = f"SIGKILL ended {who}. That may have been the kernel for want of memory, a scheduler, or a person."
         found, place = finding(_KILLED, Severity.INFO, message, evidence, fix=_KILL_FIX), _Place.POSSIBLE_CAUSE
-    elif death.was_told_to_end and _FAILED in placed:
+    elif blame.was_told_to_end(death) and _FAILED in placed:
         return  # by its launcher, after another rank's failure
-    elif death.was_told_to_end:
+    elif blame.was_told_to_end(death):
         message = f"Nothing failed first: {who} was told to end, by a person, a scheduler or a script."
         found, place = finding("ended-from-outside", Severity.INFO, message, evidence), _Place.SYMPTOM
     else:
         ending = f"died of signal {death.signal}" if death.signal else f"exited with status {death.status}"
-        message = f"The first to fail was {who}: it {death.act or ending}."
+        message = f"The first to fail was {who}: it {death.cause or ending}."
         fix = "read what that rank printed before this line"
         found, place = finding(_FAILED, Severity.INFO, message, evidence, fix=fix), _Place.SYMPTOM
     top = min(placed, key=lambda rule: placed[rule][0], default="")

@@ -59,16 +59,29 @@ class RankView(NamedTuple):
     may_wake: bool = False  # another of its threads sleeps on a timer, a disk or a child, and may send afterwards
 
 
+UNKNOWN_RANK = -1
+
+
+class Logged(NamedTuple):
+    """Where and how a log tells of a rank's end. The flags are those of its EndReport."""
+
+    line: int
+    excerpt: str
+    is_root: bool = False
+    follows_notice: bool = False
+    status_may_be_signal: bool = False
+
+
 class Failure(NamedTuple):
-    """A rank that has died, or has left its program with an error."""
+    """A rank that has died, or has left its program with an error, as an agent has seen it or a log tells it."""
 
     launch: str
-    rank: int
+    rank: int  # a log may leave it at UNKNOWN_RANK
     host: str
     pid: int
-    time: float
+    time: float  # in a log, the line's number
     status: Optional[int] = None  # its exit code, or minus its signal
-    cause: str = ""  # such as an exception
+    cause: str = ""  # such as an exception, or "called MPI_Abort"
     where: str = ""
     bond: Bond = Bond.UNKNOWN
     is_alive: bool = False
@@ -76,6 +89,12 @@ class Failure(NamedTuple):
     has_ended_job: bool = False  # a watcher has ended the other ranks for it
     may_be_launchers: bool = False  # a KILL, under a launcher that ends the other ranks that way
     library: str = ""  # the MPI that it had loaded
+    logged: Optional[Logged] = None
+
+    @property
+    def signal(self) -> int:
+        """The one that ended it, or 0."""
+        return max(-(self.status or 0), 0)
 
 
 class RankEnd(NamedTuple):

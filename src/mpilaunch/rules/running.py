@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import re
 import signal
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mpilaunch import units
-from mpilaunch.integrations import launchers, mpi
+from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.watch import Activity, Answer, Bond, Failure, RankView
-from mpilaunch.rules import stack_tree
+from mpilaunch.rules import blame, stack_tree
 from mpilaunch.text import plural
 
 _IDLE_SHARE = 0.02  # of one core
@@ -25,16 +24,9 @@ _LEFT_EARLY = "it left early"
 # A rank that waits for a client, or for a server, may do so for as long as it likes.
 _OPEN_ENDED_CALLS = ("Comm_accept", "Comm_connect", "Comm_join", "Lookup_name")
 _SLOW_CALLS = ("Init", "init_process_group", "Comm_spawn", "MPI")
-_LOST_PEER = re.compile(
-    r"Connection (?:closed|reset) by (?:remote )?peer|Broken pipe|remote process exited|Socket closed"
-    r"|ncclRemoteError|MPI_ERR_PROC_FAILED|Process failure|DistNetworkError|SignalException"
-)
-# How a communication library raises them. Python's own sockets and pipes may lead anywhere, such as to a download.
-_LIBRARY_ERROR = re.compile(r"\w*RuntimeError|Dist\w*Error|Exception|SignalException")
 # A launcher that has lost a rank to a KILL exits with one of these. After MPI_Abort it exits with the code given there.
 _AFTER_KILL = (signal.SIGKILL, -signal.SIGKILL, 128 + signal.SIGKILL, 255)
 MAY_BE_ABORT = "if the job's output shows an MPI_Abort, the rank named there is the cause, and the launcher killed all"
-_SENT_BY_LAUNCHERS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGPIPE)
 
 
 class Look(NamedTuple):
@@ -302,7 +294,7 @@ def awaited_failure(look: Look, launch: str) -> Failure | None:
     failed = _current_failures(look, launch)
     # Since the other ranks live, a TERM was not the launcher's.
     ended = (failure for failure in failed if failure.status != 0 and not failure.cause)
-    if first := first_failure(failed) or min(ended, key=lambda failure: failure.time, default=None):
+    if first := blame.first_failure(failed) or min(ended, key=lambda failure: failure.time, default=None):
         return first
     if any(rank.may_wake for rank in look.launches[launch]):  # they may be waiting for that thread
         return None
@@ -340,23 +332,6 @@ def deadlock(look: Look, launch: str, seconds: float) -> Finding:
     if vanished := _vanished(look, launch):
         message += f"; {stack_tree.numbered(vanished)} {'is' if len(vanished) == 1 else 'are'} gone"
     return _placed(finding("deadlock", Severity.WARNING, message, *picture(look, launch)), ranks)
-
-
-def _has_followed(failure: Failure) -> bool:
-    """Whether it only lost its peer, or was ended by its launcher."""
-    has_lost_peer = bool(_LIBRARY_ERROR.match(failure.cause) and _LOST_PEER.search(failure.cause))
-    return has_lost_peer or (failure.status in _SENT_BY_LAUNCHERS and not failure.cause)
-
-
-def _may_have_followed(failure: Failure) -> bool:
-    may_be_aborted = failure.status in mpi.get(failure.library).lost_peer_statuses and not failure.cause
-    return failure.may_be_launchers or may_be_aborted or bool(_LOST_PEER.search(failure.cause))
-
-
-def first_failure(failures: Iterable[Failure]) -> Failure | None:
-    """The earliest that has a cause of its own. A KILL or a lost connection that may be a sequel comes last."""
-    own = [each for each in failures if each.status != 0 and not _has_followed(each)]
-    return min(own, key=lambda each: (_may_have_followed(each), each.time), default=None)
 
 
 def explains(failure: Failure, status: int) -> bool:

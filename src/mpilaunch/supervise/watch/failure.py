@@ -15,7 +15,7 @@ from mpilaunch.integrations import launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Activity, Bond, Failure
-from mpilaunch.rules import running
+from mpilaunch.rules import blame, running
 from mpilaunch.rules.running import Look
 from mpilaunch.state import failures
 from mpilaunch.supervise.watch.leadership import Leadership
@@ -50,7 +50,7 @@ class FailureCheck:
         running_launches = {rank.launch for rank in self._tracker.ranks}
         known = [failure for failure in self._tracker.failures if failure.launch in running_launches]
         joined = [failure for failure in known if failure.bond is Bond.JOINED and failure.host == here]
-        first = running.first_failure(failure for failure in joined if failure.is_alive or self._leadership.leads)
+        first = blame.first_failure(failure for failure in joined if failure.is_alive or self._leadership.leads)
         if self._mode == "off" or not first or time.time() < first.time + _SETTLE_SECONDS:
             return
         if time.time() < self._next_looks.get(first.pid, 0):
@@ -81,7 +81,7 @@ class FailureCheck:
         # The ranks of a launch that we have ended have died of that.
         ended = self._verdicts.ended_launches
         known = running.latest_failures(each for each in recorded if each.is_announced or each.launch not in ended)
-        first = running.first_failure(known)
+        first = blame.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
             return status, None
         if self._verdicts.has_ended_another_since(first):
@@ -115,7 +115,7 @@ class FailureCheck:
         launch, info = self._view.own_launch, self._facts.rank.info
         known = self._view.failures_here(launch)
         if (ordered := self._view.ordered_status) is not None and status:
-            return ordered, running.first_failure(each for each in known if each.is_announced)
+            return ordered, blame.first_failure(each for each in known if each.is_announced)
         if not status or was_interrupted or (info.size or 2) < 2:  # an unknown size may mean several ranks
             return status, None
         own = next((each for each in (*self._tracker.failures, *known) if each.rank == rank), None)
@@ -125,7 +125,7 @@ class FailureCheck:
             own = own._replace(may_be_launchers=status == -signal.SIGKILL, library=library)
             own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
             self._tracker.ends.add_failure((launch, self._facts.global_job), own)
-        first = running.first_failure(failures.merged([*known, own]))
+        first = blame.first_failure(failures.merged([*known, own]))
         if not first or first.rank != rank:
             return status, None
         if self._leadership.is_own_rank:

@@ -1,0 +1,74 @@
+"""Which rank failed first, and which only followed. The agent and the reader of logs both give it `Failure` records.
+
+When one rank dies, the others lose their peer or are ended by the launcher, often within a millisecond. So the time
+decides only among ends that are equally likely to be the cause.
+"""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterable
+from enum import IntEnum
+
+from mpilaunch.integrations import mpi
+from mpilaunch.model.watch import Failure
+
+CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+LOST_PEER = re.compile(
+    r"Connection (?:closed|reset) by (?:remote )?peer|Broken pipe|remote process exited|Socket closed"
+    r"|ncclRemoteError|MPI_ERR_PROC_FAILED|Process failure|SignalException"
+)
+# How a communication library raises those. Python's own sockets and pipes may lead anywhere, such as to a download.
+_LIBRARY_ERROR = re.compile(r"\w*RuntimeError|Dist\w*Error|Exception|SignalException")
+_NETWORK_ERROR = "DistNetworkError"  # also for a port that is taken, which `explain` has to name
+_REQUESTS_TO_END = (signal.SIGTERM, signal.SIGINT)
+_SENT_BY_LAUNCHERS = (*_REQUESTS_TO_END, signal.SIGHUP, signal.SIGPIPE)
+
+
+class Blame(IntEnum):
+    """How likely a rank's end is the cause of the others'. The likeliest sorts first."""
+
+    CRASH = 0  # only in a log, whose order is not that of the ends
+    OWN = 1
+    MAY_HAVE_FOLLOWED = 2
+    UNCLEAR = 3  # a launcher has printed a number that may be an exit code or a signal
+    FOLLOWED = 4  # it lost its peer, or was told to end
+
+
+def of(failure: Failure) -> Blame:
+    has_lost_peer = bool(LOST_PEER.search(failure.cause)) or _NETWORK_ERROR in failure.cause
+    if was_told_to_end(failure) or (has_lost_peer and _LIBRARY_ERROR.match(failure.cause)):
+        return Blame.FOLLOWED
+    may_be_aborted = failure.status in mpi.get(failure.library).lost_peer_statuses and not failure.cause
+    if failure.may_be_launchers or may_be_aborted or has_lost_peer:
+        return Blame.MAY_HAVE_FOLLOWED
+    if failure.logged and failure.signal in (*CRASHES, signal.SIGKILL):
+        return Blame.CRASH
+    is_unclear = failure.logged and (may_be_by(failure, signal.SIGKILL) or may_be_by(failure, signal.SIGSEGV))
+    return Blame.UNCLEAR if is_unclear else Blame.OWN
+
+
+def order(failure: Failure) -> tuple[Blame, bool, float]:
+    """Return the key by which the first failure sorts first. A launcher's own timing counts for more than a log's."""
+    return of(failure), not (failure.logged and failure.logged.is_root), failure.time
+
+
+def first_failure(failures: Iterable[Failure]) -> Failure | None:
+    """Return the likeliest cause, or None if all of them only followed."""
+    first = min((failure for failure in failures if failure.status != 0), key=order, default=None)
+    return first if first and of(first) is not Blame.FOLLOWED else None
+
+
+def may_be_by(failure: Failure, number: int) -> bool:
+    """Return whether that signal may have ended it."""
+    may_be_signal = bool(failure.logged and failure.logged.status_may_be_signal)
+    return failure.signal == number or (may_be_signal and failure.status == number)
+
+
+def was_told_to_end(failure: Failure) -> bool:
+    if not failure.logged:
+        return failure.signal in _SENT_BY_LAUNCHERS and not failure.cause
+    # A shell adds 128 to a signal's number. Many programs exit with 2, so that is never taken for SIGINT.
+    is_from_shell = (failure.status or 0) - 128 in _REQUESTS_TO_END
+    return failure.signal in _REQUESTS_TO_END or is_from_shell or may_be_by(failure, signal.SIGTERM)
