@@ -11,14 +11,15 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
-from mpilaunch.clean import kinds, leftovers, remove, survey_files, survey_processes, verdict, walk
+from mpilaunch.clean import leftovers, remove, survey_files, survey_processes, verdict, walk
 from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
 from mpilaunch.clean.verdict import Verdict
-from mpilaunch.model.enums import DirectoryKind, ItemKind, Position
-from mpilaunch.model.leftovers import Action, Activity, ProcessRole, Readers, Segment, Shape, Whereabouts
+from mpilaunch.inspection import roles
+from mpilaunch.model.enums import DirectoryKind, ItemKind, Position, ProcessRole
+from mpilaunch.model.leftovers import Action, Activity, Readers, Segment, Shape, Whereabouts
 from mpilaunch.model.machine import SHM, Host
 from mpilaunch.model.outcome import Item
 from mpilaunch.plan import places
@@ -95,7 +96,7 @@ def _survey(remover: Remover, ending: Ending, snapshot: ProcessSnapshot) -> tupl
     orphans, doubtful = ending.roots(snapshot)
     members = [member for member in snapshot.with_descendants(orphans) if member.pid != os.getpid()]
     # A fork server is only the nominal parent of its workers.
-    servers = filter(survey_processes.is_fork_server, orphans)
+    servers = filter(roles.is_fork_server, orphans)
     orphans = [*orphans, *(worker for server in servers for worker in snapshot.children(server.pid))]
     suspects = [
         survey_processes.examine(snapshot, member, adopted=member in orphans, stderr=ending.launch.stderr)
@@ -107,7 +108,7 @@ def _survey(remover: Remover, ending: Ending, snapshot: ProcessSnapshot) -> tupl
     suspects = [suspect for suspect in suspects if suspect.role is not ProcessRole.CARRIER or suspect.adopted]
     workers = [suspect.process for suspect in suspects if suspect.role is ProcessRole.WORKER]
     if workers and ending.scope == "mpi":
-        fellows = [member for member in members if not survey_processes.is_helper(member)]
+        fellows = [member for member in members if not roles.is_helper(member)]
         found = remover.vigil.judge(snapshot, workers, fellows, ending.launch.grace if ending.was_killed else None)
         suspects = [suspect._replace(activity=found.get(suspect.process.pid, suspect.activity)) for suspect in suspects]
     # An exiting process may be anyone's, so it is only waited for. If it leaves orphans of this job,
@@ -135,7 +136,7 @@ def _wait_for(passing: list[Suspect], remover: Remover, ending: Ending) -> None:
 def _time_to_end(suspect: Suspect, grace: float) -> float:
     if suspect.activity is Activity.QUIET:
         return min(grace, _LONGEST_VIGIL)
-    if suspect.process.name in kinds.CARRIERS:
+    if suspect.process.name in roles.CARRIERS:
         return _CARRIER_SECONDS
     # Only the job's parent knows that the owner has just died, and would report the daemon as a leak.
     is_fresh = suspect.role not in (ProcessRole.HELPER, ProcessRole.WORKER) and suspect.process.ppid == os.getpid()

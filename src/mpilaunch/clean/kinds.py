@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 
-from mpilaunch.front import own_process
-from mpilaunch.integrations import launchers, mpi, prefixes
+from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.leftovers import MKSTEMP, Proof, Readers, Segment
 from mpilaunch.model.profile import Profile
 
@@ -47,22 +46,11 @@ SESSIONS = tuple(library.sessions for library in mpi.ALL if library.sessions)
 LAUNCHERS = launchers.PROCESS_NAMES  # how their names begin
 DAEMONS = launchers.DAEMON_NAMES
 HANGING_DAEMONS = tuple(name for launcher in launchers.ALL for name in launcher.hanging_daemons)
-# mpirun starts its daemons through these, and may end just before they do.
-CARRIERS = (
-    *prefixes.REMOTE_SHELLS,
-    *(name for launcher in launchers.ALL if launcher.carries_daemons for name in launcher.process_names),
-)
 DEATH_PIPE_OPTIONS = tuple(option for launcher in launchers.ALL for option in launcher.death_pipe_options)
 LINK_ARGUMENTS = tuple(word for launcher in launchers.ALL for word in launcher.link_arguments)
 LOCAL_DAEMON_VARIABLES = tuple(name for launcher in launchers.ALL for name in launcher.local_daemon_variables)
 
 REAPERS = ("systemd", "init", "tini", "dumb-init", "docker-init", "catatonit", "mpilaunch")
-LOADER_NAMES = ("pt_data_worker",)
-FORK_SERVER_ARGUMENT = "from multiprocessing.forkserver import"  # its workers are forks, and so have it too
-WORKER_ARGUMENTS = ("--multiprocessing-fork", FORK_SERVER_ARGUMENT, "loky.backend.popen_loky")
-# These clean up after their clients and then end; killing them would leak what they look after.
-HELPER_NAMES = ("torch_shm_manag", own_process.AGENT_NAME, own_process.WITNESS_NAME, own_process.TRIAL_NAME)
-HELPER_ARGUMENTS = ("resource_tracker import main", "semaphore_tracker import main")
 # How the names of processes begin that belong to a login or to mpilaunch, and read no job's data.
 BYSTANDERS = ("sshd", "ssh-agent", "gpg-agent", "systemd", "(sd-pam)", "dbus-", "tmux", "screen", "mpilaunch", "mpl-")
 SHELLS = ("sh", "bash", "zsh", "csh", "tcsh", "ksh", "fish")

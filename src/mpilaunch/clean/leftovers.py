@@ -12,8 +12,8 @@ from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.integrations import schedulers
-from mpilaunch.model.enums import ItemKind
-from mpilaunch.model.leftovers import ProcessRole, Shape
+from mpilaunch.model.enums import ItemKind, ProcessRole
+from mpilaunch.model.leftovers import Shape
 from mpilaunch.model.outcome import Item
 from mpilaunch.state import marker
 

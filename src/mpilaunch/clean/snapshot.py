@@ -11,7 +11,8 @@ import time
 from collections.abc import Iterable
 from functools import cached_property
 
-from mpilaunch.clean import kinds
+from mpilaunch.inspection import rank, roles
+from mpilaunch.inspection.roles import Member
 from mpilaunch.state import marker
 from mpilaunch.system import hidden, linux, processes
 from mpilaunch.system.processes import Process
@@ -48,8 +49,9 @@ class ProcessSnapshot:
         """Launchers and daemons are left out, since one may just have been ended."""
         if time.monotonic() > self._read_at + _MOMENT_SECONDS:
             return []
-        names = kinds.LAUNCHERS + kinds.DAEMONS
-        return [each for each in self.processes.values() if each.is_asleep and not each.name.startswith(names)]
+        return [
+            process for process in self.processes.values() if process.is_asleep and not roles.may_start_ranks(process)
+        ]
 
     def _identity(self, pid: int) -> tuple[int | None, list[int]]:
         if pid not in self._identities:
@@ -102,6 +104,9 @@ class ProcessSnapshot:
             self._environs[pid] = processes.environ(pid)
         return self._environs[pid]
 
+    def member(self, process: Process) -> Member:
+        return rank.member(process, self.environ(process.pid))
+
     def marked(self, job_id: str, uid: int, since: int = 0) -> list[Process]:
         """Processes that started before that tick are passed over."""
         by_job = self._marked.get(uid)
@@ -140,8 +145,7 @@ class ProcessSnapshot:
     def running(self, libraries: bytes, uid: int, *, only_awake: bool = False) -> list[Process]:
         """With any launcher or daemon too, which may be a static build, and any process whose maps are closed to us."""
         everyone = self.processes.values()
-        named = [each for each in everyone if each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
-        named = [each for each in named if self.uid(each.pid) == uid]
+        named = [process for process in everyone if roles.may_start_ranks(process) and self.uid(process.pid) == uid]
         if only_awake:
             own = [each for each in everyone if not each.is_asleep and self.uid(each.pid) == uid]
             loaded = [each for each in own if re.search(libraries, processes.maps(each.pid))]

@@ -8,8 +8,11 @@ from typing import NamedTuple
 
 from mpilaunch.clean import kinds
 from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.inspection import roles
+from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import launchers, mpi, schedulers
-from mpilaunch.model.leftovers import Activity, ProcessRole
+from mpilaunch.model.enums import ProcessRole
+from mpilaunch.model.leftovers import Activity
 from mpilaunch.state.record import Job
 from mpilaunch.system import linux, processes, sockets
 from mpilaunch.system.processes import Process
@@ -75,40 +78,27 @@ def had_ended(snapshot: ProcessSnapshot, job: Job) -> bool:
 
 
 def examine(snapshot: ProcessSnapshot, process: Process, *, adopted: bool, stderr: str = "") -> Suspect:
-    argv = processes.argv(process.pid)
-    if process.name in kinds.DAEMONS:
-        suspect = _daemon(snapshot, process, argv, adopted)
+    """Return its role as far as that is proven. What only looks like a rank is OTHER."""
+    member = snapshot.member(process)
+    role = roles.role(member)
+    if role is ProcessRole.DAEMON:
+        suspect = _daemon(snapshot, process, processes.argv(process.pid), adopted)
+    elif role is ProcessRole.RANK and not _is_proven_rank(member, stderr):
+        suspect = Suspect(process, ProcessRole.OTHER, adopted)
     else:
-        suspect = Suspect(process, _role(snapshot, process, argv, stderr), adopted)
+        suspect = Suspect(process, role, adopted)
     # A process that began to exit meanwhile has lost its arguments and its environment, so all of the above
     # may be wrong. That is why its state is read last.
     now = processes.read(process.pid)
     return suspect if now and not now.is_exiting else Suspect(process, ProcessRole.EXITING, adopted)
 
 
-def _role(snapshot: ProcessSnapshot, process: Process, argv: list[str], stderr: str) -> ProcessRole:
-    if is_helper(process):
-        return ProcessRole.HELPER
-    if process.name in kinds.CARRIERS and any(f"{name} " in " ".join(argv) for name in kinds.DAEMONS):
-        return ProcessRole.CARRIER
-    if is_worker(process):
-        return ProcessRole.WORKER
-    return ProcessRole.RANK if _is_rank(snapshot, process, stderr) else ProcessRole.OTHER
-
-
-def is_helper(process: Process) -> bool:
-    """Return whether it only looks after other processes, and ends by itself just after the last of them."""
-    line = " ".join(processes.argv(process.pid)[:8])
-    is_tracker = any(words in line for words in kinds.HELPER_ARGUMENTS)
-    return process.name in kinds.HELPER_NAMES or is_tracker or is_fork_server(process)
-
-
 def daemons(snapshot: ProcessSnapshot, uid: int) -> list[Suspect]:
-    named = [each for each in snapshot.processes.values() if each.name in kinds.DAEMONS]
+    named = filter(roles.is_daemon, snapshot.processes.values())
     return [
-        examine(snapshot, each, adopted=looks_adopted(snapshot, each))
-        for each in named
-        if processes.identity(each.pid)[0] == uid
+        examine(snapshot, daemon, adopted=looks_adopted(snapshot, daemon))
+        for daemon in named
+        if processes.identity(daemon.pid)[0] == uid
     ]
 
 
@@ -155,32 +145,10 @@ def _pipe_has_writer(pid: int, number: str) -> bool | None:
         os.close(fd)
 
 
-def is_fork_server(process: Process) -> bool:
-    return not process.is_fork and kinds.FORK_SERVER_ARGUMENT in " ".join(processes.argv(process.pid)[:8])
-
-
-def is_worker(process: Process) -> bool:
-    line = " ".join(processes.argv(process.pid)[:8])
-    if process.session == process.pid:  # it made itself a daemon on purpose
-        return False
-    if process.name in kinds.LOADER_NAMES or any(words in line for words in kinds.WORKER_ARGUMENTS):
-        return True
-    if not process.is_fork or "python" not in os.path.basename(linux.read_link(f"/proc/{process.pid}/exe")):
-        return False
-    # multiprocessing gives a forked child /dev/null as a new sys.stdin, and one end of each of two pipes.
-    # A plain os.fork() gets neither.
-    found = set()
-    for fd, target in processes.descriptors(process.pid).items():
-        flags = int(linux.descriptor_field(process.pid, fd, b"flags") or b"0", 8)
-        if fd > 2 and flags & os.O_CLOEXEC:
-            found.add((target.partition(":")[0], flags & os.O_ACCMODE))
-    return found >= {("/dev/null", os.O_RDONLY), ("pipe", os.O_RDONLY), ("pipe", os.O_WRONLY)}
-
-
-def _is_rank(snapshot: ProcessSnapshot, process: Process, stderr: str) -> bool:
+def _is_proven_rank(member: Member, stderr: str) -> bool:
     """A rank's children have its variables too, and may have been meant to outlive it."""
-    launcher = launchers.get(launchers.read_rank(snapshot.environ(process.pid)).launcher)
-    if process.is_fork or not (launcher.name and launcher.leaves_orphans) or process.name.startswith(kinds.LAUNCHERS):
+    process, launcher = member.process, launchers.get(member.rank.launcher)
+    if not launcher.leaves_orphans:
         return False
     if launcher.starts_mpi and mpi.is_initialised(processes.maps(process.pid)):
         return True

@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from mpilaunch.clean import kinds, survey_processes
 from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.inspection import roles
 from mpilaunch.model.leftovers import Readers, Segment
 from mpilaunch.system import hidden, linux, memory, processes
 from mpilaunch.system.processes import Process
@@ -74,7 +75,7 @@ class ReaderSearch:
         if self._is_registrar(process, kind):
             return True
         is_orphan = kind.readers is Readers.WORKERS and survey_processes.looks_adopted(self._snapshot, process)
-        return is_orphan and survey_processes.is_worker(process)
+        return is_orphan and roles.is_worker(process)
 
     def _is_registrar(self, process: Process, kind: Segment) -> bool:
         return bool(kind.registrar and re.search(kind.registrar, self._command_line(process.pid)))

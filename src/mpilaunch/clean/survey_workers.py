@@ -18,8 +18,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mpilaunch.clean import kinds
 from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.inspection import roles
 from mpilaunch.model.leftovers import Activity
 from mpilaunch.system import linux, memory, processes, sleepers, sockets
 from mpilaunch.system.processes import Process
@@ -89,7 +89,7 @@ class Vigil:
 def _activity(worker: Process, look: _Look, grace: float | None) -> Activity:
     if look.quiet_seconds and look.is_blocked:
         return Activity.BLOCKED
-    is_loader = worker.name in kinds.LOADER_NAMES
+    is_loader = worker.name in roles.LOADER_NAMES
     if is_loader and look.quiet_seconds and look.waits[0].cause is Cause.POLL:
         return Activity.BLOCKED
     is_due = any(wait.seconds is not None and wait.seconds < _SOON for wait in look.waits)
@@ -144,7 +144,7 @@ def _without_fed(
     """
     found = dict(found)
     idle = {pid for pid, activity in found.items() if activity in _IDLE and looks[pid].feeds}
-    idle -= {pid for pid in idle if snapshot.processes[pid].name in kinds.LOADER_NAMES}
+    idle -= {pid for pid in idle if snapshot.processes[pid].name in roles.LOADER_NAMES}
     if not idle:
         return found
     uid = snapshot.uid(min(idle))

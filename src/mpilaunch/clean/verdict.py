@@ -8,8 +8,8 @@ from typing import NamedTuple
 from mpilaunch import units
 from mpilaunch.clean.survey_files import Contents, Evidence
 from mpilaunch.clean.survey_processes import Suspect
-from mpilaunch.model.enums import DirectoryKind
-from mpilaunch.model.leftovers import Action, Activity, ProcessRole, Proof, Shape, Whereabouts
+from mpilaunch.model.enums import DirectoryKind, ProcessRole
+from mpilaunch.model.leftovers import Action, Activity, Proof, Shape, Whereabouts
 from mpilaunch.model.machine import Host
 from mpilaunch.state.record import Job
 

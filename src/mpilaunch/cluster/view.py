@@ -9,8 +9,9 @@ from contextlib import suppress
 from mpilaunch.cluster import ask, nodes
 from mpilaunch.cluster.ask import Nodes
 from mpilaunch.diagnose import answer, ranks
-from mpilaunch.diagnose.ranks import Member
 from mpilaunch.diagnose.tracker import Tracker
+from mpilaunch.inspection.rank import launch_of
+from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
@@ -33,7 +34,7 @@ class ClusterView:
         self._finder = nodes.Finder(environ)
         self._peers: dict[str, None] = {}
         self._began = self._next_peers = time.monotonic()
-        self.own_launch = ranks.launch_of(facts.rank)
+        self.own_launch = launch_of(facts.rank)
         self.questions = 0
         self._since = time.time() - _CLOCK_SLACK
 

@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.clean.remove import Remover
 from mpilaunch.diagnose import flight_recorder, notes, progress, ranks, stacks, unseen_work
-from mpilaunch.diagnose.ranks import Member
+from mpilaunch.inspection import roles
+from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery
 from mpilaunch.model.watch import Answer, Bond, Failure, Question, RankView
@@ -85,7 +86,7 @@ def _unseen_work(found: Sequence[RankView], members: Sequence[Member]) -> tuple[
     """A rank that is in one of MPI's calls is not waiting for its GPU, and a launcher only looks at the devices."""
     in_mpi = {rank.pid for rank in found if rank.frames and rank.frames[-1].function.startswith("MPI")}
     job = [member.process for member in members if member.process.pid != os.getpid()]
-    with_gpu = [process for process in job if process.pid not in in_mpi and not process.name.startswith(ranks.NO_RANKS)]
+    with_gpu = [process for process in job if process.pid not in in_mpi and roles.is_program(process)]
     sentences = [
         *map(unseen_work.on_gpu, with_gpu),
         *(unseen_work.elsewhere(process, sees_ranks=True) for process in job),
@@ -122,14 +123,14 @@ def in_local_terms(question: Question) -> list[Question]:
 
 def peers(members: Sequence[Member]) -> tuple[str, ...]:
     """Only launchers and daemons count. A rank may be connected to anything, such as a database."""
-    return traffic.remote_addresses(starter.pid for starter in _starters(members) if starter.name not in kinds.CARRIERS)
+    return traffic.remote_addresses(starter.pid for starter in _starters(members) if starter.name not in roles.CARRIERS)
 
 
 def _starters(members: Sequence[Member]) -> list[Process]:
     """Return the launchers and daemons among those processes, and above the ranks."""
     above = [ancestor for member in members if member.launch for ancestor in processes.ancestors(member.process.pid)]
     candidates = {process.pid: process for process in (*above, *(member.process for member in members))}.values()
-    return [process for process in candidates if process.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS)]
+    return [process for process in candidates if roles.may_start_ranks(process)]
 
 
 def _end(members: Sequence[Member], question: Question, status: int) -> None:
@@ -138,7 +139,7 @@ def _end(members: Sequence[Member], question: Question, status: int) -> None:
     for launch, job in marked:
         if launch in question.launches:
             record.append(record.path_of(job), "order", launch=launch, status=status)
-    ours = (*kinds.HELPER_NAMES, "mpilaunch")
+    ours = (*roles.HELPER_NAMES, "mpilaunch")
     doomed = [each.process for each in members if each.launch in question.launches and each.process.name not in ours]
     doomed = [each for each in doomed if each.pid != os.getpid() and not each.name.startswith(kinds.DAEMONS)]
     with _passing_status([member for member in members if member.process in doomed], status):
@@ -202,7 +203,7 @@ def _below(process: Process) -> list[Process]:
 
 
 def _has_work(below: Sequence[Process]) -> bool:
-    return any(process.alive and process.name not in kinds.CARRIERS for process in below)
+    return any(process.alive and process.name not in roles.CARRIERS for process in below)
 
 
 def _has_only_unreaped(daemon: Process, ended: Sequence[Process]) -> bool:

@@ -11,14 +11,15 @@ from typing import NamedTuple
 import psutil
 
 from mpilaunch import masking
-from mpilaunch.clean import clean_all, kinds, survey_files, survey_processes, verdict
+from mpilaunch.clean import clean_all, survey_files, survey_processes, verdict
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.diagnose import waits
 from mpilaunch.front import own_process
-from mpilaunch.integrations import launchers, mpi, schedulers
-from mpilaunch.model.enums import ItemKind, Position, Word
-from mpilaunch.model.leftovers import ProcessRole, Segment, Whereabouts
+from mpilaunch.inspection import roles
+from mpilaunch.integrations import mpi, schedulers
+from mpilaunch.model.enums import ItemKind, Position, ProcessRole, Word
+from mpilaunch.model.leftovers import Segment, Whereabouts
 from mpilaunch.model.machine import STATE_BASES, Host
 from mpilaunch.model.outcome import Item
 from mpilaunch.state import record, state_dirs
@@ -77,7 +78,7 @@ def _unwrapped(
 ) -> Iterator[JobView]:
     """One job for each topmost launcher, daemon, rank or MPI process whose pid no wrapped job has taken."""
     own = snapshot.owned_by(here.uid)
-    named = [p for p in own if p.name.startswith(kinds.LAUNCHERS) or p.name in kinds.DAEMONS]
+    named = [p for p in own if roles.is_launcher(p) or roles.is_daemon(p)]
     named = [p for p in named if "--question" not in processes.argv(p.pid)]  # our own way to other nodes
     ranks = [p for p in own if survey_processes.looks_adopted(snapshot, p) and _is_rank(snapshot, p)]
     with_mpi = snapshot.having_loaded(mpi.LIBRARY_MAPPING, here.uid)
@@ -106,7 +107,7 @@ def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], note:
                 if pid in snapshot.processes and snapshot.uid(pid) == here.uid and processes.is_alive(pid, start)
             ]
             proven, doubtful = survey_processes.marked_roots(snapshot, job)
-            roots = [each for each in proven + doubtful if each.name not in kinds.HELPER_NAMES]
+            roots = [each for each in proven + doubtful if each.name not in roles.HELPER_NAMES]
             orphaned = not roots or any(_is_orphan(snapshot, each, adopted=True) for each in roots)
             if running or any(hidden.exists(pid) for pid, _ in commands):
                 state = State.DEADLOCKED if job.is_deadlocked else State.LIVE
@@ -137,12 +138,13 @@ def _is_orphan(snapshot: ProcessSnapshot, process: Process, *, adopted: bool) ->
 def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes: dict[str, int]) -> JobView:
     members = [each for each in members if each.name not in (own_process.AGENT_NAME, own_process.WITNESS_NAME)]
     maps = {each.pid: processes.maps(each.pid) for each in members}
-    daemons = [each for each in members if each.name in kinds.DAEMONS]
-    others = [each for each in members if each not in daemons and not each.name.startswith(kinds.LAUNCHERS)]
-    rank_numbers = {
-        place.info.rank for each in others if (place := launchers.read_rank(snapshot.environ(each.pid))).launcher
-    }
-    singletons = [each for each in others if not each.is_fork and re.search(mpi.LIBRARY_MAPPING, maps[each.pid])]
+    daemons = list(filter(roles.is_daemon, members))
+    others = [process for process in members if not (roles.is_daemon(process) or roles.is_launcher(process))]
+    # A rank counts for as long as any of its processes lives, even a worker.
+    rank_numbers = {member.rank.info.rank for member in map(snapshot.member, others) if member.launch}
+    singletons = [
+        process for process in others if not process.is_fork and re.search(mpi.LIBRARY_MAPPING, maps[process.pid])
+    ]
     mapped = {os.fsdecode(path) for text in maps.values() for path in re.findall(rb" (/dev/shm/\S+)\n", text)}
     return JobView(
         id=None,

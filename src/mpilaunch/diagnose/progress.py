@@ -9,9 +9,8 @@ from contextlib import suppress
 from functools import cached_property
 
 from mpilaunch import text
-from mpilaunch.clean import kinds
-from mpilaunch.diagnose.ranks import Member
-from mpilaunch.inspection import hardware
+from mpilaunch.inspection import hardware, roles
+from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import mpi
 from mpilaunch.model.watch import RankView
 from mpilaunch.state.machine import LocalMachine
@@ -19,7 +18,6 @@ from mpilaunch.system import linux, memory, processes, traffic
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _GLANCED_RANKS = 2
-_NOT_THE_PROGRAM = (*kinds.LAUNCHERS, *kinds.DAEMONS, *kinds.CARRIERS, *kinds.HELPER_NAMES, "mpilaunch")
 
 
 class Glance:
@@ -101,7 +99,8 @@ def of_other_processes(ranks: Sequence[RankView], members: Sequence[Member]) -> 
     parallel = [each for each in ranks if each.size != 1]
     families = _families(parallel, members)
     counted = {os.getpid(), *(pid for family in families.values() for pid in family)}
-    programs = [each.process for each in members if not each.process.name.startswith(_NOT_THE_PROGRAM)]
+    programs = [member.process for member in members if roles.is_program(member.process)]
+    programs = [process for process in programs if not process.name.startswith(roles.CARRIERS)]
     maps = (processes.maps(each.pid) for each in programs if each.pid not in families and not each.is_fork)
     has_partners = any(mpi.mapped(each).name and mpi.is_initialised(each) for each in maps)
     return sum(_cpu(f"/proc/{each.pid}/stat") for each in programs if each.pid not in counted), has_partners

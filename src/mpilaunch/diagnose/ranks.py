@@ -9,15 +9,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
 
-from mpilaunch import text
-from mpilaunch.clean import kinds
 from mpilaunch.diagnose import notes
 from mpilaunch.inspection import rank as inspect_rank
+from mpilaunch.inspection import roles
 from mpilaunch.inspection.command import is_shell
+from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
-from mpilaunch.model.rank import Rank
 from mpilaunch.model.watch import Bond, Question, RankView
 from mpilaunch.state import marker
 from mpilaunch.system import linux, processes, sockets, threads
@@ -25,32 +23,11 @@ from mpilaunch.system.processes import Process
 
 _FRAMEWORK_THREADS = ("gloo_", "pt_gloo", "pt_nccl")  # how the names of torch.distributed's own threads begin
 _STARTING_SECONDS = 3
-_STARTERS = (*kinds.LAUNCHERS, *kinds.DAEMONS, *(each.task_parent for each in schedulers.ALL if each.task_parent))
-NO_RANKS = (*kinds.LAUNCHERS, *kinds.DAEMONS, *kinds.HELPER_NAMES, "mpilaunch")
-
-
-class Member(NamedTuple):
-    """A process of the job."""
-
-    process: Process
-    environ: dict[str, str]
-    rank: Rank
-    launch: str  # empty unless it has a rank's variables
-
-    @property
-    def may_be_rank(self) -> bool:
-        return bool(self.launch) and not self.process.is_fork and not self.process.name.startswith(NO_RANKS)
-
-
-def launch_of(rank: Rank) -> str:
-    """The id that all ranks of one launch have, on all nodes."""
-    return text.digest(rank.job_key or rank.launcher) if rank.launcher else ""
+_TASK_PARENTS = tuple(scheduler.task_parent for scheduler in schedulers.ALL if scheduler.task_parent)
 
 
 def member(process: Process) -> Member:
-    environ = variables(process.pid)
-    rank = inspect_rank.of_process(process.pid, environ)
-    return Member(process, environ, rank, launch_of(rank))
+    return inspect_rank.member(process, variables(process.pid))
 
 
 def variables(pid: int) -> dict[str, str]:
@@ -67,7 +44,8 @@ def nameless(found: Collection[int]) -> Process | None:
         if pid in found or process.is_exiting or not is_ours(process) or variables(pid):
             continue
         above = list(processes.ancestors(pid))
-        if any(each.name.startswith(_STARTERS) for each in above) and not any(each.pid in found for each in above):
+        was_started = any(roles.may_start_ranks(parent) or parent.name.startswith(_TASK_PARENTS) for parent in above)
+        if was_started and not any(parent.pid in found for parent in above):
             return process
     return None
 
@@ -105,8 +83,8 @@ def members(question: Question, also: Iterable[int] = ()) -> list[Member]:
 
 def launcher_names(found: Iterable[Member]) -> list[str]:
     """One for each launcher among them. srun has a fork of itself, which starts nothing."""
-    candidates = (each.process for each in found if not each.process.is_fork)
-    return [each.name for each in candidates if each.name.startswith(kinds.LAUNCHERS)]
+    candidates = (member.process for member in found)
+    return [process.name for process in candidates if roles.is_launcher(process) and not process.is_fork]
 
 
 def unmarked(question: Question, known: Iterable[Member]) -> list[Member]:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from mpilaunch.diagnose import notes, ranks
-from mpilaunch.diagnose.ranks import Member
+from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import launchers
 from mpilaunch.model.watch import Bond, Failure, Question, RankView
 from mpilaunch.state import failures

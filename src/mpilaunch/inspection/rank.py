@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
+from mpilaunch.inspection import roles
+from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.rank import Ancestor, Rank
 from mpilaunch.system import linux, processes
 from mpilaunch.system.processes import Process
+from mpilaunch.text import digest
 
 
 def gather(environ: Mapping[str, str]) -> Rank:
@@ -29,10 +32,19 @@ def of_process(pid: int, environ: Mapping[str, str]) -> Rank:
     return _with_keys(rank, environ, processes.ancestors(pid) if launchers.get(rank.launcher).rank_parents else ())
 
 
+def member(process: Process, environ: dict[str, str]) -> Member:
+    rank = of_process(process.pid, environ)
+    return Member(process, environ, rank, launch_of(rank))
+
+
+def launch_of(rank: Rank) -> str:
+    """Return the id that all ranks of one launch have, on all nodes."""
+    return digest(rank.job_key or rank.launcher) if rank.launcher else ""
+
+
 def launchers_above() -> list[Ancestor]:
     """The launchers and daemons above this process, the nearest first."""
-    names = (*launchers.PROCESS_NAMES, *launchers.DAEMON_NAMES)
-    return [_with_arguments(each) for each in processes.ancestors() if each.name.startswith(names)]
+    return [_with_arguments(ancestor) for ancestor in processes.ancestors() if roles.may_start_ranks(ancestor)]
 
 
 def _with_arguments(process: Process) -> Ancestor:
@@ -62,7 +74,7 @@ def _initialised_ancestor(environ: Mapping[str, str], family: list[Process]) -> 
     for ancestor in family:
         theirs = processes.environ(ancestor.pid)
         is_same_rank = all(theirs.get(name) == environ.get(name) for name in launchers.RANK_IDENTITY)
-        if not is_same_rank or ancestor.name in launchers.DAEMON_NAMES:
+        if not is_same_rank or roles.is_daemon(ancestor):
             break
         if mpi.is_initialised(processes.maps(ancestor.pid)):
             return ancestor
@@ -80,10 +92,7 @@ def _has_lost_connection(environ: Mapping[str, str], family: list[Process]) -> b
         return True
     # A parent that is the same rank still has the real one.
     parent = family[0]
-    if (
-        parent.name.startswith(launchers.DAEMON_NAMES + launchers.PROCESS_NAMES)
-        or processes.environ(parent.pid).get(name) != number
-    ):
+    if roles.may_start_ranks(parent) or processes.environ(parent.pid).get(name) != number:
         return False
     theirs = linux.read_link(f"/proc/{parent.pid}/fd/{number}")
     return theirs.startswith("socket:") and theirs != ours

@@ -11,11 +11,11 @@ import os
 import signal
 import time
 
-from mpilaunch.clean import kinds, remove
+from mpilaunch.clean import remove
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.diagnose import logs, waits
 from mpilaunch.front import inheritance, own_process
-from mpilaunch.inspection import command, library
+from mpilaunch.inspection import command, library, roles
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.launch import prepare
 from mpilaunch.launch.trial_design import Design, leads_off_node
@@ -135,7 +135,7 @@ def _watch(pid: int, timeout: float) -> Trial:
     seconds_on_x = 0
     while processes.wait_gone([supervisor], min(1, began + timeout - time.monotonic())):
         snapshot = ProcessSnapshot()
-        members = [p for p in snapshot.with_descendants(snapshot.children(pid)) if p.name not in kinds.HELPER_NAMES]
+        members = [p for p in snapshot.with_descendants(snapshot.children(pid)) if p.name not in roles.HELPER_NAMES]
         is_on_x = any(link.peer_port in sockets.X_PORTS for each in members for link in sockets.of(each.pid))
         seconds_on_x = seconds_on_x + 1 if is_on_x else 0
         if members and (seconds_on_x > _X_SECONDS or time.monotonic() >= began + timeout):
@@ -164,8 +164,5 @@ def _examine_hang(members: list[Process]) -> Trial:
         waits=(*(each.text for each in connections), *map(waits.sleeping_place, members)),
         idle=busy < samples / 2,
         # A scheduler's launcher may just be waiting for its turn.
-        launcher_only=all(
-            each.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS) and each.name not in kinds.CARRIERS
-            for each in members
-        ),
+        launcher_only=all(roles.may_start_ranks(each) and each.name not in roles.CARRIERS for each in members),
     )

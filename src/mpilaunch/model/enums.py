@@ -114,3 +114,18 @@ class ItemKind(Word):
     SESSION_DIRECTORY = "session-dir"
     JOB_DIRECTORY = "job-dir"
     RECORD = "record"
+
+
+class ProcessRole(Word):
+    """What a process is to a job; see inspection/roles.py."""
+
+    LAUNCHER = "launcher"
+    DAEMON = "daemon"
+    CARRIER = "carrier"  # the ssh or srun through which a daemon was started
+    HELPER = "helper"  # it cleans up after others, and ends by itself
+    RANK = "rank"
+    WORKER = "worker"  # of multiprocessing, or of a data loader
+    OTHER = "other"
+    # Only cleaning tells these two apart from the rest.
+    DVM = "dvm"  # a daemon that is persistent on purpose
+    EXITING = "exiting"

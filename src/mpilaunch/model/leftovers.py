@@ -43,19 +43,6 @@ class Action(Word):
     KEEP = "keep"
 
 
-class ProcessRole(Word):
-    """What a process is, as far as cleaning is concerned."""
-
-    DAEMON = "daemon"
-    DVM = "dvm"
-    RANK = "rank"
-    WORKER = "worker"  # of multiprocessing, or of a data loader
-    HELPER = "helper"  # it cleans up after others, and ends by itself
-    CARRIER = "carrier"  # the ssh or srun through which a daemon was started
-    EXITING = "exiting"
-    OTHER = "other"
-
-
 class Shape(Word):
     """Which of the patterns in `Sessions` a directory fits."""
 

@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mpilaunch.clean import job, kinds, leftovers, remove, survey_files, survey_processes
+from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.errors import describe
 from mpilaunch.front import own_process
+from mpilaunch.inspection import roles
 from mpilaunch.integrations import launchers
 from mpilaunch.output import messages
 from mpilaunch.rules import launch as rules
@@ -138,7 +139,7 @@ def _outlive_any(users: tuple[Process, ...], seconds: float) -> None:
     """
     roots = [user for user in users if all(user.ppid != other.pid for other in users)][:_WATCHED]
     pidfds = [fd for root in roots if (fd := linux.open_pidfd(root.pid)) is not None]
-    until = time.monotonic() + (seconds if any(map(survey_processes.is_worker, users)) else math.inf)
+    until = time.monotonic() + (seconds if any(map(roles.is_worker, users)) else math.inf)
     while roots and all(processes.is_alive(root.pid, root.start) for root in roots) and time.monotonic() < until:
         ended = select.poll()
         for fd in pidfds:

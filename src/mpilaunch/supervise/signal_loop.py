@@ -9,10 +9,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from mpilaunch.clean import kinds, remove
+from mpilaunch.clean import remove
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.front.parent import Parent
+from mpilaunch.inspection import roles
+from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import launchers
+from mpilaunch.model.enums import ProcessRole
 from mpilaunch.system import processes, stops
 
 
@@ -95,14 +98,14 @@ def _warn_ranks(command: int) -> bool:
     queue = [snapshot.processes[command]] if command in snapshot.processes else []
     ranks = []
     for process in queue:
-        if process.name.startswith(kinds.LAUNCHERS + kinds.DAEMONS):  # prted runs below a second prted
+        if roles.may_start_ranks(process):  # prted runs below a second prted
             queue += snapshot.children(process.pid)
-        elif process.pid != command and _needs_warning(snapshot, process.pid):
+        elif process.pid != command and _needs_warning(snapshot.member(process)):
             ranks.append(process)
     for rank in ranks:
         remove.send_to_group(rank, signal.SIGTERM)
     return bool(ranks)
 
 
-def _needs_warning(snapshot: ProcessSnapshot, pid: int) -> bool:
-    return launchers.get(launchers.read_rank(snapshot.environ(pid)).launcher).kills_ranks_on_term
+def _needs_warning(member: Member) -> bool:
+    return roles.role(member) is ProcessRole.RANK and launchers.get(member.rank.launcher).kills_ranks_on_term

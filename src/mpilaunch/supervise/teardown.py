@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 
-from mpilaunch.clean import job, kinds
+from mpilaunch.clean import job
 from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_processes import Roots
 from mpilaunch.front import own_process
+from mpilaunch.inspection import roles
 from mpilaunch.integrations import launchers
 from mpilaunch.state import marker
 from mpilaunch.supervise.prepared import Prepared
@@ -43,7 +44,7 @@ class Family:
     def current(self) -> list[Process]:
         snapshot = ProcessSnapshot()
         members = snapshot.with_descendants(self._roots(snapshot).proven)
-        return [member for member in members if member.name not in kinds.HELPER_NAMES]
+        return [member for member in members if member.name not in roles.HELPER_NAMES]
 
     def end(self, *, whole: bool = False, was_killed: bool = False) -> list[Process]:
         """End the leftovers among them, or all. Return those that live on."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mpilaunch.clean import kinds
 from mpilaunch.diagnose import answer
-from mpilaunch.diagnose.ranks import Member
 from mpilaunch.diagnose.tracker import Tracker
+from mpilaunch.inspection import roles
+from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
@@ -57,7 +57,7 @@ class LaunchCheck:
         machine = LocalMachine(facts.environ | dict(facts.command.head.variables))
         logins = launchers.get(facts.command.launcher).logins(facts, machine)
         peers = answer.peers(members)
-        carriers = [each.process.pid for each in members if each.process.name in kinds.CARRIERS]
+        carriers = [each.process.pid for each in members if each.process.name in roles.CARRIERS]
         if not logins or len(peers) >= len(logins.hosts):
             return
         if not carriers and (self._tracker.seen or peers):

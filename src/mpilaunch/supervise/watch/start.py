@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mpilaunch.diagnose.ranks import Member
 from mpilaunch.errors import REFUSED
+from mpilaunch.inspection.roles import Member
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, weigh

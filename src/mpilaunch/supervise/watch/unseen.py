@@ -9,8 +9,8 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mpilaunch.diagnose.ranks import Member
 from mpilaunch.inspection import gather
+from mpilaunch.inspection.roles import Member
 from mpilaunch.model.finding import Finding, errors
 from mpilaunch.model.request import Request
 from mpilaunch.rules import startup
