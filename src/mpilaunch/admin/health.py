@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch.admin import hook_failures
+from mpilaunch.admin import hook_checks, hook_failures
 from mpilaunch.admin.doctor import Report
 from mpilaunch.clean import clean_all
 from mpilaunch.model.finding import weigh
@@ -35,7 +35,7 @@ def examine(report: Report, environ: Mapping[str, str], profile: Profile, *, all
     here, spaces, failures = report.facts.host, list(_spaces(profile, environ)), hook_failures.read()
     found = [
         *rules.full_disks(spaces, is_root=here.uid == 0),
-        *(rules.hook_failures(failures) if here.uid == 0 else ()),
+        *(hook_checks.failed_runs(failures) if here.uid == 0 else ()),
     ]
     # A full disk is the cause of what a launch would say about it.
     superseded = {each.rule for each in found if each.rule == "shm-too-small"}

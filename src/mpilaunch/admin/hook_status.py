@@ -5,10 +5,9 @@ from __future__ import annotations
 import glob
 import os
 
-from mpilaunch.admin import hook_failures, hook_script, install
+from mpilaunch.admin import hook_failures, hook_script, install, protocol
 from mpilaunch.errors import Error
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.integrations.schedulers.hooks import Hooks
 from mpilaunch.model.site import HookState
 from mpilaunch.profile import lookup, sources
 from mpilaunch.system import commands, files, linux
@@ -17,23 +16,23 @@ _NOBODY = 65534
 _START_SECONDS = 10
 
 
-def directory_in_use(hooks: Hooks, machine: Machine) -> str:
-    entries = [entry for hook in hooks.settings for entry in hooks.configured(hook, machine)]
+def directory_in_use(machine: Machine) -> str:
+    entries = [entry for hook in protocol.KEYS for entry in protocol.configured(hook, machine)]
     own = [path for entry in entries for path in glob.glob(entry) if hook_script.read(path)]
     if own:
         return os.path.dirname(os.path.realpath(own[0]))
     # Scripts that have gone missing are known only by their names.
     missing = [each for each in entries if os.path.basename(each) == "task-prolog" and not os.path.lexists(each)]
-    return os.path.dirname(missing[0]) if missing else hooks.usual_directory
+    return os.path.dirname(missing[0]) if missing else protocol.USUAL_DIRECTORY
 
 
-def gather(hooks: Hooks, directory: str, machine: Machine) -> list[HookState]:
+def gather(directory: str, machine: Machine) -> list[HookState]:
     failures, states = hook_failures.read(), []
     has_controller = True
-    for hook, key in hooks.settings.items():
+    for hook, key in protocol.KEYS.items():
         path = os.path.join(directory, hook)
         script = hook_script.read(path)
-        running = hooks.in_effect(hook, machine) if has_controller else None
+        running = protocol.in_effect(hook, machine) if has_controller else None
         has_controller = running is not None
         fault, skipped = _check(hook, path, script) if script else ("", ())
         states.append(
@@ -42,7 +41,7 @@ def gather(hooks: Hooks, directory: str, machine: Machine) -> list[HookState]:
                 path,
                 f"{key}={path}",
                 installed=bool(script),
-                configured=any(install.runs(entry, path) for entry in hooks.configured(hook, machine)),
+                configured=any(install.runs(entry, path) for entry in protocol.configured(hook, machine)),
                 in_effect=None if running is None else any(install.runs(entry, path) for entry in running),
                 fault=fault,
                 skipped=skipped,
@@ -50,8 +49,8 @@ def gather(hooks: Hooks, directory: str, machine: Machine) -> list[HookState]:
                 chained=tuple(script.chained if script else ()),
                 is_outdated=bool(script and not script.reports_failures),
                 failures=failures.get(hook),
-                hazard=hooks.hazard(hook, machine),
-                outlasted_limit=_outlasted(script, hooks.time_limit(hook, machine)) if script else None,
+                hazard=protocol.hazard(hook, machine),
+                outlasted_limit=_outlasted(script, protocol.time_limit(hook, machine)) if script else None,
             )
         )
     return states

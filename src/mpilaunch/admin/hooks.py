@@ -11,14 +11,14 @@ import pwd
 from collections.abc import Mapping
 from contextlib import closing, suppress
 
-from mpilaunch.admin import job_tmpdir
+from mpilaunch.admin import job_tmpdir, protocol
+from mpilaunch.admin.protocol import HookedJob, Task
 from mpilaunch.clean import job, kinds, leftovers, node_daemon, remove, survey_files, verdict
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import Error, describe
 from mpilaunch.inspection import gather
 from mpilaunch.integrations import schedulers
-from mpilaunch.integrations.schedulers.hooks import HookedJob, Hooks, Task
 from mpilaunch.launch import prepare
 from mpilaunch.model.enums import DirectoryKind, ItemKind, Position, Severity
 from mpilaunch.model.facts import Facts
@@ -49,20 +49,18 @@ def _plan(environ: dict[str, str], profile: Profile, record_id: str) -> tuple[Fa
     return facts, planner.make(facts, profile)
 
 
-def task_prolog(
-    hooks: Hooks, environ: dict[str, str], profile: Profile, *, log_only: bool
-) -> tuple[list[str], list[str]]:
+def task_prolog(environ: dict[str, str], profile: Profile, *, log_only: bool) -> tuple[list[str], list[str]]:
     """The commands for the scheduler, and lines for the log."""
     if marker.is_disabled(environ):
         return [], []
-    task = hooks.task(environ, _parent_title())
+    task = protocol.task(environ, _parent_title())
     inherited = environ.get("TMPDIR", "")
     is_inherited = job_tmpdir.is_of(inherited, task.records)
     record_id = os.path.basename(inherited).partition(".")[0] if is_inherited else task.records[0]
     tmpdir = inherited if is_inherited else job_tmpdir.recorded(record_id)
     environ = _without_false_choices(environ, task, is_inherited=is_inherited)
     profile, log = _for_hooks(profile), list[str]()
-    if is_inherited or (profile["tmpdir.mode"] == "private" and _gets_private(hooks, task, tmpdir, environ, log)):
+    if is_inherited or (profile["tmpdir.mode"] == "private" and _gets_private(task, tmpdir, environ, log)):
         profile = _with_private(profile, tmpdir)
     elif task.spans_nodes or profile["tmpdir.mode"] == "private":
         profile = profile.changed(_SCHEDULERS_TMPDIR, _ORIGIN)  # no other candidate is known to be on every node
@@ -73,7 +71,7 @@ def task_prolog(
     _keep_what_was_kept(prepare.prepare(facts, plan, profile).record)
     commands = []
     for change in plan.changes:
-        if command := hooks.task_command(change):
+        if command := protocol.task_command(change):
             commands.append(command)
         else:
             log.append(f"{change.name} is left as it is: a hook cannot pass a newline")
@@ -104,7 +102,7 @@ def _without_false_choices(environ: dict[str, str], task: Task, *, is_inherited:
     return {name: value for name, value in environ.items() if name not in ignored}
 
 
-def _gets_private(hooks: Hooks, task: Task, tmpdir: str, environ: dict[str, str], log: list[str]) -> bool:
+def _gets_private(task: Task, tmpdir: str, environ: dict[str, str], log: list[str]) -> bool:
     """For a task that has not inherited the job's TMPDIR. All tasks of a job must get the same answer."""
     if not task.is_script and (task.is_from_script or set(task.records) & set(marker.jobs(environ))):
         return False  # the script got another TMPDIR, perhaps because this hook failed, or has set one since
@@ -117,7 +115,7 @@ def _gets_private(hooks: Hooks, task: Task, tmpdir: str, environ: dict[str, str]
     job_tmpdir.set_handed_out(tmpdir, False)  # the prolog cannot always tell that a job has a script
     if environ.get("TMPDIR", "/tmp") != "/tmp" and "TMPDIR" not in marker.replaced(environ):
         return False
-    if obstacle := job_tmpdir.hand_out(hooks, task, tmpdir, environ):
+    if obstacle := job_tmpdir.hand_out(task, tmpdir, environ):
         log.append(f"the job gets no private TMPDIR: {obstacle}")
     return not obstacle
 
@@ -131,13 +129,13 @@ def _with_private(profile: Profile, tmpdir: str) -> Profile:
     return profile.changed(settings, _ORIGIN)
 
 
-def prolog(hooks: Hooks, environ: Mapping[str, str], profile: Profile, remover: Remover) -> None:
+def prolog(environ: Mapping[str, str], profile: Profile, remover: Remover) -> None:
     """Make the job's TMPDIR, and give the job the room that its user's dead jobs still take up."""
-    hooked, here, profile = hooks.job(environ), host.gather(), _for_hooks(profile)
+    hooked, here, profile = protocol.job(environ), host.gather(), _for_hooks(profile)
     try:
         is_wanted = hooked.spans_nodes and profile["tmpdir.mode"] == "private" and not remover.dry_run
-        if is_wanted and hooks.has_early_prolog(LocalMachine(environ)):
-            _make_tmpdir(hooked, hooks.task_environment(environ), profile)
+        if is_wanted and protocol.has_early_prolog(LocalMachine(environ)):
+            _make_tmpdir(hooked, protocol.task_environment(environ), profile)
     finally:
         for held in record.each(state_dirs.of_user(hooked.uid, thorough=True), hooked.uid):
             # The job's task prologs may be waiting for its own record.
@@ -177,8 +175,8 @@ def _make_directories(hooked: HookedJob, environ: dict[str, str], profile: Profi
     return tmpdir
 
 
-def epilog(hooks: Hooks, environ: Mapping[str, str], profile: Profile, remover: Remover) -> None:
-    hooked, here, known = hooks.job(environ), host.gather(), kinds.segments(profile)
+def epilog(environ: Mapping[str, str], profile: Profile, remover: Remover) -> None:
+    hooked, here, known = protocol.job(environ), host.gather(), kinds.segments(profile)
     uid, own = hooked.uid, (hooked.record, hooked.earlier_record)
     # Launches inside the job first: the scheduler may have killed them with their clean-up daemons.
     for held in record.each(state_dirs.of_user(uid, thorough=True), uid):
@@ -194,7 +192,7 @@ def epilog(hooks: Hooks, environ: Mapping[str, str], profile: Profile, remover: 
     for held in record.each(state_dirs.of_user(uid, thorough=True), uid):
         if held.id in own:
             with guarded(remover.note, ItemKind.RECORD, held.path, held.uid):
-                has_other_parts |= not _note_end(hooks, held, hooked, environ, remover)
+                has_other_parts |= not _note_end(held, hooked, environ, remover)
                 if not has_other_parts and held.take():
                     job.finish(held, remover, here, known, proof=proof)
     if not (has_other_parts or remover.dry_run):
@@ -210,9 +208,7 @@ def _belongs(held: record.Record, allocations: tuple[str, ...]) -> bool:
         return False
 
 
-def _note_end(
-    hooks: Hooks, held: record.Record, hooked: HookedJob, environ: Mapping[str, str], remover: Remover
-) -> bool:
+def _note_end(held: record.Record, hooked: HookedJob, environ: Mapping[str, str], remover: Remover) -> bool:
     """Return whether the job is over on this node, where a heterogeneous one may have a further part.
 
     Something may still use the directories. Once the record says that the job is over, any sweep may finish it.
@@ -225,7 +221,7 @@ def _note_end(
         success = True
         if is_over and any(launch.keep == "on-failure" for launch in found.launches):
             machine = LocalMachine(node_daemon.with_commands(environ), timeout=_ASKING_SECONDS)
-            success = hooks.has_succeeded(machine)
+            success = protocol.has_succeeded(machine)
         with remove.as_owner(held.uid):
             record.append(held.path, "part", id=hooked.id, is_running=False)
             if is_over:

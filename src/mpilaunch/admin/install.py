@@ -10,11 +10,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import mpilaunch
-from mpilaunch.admin import hook_script
+from mpilaunch.admin import hook_script, protocol
 from mpilaunch.clean import node_daemon
 from mpilaunch.errors import Error
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.integrations.schedulers.hooks import Hooks
 from mpilaunch.system import commands, files
 
 _DROP = "/bin/true"  # chaining this says that leaving a hook out is meant
@@ -24,48 +23,50 @@ _UNKNOWN = (
 )
 
 
-def install(
-    hooks: Hooks, directory: str, options: Sequence[str], chains: Mapping[str, list[str]], machine: Machine
-) -> list[str]:
+def install(directory: str, options: Sequence[str], chains: Mapping[str, list[str]], machine: Machine) -> list[str]:
     """Return what to put in the scheduler's configuration."""
-    paths = {hook: os.path.join(directory, hook) for hook in hooks.settings}
+    paths = {hook: os.path.join(directory, hook) for hook in protocol.KEYS}
     if any(char.isspace() or char in "#*?[" for char in directory):
-        raise Error(f"{hooks.configuration_name} cannot name '{directory}'; choose a path without spaces or wildcards")
-    left_out = {hook: why for hook, path in paths.items() if (why := _reason_to_leave_out(hooks, hook, path, machine))}
+        raise Error(
+            f"{protocol.CONFIGURATION_NAME} cannot name '{directory}'; choose a path without spaces or wildcards"
+        )
+    left_out = {hook: why for hook, path in paths.items() if (why := _reason_to_leave_out(hook, path, machine))}
     for hook, path in paths.items():
         _check_chain(hook, path, chains[hook], list(paths.values()))
         if hook not in left_out:
-            _check_nothing_stops(hooks, hook, path, chains[hook], machine)
+            _check_nothing_stops(hook, path, chains[hook], machine)
     _check_install(directory)
     earlier = next(filter(None, map(hook_script.read, paths.values())), None)
     umask = os.umask(0o022)
     try:
         os.makedirs(directory, exist_ok=True)
         for hook, path in paths.items():
-            _replace(path, hook_script.text(hook, options, chains[hook], hooks.time_limit(hook, machine)))
+            _replace(path, hook_script.text(hook, options, chains[hook], protocol.time_limit(hook, machine)))
     finally:
         os.umask(umask)
     lines = []
     if earlier and earlier.options != list(options):
         before, now = (shlex.join(each) or "none" for each in (earlier.options, options))
         lines += [f"# The hooks' options were: {before}", f"# From now on they are: {now}", ""]
-    lines += [f"# In {hooks.configuration_name}, in place of any lines with these keys:"]
+    lines += [f"# In {protocol.CONFIGURATION_NAME}, in place of any lines with these keys:"]
     for hook, path in paths.items():
         if hook in left_out:
-            lines.append(f"# Leave {hooks.settings[hook]} as it is: {left_out[hook]}.")
+            lines.append(f"# Leave {protocol.KEYS[hook]} as it is: {left_out[hook]}.")
             continue
-        beside = [] if _DROP in chains[hook] else _not_covered(hooks.configured(hook, machine), [path, *chains[hook]])
-        lines += [f"{hooks.settings[hook]}={each}" for each in (*beside, path)]
-    if not hooks.has_early_prolog(machine):
+        beside = (
+            [] if _DROP in chains[hook] else _not_covered(protocol.configured(hook, machine), [path, *chains[hook]])
+        )
+        lines += [f"{protocol.KEYS[hook]}={each}" for each in (*beside, path)]
+    if not protocol.has_early_prolog(machine):
         lines += ["# For a private TMPDIR in jobs of several nodes; add it to any flags that you have:"]
-        lines += [hooks.early_prolog_setting]
-    return [*lines, "", *hooks.advice]
+        lines += [protocol.EARLY_PROLOG]
+    return [*lines, "", *protocol.ADVICE]
 
 
-def _reason_to_leave_out(hooks: Hooks, hook: str, path: str, machine: Machine) -> str:
+def _reason_to_leave_out(hook: str, path: str, machine: Machine) -> str:
     """A site that runs the hook already has made its own decision."""
-    is_configured = any(runs(entry, path) for entry in hooks.configured(hook, machine))
-    return "" if is_configured else hooks.hazard(hook, machine)
+    is_configured = any(runs(entry, path) for entry in protocol.configured(hook, machine))
+    return "" if is_configured else protocol.hazard(hook, machine)
 
 
 def _replace(path: str, text: str) -> None:
@@ -102,7 +103,7 @@ def _not_covered(entries: list[str], running: list[str]) -> list[str]:
     ]
 
 
-def _check_nothing_stops(hooks: Hooks, hook: str, path: str, chain: list[str], machine: Machine) -> None:
+def _check_nothing_stops(hook: str, path: str, chain: list[str], machine: Machine) -> None:
     """No hook of the site's may stop running."""
     if _DROP in chain:
         return
@@ -111,14 +112,16 @@ def _check_nothing_stops(hooks: Hooks, hook: str, path: str, chain: list[str], m
         return "add " + " ".join(f"--chain-{hook} {shlex.quote(each)}" for each in entries)
 
     way_out = f"to drop it, add --chain-{hook} {_DROP}"
-    before, configured = hook_script.read(path), hooks.configured(hook, machine)
+    before, configured = hook_script.read(path), protocol.configured(hook, machine)
     # One that has been given a line of its own, beside ours, goes on running.
     beside = configured if any(hook_script.names(entry, path) for entry in configured) else []
     if dropped := _not_covered(before.chained if before else [], [_DROP, *chain, *beside]):
         raise Error(f"{path} runs a hook of the site's, which would stop running; {advice(dropped)}", way_out)
     if displaced := _not_covered(configured, [*chain, *beside]):
-        lines = " and ".join(f"{hooks.settings[hook]}={each}" for each in displaced)
-        raise Error(f"{hooks.configuration_name} has {lines}, which would stop running; {advice(displaced)}", way_out)
+        lines = " and ".join(f"{protocol.KEYS[hook]}={each}" for each in displaced)
+        raise Error(
+            f"{protocol.CONFIGURATION_NAME} has {lines}, which would stop running; {advice(displaced)}", way_out
+        )
 
 
 def _check_install(directory: str) -> None:
@@ -143,25 +146,25 @@ def runs(entry: str, path: str) -> bool:
     return hook_script.names(entry, path) or any(path in line and not line.startswith("#") for line in lines)
 
 
-def uninstall(hooks: Hooks, directory: str, machine: Machine) -> list[str]:
+def uninstall(directory: str, machine: Machine) -> list[str]:
     """Return what to tell the administrator."""
-    paths = {hook: os.path.join(directory, hook) for hook in hooks.settings}
+    paths = {hook: os.path.join(directory, hook) for hook in protocol.KEYS}
     own = {hook: script for hook, path in paths.items() if (script := hook_script.read(path))}
     if not own:
         return [f"There are no hooks of mpilaunch's in {directory}."]
     chained = [
-        f"{paths[hook]} also runs the site's {each}, which needs a {hooks.settings[hook]}= line of its own"
+        f"{paths[hook]} also runs the site's {each}, which needs a {protocol.KEYS[hook]}= line of its own"
         for hook, script in own.items()
         for each in script.chained
-        if each != _DROP and each not in hooks.configured(hook, machine)
+        if each != _DROP and each not in protocol.configured(hook, machine)
     ]
     sources = (
-        (hooks.configured, hooks.configuration(machine), f"take that out, and run `{hooks.reload_command}`"),
-        (hooks.in_effect, "the running scheduler", f"run `{hooks.reload_command}`"),
+        (protocol.configured, protocol.configuration(machine), f"take that out, and run `{protocol.RELOAD_COMMAND}`"),
+        (protocol.in_effect, "the running scheduler", f"run `{protocol.RELOAD_COMMAND}`"),
     )
     for entries, source, remedy in sources:
         named = []
-        for hook, key in hooks.settings.items():
+        for hook, key in protocol.KEYS.items():
             found = entries(hook, machine)
             if found is None:
                 if node_daemon.pids():
@@ -171,7 +174,7 @@ def uninstall(hooks: Hooks, directory: str, machine: Machine) -> list[str]:
         if named:
             refusal = f"{source} still has {' and '.join(named)}, and a missing hook drains the node"
             raise Error(refusal, *chained, f"first {remedy}")
-    if jobs := hooks.jobs_with_own_hooks(node_daemon.older_parents(), machine):
+    if jobs := protocol.jobs_with_own_hooks(node_daemon.older_parents(), machine):
         refusal = f"job {jobs[0]} may still run the epilog that it began with, and a missing hook drains the node"
         raise Error(refusal, "try again when the jobs that began before the reconfiguration have ended")
     for hook in own:

@@ -23,7 +23,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from mpilaunch import text
-from mpilaunch.integrations.schedulers.hooks import Hooks, Task
+from mpilaunch.admin import protocol
+from mpilaunch.admin.protocol import Task
 from mpilaunch.model.enums import DirectoryKind
 from mpilaunch.state import record, state_dirs
 from mpilaunch.state.machine import LocalMachine
@@ -93,7 +94,7 @@ def is_handed_out(tmpdir: str) -> bool:
     return os.path.exists(os.path.join(mailbox(tmpdir), _HANDED_OUT))
 
 
-def hand_out(hooks: Hooks, task: Task, tmpdir: str, environ: Mapping[str, str]) -> str:
+def hand_out(task: Task, tmpdir: str, environ: Mapping[str, str]) -> str:
     """Steps 2 and 3. Return what stands in the way, if anything does."""
     link, source = _link(task.records[0], tmpdir), os.path.join(mailbox(tmpdir), "message")
     if not os.path.isdir(link):
@@ -102,7 +103,7 @@ def hand_out(hooks: Hooks, task: Task, tmpdir: str, environ: Mapping[str, str]) 
         file.write(f"{tmpdir}\n")
 
     def copy(name: str, seconds: float) -> str:
-        return commands.failure_of(*hooks.broadcast(task, source, f"{link}/{name}", LocalMachine(environ)), seconds)
+        return commands.failure_of(*protocol.broadcast(task, source, f"{link}/{name}", LocalMachine(environ)), seconds)
 
     until, pause = time.monotonic() + _WAIT_SECONDS, 0.1
     while failure := copy(_PROBE, max(until - time.monotonic(), 1)):

@@ -6,24 +6,21 @@ import os
 import signal
 from contextlib import suppress
 
-from mpilaunch.admin import hook_failures, hook_script, hook_status, hooks, install
+from mpilaunch.admin import hook_checks, hook_failures, hook_script, hook_status, hooks, install, protocol
 from mpilaunch.clean import node_daemon
 from mpilaunch.clean.remove import Remover
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import Error, describe
 from mpilaunch.integrations import schedulers
-from mpilaunch.integrations.schedulers.slurm_hooks import SlurmHooks
 from mpilaunch.model.finding import errors, weigh
 from mpilaunch.model.profile import Profile
 from mpilaunch.model.site import HookState
 from mpilaunch.output import audit, render
 from mpilaunch.profile import lookup, sources
-from mpilaunch.rules import site as rules
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.text import whole_number
 
-SLURM = SlurmHooks()
 HOOK_OPTIONS = (
     options.PROFILE._replace(help="a root-owned profile (else one that matches)"),
     Option("--log", "FILE", "where the root hooks log (default: syslog)"),
@@ -33,10 +30,10 @@ _DIRECTORY = Option("--dir", "DIR", "where prolog, task-prolog and epilog are")
 _INSTALL_OPTIONS = (
     _DIRECTORY,
     *HOOK_OPTIONS,
-    *(Option(f"--chain-{hook}", "FILE", f"the site's own {hook}, or a quoted pattern") for hook in SLURM.settings),
+    *(Option(f"--chain-{hook}", "FILE", f"the site's own {hook}, or a quoted pattern") for hook in protocol.KEYS),
 )
 OPTIONS = (*_INSTALL_OPTIONS, options.JSON, options.HELP)
-ACTIONS = ("install", "status", "uninstall", *SLURM.settings)
+ACTIONS = ("install", "status", "uninstall", *protocol.KEYS)
 USAGE = f"""\
 usage: mpilaunch slurm install --dir DIR [OPTIONS]
        mpilaunch slurm status [--dir DIR] [--json]
@@ -62,7 +59,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         return _status(options.parse_all("slurm status", words[1:], (_DIRECTORY, options.JSON)), environ)
     elif words[:1] == ["uninstall"]:
         _uninstall(options.parse_all("slurm uninstall", words[1:], (_DIRECTORY,)), environ)
-    elif words and words[0] in SLURM.settings:
+    elif words and words[0] in protocol.KEYS:
         _hook(words[0], words[1:], environ)
     else:
         raise Error(*USAGE.splitlines()[:4])
@@ -79,8 +76,8 @@ def _install(given: Given, environ: dict[str, str]) -> None:
     if profile:
         passed += ["--profile", os.path.abspath(profile) if sources.is_path(profile) else profile]
         _profile(passed[-1], {})
-    chains = {hook: list(map(os.path.abspath, given.get(f"--chain-{hook}", ()))) for hook in SLURM.settings}
-    render.lines(install.install(SLURM, os.path.abspath(directory), passed, chains, _machine(environ)))
+    chains = {hook: list(map(os.path.abspath, given.get(f"--chain-{hook}", ()))) for hook in protocol.KEYS}
+    render.lines(install.install(os.path.abspath(directory), passed, chains, _machine(environ)))
 
 
 def _machine(environ: dict[str, str]) -> LocalMachine:
@@ -91,18 +88,18 @@ def _uninstall(given: Given, environ: dict[str, str]) -> None:
     directory = given.last("--dir")
     if not directory:
         raise Error("say where the hooks are: mpilaunch slurm uninstall --dir /etc/slurm/mpilaunch")
-    render.lines(install.uninstall(SLURM, os.path.abspath(directory), _machine(environ)))
+    render.lines(install.uninstall(os.path.abspath(directory), _machine(environ)))
 
 
 def _status(given: Given, environ: dict[str, str]) -> int:
     machine = _machine(environ)
-    directory = os.path.abspath(given.last("--dir") or hook_status.directory_in_use(SLURM, machine))
-    states = hook_status.gather(SLURM, directory, machine)
-    findings = weigh(rules.hooks(states, SLURM, has_early_prolog=SLURM.has_early_prolog(machine)), {})
+    directory = os.path.abspath(given.last("--dir") or hook_status.directory_in_use(machine))
+    states = hook_status.gather(directory, machine)
+    findings = weigh(hook_checks.check(states, has_early_prolog=protocol.has_early_prolog(machine)), {})
     if "--json" in given:
         render.document(
             directory=directory,
-            configuration=SLURM.configuration(machine) or None,
+            configuration=protocol.configuration(machine) or None,
             hooks=list(map(_state_fields, states)),
             findings=[each._asdict() for each in findings],
         )
@@ -143,7 +140,7 @@ def _hook(name: str, words: list[str], environ: dict[str, str]) -> None:
             with suppress(OSError):
                 trail = audit.Trail(name, audit.open_file(given["--log"][-1]), job=job, uid=uid)
         # The script has the limit of the day on which it was written, and the first release's scripts know of none.
-        seconds = hook_script.seconds(name, SLURM.time_limit(name, LocalMachine(environ)))
+        seconds = hook_script.seconds(name, protocol.time_limit(name, LocalMachine(environ)))
         signal.alarm(seconds)
         _work(name, given, environ, trail, seconds)
         signal.alarm(0)
@@ -169,7 +166,7 @@ def _profile(name: str | None, environ: dict[str, str]) -> Profile:
 
 
 def _work(name: str, given: Given, environ: dict[str, str], trail: audit.Trail, seconds: int) -> None:
-    if not SLURM.is_run_as(name, environ):
+    if not protocol.is_run_as(name, environ):
         raise Error(f"Slurm runs the {name} as another kind of hook; check the lines and patterns in slurm.conf")
     log_only = "--log-only" in given
     try:
@@ -183,17 +180,17 @@ def _work(name: str, given: Given, environ: dict[str, str], trail: audit.Trail, 
         # Jobs that began before the profile broke must still be cleaned up.
         profile = lookup.from_defaults("default", {}, [("tmpdir.mode", "auto", "Slurm hook")])
     if name == "task-prolog":
-        commands, lines = hooks.task_prolog(SLURM, environ, profile, log_only=log_only)
+        commands, lines = hooks.task_prolog(environ, profile, log_only=log_only)
         os.write(1, os.fsencode("".join(command + "\n" for command in commands)))
         for line in lines:
             trail.note(line)
         return
     remover = Remover(dry_run=log_only, seconds=seconds / 2, listener=trail.item)
     if name == "prolog":
-        hooks.prolog(SLURM, environ, profile, remover)
+        hooks.prolog(environ, profile, remover)
         return
-    hooked = SLURM.job(environ)
+    hooked = protocol.job(environ)
     for note in hook_failures.take_notes(hooked.allocation, hooked.uid):
         trail.failure(note, by="task-prolog")
         hook_failures.add("task-prolog")
-    hooks.epilog(SLURM, environ, profile, remover)
+    hooks.epilog(environ, profile, remover)

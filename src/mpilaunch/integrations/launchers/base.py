@@ -79,11 +79,12 @@ class Mismatch(NamedTuple):
     fix: str
 
 
-class Launcher:
+class CommandLine:
+    """What kind of launcher it is, and how its command line is read."""
+
     name = ""  # in facts and recorded cases
     title = ""  # in messages
 
-    # Its command line
     commands: tuple[str, ...] = ()  # such as "srun", "flux run", or a module for `python -m`
     syntax = Syntax()
     size_options = ""
@@ -99,7 +100,6 @@ class Launcher:
     real_name = ""  # a part of its executable's real name
     companion = ""  # a program that is installed beside it
 
-    # What it does
     starts_mpi = True  # false for a training launcher, which also chooses threads and devices itself
     may_start_mpirun = False  # it starts no MPI, but a setting can have it start an mpirun
     is_remote = False  # it hands the job to a scheduler or a server
@@ -115,43 +115,6 @@ class Launcher:
     forwards_environment = True  # to other nodes, unasked
     carrier = "MPILAUNCH_SECRETS"  # a name under which a variable reaches its ranks, and is on no command line
     published_prefixes: tuple[str, ...] = ()  # it copies such variables to its daemons' command lines
-
-    # Its ranks
-    rank_variables: RankVariables | None = None
-    proof_variable = ""  # others export its rank variables too, for programs that read them, but not this one
-    identity_signs: tuple[str, ...] = ()  # with one of these set, a process has inherited a rank's identity
-    identity_variables: tuple[str, ...] = ()  # they make up that identity; tuning variables are not among them
-    identity_prefixes: tuple[str, ...] = ()
-    rank_details: tuple[str, ...] = ()  # the other variables that differ among the ranks of a node
-    task_variables: tuple[str, ...] = ()  # they make a singleton look like one of its tasks
-    job_variables: tuple[str, ...] = ()  # together they are the same for all ranks of a job
-    node_variables: tuple[str, ...] = ()  # and with these, for those on one node
-    rank_parents: tuple[str, ...] = ()  # its processes that stand in for a job id, where the variables are not enough
-    first_task_tmpdir = ""  # where TMPDIR is not set, it gives this one to a node's first task, and none to the others
-    ranks_need_exec = False  # a process between it and a rank can change the status that it reports
-    abort_request = ""  # sent on a rank's PMI connection, it has the launcher exit with that {status}
-    kills_at_once = True  # after a failure; else the other ranks get a TERM first, and time to act on it
-    ranks_lead_sessions = True  # else each leads only a process group
-    ranks_share_stderr = False  # else each writes to a pipe
-    leaves_orphans = True  # its ranks may outlive it
-    kills_ranks_on_term = False  # it gives them no time to save their work
-    # Patterns for its arguments and its or a rank's NAME=VALUE, with which a rank's death is not the job's end.
-    restart_settings = ""
-    survival_settings = ""
-    end_reports: tuple[EndReport, ...] = ()  # how it tells of their ends
-
-    # Its processes
-    process_names: tuple[str, ...] = ()  # how their names begin
-    daemon_names: tuple[str, ...] = ()
-    hanging_daemons: tuple[str, ...] = ()  # they can hang over a rank that is ended in MPI_Finalize
-    inner_daemon = ""  # runs below another daemon, and survives when that one is killed
-    carries_daemons = False  # other launchers start their daemons through it
-    death_pipe_options: tuple[str, ...] = ()  # a daemon's option whose value is a pipe from its owner
-    link_arguments: tuple[str, ...] = ()  # a daemon with one of these has a connection to its launcher
-    local_daemon_variables: tuple[str, ...] = ()  # a daemon with one of these is the launcher's own child
-    segments: tuple[Segment, ...] = ()
-
-    # Reading its command line
 
     def exported(self, options: Sequence[Option]) -> Variables:
         """The variables that its options give the ranks."""
@@ -198,7 +161,9 @@ class Launcher:
         """Whether these variables would give it other hosts, if a script started it later."""
         return False
 
-    # Writing its command line
+
+class Starting(CommandLine):
+    """How `-n` writes its command line."""
 
     def can_start(self, layout: Layout) -> bool:
         """Whether it can be told to place ranks that way. `-n N` is all that MPI's launchers agree on."""
@@ -231,7 +196,42 @@ class Launcher:
         """How it will place the ranks on a node."""
         return Policy(unknown=self.title) if self.starts_mpi else Policy()
 
-    # Reading a rank
+
+class Ranks:
+    """How its ranks and its own processes are known, and how they end."""
+
+    rank_variables: RankVariables | None = None
+    proof_variable = ""  # others export its rank variables too, for programs that read them, but not this one
+    identity_signs: tuple[str, ...] = ()  # with one of these set, a process has inherited a rank's identity
+    identity_variables: tuple[str, ...] = ()  # they make up that identity; tuning variables are not among them
+    identity_prefixes: tuple[str, ...] = ()
+    rank_details: tuple[str, ...] = ()  # the other variables that differ among the ranks of a node
+    task_variables: tuple[str, ...] = ()  # they make a singleton look like one of its tasks
+    job_variables: tuple[str, ...] = ()  # together they are the same for all ranks of a job
+    node_variables: tuple[str, ...] = ()  # and with these, for those on one node
+    rank_parents: tuple[str, ...] = ()  # its processes that stand in for a job id, where the variables are not enough
+    first_task_tmpdir = ""  # where TMPDIR is not set, it gives this one to a node's first task, and none to the others
+    ranks_need_exec = False  # a process between it and a rank can change the status that it reports
+    abort_request = ""  # sent on a rank's PMI connection, it has the launcher exit with that {status}
+    kills_at_once = True  # after a failure; else the other ranks get a TERM first, and time to act on it
+    ranks_lead_sessions = True  # else each leads only a process group
+    ranks_share_stderr = False  # else each writes to a pipe
+    leaves_orphans = True  # its ranks may outlive it
+    kills_ranks_on_term = False  # it gives them no time to save their work
+    # Patterns for its arguments and its or a rank's NAME=VALUE, with which a rank's death is not the job's end.
+    restart_settings = ""
+    survival_settings = ""
+    end_reports: tuple[EndReport, ...] = ()  # how it tells of their ends
+
+    process_names: tuple[str, ...] = ()  # how their names begin
+    daemon_names: tuple[str, ...] = ()
+    hanging_daemons: tuple[str, ...] = ()  # they can hang over a rank that is ended in MPI_Finalize
+    inner_daemon = ""  # runs below another daemon, and survives when that one is killed
+    carries_daemons = False  # other launchers start their daemons through it
+    death_pipe_options: tuple[str, ...] = ()  # a daemon's option whose value is a pipe from its owner
+    link_arguments: tuple[str, ...] = ()  # a daemon with one of these has a connection to its launcher
+    local_daemon_variables: tuple[str, ...] = ()  # a daemon with one of these is the launcher's own child
+    segments: tuple[Segment, ...] = ()
 
     def read_rank(self, environ: Mapping[str, str]) -> RankInfo | None:
         if not self.rank_variables or self.rank_variables.sign not in environ:
@@ -255,7 +255,9 @@ class Launcher:
         """From a rank's variables, and the launchers' processes above it."""
         return Origin()
 
-    # Inspecting
+
+class Launcher(Starting, Ranks):
+    """How a launch is checked and planned. It is asked as the command, and also from inside one of its ranks."""
 
     def plugins(self, command: Command, machine: Machine) -> Plugins:
         return Plugins()
@@ -266,8 +268,6 @@ class Launcher:
 
     def inspect_node(self, facts: Facts, node: Node, machine: Machine) -> Node:
         return node
-
-    # Judging. It is asked as the command, and also from inside one of its ranks.
 
     def starter(self, facts: Facts, environ: Mapping[str, str]) -> Starter | None:
         return self.own_starter
@@ -327,8 +327,6 @@ class Launcher:
     def leads_off_node(self, variable: str) -> bool:
         """Whether a trial that must stay on this node has to do without the variable."""
         return False
-
-    # Planning
 
     def repair(self, plan: Draft, facts: Facts) -> None:
         """Make changes without which the job could not start."""
