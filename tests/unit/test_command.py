@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from mpilaunch.cli import run
-from mpilaunch.inspection import command, imports
+from mpilaunch.inspection import command, imports, programs
 from mpilaunch.integrations import launchers, prefixes
 from mpilaunch.plan import hwloc
 from mpilaunch.profile import lookup
@@ -140,3 +140,15 @@ def test_hwloc_lists_keep_the_users_items_and_gain_ours_once():
         assert [item for item in merged.split(",") if item in theirs] == theirs
         assert all(merged.split(",").count(f"-{name}") == 1 for name in ours if name not in theirs)
         assert hwloc.merge({"HWLOC_COMPONENTS": merged}, ours) == merged
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--check-hash-based-pycs never -I p.py", (["-I"], "", "p.py")),
+        ("-X dev -W error -Em pdb", (["-E"], "m", "pdb")),
+        ("-I -- -S.py", (["-I"], "", "-S.py")),
+    ],
+)
+def test_an_options_value_is_not_taken_for_pythons_script(line, expected):
+    assert programs.python_arguments(line.split()) == expected

@@ -17,6 +17,7 @@ from mpilaunch.model.program import InspectedProgram
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 
+_LONG_OPTIONS_WITH_VALUE = ("--check-hash-based-pycs", "--jit")  # CPython's and PyPy's
 _PATH_FLAGS = "IEsSP"  # the interpreter's flags that change which mpi4py it finds
 _LINK_TABLE_BYTES = 2**18
 
@@ -154,6 +155,10 @@ def python_arguments(words: Sequence[str]) -> tuple[list[str], str, str]:
     rest, flags = list(words), []
     while rest and rest[0].startswith("-") and rest[0] != "-":
         word = rest.pop(0)
+        if word == "--":
+            break
+        if word in _LONG_OPTIONS_WITH_VALUE:
+            del rest[:1]
         letters = "" if word.startswith("--") else word[1:]
         for at, letter in enumerate(letters, 1):
             if letter in _PATH_FLAGS:
