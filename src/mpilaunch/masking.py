@@ -134,9 +134,9 @@ def _is_secret_pair(name: str, value: str) -> bool:
     return not is_count and not re.fullmatch(r"\$(?:[A-Z_][A-Z\d_]*|\{\w+\}|\(.*)", value)
 
 
-def masked(text: str, environ: Mapping[str, str] | None = None) -> str:
-    """Return the text without secrets. Those of `environ`, such as a rank's, are hidden as well as our own."""
-    return _masked(text, _known(environ))
+def masked(text: str, environ: Mapping[str, str] | None = None, argv: Sequence[str] = ()) -> str:
+    """Return the text without secrets: our own, and those among the variables and arguments of its source."""
+    return _masked(text, _known(environ, argv))
 
 
 def masked_value(name: str, value: str) -> str:
@@ -185,17 +185,23 @@ def _masked_document(value: Any, known: Sequence[str]) -> Any:
     return _masked(value, known) if type(value) is str else value  # an enum's word is ours
 
 
-def _known(environ: Mapping[str, str] | None) -> list[str]:
+def _known(environ: Mapping[str, str] | None, argv: Sequence[str] = ()) -> list[str]:
     """The secret values, the longest first, since one may hold another."""
     global _own_secrets
     if _own_secrets is None:
         found = [secret for values in (os.environ, *_learnt) for secret in _secrets_among(values)]
-        # A plain word after an option such as --key may well be none, and would be hidden all over.
-        found += [sys.argv[at][start:] for at, start in _secret_words(sys.argv) if _looks_random(sys.argv[at][start:])]
-        found += [word[start:end] for word in sys.argv for start, end in _spans(word) if _looks_random(word[start:end])]
+        found += _secret_arguments(sys.argv)
         _own_secrets = dict.fromkeys(form for secret in found for form in _forms(secret))
-    theirs = [form for secret in _secrets_among(environ or {}) for form in _forms(secret)]
+    theirs = [form for secret in (*_secrets_among(environ or {}), *_secret_arguments(argv)) for form in _forms(secret)]
     return sorted({*_own_secrets, *theirs}, key=len, reverse=True)
+
+
+def _secret_arguments(argv: Sequence[str]) -> list[str]:
+    """A plain word after an option such as --key may well be none, and would be hidden all over."""
+    found = [argv[at][start:] for at, start in _secret_words(argv)]
+    found += [word[start:end] for word in argv for start, end in _spans(word)]
+    found += [secret for word in argv for secret in _secrets_among({"": word})]  # a URL's password by itself
+    return list(filter(_looks_random, found))
 
 
 def _secrets_among(values: Mapping[str, object]) -> Iterator[str]:

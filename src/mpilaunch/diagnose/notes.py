@@ -75,9 +75,10 @@ def _parse(data: bytes) -> list[Note]:
     found = []
     for line in _NOTE.findall(data):
         with suppress(AttributeError, SyntaxError, TypeError, ValueError):
-            pid, time, chain, frames, quoted = ast.literal_eval(line.decode())
+            pid, time, chain, frames, variables, arguments = ast.literal_eval(line.decode())
             # The program may never have printed the exception, so it must not give away what is in it.
-            found.append(Note(int(pid), float(time), masking.masked("\n".join(chain), quoted), _programs_own(frames)))
+            text = masking.masked("\n".join(chain), variables, arguments)
+            found.append(Note(int(pid), float(time), text, _programs_own(frames)))
     return found
 
 

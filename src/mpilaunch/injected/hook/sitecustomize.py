@@ -22,8 +22,10 @@ AGENT = "agent="  # before the pid of an agent that is not among this process's 
 DIRECTORY = os.path.dirname(os.path.abspath(__file__))
 _FIRST_DESCRIPTOR = 200  # clear of the job's own numbers
 _LONGEST_TEXT, _MOST_CAUSES, _MOST_FRAMES = 2000, 4, 40
+_SHORTEST_SECRET = 4
 _PASSED_UP_BYTES = 2**18
 _PR_SET_PTRACER = 0x59616D61
+_FIRST_ARGUMENTS = list(getattr(sys, "argv", ()))  # a program may take out those that it has parsed
 
 
 def path_without_hook(listed, wanted, directory):  # type: (str, list[str], str) -> str | None
@@ -90,9 +92,36 @@ def _note(error):  # type: (BaseException | None) -> bytes
     while traceback:
         frames.insert(0, (traceback.tb_frame.f_code.co_filename, traceback.tb_lineno))
         traceback = traceback.tb_next
-    # The program may have set a secret itself, as from a .env file, and mpilaunch must be able to hide it.
-    quoted = {name: value for name, value in os.environ.items() if value and any(value in text for text in chain)}
-    return ("\nnote " + ascii((os.getpid(), time(), chain, frames[:_MOST_FRAMES], quoted)) + "\n").encode()
+    variables, arguments = _quoted_in("\n".join(chain))
+    return (
+        "\nnote " + ascii((os.getpid(), time(), chain, frames[:_MOST_FRAMES], variables, arguments)) + "\n"
+    ).encode()
+
+
+def _quoted_in(text):  # type: (str) -> tuple[dict[str, str], list[str]]
+    """Return the variables and arguments of which the text may have a part, so that their secrets can be hidden.
+
+    The mpilaunch that reads the note may know none of them: it may stand in front of a daemon on another node, and
+    the program may have read a .env file.
+    """
+
+    def is_quoted(value):  # type: (str) -> bool
+        # Importing `re` could run a file of the user's that has the name of one of its modules.
+        runs = "".join(char if char.isalnum() else " " for char in value).split()
+        parts = [run for run in runs if len(run) >= _SHORTEST_SECRET]
+        parts += [value, value.partition("=")[2], value.rpartition("@")[0].rpartition(":")[2]]
+        return any(part and part in text for part in parts)
+
+    arguments = []  # type: list[str]
+    words = _FIRST_ARGUMENTS + ([] if sys.argv == _FIRST_ARGUMENTS else [str(word) for word in sys.argv])
+    for at, word in enumerate(words):
+        # Only an option or a name makes a word a secret, so a list of thousands of files stays out of the note.
+        is_named = "=" in word or ":" in word or any(before.startswith("-") for before in words[max(at - 2, 0) : at])
+        if is_named and is_quoted(word):
+            arguments += words[max(at - 2, 0) : at + 1]
+            arguments.append("")  # so that it names nothing that follows
+    variables = {name: value for name, value in os.environ.items() if is_quoted(value)}
+    return variables, arguments
 
 
 def _on_fatal_exception(act):  # type: (Callable[[BaseException], None]) -> None
