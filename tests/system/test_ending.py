@@ -292,3 +292,33 @@ def test_on_one_node_a_batch_script_keeps_its_choice_of_gpus_and_its_parallel_tr
         MODE=r CUDA_VISIBLE_DEVICES=0 mpilaunch -n 1 python job.py &
         MODE=w CUDA_VISIBLE_DEVICES=1 mpilaunch -n 1 python job.py; wait"""
     assert sorted(batch.completes(batch.submit(script, "torch", "-N1 -n1")).split()) == ["0", "1"]
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
+def test_a_training_job_under_hydra_ends_with_its_dead_rank(freezer, size):
+    """With four, the dead rank's node has another, so its proxy stays."""
+    saves = "import signal; signal.signal(15, lambda *_: (time.sleep(1), open(f'saved.{rank}', 'w'), os._exit(0)))\n"
+    fails = f"if rank == {size - 1}: time.sleep(2); raise ValueError('no data')\n"
+    write("job.py", f"import os, time\nrank = int(os.environ['RANK'])\n{saves}{fails}time.sleep(600)")
+    line = f"mpilaunch -n {size} --as torch --hosts n1:{size // 2},n2:{size // 2} python job.py"
+    job = Cluster(freezer).start_sshd().on("n1", line, "alice", "mpich").wait()
+    assert job.status == 1 and f"rank {size - 1} on n2 died first: ValueError: no data" in job.err, job
+    assert len(list(Path().glob("saved.*"))) == size - 1, job
+
+
+def test_a_scripts_launch_that_was_ended_leaves_no_segment_on_other_nodes(freezer):
+    write("job.py", START + "if world.rank: raise ValueError\nworld.Barrier()")
+    write("run.sh", f"#!/bin/bash\nmpiexec -hosts n1,n2 -n 2 {STACKS}/mpich/bin/python /mnt/work/job.py; echo end")
+    cluster = Cluster(freezer).start_sshd()
+    job = cluster.on("n1", f"{GPU_NODE} --set watch.silence=2s ./run.sh", "alice", "mpich").succeeds()
+    until(lambda: cluster.leftovers() == [], job)
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_left_early_is_named_while_a_logger_writes():
+    write("logger.py", "import time\nwhile True: print(flush=True); time.sleep(0.1)")
+    starts = "import subprocess; subprocess.Popen([sys.executable, 'logger.py'], stdout=open('log', 'w'))"
+    write("job.py", f"{START}if world.rank: sys.exit('x')\n{starts}\nworld.Barrier()")
+    job = Job(f"{GPU_NODE} --set watch.silence=2s mpiexec -n 2 python job.py", "mpich")
+    until(lambda: "so the job is not ended" in job.err, job)
+    assert re.search(r"warning: rank 1 on \S+ left early", job.err) and job.process.poll() is None, job

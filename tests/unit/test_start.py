@@ -80,3 +80,10 @@ def test_torchrun_expands_nothing_in_the_arguments():
 
 def test_the_launchers_number_for_a_node_beats_a_reckoned_one():
     assert frameworks.get("torch").variables(RankInfo(4, 5, 0, 1), 1, "n1", 1, {})["GROUP_RANK"] == 1
+
+
+def test_the_watch_ends_a_frameworks_job_only_where_the_launcher_cannot():
+    hydra, hosts = Installed("hydra", ("mpiexec",)), (Slots("n1", 1, 1), Slots("n2", 1, 1))
+    assert made(Wanted(hosts=hosts, kind=Kind.TORCH), mpiruns=(hydra,)).watch_ends_on_failure
+    assert not made(Wanted(hosts=hosts, kind=Kind.TORCH)).watch_ends_on_failure
+    assert not made(Wanted(hosts=hosts, kind=Kind.MPI), mpiruns=(hydra,)).watch_ends_on_failure

@@ -8,6 +8,7 @@ from mpilaunch.model.enums import Recovery
 from mpilaunch.model.watch import Activity, Answer, Bond, Failure, RankView
 from mpilaunch.rules import running
 from mpilaunch.rules.running import Look
+from mpilaunch.supervise.watch import exits
 
 WAITING = RankView("a", 0, 2, "n1", 10, "srun", bond=Bond.JOINED, activity=Activity.WAITING, call="Recv")
 BOTH = Answer("n1", (WAITING, WAITING._replace(rank=1, pid=11)))
@@ -170,3 +171,22 @@ def test_a_thread_is_judged_by_the_module_that_it_runs(root, modules, is_backgro
 def test_a_launcher_can_be_told_in_many_ways_to_go_on_without_a_rank(launcher, words, goes_on):
     recovery = launchers.get(launcher).recovery([launcher, *words.split()], {})
     assert recovery is (Recovery.GOES_ON if goes_on else Recovery.NONE)
+
+
+def test_only_a_rank_that_is_lost_for_good_ends_a_frameworks_job():
+    task = Failure("a", 1, "n2", 11, 5, 1, is_task=True)
+    below_script = Failure("a", 1, "n2", 12, 4, 1, "ValueError")
+    assert exits.fatal_failure([task]) == task
+    assert exits.fatal_failure([task, below_script]) == below_script
+    for harmless in (below_script, task._replace(is_alive=True), task._replace(status=0), task._replace(status=None)):
+        assert not exits.fatal_failure([harmless])
+
+
+def test_a_child_that_writes_does_not_hide_a_rank_that_left_early():
+    def look(time, own_traffic):
+        ranks = (WAITING._replace(traffic=str(time), own_traffic=own_traffic), BOTH.ranks[1]._replace(call="Finalize"))
+        return Look(time, [Answer("n1", ranks)])
+
+    assert running.failure_behind_children(look(0, "same"), look(10, "same")).rank == 1
+    assert not running.failure_behind_children(look(0, "same"), look(10, "other"))
+    assert not running.deadlocked(look(0, "same"), look(10, "same")), "it must not be ended"

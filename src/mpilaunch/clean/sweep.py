@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Sequence
 
-from mpilaunch.clean import job, leftovers
+from mpilaunch.clean import job, kinds, leftovers, survey_files
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.snapshot import ProcessSnapshot
@@ -17,6 +19,7 @@ from mpilaunch.state.cache import Cache
 from mpilaunch.system import linux, sockets
 
 _SECONDS = 1.0
+_SEGMENT_SECONDS = 3.0
 _FEW_SOCKETS = 500
 
 
@@ -33,6 +36,13 @@ def run(here: Host, known: Sequence[Segment]) -> list[Item]:
     if _has_x_connection(Cache.existing()):
         leftovers.daemons(remover, ProcessSnapshot(), here.uid, older_than=0, grace=0.1)
     return remover.items
+
+
+def recent_segments(seconds: float) -> None:
+    """For a node on which a job has had ranks but no mpilaunch, as behind a script. Its record is on another node."""
+    since = time.time() - seconds
+    own = [found for found in survey_files.segments(kinds.SEGMENTS) if found.stat.st_uid == os.geteuid()]
+    leftovers.files(Remover(seconds=_SEGMENT_SECONDS), [found for found in own if found.stat.st_mtime >= since], [])
 
 
 def _has_x_connection(cache: Cache) -> bool:

@@ -95,6 +95,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
 
     composed = ranks.compose(given, words, argv, environ, profile)
     request = _request(given, argv, environ, composed.profile)._replace(argv=list(composed.start.argv))
+    request = request._replace(ends_on_failure=composed.start.watch_ends_on_failure)
     if request.dry_run:
         return _dry_run(request, given, ranks.Shown(composed, given))
     if is_disabled:  # the program alone would be another job than the one that was asked for

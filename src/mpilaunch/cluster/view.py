@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -18,9 +20,10 @@ from mpilaunch.rules import running
 from mpilaunch.rules.running import Look
 from mpilaunch.state import failures
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import files
+from mpilaunch.system import files, processes
 
 _PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
+_TRAVEL_SECONDS = 15  # a question may take so long to arrive
 _CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started before us
 
 
@@ -103,6 +106,9 @@ class ClusterView:
     def _ask_others(self, question: Question, known: Nodes) -> list[Answer]:
         self.questions += 1
         self._include_allocations(known)
+        if question.sweeps or question.end_with is not None:
+            us = processes.read(os.getpid())  # the watch starts later than the job
+            question = question._replace(job_seconds=(us.age if us else 0) + _TRAVEL_SECONDS + question.grace)
         return ask.everyone(question, known, files.own_command(), self._environ)
 
     def _current(self, found: Iterable[Failure]) -> tuple[Failure, ...]:
@@ -111,6 +117,11 @@ class ClusterView:
 
     def failures_here(self, launch: str) -> tuple[Failure, ...]:
         return self._current(failures.read(Cache.existing(), [launch]))
+
+    def failures_elsewhere(self) -> tuple[Failure, ...]:
+        """While the job runs. No stack is read."""
+        answers = self._ask_others(self._question, self._nodes())
+        return self._current(failure for other in answers for failure in other.failures)
 
     def glance_elsewhere(self) -> list[RankView]:
         answers = self._ask_others(self._question, self._nodes())
@@ -161,6 +172,15 @@ class ClusterView:
             failures.order_end(Cache.existing(), self.own_launch, status)
         self.end_elsewhere(launches, status, grace)
         answer.to(self._order(launches, status, grace), self._tracker.members)
+
+    def end_ranks_together(self, launches: Sequence[str], status: int, grace: float) -> None:
+        """Give the ranks of all nodes their TERM and their grace period at once. Their launcher is left alone."""
+        order = self._order(launches, status, grace)._replace(aborts=False)
+        nodes, here = self._nodes(), threading.Thread(target=answer.to, args=(order, list(self._tracker.members)))
+        here.start()
+        if not running.is_all_here(self.local_ranks):
+            self._ask_others(order, nodes)
+        here.join()
 
     def end_elsewhere(self, launches: Sequence[str], status: int, grace: float) -> None:
         if not running.is_all_here(self.local_ranks):

@@ -42,6 +42,8 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         _end(members, question, question.end_with, cache)
     if question.sweeps:
         sweep.run(host_facts.gather(), kinds.SEGMENTS)
+    if question.job_seconds:
+        sweep.recent_segments(question.job_seconds)
     working = ranks.with_descendants(members)
     found = progress.measure(found, working, thorough=question.stacks)
     launches = {*question.launches, *(each.launch for each in found)}
@@ -139,7 +141,7 @@ def _end(members: Sequence[Member], question: Question, status: int, cache: Cach
     ours = (*kinds.HELPER_NAMES, "mpilaunch")
     doomed = [each.process for each in members if each.launch in question.launches and each.process.name not in ours]
     doomed = [each for each in doomed if each.pid != os.getpid() and not each.name.startswith(kinds.DAEMONS)]
-    with _passing_status([member for member in members if member.process in doomed], status):
+    with _passing_status([member for member in members if question.aborts and member.process in doomed], status):
         Remover().end([(each, "its job was ended") for each in doomed], os.geteuid(), question.grace)
     stuck = _stuck_daemons([each.process for each in members if each.process.name in kinds.HANGING_DAEMONS], doomed)
     stuck += _stuck_launchers(members, doomed)

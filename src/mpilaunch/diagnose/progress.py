@@ -92,7 +92,9 @@ def measure(ranks: Sequence[RankView], members: Iterable[Member], *, thorough: b
         counters = list(reader.read(family))
         main = _cpu(f"/proc/{rank.pid}/task/{rank.pid}/stat")
         cpu = sum(_cpu(f"/proc/{pid}/stat") for pid in family)
-        measured.append(rank._replace(traffic=text.digest(repr(counters)), cpu=cpu, side_cpu=cpu - main))
+        own = [counters[1], *counters[1 + len(family) :]]  # all but the family, and its other members' bytes
+        digests = rank._replace(traffic=text.digest(repr(counters)), own_traffic=text.digest(repr(own)))
+        measured.append(digests._replace(cpu=cpu, side_cpu=cpu - main))
     return measured
 
 

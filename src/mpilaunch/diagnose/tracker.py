@@ -39,6 +39,7 @@ class _Followed:
         self.view = ranks.view(member)
         self.pidfd = linux.open_pidfd(member.process.pid)
         self.notes = notes.open_for(member.process.pid)
+        self.is_task = _is_task(member)
         self.threads = member.process.threads
         self.looked = time.monotonic()
         self.has_raised = self.has_sought_lifeline = False
@@ -279,11 +280,17 @@ class Tracker:
         failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, where, view.bond)
         is_bare_kill = status == -signal.SIGKILL and not cause
         may_be_launchers = is_bare_kill and launchers.get(view.launcher).kills_at_once
-        return failure._replace(may_be_launchers=may_be_launchers, library=view.library)
+        return failure._replace(may_be_launchers=may_be_launchers, library=view.library, is_task=each.is_task)
 
     def _record(self, failure: Failure) -> None:
         self.failures = failures.merged([*self.failures, failure])
         failures.add(self.cache, (failure.launch, *self._question.jobs), failure)
+
+
+def _is_task(member: Member) -> bool:
+    """Return whether its launcher has started it, with at most mpilaunch in between."""
+    above = (process.name for process in processes.ancestors(member.process.pid) if process.name != "mpilaunch")
+    return next(above, "") in launchers.get(member.rank.launcher).daemon_names
 
 
 def _is_alive(member: Member) -> bool:

@@ -34,6 +34,7 @@ class Request(NamedTuple):
     is_delegated: bool = False
     is_supervised: bool = False  # this is a rank, and the mpilaunch in front of its launcher is on this node
     rendezvous: Optional[Rendezvous] = None  # as the job's first node has found it
+    ends_on_failure: bool = False  # the watch is to end the launch as soon as a rank has exited with an error
 
     def delegated(self) -> Delegated:
         """A report that goes to one of our own descriptors cannot be reached from another node."""

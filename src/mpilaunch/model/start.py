@@ -118,3 +118,4 @@ class Start(NamedTuple):
     variables: dict[str, str]  # that the launcher needs beside its options
     settings: dict[str, object]  # the profile's keys that -n implies
     findings: tuple[Finding, ...] = ()
+    watch_ends_on_failure: bool = False  # the first rank to fail is to end the others, and the launcher cannot do that

@@ -54,6 +54,7 @@ class RankView(NamedTuple):
     where: str = ""  # the program's own line that made the call
     frames: tuple[Frame, ...] = ()  # the outermost first
     traffic: str = ""  # a digest of all that changes when it sends, receives, reads or writes
+    own_traffic: str = ""  # the same without its children
     cpu: float = 0  # seconds, with those of its children
     side_cpu: float = 0  # the part of that which is not its main thread's
     may_wake: bool = False  # another of its threads sleeps on a timer, a disk or a child, and may send afterwards
@@ -76,6 +77,7 @@ class Failure(NamedTuple):
     has_ended_job: bool = False  # a watcher has ended the other ranks for it
     may_be_launchers: bool = False  # a KILL, under a launcher that ends the other ranks that way
     library: str = ""  # the MPI that it had loaded
+    is_task: bool = False  # the launcher itself had started that process, so no script or parent can make up for it
 
 
 class RankEnd(NamedTuple):
@@ -98,7 +100,9 @@ class Question(NamedTuple):
     stacks: bool = False
     end_with: Optional[int] = None  # end the launches' ranks, and have their wrappers exit with this status
     grace: float = 5
+    aborts: bool = True  # after that, ask the launcher to abort, which kills the ranks of other nodes
     sweeps: bool = False  # the job has ended, perhaps with its agents killed, so clean up after dead jobs
+    job_seconds: float = 0  # if given, remove the segments that have appeared for so long, and that nobody can use
     counts_unmarked: bool = False  # a launcher may not have passed the job's id on, so ranks without one count as work
 
 

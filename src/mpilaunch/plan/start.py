@@ -52,7 +52,8 @@ def make(survey: Survey, profile: Profile) -> Start:
     variables = {name: value for name, value in needed.items() if name not in survey.environ}
     settings |= {f"env.default.{name}": value for name, value in variables.items()}
     settings |= {f"env.set.{name}": value for name, value in launcher.overwritten(order).items()}
-    return Start(argv, installed.name, kind, evidence, layout, variables, settings, tuple(findings))
+    made = Start(argv, installed.name, kind, evidence, layout, variables, settings, tuple(findings))
+    return made._replace(watch_ends_on_failure=order.ends_on_failure and launcher.ignores_exit_status)
 
 
 def _check_words(survey: Survey, separates_programs: bool, title: str) -> None:

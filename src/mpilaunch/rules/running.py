@@ -313,6 +313,16 @@ def awaited_failure(look: Look, launch: str) -> Failure | None:
     return None
 
 
+def failure_behind_children(before: Look, after: Look) -> Failure | None:
+    """Return the rank that the others have waited for from one look to the other, whatever their children wrote."""
+
+    def own(look: Look) -> Look:
+        ranks = (tuple(rank._replace(traffic=rank.own_traffic) for rank in answer.ranks) for answer in look.answers)
+        return look._replace(answers=[answer._replace(ranks=some) for answer, some in zip(look.answers, ranks)])
+
+    return next(filter(None, (awaited_failure(after, launch) for launch in deadlocked(own(before), own(after)))), None)
+
+
 def _current_failures(look: Look, launch: str) -> list[Failure]:
     """Those of an earlier attempt are left out."""
     ranks = look.launches[launch]

@@ -69,6 +69,7 @@ def merged(failures: Iterable[Failure]) -> list[Failure]:
             cause=old.cause or new.cause,
             where=old.where or new.where,
             library=old.library or new.library,
+            is_task=old.is_task or new.is_task,
             is_alive=old.is_alive and new.is_alive,
             is_announced=old.is_announced or new.is_announced,
             has_ended_job=old.has_ended_job or new.has_ended_job,

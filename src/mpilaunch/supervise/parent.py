@@ -72,6 +72,7 @@ class ParentAgent:
         if command.status != 0 or request.expect:  # of a job that has succeeded at once, there is nothing to tell
             self._watch = guarded("watch the job", partial(self._make_watch, os.getpid()), request)
         if self._watch:
+            command.on_warning = self._watch.note_signal
             self._watch.start()
         limit = self._wait()
         seconds = time.monotonic() - command.began

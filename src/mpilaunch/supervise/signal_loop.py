@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from mpilaunch.clean import kinds, remove
 from mpilaunch.clean.snapshot import ProcessSnapshot
-from mpilaunch.front.parent import Parent
+from mpilaunch.front.parent import INTERRUPTS, Parent
 from mpilaunch.integrations import launchers
 from mpilaunch.system import processes, stops
 
@@ -23,6 +23,7 @@ class Supervisor(Parent):
         self._term_wait, self._term_due = term_wait, math.inf
         self._has_left = self._has_moved_job = False
         self.mirrors_stops = True
+        self.on_warning: Callable[[], None] | None = None  # for a signal on which a job may save
         if apart:
             self._separate()
 
@@ -44,6 +45,8 @@ class Supervisor(Parent):
         super().take_signal(max(0, min(seconds, self._term_due - time.monotonic())))
 
     def pass_on(self, number: int, sender: int, *, went_to_group: bool) -> None:
+        if self.on_warning and number in (*INTERRUPTS, signal.SIGUSR1, signal.SIGUSR2):
+            self.on_warning()
         if went_to_group and self._has_moved_job and sender != self.pid:
             os.killpg(self.pid, number)
         else:

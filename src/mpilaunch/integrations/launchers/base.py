@@ -130,6 +130,7 @@ class Launcher:
     first_task_tmpdir = ""  # where TMPDIR is not set, it gives this one to a node's first task, and none to the others
     ranks_need_exec = False  # a process between it and a rank can change the status that it reports
     abort_request = ""  # sent on a rank's PMI connection, it has the launcher exit with that {status}
+    ignores_exit_status = False  # the others go on after a rank that never used MPI has failed, whatever its options
     kills_at_once = True  # after a failure; else the other ranks get a TERM first, and time to act on it
     ranks_lead_sessions = True  # else each leads only a process group
     ranks_share_stderr = False  # else each writes to a pipe

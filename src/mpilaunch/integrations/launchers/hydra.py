@@ -104,6 +104,8 @@ class Hydra(Mpirun):
     identity_prefixes = ("HYDI_", "HYDRA_BSTRAP_")
     rank_parents = daemon_names = ("hydra_pmi_proxy",)  # it exports no job id
     ranks_need_exec = True  # with a parent in between, a rank's status can turn into 9
+    # Its proxy acts only on a signal, or on the loss of a PMI connection that has been used (pmip.c, pmip_cb.c).
+    ignores_exit_status = True
     abort_request = "cmd=abort exitcode={status}\n"
     link_arguments = ("--control-port", "--usize")
     local_daemon_variables = ("HYDI_CONTROL_FD", "HYDRA_BSTRAP_UPSTREAM_FD")

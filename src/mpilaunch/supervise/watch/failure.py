@@ -115,7 +115,7 @@ class FailureCheck:
             return status, None
         own = next((each for each in (*self._tracker.failures, *known) if each.rank == rank), None)
         if not own:  # it was too short-lived to be seen
-            own = Failure(launch, rank, self._facts.host.name, pid, time.time(), status)
+            own = Failure(launch, rank, self._facts.host.name, pid, time.time(), status, is_task=True)
             library = next((each.vendor for each in self._facts.libraries), "")
             own = own._replace(may_be_launchers=status == -signal.SIGKILL, library=library)
             own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own

@@ -36,6 +36,7 @@ _FAILURE_SECONDS = 10  # for so long, ranks must have waited for one that has fa
 _USUAL_PACE = 60  # in place of a limit, where only failures are looked for
 _YOUNG_SHARE = 0.05  # of its age, a young launch may go between two glances
 _LOST_SECONDS = 5  # after a longer pause we were stopped or starved, and the job may have been too
+_CHILD_MOVES = "a child of a rank still reads or writes, so the job is not ended"
 
 
 class Verdict(NamedTuple):
@@ -65,6 +66,10 @@ class Silence:
         self._usual_quiet = self._limit / (4 if self._has_stall_timeout else 2)
         # A warning may come one glance early, but silence must not end a job early.
         self._glance = Glance(stops_early=not self._has_stall_timeout and self._on_deadlock != "end")
+        self._own_glance = Glance(stops_early=True)  # at the ranks without their children
+        self._own_look: Look | None = None
+        self._ranks_moved = self._next_own_look = time.monotonic()
+        self._own_pause = self._failure_limit / 2
         self._next_glance = time.monotonic() + min(self._pause, 1)
         self._remote_pause = 1.0
         self._launchers, self._launched = frozenset[int](), time.monotonic()
@@ -100,7 +105,7 @@ class Silence:
         self.samples += bool(local or self.remote_ranks)
         if has_moved:
             self._start_again()
-            return None
+            return self._failure_behind_children(local)
         quiet = time.monotonic() - self._moved
         if quiet < min(self._quiet_for_look, self._usual_quiet) or time.monotonic() < self._next_look:
             return None
@@ -111,6 +116,29 @@ class Silence:
             self._first_look = None
             return None
         return self._judge(self._view.look([each.launch for each in ranks]), quiet)
+
+    def _failure_behind_children(self, local: list[RankView]) -> Verdict | None:
+        """A rank's child, such as a logger's service, may write for ever. That forbids ending, but not telling."""
+        pids, now = [rank.pid for rank in local], time.monotonic()
+        if self._on_failure == "off" or not any(member.process.ppid in pids for member in self._view.members):
+            return None
+        if self._own_glance.sees_movement(local, ()):
+            self._ranks_moved, self._own_look = now, None
+        if now < max(self._ranks_moved + self._failure_limit / 2, self._next_own_look):
+            return None
+        earlier, self._own_look = self._own_look, None
+        if not (any(rank.bond in _STARTED for rank in local) and stacks.may_all_wait(pids)):
+            return None
+        look = self._view.look([rank.launch for rank in local])
+        if not earlier and any(running.all_wait(look, launch) for launch in look.launches):
+            self._own_look, self._next_own_look = look, now + self._failure_limit / 2
+            return None
+        self._own_pause = min(2 * self._own_pause, _LONGEST_BACK_OFF * self._limit)
+        self._next_own_look = now + self._own_pause
+        if not (earlier and (failure := running.failure_behind_children(earlier, look))):
+            return None
+        found, _ = running.halted(look, failure.launch, now - self._ranks_moved)
+        return Verdict(found._replace(evidence=(*found.evidence, _CHILD_MOVES)), None, [], failure)
 
     def _local_pause(self) -> float:
         """Most failures come soon after the start, and a week's job must not pay for that."""

@@ -28,6 +28,7 @@ from mpilaunch.rules import launch as launch_rules
 from mpilaunch.rules import running
 from mpilaunch.state.cache import Cache
 from mpilaunch.state.record import Record
+from mpilaunch.supervise.watch.exits import ExitCheck
 from mpilaunch.supervise.watch.failure import FailureCheck
 from mpilaunch.supervise.watch.launches import LaunchCheck
 from mpilaunch.supervise.watch.leadership import Leadership
@@ -57,6 +58,7 @@ class Watch:
         self._verdicts = Verdicts(request, facts, plan, self._view, self._leadership)
         self._start = StartCheck(request, facts, self._verdicts)
         self._failure = FailureCheck(request, facts, self._tracker, self._view, self._leadership, self._verdicts)
+        self._exits = ExitCheck(self._tracker, self._view, self._verdicts) if request.ends_on_failure else None
         self._silence = Silence(self._view, request.profile, request.stall_timeout)
         self._launches = LaunchCheck(request, facts, self._tracker, self._verdicts)
         self._lock = threading.Lock()  # the thread holds it unless it sleeps
@@ -115,6 +117,11 @@ class Watch:
     def await_status(self, pid: int) -> None:
         """That process's parent will give its status, which older kernels keep from anyone else."""
         self._news.append(partial(self._tracker.awaited.add, pid))
+
+    def note_signal(self) -> None:
+        """The job has been asked to save or to end."""
+        if self._exits:
+            self._exits.note_signal()
 
     def _take_news(self) -> None:
         while self._news:
@@ -248,6 +255,8 @@ class Watch:
             self._start.note(self._view.remote_launchers)
             self._start.step(self._tracker.ranks)
         self._failure.step()
+        if self._exits and not self._is_over:
+            self._exits.step()
         self._look_at_launchers()
         if not self._leadership.leads or self._is_over:
             return

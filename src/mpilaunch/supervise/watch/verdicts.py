@@ -74,6 +74,16 @@ class Verdicts:
         if self._leadership.is_one_of_several:
             self._view.end_elsewhere(launches, status, grace)
 
+    def end_ranks_first(self, found: Finding | None, status: int, launch: str) -> None:
+        """For a command that is the launcher. Hydra fails to pass a TERM on once a proxy has left, and kills all."""
+        if self.is_too_late:
+            return
+        if found:
+            self.say(found._replace(severity=Severity.ERROR))
+            self.said_while_running = found.message
+        self._view.end_ranks_together([launch], status, self._request.profile["cleanup.grace"])
+        self.end_with = status
+
     def _end_inside(self, launches: Sequence[str], status: int, grace: float) -> None:
         self.ended_launches.update(launches)
         self._last_ended = (status, time.monotonic())
