@@ -3,7 +3,7 @@
 import os
 import re
 
-from harness import Job, run, until, write
+from harness import Job, run, until
 from sandbox import STACKS
 
 SECOND_LOOK = """
@@ -36,9 +36,9 @@ def test_a_launch_whose_answers_are_cached_loads_no_parser():
     assert loaded.isdisjoint(("psutil", "socket", "subprocess", "tokenize", "yaml"))
 
 
-def test_expect_loads_at_once_what_it_may_need_when_the_job_has_ended():
-    write("script", "#!/bin/sh\n")
-    assert "tokenize" in loaded_by("mpilaunch --expect 2 ./script")
+def test_the_rest_is_loaded_while_the_job_runs():
+    job = Job(f"{STACKS}/product/bin/python -X importtime -m mpilaunch sleep 999")
+    until(lambda: "mpilaunch.diagnose.logs" in job.err and "tokenize" in job.err, job)
 
 
 def test_a_second_look_a_moment_later_reads_all_but_the_sleeping_bystanders():

@@ -186,7 +186,7 @@ class ClusterView:
 
     def end_ranks_together(self, launches: Sequence[str], status: int, grace: float) -> None:
         """Give the ranks of all nodes their TERM and their grace period at once. Their launcher is left alone."""
-        order = self._order(launches, status, grace)._replace(aborts=False)
+        order = self._order(launches, status, grace)
         nodes, here = self._nodes(), threading.Thread(target=answer.to, args=(order, list(self._tracker.members)))
         here.start()
         if not running.is_all_here(self.local_ranks):
@@ -198,7 +198,9 @@ class ClusterView:
             self._ask_others(self._order(launches, status, grace), self._nodes())
 
     def _order(self, launches: Sequence[str], status: int, grace: float) -> Question:
-        return self._question._replace(launches=tuple(dict.fromkeys(launches)), end_with=status, grace=grace)
+        """From inside the ranks, the launcher's status is the only one that the user gets."""
+        order = self._question._replace(launches=tuple(dict.fromkeys(launches)), end_with=status, grace=grace)
+        return order._replace(aborts=self._facts.is_rank)
 
     @property
     def pids(self) -> list[int]:

@@ -100,7 +100,7 @@ class Question(NamedTuple):
     stacks: bool = False
     end_with: Optional[int] = None  # end the launches' ranks, and have their wrappers exit with this status
     grace: float = 5
-    aborts: bool = True  # after that, ask the launcher to abort, which kills the ranks of other nodes
+    aborts: bool = False  # after that, have the launcher exit with it too; that kills the ranks of other nodes
     sweeps: bool = False  # the job has ended, perhaps with its agents killed, so clean up after dead jobs
     job_seconds: float = 0  # if given, remove the segments that have appeared for so long, and that nobody can use
     counts_unmarked: bool = False  # a launcher may not have passed the job's id on, so ranks without one count as work

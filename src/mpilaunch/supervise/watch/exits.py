@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from mpilaunch.cluster.view import ClusterView
 from mpilaunch.diagnose import answer
 from mpilaunch.diagnose.tracker import Tracker
+from mpilaunch.front.rank import SAVING_SECONDS
 from mpilaunch.model.watch import Failure
 from mpilaunch.rules import running
 from mpilaunch.supervise.watch.verdicts import Verdicts
@@ -23,7 +24,6 @@ from mpilaunch.supervise.watch.verdicts import Verdicts
 _SETTLE_SECONDS = 1  # after a failure, for the launcher to act by itself
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 10, 600  # between two questions
 _AGE_SHARE = 0.25
-_SAVING_SECONDS = 600  # after a signal to the job, some ranks may leave with an error while another saves
 
 
 def fatal_failure(failures: Iterable[Failure]) -> Failure | None:
@@ -48,7 +48,7 @@ class ExitCheck:
         now = time.monotonic()
         if self._has_daemon_left(now) or fatal_failure(self._tracker.failures):
             self._next_check = min(self._next_check, now + _SETTLE_SECONDS)
-        if now < max(self._next_check, self._signalled + _SAVING_SECONDS):
+        if now < max(self._next_check, self._signalled + SAVING_SECONDS):
             return
         self._next_check = now + min(max(_AGE_SHARE * (now - self._began), _SHORTEST_PAUSE), _LONGEST_PAUSE)
         elsewhere = self._view.failures_elsewhere() if self._view.has_other_nodes else ()

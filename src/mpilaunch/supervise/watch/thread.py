@@ -42,8 +42,16 @@ _STOP_SECONDS = 1
 _EAGER_SECONDS = 0.05
 _BUSY_SHARE = 0.1  # of one core, while many ranks are starting
 _QUESTION_SECONDS = 30
-_SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of the node nor for these:
-_NEEDED_LATER = ("diagnose.causes", "rules.frameworks", "launch.other_nodes", "cluster.reach")  # the install may change
+_SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of the node nor for the imports below
+# All else that an agent may need is loaded early, since the install may be another by the time that the job ends.
+_NEEDED_LATER = (
+    "mpilaunch.diagnose.causes",
+    "mpilaunch.rules.frameworks",
+    "mpilaunch.launch.other_nodes",
+    "mpilaunch.cluster.reach",
+    "mpilaunch.inspection.python_source",
+    "mpilaunch.inspection.rendezvous",
+)
 _RECORDING_SECONDS = 0.25  # for a rank with a cause of its own to be recorded
 
 
@@ -236,7 +244,7 @@ class Watch:
         self._judge()
         if time.monotonic() - self._began > _SHORT_JOB_SECONDS:
             for module in _NEEDED_LATER:
-                importlib.import_module(f"mpilaunch.{module}")
+                importlib.import_module(module)
         return min(pause, _EAGER_SECONDS) if self._awaits_launch else pause
 
     def _needs_whole_node(self) -> bool:

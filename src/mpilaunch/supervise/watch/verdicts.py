@@ -83,7 +83,7 @@ class Verdicts:
             return
         if found:
             self.say(found._replace(severity=Severity.ERROR))
-            self.said_while_running = found.message
+            self._reason = found.message
         self._view.end_ranks_together([launch], status, self._request.profile["cleanup.grace"])
         self.end_with = status
 
