@@ -28,6 +28,7 @@ from mpilaunch.rules import launch as launch_rules
 from mpilaunch.rules import running
 from mpilaunch.state.failures import RankEnds
 from mpilaunch.state.record import Record
+from mpilaunch.supervise.watch.exits import ExitCheck
 from mpilaunch.supervise.watch.failure import FailureCheck
 from mpilaunch.supervise.watch.launches import LaunchCheck
 from mpilaunch.supervise.watch.leadership import Leadership
@@ -41,8 +42,16 @@ _STOP_SECONDS = 1
 _EAGER_SECONDS = 0.05
 _BUSY_SHARE = 0.1  # of one core, while many ranks are starting
 _QUESTION_SECONDS = 30
-_SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of the node nor for these:
-_NEEDED_LATER = ("diagnose.causes", "rules.frameworks", "launch.other_nodes", "cluster.reach")  # the install may change
+_SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of the node nor for the imports below
+# All else that an agent may need is loaded early, since the install may be another by the time that the job ends.
+_NEEDED_LATER = (
+    "mpilaunch.diagnose.causes",
+    "mpilaunch.rules.frameworks",
+    "mpilaunch.launch.other_nodes",
+    "mpilaunch.cluster.reach",
+    "mpilaunch.inspection.python_source",
+    "mpilaunch.inspection.rendezvous",
+)
 _RECORDING_SECONDS = 0.25  # for a rank with a cause of its own to be recorded
 
 
@@ -57,6 +66,7 @@ class Watch:
         self._verdicts = Verdicts(request, facts, plan, self._view, self._leadership)
         self._start = StartCheck(request, facts, self._verdicts)
         self._failure = FailureCheck(request, facts, self._tracker, self._view, self._leadership, self._verdicts)
+        self._exits = ExitCheck(self._tracker, self._view, self._verdicts) if request.ends_on_failure else None
         self._silence = Silence(self._view, request.profile, request.stall_timeout)
         self._launches = LaunchCheck(request, facts, self._tracker, self._verdicts)
         self._lock = threading.Lock()  # the thread holds it unless it sleeps
@@ -115,6 +125,11 @@ class Watch:
     def await_status(self, pid: int) -> None:
         """That process's parent will give its status, which older kernels keep from anyone else."""
         self._news.append(partial(self._tracker.awaited.add, pid))
+
+    def note_signal(self) -> None:
+        """The job has been asked to save or to end."""
+        if self._exits:
+            self._exits.note_signal()
 
     def _take_news(self) -> None:
         while self._news:
@@ -229,7 +244,7 @@ class Watch:
         self._judge()
         if time.monotonic() - self._began > _SHORT_JOB_SECONDS:
             for module in _NEEDED_LATER:
-                importlib.import_module(f"mpilaunch.{module}")
+                importlib.import_module(module)
         return min(pause, _EAGER_SECONDS) if self._awaits_launch else pause
 
     def _needs_whole_node(self) -> bool:
@@ -252,6 +267,8 @@ class Watch:
             self._start.note(self._view.remote_launchers)
             self._start.step(self._tracker.ranks)
         self._failure.step()
+        if self._exits and not self._is_over:
+            self._exits.step()
         self._look_at_launchers()
         if not self._leadership.leads or self._is_over:
             return
