@@ -69,9 +69,9 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     inheritance.fill_standard_descriptors()
     given, argv = options.parse(words, (*OPTIONS, *_UNLISTED))
     if "--question" in given:
-        from mpilaunch.cluster import ask  # a launch does not pay for this import
+        from mpilaunch.cli import question  # a launch does not pay for this import
 
-        ask.serve(given["--question"][-1], environ)
+        question.serve(given["--question"][-1], environ)
         return 0
     if "--help" in given or "--version" in given:
         print(USAGE if "--help" in given else f"mpilaunch {__version__}")

@@ -1,4 +1,4 @@
-"""The three requests that a node can send to others, each with both of its ends. remote.py carries them.
+"""The three requests that a node can send to others. remote.py carries them, and cli/question.py replies.
 
 - `everyone` puts a question of the watch to a job's nodes.
 - `run_command` runs `doctor`, `ps` or `clean` for `--nodes`.
@@ -10,29 +10,23 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from mpilaunch.cluster import remote
 from mpilaunch.cluster.remote import Call, short
-from mpilaunch.diagnose import answer as local_answer
-from mpilaunch.errors import Error
-from mpilaunch.integrations import launchers, schedulers
+from mpilaunch.integrations import schedulers
 from mpilaunch.model import codec
 from mpilaunch.model.machine import Allocation
 from mpilaunch.model.remote_command import RemoteCommand, Reply
+from mpilaunch.model.start import Resources
 from mpilaunch.model.watch import Answer, Frame, Question
-from mpilaunch.system import files, linux, network
+from mpilaunch.system import linux, network
 from mpilaunch.text import shortened
 
-if TYPE_CHECKING:
-    from mpilaunch.model.start import Resources
-
-_QUESTION, _COMMAND, _RESOURCES = "question", "command", "resources"
+QUESTION, COMMAND, RESOURCES = "question", "command", "resources"
 _MAX_HOPS = 4  # daemons start each other in a tree, and each knows only its neighbours
-_COMMANDS = ("doctor", "ps", "clean")
 # These decide which MPI and which profile a node looks at. None is a secret, since anyone can read a command line.
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "MPILAUNCH_PROFILE", "MPILAUNCH_PROFILE_PATH")
-_TOO_SLOW = Reply(problem="it did not finish in time")
+TOO_SLOW = Reply(problem="it did not finish in time")
 
 
 class Nodes(NamedTuple):
@@ -44,28 +38,6 @@ class Nodes(NamedTuple):
 
     def __bool__(self) -> bool:
         return bool(self.allocations or self.hosts)
-
-
-def serve(word: str, environ: Mapping[str, str]) -> None:
-    """Reply to a request, on the node that is asked."""
-    try:
-        work = _work_for(*remote.unpack(word), environ=environ)
-    except remote.UNREADABLE:
-        raise Error("cannot read the question; install the same mpilaunch on every node") from None
-    remote.reply(work, environ)
-
-
-def _work_for(kind: str, body: Any, *, environ: Mapping[str, str]) -> Callable[[], object]:
-    if kind == _QUESTION:
-        question = codec.decode(Question, body)
-        return lambda: encode_answer(local_answer.to(question))
-    if kind == _COMMAND and (command := codec.decode(RemoteCommand, body)).words[0] in _COMMANDS:
-        return lambda: codec.encode(_run_here(command, environ))
-    if kind == _RESOURCES:
-        from mpilaunch.inspection.resources import gather  # the watch does not pay for this import
-
-        return lambda: codec.encode(gather(environ))
-    raise ValueError(kind)
 
 
 def everyone(question: Question, nodes: Nodes, environ: Mapping[str, str]) -> list[Answer]:
@@ -80,7 +52,7 @@ def everyone(question: Question, nodes: Nodes, environ: Mapping[str, str]) -> li
 
 def _call(question: Question, environ: Mapping[str, str]) -> Call[Answer]:
     seconds = question.grace if question.end_with is not None else 0
-    return Call([_QUESTION, codec.encode(question)], decode_answer, environ, seconds)
+    return Call([QUESTION, codec.encode(question)], decode_answer, environ, seconds)
 
 
 def _hop_by_hop(question: Question, addresses: Sequence[str], environ: Mapping[str, str]) -> list[Answer]:
@@ -159,44 +131,17 @@ def run_command(
     """Return a reply for each host. That of a node which gave none says why."""
     forwarded = {name: environ[name] for name in _FORWARDED if name in environ}
     command = RemoteCommand(tuple(words), seconds, forwarded, linux.read_link("/proc/self/cwd") or "/")
-    call = Call([_COMMAND, codec.encode(command)], partial(codec.decode, Reply), environ, seconds)
+    call = Call([COMMAND, codec.encode(command)], partial(codec.decode, Reply), environ, seconds)
     replies = call.persistently(routes, lambda count: tell(f"{count} of {len(routes)} nodes have answered"))
 
     def in_place_of_reply(host: str) -> Reply:
         if host in call.inbox.begun:
-            return _TOO_SLOW
+            return TOO_SLOW
         return Reply(problem="it did not answer", remark=shortened(call.inbox.remarks.get(host, ""), 160))
 
     return {host: replies.get(host) or in_place_of_reply(host) for host in routes}
 
 
-def _run_here(command: RemoteCommand, environ: Mapping[str, str]) -> Reply:
-    import subprocess  # the watch does not pay for this import
-
-    # The step that we run in is not the command's, which must not take itself for a rank.
-    own = {
-        name: value
-        for name, value in environ.items()
-        if not (schedulers.is_own_variable(name) or launchers.is_identity(name))
-    }
-    try:
-        done = subprocess.run(
-            [files.own_command(), *command.words],
-            env=own | schedulers.placement_variables(environ) | command.environ,
-            cwd=command.directory if os.access(files.real_path(command.directory), os.X_OK) else "/",
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=command.seconds,
-        )
-    except subprocess.TimeoutExpired:
-        return _TOO_SLOW
-    said = os.fsdecode(done.stderr).partition("\n")[0].removeprefix("mpilaunch: ")
-    problem = "" if done.returncode in (0, 1) and done.stdout else said or f"status {done.returncode}"
-    return Reply(done.returncode, os.fsdecode(done.stdout), problem)
-
-
 def resources(hosts: Sequence[str], environ: Mapping[str, str]) -> dict[str, Resources]:
     """Return each host's cores and GPUs. A host that is slow, dead or lacks mpilaunch is left out."""
-    from mpilaunch.model.start import Resources  # the watch does not pay for this import
-
-    return Call([_RESOURCES, None], partial(codec.decode, Resources), environ).once(hosts)
+    return Call([RESOURCES, None], partial(codec.decode, Resources), environ).once(hosts)

@@ -12,11 +12,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch import masking
-from mpilaunch.diagnose.stacks import INSTALLED_FILES
 from mpilaunch.front import inheritance
 from mpilaunch.system import linux, processes
 
 STATUS = 1  # with which Python exits after an exception
+INSTALLED_FILES = re.compile(f"{_LIBRARY_ROOT}|^<")  # not the program's own
 _NAME = "memfd:mpilaunch-notes"
 _PASSED_UP = "memfd:mpilaunch-exceptions"
 _VARIABLES = "memfd:mpilaunch-variables"

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mpilaunch.diagnose import waits
+from mpilaunch.diagnose.notes import INSTALLED_FILES
 from mpilaunch.model.watch import Activity, Frame
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import commands, files, linux, memory, processes, threads
@@ -40,7 +41,6 @@ _FRAMEWORK_FILES = re.compile(r"/torch/(?:distributed/(?!checkpoint/|elastic/)|n
 _FRAMEWORK_WAITS = re.compile(r"c10d.*(?:Work|Reducer).*(?:wait|finalize_backward)")
 _FRAMEWORK_START = "init_process_group"
 _LIBRARY_ROOT = r"(?:site|dist)-packages/|/lib(?:64)?/python\d[^/]*/"
-INSTALLED_FILES = re.compile(f"{_LIBRARY_ROOT}|^<")  # not the program's own
 # What comes before a module's own path says nothing of it: an environment may well be called "torch".
 _BEFORE_MODULE = re.compile(f"^.*(?:{_LIBRARY_ROOT})")
 # These run a thread's function for whoever has started it.
