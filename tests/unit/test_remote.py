@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from mpilaunch.cli import question
 from mpilaunch.cluster import ask, remote
 from mpilaunch.errors import Error
 from mpilaunch.model.machine import Allocation
@@ -57,7 +58,7 @@ def test_a_reply_that_is_cut_short_is_none():
 )
 def test_a_request_that_a_node_does_not_know_is_refused(value):
     with pytest.raises(Error, match="cannot read the question"):
-        ask.serve(remote.reply_lines(value, "n1")[0].split()[-1], {})
+        question.serve(remote.reply_lines(value, "n1")[0].split()[-1], {})
 
 
 def test_a_node_that_is_late_is_unknown_and_the_others_count(tmp_path, monkeypatch):

@@ -16,7 +16,8 @@ from mpilaunch.front import inheritance
 from mpilaunch.system import linux, processes
 
 STATUS = 1  # with which Python exits after an exception
-INSTALLED_FILES = re.compile(f"{_LIBRARY_ROOT}|^<")  # not the program's own
+LIBRARY_ROOT = r"(?:site|dist)-packages/|/lib(?:64)?/python\d[^/]*/"
+INSTALLED_FILES = re.compile(f"{LIBRARY_ROOT}|^<")  # not the program's own
 _NAME = "memfd:mpilaunch-notes"
 _PASSED_UP = "memfd:mpilaunch-exceptions"
 _VARIABLES = "memfd:mpilaunch-variables"

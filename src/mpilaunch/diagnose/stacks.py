@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mpilaunch.diagnose import waits
-from mpilaunch.diagnose.notes import INSTALLED_FILES
+from mpilaunch.diagnose.notes import INSTALLED_FILES, LIBRARY_ROOT
 from mpilaunch.model.watch import Activity, Frame
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import commands, files, linux, memory, processes, threads
@@ -40,9 +40,8 @@ _INTERPRETER = re.compile(r"/(?:lib)?python\d[^/]*$")
 _FRAMEWORK_FILES = re.compile(r"/torch/(?:distributed/(?!checkpoint/|elastic/)|nn/parallel/)")
 _FRAMEWORK_WAITS = re.compile(r"c10d.*(?:Work|Reducer).*(?:wait|finalize_backward)")
 _FRAMEWORK_START = "init_process_group"
-_LIBRARY_ROOT = r"(?:site|dist)-packages/|/lib(?:64)?/python\d[^/]*/"
 # What comes before a module's own path says nothing of it: an environment may well be called "torch".
-_BEFORE_MODULE = re.compile(f"^.*(?:{_LIBRARY_ROOT})")
+_BEFORE_MODULE = re.compile(f"^.*(?:{LIBRARY_ROOT})")
 # These run a thread's function for whoever has started it.
 _THREAD_RUNNERS = re.compile(
     r"threading\.py|concurrent/futures/thread\.py|multiprocessing/pool\.py|decorator(?:\.py|/)|<decorator-gen"
