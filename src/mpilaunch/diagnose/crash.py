@@ -7,7 +7,8 @@ import signal
 from resource import RLIM_INFINITY
 
 from mpilaunch import units
-from mpilaunch.inspection.command import is_python, is_shell
+from mpilaunch.inspection.command import is_python
+from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding

@@ -13,9 +13,9 @@ from collections.abc import Collection, Iterable, Mapping
 from mpilaunch.diagnose import notes
 from mpilaunch.inspection import rank as inspect_rank
 from mpilaunch.inspection import roles
-from mpilaunch.inspection.command import is_shell
 from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
+from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.watch import Bond, Question, RankView
 from mpilaunch.state import marker
 from mpilaunch.system import linux, processes, sockets, threads

@@ -16,10 +16,6 @@ from mpilaunch.state.machine import LocalMachine
 from mpilaunch.text import whole_number
 
 
-def is_shell(word: str) -> bool:
-    return os.path.basename(word) in ("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
-
-
 def is_python(word: str) -> bool:
     return os.path.basename(word).rstrip("0123456789.t") in ("python", "pypy")
 

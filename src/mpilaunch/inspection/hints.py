@@ -9,8 +9,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from mpilaunch.inspection.command import is_python, is_shell
+from mpilaunch.inspection.command import is_python
 from mpilaunch.integrations import frameworks, gpus, launchers, mpi, prefixes, schedulers
+from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint, Position
 from mpilaunch.model.profile import Profile

@@ -14,10 +14,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from mpilaunch.inspection import command, hints, programs, shell_source, tmpdir_uses
-from mpilaunch.inspection.command import is_python, is_shell
+from mpilaunch.inspection.command import is_python
 from mpilaunch.inspection.hints import Words
 from mpilaunch.inspection.shell_source import FIELD_BREAK, MOST_VALUES, Statement, Values
 from mpilaunch.integrations import launchers, prefixes
+from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model import codec
 from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 from mpilaunch.integrations.syntax import ARGPARSE, GETOPT, UNABBREVIATED, Style, Syntax
@@ -150,3 +151,7 @@ def described(value_options: list[str]) -> Prefix:
     """One that a profile adds. It lists the options that take a value, so all others are switches."""
     names = " ".join(option.lstrip("-").replace("_", "-") for option in value_options)
     return Prefix(Syntax(values=names, style=Style(any_dashes=True, attaches=True, unlisted_are_switches=True)))
+
+
+def is_shell(word: str) -> bool:
+    return os.path.basename(word) in ("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh")
