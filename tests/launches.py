@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import matrix
 from mpilaunch.model.enums import Position
-from mpilaunch.state import payload
+from mpilaunch.plan import payload
 
 HELLO = "python $JOBS/hello.py"
 OWN_PLACES = "--set tmpdir.mode=private --set shm.dir=/var/tmp"

@@ -3,14 +3,13 @@
 import json
 import re
 
-from mpilaunch.launch import judge
+from mpilaunch.facts import judge
 from mpilaunch.model import codec
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.profile import Setting
-from mpilaunch.model.request import Request
+from mpilaunch.model.request import Request, Setting
 from mpilaunch.output import messages
+from mpilaunch.plan import payload
 from mpilaunch.profile import lookup
-from mpilaunch.state import payload
 from sandbox import REPOSITORY
 
 DIRECTORY = REPOSITORY / "tests/cases"

@@ -5,9 +5,9 @@ Prints the seconds that one question takes to merge, and the number of lines of 
 
 import time
 
-from mpilaunch.cluster import ask, remote
 from mpilaunch.model.watch import Activity, Answer, Bond, Frame, RankView
-from mpilaunch.rules import running
+from mpilaunch.nodes import ask, remote
+from mpilaunch.watch import judging
 
 NODES, PER_NODE = 1000, 100
 SIZE = NODES * PER_NODE
@@ -34,9 +34,9 @@ def received():
 
 sent = map(answer, range(NODES))
 output = "\n".join(line for own in sent for line in remote.reply_lines(ask.encode_answer(own), own.host))
-earlier = running.Look(0, received())
+earlier = judging.Look(0, received())
 began = time.monotonic()
-look = running.Look(30, received())
-assert running.stays_waiting(earlier, look, "launch")
-lines = running.halted(look, "launch", 60)[0].lines()
+look = judging.Look(30, received())
+assert judging.stays_waiting(earlier, look, "launch")
+lines = judging.halted(look, "launch", 60)[0].lines()
 print(time.monotonic() - began, len(lines))

@@ -5,7 +5,7 @@ import os
 
 from mpilaunch import cli
 from mpilaunch.model import codec
-from mpilaunch.model.profile import DEFAULT_ORIGIN
+from mpilaunch.model.request import DEFAULT_ORIGIN
 from mpilaunch.plan import planner
 
 

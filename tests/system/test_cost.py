@@ -38,7 +38,7 @@ def test_a_launch_whose_answers_are_cached_loads_no_parser():
 
 def test_the_rest_is_loaded_while_the_job_runs():
     job = Job(f"{STACKS}/product/bin/python -X importtime -m mpilaunch sleep 999")
-    until(lambda: "mpilaunch.diagnose.logs" in job.err and "tokenize" in job.err, job)
+    until(lambda: "mpilaunch.explain.logs" in job.err and "tokenize" in job.err, job)
 
 
 def test_a_second_look_a_moment_later_reads_all_but_the_sleeping_bystanders():

@@ -270,7 +270,7 @@ def words_for_other_nodes():
         "lib/*/site-packages/mpilaunch",
         *(
             f"lib/*/site-packages/mpilaunch/{name}.py"
-            for name in ("front/rank", "system/linux", "cli/options", "supervise/parent", "version")
+            for name in ("front/rank", "system/linux", "cli/options", "agent/parent", "version")
         ),
     ],
 )

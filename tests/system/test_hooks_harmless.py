@@ -131,7 +131,7 @@ def replace_python(text):
 def faults():
     return {
         "missing": lambda: f"mount -t tmpfs tmpfs {PRODUCT}",
-        "half-upgraded": lambda: f"mount --bind /dev/null {PRODUCT}/lib/*/site-packages/mpilaunch/admin/hooks.py",
+        "half-upgraded": lambda: f"mount --bind /dev/null {PRODUCT}/lib/*/site-packages/mpilaunch/slurm_hooks/hooks.py",
         "crashing": lambda: replace_python("echo 'it \"broke\" \\' >&2; kill -SEGV $$"),
         "hanging": lambda: replace_python('case "$*" in *epilog*) exit 1 ;; esac; exec /bin/sleep 600'),
         "full": lambda: "mount -t tmpfs -o size=512k,mode=1777 tmpfs /tmp",

@@ -53,7 +53,7 @@ def test_the_last_line_is_ours_when_torchrun_was_ended():
     assert not earlier[-1].startswith("mpilaunch:"), "torchrun has nothing to say any more"
 
 
-@pytest.mark.parametrize("step", ["diagnose.tracker:Tracker", "diagnose.ranks:member"], ids=["start", "later"])
+@pytest.mark.parametrize("step", ["watch.tracker:Tracker", "processes.ranks:member"], ids=["start", "later"])
 def test_an_agent_says_so_when_its_watch_fails(step):
     faulty = f"{STACKS}/product/bin/python $JOBS/faulty.py {step} raise"
     job = Job(f"mpiexec -n 2 {faulty} python $JOBS/hold.py go", "mpich")

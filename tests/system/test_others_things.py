@@ -125,6 +125,6 @@ def test_an_error_over_one_file_or_process_leaves_the_rest():
 
     os.symlink("/bin/sh", "mpirun")
     jobs = [Job("./mpirun -c 'echo ready; sleep 999; :'", user=user).says("ready") for user in ("alice", "bob")]
-    listed = run(f"{choking} diagnose.overview:_view pid={jobs[0].pid}, ps --all-users --json").quietly_succeeds().json
+    listed = run(f"{choking} ps.overview:_view pid={jobs[0].pid}, ps --all-users --json").quietly_succeeds().json
     assert [job["user"] for job in listed["jobs"]] == ["bob"]
     assert [found["rule"] for found in listed["findings"]] == ["own-trouble"]

@@ -15,14 +15,14 @@ JOB = "sh -c 'echo ran; exit 3'"
 STEPS = (
     "profile.lookup:load",
     "clean.sweep:run",
-    "inspection.command:parse",
+    "facts.command:parse",
     "system.disks:gather",
-    "inspection.programs:gather",
+    "facts.programs:gather",
     "plan.planner:make",
-    "rules.launch:check",
-    "launch.verify:verify",
-    "launch.prepare:prepare",
-    "supervise.cleanup_daemon:spawn",
+    "checks.launch:check",
+    "trial.verify:verify",
+    "agent.prepare:prepare",
+    "agent.cleanup_daemon:spawn",
 )
 # The fallbacks need these too.
 BASICS = ("system.host:gather", "integrations.launchers:read_rank", "model.finding:weigh")
@@ -75,7 +75,7 @@ def test_strict_and_expect_refuse():
     for step in STEPS:
         job = run(f"{FAULTY} {step} raise --strict {JOB}")
         assert (job.status, job.out, "[own-trouble]" in job.err) == (125, "", True), job
-    for step in ("inspection.command:parse", "inspection.programs:gather", "launch.verify:verify", *BASICS):
+    for step in ("facts.command:parse", "facts.programs:gather", "trial.verify:verify", *BASICS):
         job = run(f"{FAULTY} {step} raise --expect singleton {JOB}")
         assert (job.status, job.out, "[own-trouble]" in job.err) == (125, "", True), job
     becomes_clean()
@@ -85,7 +85,7 @@ def test_strict_and_expect_refuse():
 @FAULTS
 def test_ranks_run_and_only_one_of_them_warns(fault):
     assert worlds(run("mpiexec -n 2 python $JOBS/hello.py", "mpich").succeeds()) == TWO
-    for step in ("profile.lookup:load", "inspection.command:parse", "launch.prepare:prepare", STEPS[-1]):
+    for step in ("profile.lookup:load", "facts.command:parse", "agent.prepare:prepare", STEPS[-1]):
         job = run(f"mpiexec -n 2 {FAULTY} {step} {fault} python $JOBS/hello.py", "mpich").succeeds()
         assert (worlds(job), job.err.count("[own-trouble]")) == (TWO, 1), job
 
@@ -93,7 +93,7 @@ def test_ranks_run_and_only_one_of_them_warns(fault):
 def test_a_rank_on_another_node_runs_whatever_fails():
     line = run("mpilaunch --dry-run --json srun true").json["command"]
     (forwarded,) = [word for word in line if word.startswith("--forwarded=")]
-    for step in ("state.payload:decode", "profile.lookup:from_defaults", "plan.planner:make", *BASICS):
+    for step in ("plan.payload:decode", "profile.lookup:from_defaults", "plan.planner:make", *BASICS):
         job = run(f"{FAULTY} {step} raise {forwarded} -- {JOB}")
         assert (job.status, job.out) == (3, "ran\n"), job
 

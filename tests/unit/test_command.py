@@ -4,9 +4,9 @@ import shlex
 import pytest
 
 from mpilaunch.cli import run
-from mpilaunch.inspection import command, imports, programs
+from mpilaunch.facts import command, imports, programs
 from mpilaunch.integrations import launchers, prefixes
-from mpilaunch.plan import hwloc
+from mpilaunch.plan import tuning
 from mpilaunch.profile import lookup
 from mpilaunch.state.cache import Cache
 
@@ -136,10 +136,10 @@ def test_hwloc_lists_keep_the_users_items_and_gain_ours_once():
     for _ in range(300):
         theirs = dice.sample(["x86", "-x86", "linux", "gl", "-gl", "-opencl", "stop"], dice.randint(0, 4))
         ours = dice.sample(["gl", "opencl", "cuda"], dice.randint(1, 3))
-        merged = hwloc.merge({"HWLOC_COMPONENTS": ",".join(theirs)}, ours)
+        merged = tuning.merge_components({"HWLOC_COMPONENTS": ",".join(theirs)}, ours)
         assert [item for item in merged.split(",") if item in theirs] == theirs
         assert all(merged.split(",").count(f"-{name}") == 1 for name in ours if name not in theirs)
-        assert hwloc.merge({"HWLOC_COMPONENTS": merged}, ours) == merged
+        assert tuning.merge_components({"HWLOC_COMPONENTS": merged}, ours) == merged
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import time
 
 from mpilaunch.model.watch import Failure
 from mpilaunch.state.cache import Cache
-from mpilaunch.state.failures import RankEnds
+from mpilaunch.watch.rank_ends import RankEnds
 
 
 def test_no_cached_answer_pushes_a_failure_out(tmp_path):

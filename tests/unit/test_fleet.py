@@ -2,13 +2,11 @@
 
 import pytest
 
-from mpilaunch.admin import narrowing
 from mpilaunch.cli import nodes
-from mpilaunch.integrations import host_patterns, schedulers
+from mpilaunch.doctor import across, fleet, monitoring
+from mpilaunch.integrations import host_lists, schedulers
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import finding
-from mpilaunch.output import monitoring
-from mpilaunch.rules import fleet
 
 HOSTS = [f"n{number}" for number in range(1, 513)]
 
@@ -28,15 +26,15 @@ HOSTS = [f"n{number}" for number in range(1, 513)]
     ],
 )
 def test_host_patterns(pattern, matching, others):
-    assert host_patterns.check(pattern) == pattern
+    assert host_lists.check_pattern(pattern) == pattern
     names = f"{matching} {others}".split()
-    assert [name for name in names if host_patterns.matches(pattern, name)] == matching.split()
+    assert [name for name in names if host_lists.matches_pattern(pattern, name)] == matching.split()
 
 
 @pytest.mark.parametrize("pattern", ["gpu[128-001]", "gpu[001-128", "gpu[1-]", "gpu[1,,2]", "n" + "[1-99]" * 5])
 def test_a_faulty_range_is_refused(pattern):
     with pytest.raises(ValueError, match=r"range|bracket"):
-        host_patterns.check(pattern)
+        host_lists.check_pattern(pattern)
 
 
 class Machine:
@@ -111,13 +109,13 @@ def test_a_failure_is_narrowed_down_to_its_nodes(count, faulty, fails_alone):
     def passes(group):
         return not faulty.intersection(group) or (len(group) == 1 and not fails_alone)
 
-    assert {host for each in narrowing.suspects(HOSTS[:count], passes) for host in each.hosts} == faulty
+    assert {host for each in across.suspect_nodes(HOSTS[:count], passes) for host in each.hosts} == faulty
 
 
 def test_the_search_has_an_end_where_every_node_fails():
     tried = []
-    found = narrowing.suspects(HOSTS, lambda group: tried.append(group))
-    assert len(tried) <= narrowing.MAX_TRIALS
+    found = across.suspect_nodes(HOSTS, lambda group: tried.append(group))
+    assert len(tried) <= across.MAX_TRIALS
     assert [host for each in found for host in each.hosts] == HOSTS
 
 

@@ -2,8 +2,8 @@
 
 import subprocess
 
-from mpilaunch.diagnose.progress import Glance
 from mpilaunch.model.watch import RankView
+from mpilaunch.watch.progress import Glance
 
 
 def test_a_full_glance_sees_a_later_ranks_output_after_an_earlier_ones():

@@ -3,12 +3,12 @@
 import os
 from types import SimpleNamespace
 
-from mpilaunch.inspection import rank
+from mpilaunch.processes import identity
 
 
 def key(monkeypatch, host, **variables):
     monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(nodename=host))
-    return rank.of_process(os.getpid(), {name: str(value) for name, value in variables.items()}).job_key
+    return identity.of_process(os.getpid(), {name: str(value) for name, value in variables.items()}).job_key
 
 
 def test_open_mpi_4_jobs_whose_short_namespaces_collide(monkeypatch):

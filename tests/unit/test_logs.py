@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from mpilaunch.diagnose import logs
+from mpilaunch.explain import logs
 from mpilaunch.model.catalogue import RULES, failures, running, setup, site, starting
 from sandbox import STACKS
 

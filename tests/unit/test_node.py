@@ -6,16 +6,16 @@ import resource
 import pytest
 
 from mpilaunch import units
-from mpilaunch.inspection import command, gather
+from mpilaunch.checks import launch
+from mpilaunch.facts import command, gather
 from mpilaunch.integrations import launchers
 from mpilaunch.integrations.gpus import nvidia
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.machine import SHM, Cpus, Disk, Gpu, Host, Node, Port
 from mpilaunch.model.plan import Plan
-from mpilaunch.plan import gpus, threads
+from mpilaunch.plan import tuning
 from mpilaunch.profile import lookup
-from mpilaunch.rules import node
 from mpilaunch.state.cache import Cache
 from mpilaunch.state.machine import LocalMachine
 
@@ -44,7 +44,9 @@ def alarms(line, machine, environ=None, **limits):
     if parsed.launcher:
         facts = facts._replace(reach=launcher.reach(facts, LocalMachine(environ)), size=launcher.size(parsed, environ))
         facts = facts._replace(local_size=launcher.local_size(facts, environ))
-    return [each.rule for each in node.check(facts, machine, Plan(parsed.argv, environ)) if each.severity != "info"]
+    return [
+        each.rule for each in launch._check_node(facts, machine, Plan(parsed.argv, environ)) if each.severity != "info"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -73,11 +75,19 @@ def test_checks(line, machine, more, expected):
 
 def test_thread_shares():
     node_of_64 = Cpus(frozenset(range(64)), 64)
-    assert threads.share(node_of_64, 8, is_rank=False) == threads.share(node_of_64, 8, is_rank=True) == 8
-    assert threads.share(node_of_64._replace(quota=16.5), 8, is_rank=False) == 2
-    assert threads.share(node_of_64._replace(own=frozenset(range(32))), 8, is_rank=True) == 8, "bound to a socket"
-    assert threads.share(node_of_64._replace(own=frozenset(range(8))), 8, is_rank=True) == 8, "bound to its own cores"
-    assert threads.share(node_of_64, 100, is_rank=False) == 1
+    assert (
+        tuning.share_of_threads(node_of_64, 8, is_rank=False)
+        == tuning.share_of_threads(node_of_64, 8, is_rank=True)
+        == 8
+    )
+    assert tuning.share_of_threads(node_of_64._replace(quota=16.5), 8, is_rank=False) == 2
+    assert tuning.share_of_threads(node_of_64._replace(own=frozenset(range(32))), 8, is_rank=True) == 8, (
+        "bound to a socket"
+    )
+    assert tuning.share_of_threads(node_of_64._replace(own=frozenset(range(8))), 8, is_rank=True) == 8, (
+        "bound to its own cores"
+    )
+    assert tuning.share_of_threads(node_of_64, 100, is_rank=False) == 1
 
 
 def test_ranks_get_distinct_and_near_gpus_in_any_order():
@@ -86,7 +96,7 @@ def test_ranks_get_distinct_and_near_gpus_in_any_order():
         taken = []
         for rank in dice.sample(range(8), 8):
             own = frozenset([rank % 2 * 128 + rank])
-            taken.append(gpus.choose(DGX.gpus, own, rank, taken))
+            taken.append(tuning.choose_gpu(DGX.gpus, own, rank, taken))
             assert int(taken[-1][4:]) // 4 == rank % 2
         assert len(set(taken)) == 8
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from mpilaunch.diagnose import notes
 from mpilaunch.injected.hook import sitecustomize
+from mpilaunch.processes import notes
 
 SECRET = "Zq81xxKw3"
 

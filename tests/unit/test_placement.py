@@ -1,9 +1,8 @@
 """The picture of an invented node: two packages, each a NUMA node with four cores of two threads, and a GPU."""
 
+from mpilaunch.choose import picture as placement
 from mpilaunch.model.machine import Gpu
-from mpilaunch.model.placement import Placed, Placement
-from mpilaunch.model.start import Core, Resources
-from mpilaunch.output import placement
+from mpilaunch.model.start import Core, Placed, Placement, Resources
 
 CORES = tuple(Core(frozenset([cpu, cpu + 8]), cpu // 4, cpu // 4) for cpu in range(8))
 NUMA = [frozenset().union(*(core.cpus for core in CORES if core.numa == number)) for number in (0, 1)]

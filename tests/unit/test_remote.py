@@ -7,10 +7,10 @@ import time
 import pytest
 
 from mpilaunch.cli import question
-from mpilaunch.cluster import ask, remote
 from mpilaunch.errors import Error
 from mpilaunch.model.machine import Allocation
 from mpilaunch.model.watch import Answer, Question
+from mpilaunch.nodes import ask, remote
 from mpilaunch.system import commands
 
 LONG = os.urandom(2000).hex()

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from mpilaunch.inspection import rank, roles
+from mpilaunch.processes import identity, roles
 from mpilaunch.system import processes
 
 RANK = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
@@ -29,5 +29,5 @@ RANK = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
 def test_role(monkeypatch, line, environ, role, may_be_rank):
     process = processes.read(os.getpid())._replace(name=line.split()[0], flags=0, session=0)
     monkeypatch.setattr(processes, "argv", lambda pid: line.split())
-    member = rank.member(process, environ)
+    member = identity.member(process, environ)
     assert (roles.role(member), member.may_be_rank) == (role, may_be_rank)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from mpilaunch.inspection import command, gather
+from mpilaunch.facts import command, gather
 from mpilaunch.model.enums import Hint, Position
 from mpilaunch.profile import lookup
 from mpilaunch.state.cache import Cache

@@ -1,7 +1,7 @@
 """The tree of stacks and the sentence. All ranks, hosts and frames here are invented."""
 
 from mpilaunch.model.watch import Activity, Frame, RankView
-from mpilaunch.rules import stack_tree
+from mpilaunch.watch import stack_tree
 
 MAIN = Frame("main", "/src/main.py", 40)
 

@@ -2,14 +2,12 @@
 
 import pytest
 
+from mpilaunch.choose import launch_line
 from mpilaunch.errors import Error
 from mpilaunch.integrations import frameworks
-from mpilaunch.model.command import Program
-from mpilaunch.model.program import InspectedProgram
+from mpilaunch.model.program import InspectedProgram, Program
 from mpilaunch.model.rank import RankInfo
-from mpilaunch.model.slots import Slots
-from mpilaunch.model.start import Core, Installed, Kind, Resources, Survey, Wanted
-from mpilaunch.plan import start
+from mpilaunch.model.start import Core, Installed, Kind, Resources, Slots, Survey, Wanted
 from mpilaunch.profile import lookup
 
 SRUN, TORCHRUN, PRTE = (Installed(name, (name,)) for name in ("srun", "torchrun", "prterun"))
@@ -23,7 +21,9 @@ def made(wanted, *, argv=("app",), options=(), environ=(), **found):
     if "allocation" in found:
         found.setdefault("site_launcher", SRUN)
     survey = Survey(wanted, argv, dict(environ), "n1", program, "", here, **found)
-    return start.make(survey, lookup.from_defaults("site", {}).changed({"launcher.options": list(options)}, "site"))
+    return launch_line.make(
+        survey, lookup.from_defaults("site", {}).changed({"launcher.options": list(options)}, "site")
+    )
 
 
 def line(*arguments, **named):

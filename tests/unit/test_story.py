@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from mpilaunch.diagnose import logs
+from mpilaunch.explain import logs
 
 
 def traceback(exception, prefix="", file="train.py", line=17):

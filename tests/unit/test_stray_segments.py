@@ -1,6 +1,6 @@
 """The files that a post-mortem names. A directory of the test's own stands in for /dev/shm."""
 
-from mpilaunch.diagnose import causes
+from mpilaunch.explain import causes
 
 
 def test_a_file_that_its_owner_unlinks_meanwhile_is_not_named(tmp_path, monkeypatch):

@@ -3,9 +3,9 @@
 import pytest
 
 import recorded
+from mpilaunch.checks import values
 from mpilaunch.model.machine import Node
 from mpilaunch.model.program import Parameter
-from mpilaunch.rules import values
 
 ETHERNET = Node(interfaces=("lo", "ens5"), rdma_devices=(), components={"btl": ("self", "sm", "tcp")})
 INFINIBAND = Node(interfaces=("lo", "ib0"), rdma_devices=("mlx5_0",), has_fabric=True)

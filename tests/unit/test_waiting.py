@@ -2,13 +2,12 @@
 
 import pytest
 
-from mpilaunch.diagnose import stacks
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery
 from mpilaunch.model.watch import Activity, Answer, Bond, Failure, RankView
-from mpilaunch.rules import blame, running
-from mpilaunch.rules.running import Look
-from mpilaunch.supervise.watch import exits
+from mpilaunch.processes import blame
+from mpilaunch.watch import exits, judging, stacks
+from mpilaunch.watch.judging import Look
 
 WAITING = RankView("a", 0, 2, "n1", 10, "srun", bond=Bond.JOINED, activity=Activity.WAITING, call="Recv")
 BOTH = Answer("n1", (WAITING, WAITING._replace(rank=1, pid=11)))
@@ -16,7 +15,7 @@ BOTH = Answer("n1", (WAITING, WAITING._replace(rank=1, pid=11)))
 
 def judge(before, after):
     looks = Look(0, before), Look(10, after)
-    return running.deadlocked(*looks), running.stays_idle(*looks)
+    return judging.deadlocked(*looks), judging.stays_idle(*looks)
 
 
 def test_ranks_that_all_stay_waiting_are_deadlocked():
@@ -41,7 +40,7 @@ def test_ranks_may_wait_for_another_launch():
 
 @pytest.mark.parametrize(("call", "may_go_on"), [("Recv", False), ("Init", True), ("Comm_spawn", True), ("MPI", True)])
 def test_a_slow_start_or_a_nameless_call_may_yet_pass(call, may_go_on):
-    assert running.may_go_on(Look(0, [Answer("n1", (WAITING._replace(call=call),))]), "a") == may_go_on
+    assert judging.may_go_on(Look(0, [Answer("n1", (WAITING._replace(call=call),))]), "a") == may_go_on
 
 
 def without_rank_1(status, call="Recv"):
@@ -57,13 +56,13 @@ def test_a_rank_may_be_slow_to_finalize_after_the_others_have_left():
 
 
 def test_a_term_is_a_failure_if_the_others_live_on():
-    found, _ = running.halted(Look(0, without_rank_1(-15)), "a", 60)
+    found, _ = judging.halted(Look(0, without_rank_1(-15)), "a", 60)
     assert found.message.startswith("rank 1 on n2 died first: SIGTERM")
 
 
 def test_a_failure_on_another_node_is_not_that_of_a_rank_with_the_same_pid():
     helper = Failure("a", 1, "n2", WAITING.pid, 0, 1, "ValueError", "helper.py:3")
-    found, failure = running.halted(Look(0, [BOTH, Answer("n2", failures=(helper,))]), "a", 60)
+    found, failure = judging.halted(Look(0, [BOTH, Answer("n2", failures=(helper,))]), "a", 60)
     assert (found.rule, failure) == ("deadlock", None)
 
 
@@ -101,7 +100,7 @@ def test_a_rank_may_spin_in_the_driver_of_its_fabric(function, innermost, call):
 
 def test_a_task_that_no_node_of_the_allocation_has_is_gone():
     def is_whole(rank, *others):
-        return running.is_whole(Look(0, [Answer("n1", (rank,)), *others], is_of_allocation=True), "a")
+        return judging.is_whole(Look(0, [Answer("n1", (rank,)), *others], is_of_allocation=True), "a")
 
     assert is_whole(WAITING, Answer("n2"))
     assert not is_whole(WAITING, Answer("n2", problem="no answer"))
@@ -114,7 +113,7 @@ def test_a_missing_rank_is_not_gone_while_a_process_without_variables_may_be_it(
     def judged(has_nameless):
         answers = [Answer("n1", (WAITING._replace(activity=activity),)), Answer("n2", has_nameless=has_nameless)]
         looks = [Look(time, answers, is_of_allocation=True) for time in (0, 10)]
-        return bool(running.deadlocked(*looks)) or running.stays_idle(*looks)
+        return bool(judging.deadlocked(*looks)) or judging.stays_idle(*looks)
 
     assert judged(has_nameless=False) and not judged(has_nameless=True)
 
@@ -122,7 +121,7 @@ def test_a_missing_rank_is_not_gone_while_a_process_without_variables_may_be_it(
 def test_idle_ranks_are_no_stall_while_the_scheduler_has_not_named_all_nodes():
     def is_stall(is_partial):
         answers = [Answer("n1", (WAITING._replace(activity=Activity.SLEEPING),))]
-        return running.stays_idle(*(Look(time, answers, is_partial=is_partial) for time in (0, 10)))
+        return judging.stays_idle(*(Look(time, answers, is_partial=is_partial) for time in (0, 10)))
 
     assert is_stall(is_partial=False) and not is_stall(is_partial=True)
 
@@ -187,6 +186,6 @@ def test_a_child_that_writes_does_not_hide_a_rank_that_left_early():
         ranks = (WAITING._replace(traffic=str(time), own_traffic=own_traffic), BOTH.ranks[1]._replace(call="Finalize"))
         return Look(time, [Answer("n1", ranks)])
 
-    assert running.failure_behind_children(look(0, "same"), look(10, "same")).rank == 1
-    assert not running.failure_behind_children(look(0, "same"), look(10, "other"))
-    assert not running.deadlocked(look(0, "same"), look(10, "same")), "it must not be ended"
+    assert judging.failure_behind_children(look(0, "same"), look(10, "same")).rank == 1
+    assert not judging.failure_behind_children(look(0, "same"), look(10, "other"))
+    assert not judging.deadlocked(look(0, "same"), look(10, "same")), "it must not be ended"

@@ -14,14 +14,14 @@ from mpilaunch.clean import job, kinds, leftovers, survey_files, verdict
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.missed_epilog import Inquiry
 from mpilaunch.clean.remove import Listener, Remover
-from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Found, Surveyor
 from mpilaunch.model.enums import DirectoryKind, ItemKind
 from mpilaunch.model.leftovers import Segment
 from mpilaunch.model.machine import STATE_BASES, Host
 from mpilaunch.model.outcome import Item
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Profile
 from mpilaunch.plan import places
+from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.state import marker, record, state_dirs
 from mpilaunch.system import linux, mounts
 

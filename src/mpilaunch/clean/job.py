@@ -13,16 +13,16 @@ from typing import NamedTuple
 
 from mpilaunch.clean import leftovers, remove, survey_files, survey_processes, verdict, walk
 from mpilaunch.clean.remove import Remover
-from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
 from mpilaunch.clean.verdict import Verdict
-from mpilaunch.inspection import roles
 from mpilaunch.model.enums import DirectoryKind, ItemKind, Position, ProcessRole
 from mpilaunch.model.leftovers import Action, Activity, Readers, Segment, Shape, Whereabouts
 from mpilaunch.model.machine import SHM, Host
 from mpilaunch.model.outcome import Item
 from mpilaunch.plan import places
+from mpilaunch.processes import roles
+from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.state import record, state_dirs
 from mpilaunch.state.record import Job, Launch, Record
 from mpilaunch.system import files, hidden, mounts, processes

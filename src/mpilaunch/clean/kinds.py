@@ -6,7 +6,7 @@ import re
 
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.leftovers import MKSTEMP, Proof, Readers, Segment
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Profile
 
 _LOKY_TRACKER = rb"loky\.backend\.resource_tracker import main"
 SEGMENTS = (

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 from mpilaunch.clean import kinds, survey_files, survey_processes, verdict
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Remover
-from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.integrations import schedulers
 from mpilaunch.model.enums import ItemKind, ProcessRole
 from mpilaunch.model.leftovers import Shape
 from mpilaunch.model.outcome import Item
+from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.state import marker
 
 _BATCH = 200  # segments per turn, so that a long clean never holds up a job's end

@@ -7,12 +7,12 @@ import select
 from typing import NamedTuple
 
 from mpilaunch.clean import kinds
-from mpilaunch.clean.snapshot import ProcessSnapshot
-from mpilaunch.inspection import roles
-from mpilaunch.inspection.roles import Member
 from mpilaunch.integrations import launchers, mpi, schedulers
 from mpilaunch.model.enums import ProcessRole
 from mpilaunch.model.leftovers import Activity
+from mpilaunch.processes import roles
+from mpilaunch.processes.roles import Member
+from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.state.record import Job
 from mpilaunch.system import linux, processes, sockets
 from mpilaunch.system.processes import Process

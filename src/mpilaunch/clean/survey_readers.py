@@ -21,9 +21,9 @@ from functools import cache
 from typing import NamedTuple
 
 from mpilaunch.clean import kinds, survey_processes
-from mpilaunch.clean.snapshot import ProcessSnapshot
-from mpilaunch.inspection import roles
 from mpilaunch.model.leftovers import Readers, Segment
+from mpilaunch.processes import roles
+from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.system import hidden, linux, memory, processes
 from mpilaunch.system.processes import Process
 

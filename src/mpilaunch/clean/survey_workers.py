@@ -18,9 +18,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mpilaunch.clean.snapshot import ProcessSnapshot
-from mpilaunch.inspection import roles
 from mpilaunch.model.leftovers import Activity
+from mpilaunch.processes import roles
+from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.system import linux, memory, processes, sleepers, sockets
 from mpilaunch.system.processes import Process
 from mpilaunch.system.sleepers import Cause, Wait

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from mpilaunch.clean import job, kinds, leftovers, survey_files
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Remover
-from mpilaunch.clean.snapshot import ProcessSnapshot
 from mpilaunch.model.enums import ItemKind
 from mpilaunch.model.leftovers import Segment
 from mpilaunch.model.machine import Host
 from mpilaunch.model.outcome import Item
+from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.state import record, state_dirs
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import linux, sockets

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from mpilaunch import units
-from mpilaunch.clean import clean_all
+from mpilaunch.checks import launch
+from mpilaunch.clean import audit, clean_all
 from mpilaunch.clean.remove import Listener
 from mpilaunch.cli import nodes, options
 from mpilaunch.cli.options import Given, Option
-from mpilaunch.cluster import targets
 from mpilaunch.errors import Error
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import errors
 from mpilaunch.model.outcome import Item
-from mpilaunch.output import audit, documents, render
+from mpilaunch.nodes import targets
+from mpilaunch.output import documents, render
 from mpilaunch.profile import lookup
-from mpilaunch.rules import launch as rules
 from mpilaunch.system import host, mounts
 from mpilaunch.text import say
 
@@ -62,7 +62,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     dry_run = "--dry-run" in given
     items = clean_all.clean(here, scope, dry_run=dry_run, listener=_listener(given.last("--log")))
     freed = sum(item.bytes for item in items if item.removed)
-    findings = [*profile.findings, *rules.stalled(mounts.stalled_paths())]
+    findings = [*profile.findings, *launch.stalled(mounts.stalled_paths())]
     if "--json" in given:
         listed = list(map(documents.of_item, items))
         render.document(dry_run=dry_run, items=listed, bytes_freed=freed, findings=[f._asdict() for f in findings])

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpilaunch import __version__, units
-from mpilaunch.admin import doctor, health, placement
-from mpilaunch.admin.doctor import Probe, Report
-from mpilaunch.admin.health import Health
-from mpilaunch.cli import doctor_nodes, nodes, options
-from mpilaunch.cli.doctor_nodes import Survey
+from mpilaunch.choose import picture
+from mpilaunch.clean import audit
+from mpilaunch.cli import nodes, options
+from mpilaunch.cli.nodes import Answers, Document
 from mpilaunch.cli.options import Given, Option
-from mpilaunch.cluster import targets
+from mpilaunch.doctor import across, examination, fleet, health, monitoring, pictures
+from mpilaunch.doctor.examination import Probe, Report
+from mpilaunch.doctor.health import Health
 from mpilaunch.errors import Error
 from mpilaunch.front import inheritance
 from mpilaunch.launch import fallback
 from mpilaunch.model.enums import Severity
-from mpilaunch.model.finding import errors
-from mpilaunch.model.machine import SHM
+from mpilaunch.model.finding import Finding, errors, weigh
+from mpilaunch.model.machine import SHM, Allocation
+from mpilaunch.model.request import Profile
 from mpilaunch.model.site import Device
-from mpilaunch.output import audit, documents, monitoring, render
-from mpilaunch.output import placement as picture
+from mpilaunch.nodes import targets
+from mpilaunch.output import documents, render
 from mpilaunch.plan import places
 from mpilaunch.profile import lookup
 from mpilaunch.system import host
@@ -42,6 +44,7 @@ Check this node and its MPI, with real trial runs. A command is looked at,
 but never run. The exit status is 1 if there is an error.
 
 {options.describe(OPTIONS)}"""
+_OTHER_SECONDS = 30  # for all of a node's checks but its two trials
 
 
 def main(words: list[str], environ: dict[str, str]) -> int:
@@ -57,15 +60,15 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     profile = lookup.load(given.last("--profile"), environ, requested=lambda: fallback.requested(argv, environ))
     if "--nodes" in given:
         routes, passed = targets.routes(given["--nodes"][-1], environ), nodes.passed_on(given, OPTIONS, ["--format"])
-        return _print_survey(doctor_nodes.survey(routes, passed, argv, environ, profile), form, environ)
+        return _print_survey(_survey_nodes(routes, passed, argv, environ, profile), form, environ)
     try:
-        report = doctor.examine(argv, environ, profile, lambda step: render.progress(f"{step} ..."))
+        report = examination.examine(argv, environ, profile, lambda step: render.progress(f"{step} ..."))
         checked = health.examine(report, environ, profile, all_users=all_users)
     finally:
         render.progress("")
     found = checked.report
     if form == "json":
-        placed = list(map(picture.document, placement.gather(found.facts, profile)))
+        placed = list(map(picture.document, pictures.gather(found.facts, profile)))
         render.document(profile=profile.name, **_with_health(_fields(found), checked), placement=placed)
     elif form == "nhc":
         render.lines([monitoring.health_line(found.findings)])
@@ -76,7 +79,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         render.lines(f"{label:10} {text}" for label, text in _rows(found, profile.name))
         if here.uid == 0 and not all_users:
             render.lines([f"{'':10} of root's own jobs; --all-users counts everyone's"])
-        render.lines(["", *picture.lines(placement.gather(found.facts, profile))])
+        render.lines(["", *picture.lines(pictures.gather(found.facts, profile))])
         render.lines([""] if found.findings else ["", "No findings."])
         render.findings(found.findings, environ)
     return 1 if errors(found.findings) else 0
@@ -181,3 +184,40 @@ def _rows(found: Report, profile_name: str) -> list[tuple[str, str]]:
 def _result(probe: Probe) -> str:
     time = f" in {probe.seconds:.2f} s" if probe.seconds else ""
     return f"{probe.result}{time}: {probe.note}" if probe.note else f"{probe.result}{time}"
+
+
+class Survey(NamedTuple):
+    hosts: list[str]
+    answers: Answers
+    probe: Probe
+    findings: list[Finding]
+
+    def summary(self) -> list[str]:
+        faults = [each for each in self.findings if each.severity is not Severity.INFO]
+        said = {host: ", ".join(each.message for each in faults if host in each.hosts) for host in self.hosts}
+        return nodes.summary({host: text or "fine" for host, text in said.items()})
+
+
+def _survey_nodes(
+    routes: dict[str, Allocation], options: list[str], argv: list[str], environ: dict[str, str], profile: Profile
+) -> Survey:
+    seconds = 2 * profile["verify.timeout"] + _OTHER_SECONDS
+    answers = nodes.ask(["doctor", *options, "--", *argv], seconds, routes, environ)
+    with_mpi = [host for host, document in answers.documents.items() if document["mpi"]]
+    try:
+        probe, failures = across.examine(with_mpi, argv, environ, profile, lambda step: render.progress(f"{step} ..."))
+    finally:
+        render.progress("")
+    odd = fleet.differences({host: _traits(document) for host, document in answers.documents.items()})
+    findings = [*answers.findings(Severity.ERROR), *fleet.merged(failures), *odd]
+    return Survey(list(routes), answers, probe, weigh(findings, profile.table("rules")))
+
+
+def _traits(document: Document) -> dict[str, str]:
+    """What has to be the same on all nodes of one job. Their hardware need not be."""
+    library = document["mpi"]
+    return {
+        "libmpi": f"{library['library']} (SHA-256 {library['sha256'][:12]})" if library else "none",
+        "the launcher": document["launcher"] or "none",
+        "mpilaunch": document["mpilaunch"],
+    }

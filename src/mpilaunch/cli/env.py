@@ -10,10 +10,10 @@ import sys
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Option
 from mpilaunch.errors import Error
-from mpilaunch.inspection import gather
+from mpilaunch.facts import gather
 from mpilaunch.model.request import Request
 from mpilaunch.output import render
-from mpilaunch.plan import planner, profile_variables
+from mpilaunch.plan import environment, planner
 from mpilaunch.profile import lookup
 from mpilaunch.state import marker
 from mpilaunch.text import say
@@ -45,7 +45,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     additions = {table: profile.table(f"env.{table}") for table in ("prepend", "append")}
     after = {name: value for name, value in {**environ, **variables}.items() if value is not None}
     defaults = [name for name in variables if all(name not in table for table in additions.values())]
-    marking = {marker.DEFAULTS: profile_variables.listed(defaults, environ, after, profile)}
+    marking = {marker.DEFAULTS: environment.listed(defaults, environ, after, profile)}
     if language == "json":
         listed = {key: [f"{name}={value}" for name, value in table.items()] for key, table in additions.items()}
         render.unmasked_document(profile=profile.name, variables=variables, marker=marking, **listed)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from mpilaunch import units
 from mpilaunch.cli import options
-from mpilaunch.diagnose import logs
 from mpilaunch.errors import Error
+from mpilaunch.explain import logs
 from mpilaunch.model.catalogue import RULES
 from mpilaunch.output import render
 from mpilaunch.text import say, suggestion

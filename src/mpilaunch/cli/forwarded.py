@@ -10,16 +10,16 @@ from collections.abc import Callable
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Option
 from mpilaunch.errors import Error, describe
+from mpilaunch.facts import execute
 from mpilaunch.front import inheritance
 from mpilaunch.integrations import launchers
 from mpilaunch.launch import inside_rank
 from mpilaunch.model.enums import Position
-from mpilaunch.model.profile import Setting
-from mpilaunch.model.request import Request
+from mpilaunch.model.request import Request, Setting
 from mpilaunch.output import messages
+from mpilaunch.plan import payload
 from mpilaunch.profile import lookup
-from mpilaunch.state import payload, state_dirs
-from mpilaunch.supervise import execute
+from mpilaunch.state import state_dirs
 
 
 def main(words: list[str], environ: dict[str, str]) -> int:

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mpilaunch.cli.options import Given, Option
-from mpilaunch.cluster.ask import run_command
+from mpilaunch.doctor import fleet
 from mpilaunch.errors import Error
 from mpilaunch.model import codec
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, weigh
 from mpilaunch.model.machine import Allocation, Host
 from mpilaunch.model.remote_command import Reply
+from mpilaunch.nodes.ask import run_command
 from mpilaunch.output import render
-from mpilaunch.rules import fleet
 
 OPTION = Option("--nodes", "all|LIST", "on the allocation's nodes, or on 'gpu[01-64]'")
 Document = dict[str, Any]

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from mpilaunch.admin import as_user
+from mpilaunch.checks import launch as launch_rules
 from mpilaunch.clean import kinds
-from mpilaunch.cli import nodes, options, ps_nodes
+from mpilaunch.cli import nodes, options
 from mpilaunch.cli.options import Given, Option
-from mpilaunch.cluster import snapshot
-from mpilaunch.cluster.snapshot import Picture
-from mpilaunch.diagnose import overview
-from mpilaunch.diagnose.overview import JobView
+from mpilaunch.doctor import fleet
 from mpilaunch.errors import Error
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
-from mpilaunch.model.machine import Host
+from mpilaunch.model.machine import Allocation, Host
 from mpilaunch.model.outcome import Item
-from mpilaunch.output import jobs as listing
+from mpilaunch.nodes import targets
 from mpilaunch.output import render
 from mpilaunch.profile import lookup
-from mpilaunch.rules import launch as launch_rules
-from mpilaunch.rules import running
+from mpilaunch.ps import as_user, overview, snapshot
+from mpilaunch.ps import jobs as listing
+from mpilaunch.ps.jobs import Entry
+from mpilaunch.ps.overview import JobView
+from mpilaunch.ps.snapshot import Picture
 from mpilaunch.system import host
+from mpilaunch.watch import judging
 
 OPTIONS = (
     Option("--stacks", "", "show where every rank is, on all of its nodes"),
@@ -39,6 +40,9 @@ List your MPI jobs on this node, whether or not mpilaunch started them.
 With --job, it also works from a login node. The jobs go on running.
 
 {options.describe(OPTIONS)}"""
+_NODE_SECONDS = 15
+_STACK_SECONDS = 90
+_SUMMED = ("ranks", "daemons", "memory_bytes", "segment_bytes")
 
 
 def main(words: list[str], environ: dict[str, str]) -> int:
@@ -52,7 +56,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     profile, here = lookup.load(given.last("--profile"), environ), host.supervised("ps")
     all_users = nodes.wants_all_users(given, here, "ps")
     if "--nodes" in given:
-        ps_nodes.show(given, nodes.passed_on(given, OPTIONS, ["--job", "--stacks"]), environ)
+        _show_nodes(given, nodes.passed_on(given, OPTIONS, ["--job", "--stacks"]), environ)
     else:
         troubles: list[Item] = []
         jobs = overview.jobs(here, kinds.segments(profile), troubles.append, all_users=all_users)
@@ -112,11 +116,68 @@ def _ask_owner(job: JobView, given: Given, environ: dict[str, str]) -> str:
 def _picture_lines(picture: Picture, *, with_stacks: bool) -> list[str]:
     if picture.findings and with_stacks:
         return [f"{picture.name}:", *(line for each in picture.findings for line in each.lines())]
-    summary = "; ".join(map(running.sentence, picture.look.launches.values())) or "no rank was found"
-    return [f"{picture.name}: {summary}", *(f"  {line}" for line in running.picture(picture.look) if with_stacks)]
+    summary = "; ".join(map(judging.sentence, picture.look.launches.values())) or "no rank was found"
+    return [f"{picture.name}: {summary}", *(f"  {line}" for line in judging.picture(picture.look) if with_stacks)]
 
 
 def _stuck(job: JobView, here: Host) -> Finding:
     message = f"the job with pid {job.pid} is stuck in start-up"
     found = finding("hwloc-gl", Severity.WARNING, message, *(wait.text for wait in job.waits))
     return found._replace(hosts=(here.name,))
+
+
+def _show_nodes(given: Given, passed: list[str], environ: dict[str, str]) -> None:
+    """`passed` are the options for each node's own `ps`."""
+    wanted, all_users = given.last("--job"), "--all-users" in given
+    routes = targets.routes(given["--nodes"][-1], environ, job=wanted or "", all_users=all_users)
+    answers = nodes.ask(["ps", *passed], _NODE_SECONDS, routes, environ)
+    jobs, findings = answers.joined("jobs"), answers.findings(Severity.WARNING)
+    if wanted is not None:
+        jobs = [job for job in jobs if wanted in (job["id"], job["allocation"], *map(str, job["pids"]))]
+    form = ["--json"] if "--json" in given else []
+    outputs = _stacks(jobs, [*passed, *form], routes, environ) if "--stacks" in given else []
+    if "--json" in given:
+        listing.print_document(jobs, [], answers.problems, findings, outputs)
+        return
+    if jobs:
+        listing.print_table(_folded(jobs), ["host", "user"] if all_users else ["host"])
+    busy = {job["host"] for job in jobs}
+    render.lines(nodes.summary({name: "no MPI jobs" for name in answers.documents if name not in busy}))
+    render.findings(nodes.located(findings), environ)
+    listing.print_stacks(outputs)
+
+
+def _name(job: Entry) -> object:
+    """What a job's parts on several nodes have in common."""
+    return job["id"] or job["allocation"] or (job["host"], job["pid"])
+
+
+def _stacks(jobs: list[Entry], passed: list[str], routes: dict[str, Allocation], environ: dict[str, str]) -> list[str]:
+    """Any one of a job's nodes shows the stacks of all of them. One that has ranks knows best which those are."""
+    asked = {_name(job): job for job in sorted(jobs, key=lambda job: job["ranks"]) if job["pid"]}
+    outputs = []
+    for job in asked.values():
+        host = job["host"]
+        route = routes[host]
+        # The scheduler's id stands for all of the job's steps.
+        which = route.id if route.id and route.id == job["allocation"] and not job["id"] else job["pid"]
+        replies = nodes.run(["ps", *passed, "--stacks", f"--job={which}"], _STACK_SECONDS, {host: route}, environ)
+        outputs.append(replies[host].output)
+    return outputs
+
+
+def _folded(jobs: list[Entry]) -> list[Entry]:
+    """One entry for the nodes on which a job looks the same, with their sums."""
+    groups: dict[object, list[Entry]] = {}
+    for job in jobs:
+        looks = (_name(job), job["uid"], job["state"], job["ranks"], job["daemons"], *job["command"][:1])
+        groups.setdefault(looks, []).append(job)
+    return [
+        {
+            **parts[0],
+            **{name: sum(job[name] for job in parts) for name in _SUMMED},
+            "host": fleet.fold(job["host"] for job in parts),
+            "pid": parts[0]["pid"] if len(parts) == 1 else None,
+        }
+        for parts in groups.values()
+    ]

@@ -7,15 +7,15 @@ import subprocess
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mpilaunch.cluster import ask, remote
-from mpilaunch.diagnose import answer
 from mpilaunch.errors import Error
-from mpilaunch.inspection import resources
+from mpilaunch.facts import resources
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model import codec
 from mpilaunch.model.remote_command import RemoteCommand, Reply
 from mpilaunch.model.watch import Question
+from mpilaunch.nodes import ask, remote
 from mpilaunch.system import files
+from mpilaunch.watch import answer
 
 _COMMANDS = ("doctor", "ps", "clean")
 

@@ -6,18 +6,14 @@ import shlex
 from typing import NamedTuple, NoReturn
 
 from mpilaunch import masking
+from mpilaunch.choose import composing, picture, placement
+from mpilaunch.choose.composing import Composed
 from mpilaunch.cli.options import Given
+from mpilaunch.facts import execute
 from mpilaunch.integrations import host_lists, launchers
-from mpilaunch.launch import start
-from mpilaunch.launch.start import Composed
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.placement import Placement
-from mpilaunch.model.profile import Profile
-from mpilaunch.model.slots import Slots
-from mpilaunch.model.start import Kind, Wanted
-from mpilaunch.output import placement as picture
-from mpilaunch.plan import placement
-from mpilaunch.supervise import execute
+from mpilaunch.model.request import Profile
+from mpilaunch.model.start import Kind, Placement, Slots, Wanted
 from mpilaunch.text import whole_number
 
 INSIDE = "--inside"  # the prefix that has started this mpilaunch, for showing the launch
@@ -38,10 +34,10 @@ def compose(
         given.parsed("--hosts", _hosts) or (),
         given.parsed("--as", _kind),
     )
-    selector, rest = start.split_at_selector(argv, profile)
+    selector, rest = composing.split_at_selector(argv, profile)
     if selector:
         _start_inside(selector, words[: len(words) - len(argv)], rest, given, environ)
-    return start.compose(wanted, argv, environ, profile, dry_run="--dry-run" in given)
+    return composing.compose(wanted, argv, environ, profile, dry_run="--dry-run" in given)
 
 
 def _start_inside(
@@ -54,7 +50,7 @@ def _start_inside(
     """Its Python, its library and its launcher can be seen only from inside. It is entered once, for all ranks."""
     shown = " ".join(filter(None, (given.last(INSIDE), shlex.join(selector))))
     own = options[:-1] if options[-1:] == ["--"] else options
-    execute.exec_job([*selector, *start.own_words(), *own, f"{INSIDE}={shown}", "--", *rest], environ)
+    execute.exec_job([*selector, *composing.own_words(), *own, f"{INSIDE}={shown}", "--", *rest], environ)
 
 
 def _count(text: str, what: str) -> int:

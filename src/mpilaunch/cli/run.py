@@ -8,14 +8,13 @@ from mpilaunch import __version__, units
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import REFUSED, Error
+from mpilaunch.facts import execute
 from mpilaunch.front import inheritance
 from mpilaunch.launch import fallback, sequence
 from mpilaunch.model.enums import Verbosity
-from mpilaunch.model.profile import Profile
-from mpilaunch.model.request import Request
-from mpilaunch.output import documents, messages, render, report_file
+from mpilaunch.model.request import Profile, Request
+from mpilaunch.output import documents, messages, render
 from mpilaunch.state import marker
-from mpilaunch.supervise import execute
 from mpilaunch.text import say, whole_number
 
 if TYPE_CHECKING:
@@ -110,7 +109,7 @@ def _request(given: Given, argv: list[str], environ: dict[str, str], profile: Pr
         exec="--exec" in given,
         timeout=given.parsed("--timeout", units.parse_duration) or None,
         stall_timeout=given.parsed("--stall-timeout", units.parse_duration) or None,
-        report=given.parsed("--report", lambda text: report_file.choose(text, argv)) or "",
+        report=given.parsed("--report", lambda text: documents.choose_report_path(text, argv)) or "",
         fail_on_leak="--fail-on-leak" in given,
         verbosity=_verbosity(given),
         dry_run="--dry-run" in given,

@@ -6,18 +6,18 @@ import os
 import signal
 from contextlib import suppress
 
-from mpilaunch.admin import hook_checks, hook_failures, hook_script, hook_status, hooks, install, protocol
-from mpilaunch.clean import node_daemon
+from mpilaunch.clean import audit, node_daemon
 from mpilaunch.clean.remove import Remover
 from mpilaunch.cli import options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.errors import Error, describe
 from mpilaunch.integrations import schedulers
 from mpilaunch.model.finding import errors, weigh
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Profile
 from mpilaunch.model.site import HookState
-from mpilaunch.output import audit, render
+from mpilaunch.output import render
 from mpilaunch.profile import lookup, sources
+from mpilaunch.slurm_hooks import hook_failures, hook_script, hook_status, hooks, install, protocol
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.text import whole_number
 
@@ -95,7 +95,7 @@ def _status(given: Given, environ: dict[str, str]) -> int:
     machine = _machine(environ)
     directory = os.path.abspath(given.last("--dir") or hook_status.directory_in_use(machine))
     states = hook_status.gather(directory, machine)
-    findings = weigh(hook_checks.check(states, has_early_prolog=protocol.has_early_prolog(machine)), {})
+    findings = weigh(hook_status.check(states, has_early_prolog=protocol.has_early_prolog(machine)), {})
     if "--json" in given:
         render.document(
             directory=directory,

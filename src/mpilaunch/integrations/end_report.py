@@ -1,4 +1,4 @@
-"""How a launcher or an MPI library tells of a rank's end in a log. diagnose/log_events.py reads these."""
+"""How a launcher or an MPI library tells of a rank's end in a log. explain/log_events.py reads these."""
 
 from typing import NamedTuple
 

@@ -1,13 +1,21 @@
-"""Lists of hosts with ranges, such as `gpu[001-128],login1`."""
+"""Lists of hosts with ranges, such as `gpu[001-128],login1`, and patterns with both ranges and wildcards.
+
+Brackets that hold numbers are a range. Those such as `[135]`, which the shell reads as single digits, are both.
+Nothing is expanded, since every rank may ask.
+"""
 
 from __future__ import annotations
 
 import re
+from fnmatch import fnmatchcase
 
 MAX_HOSTS = 100_000
 _PART = re.compile(r"(?:[^,\[\]]|\[[^\[\]]*\])+")
 _NAME = re.compile(r"\w(?:[\w.-]|\[[0-9,-]+\])*", re.ASCII)
 _RANGE = re.compile(r"\[([0-9]+)[^\]]*\]")
+_RANGES = re.compile(r"\[([0-9]{1,18}(?:-[0-9]{1,18})?(?:,[0-9]{1,18}(?:-[0-9]{1,18})?)*)\]")
+_DIGIT_CLASS = re.compile(r"(?:[0-9]-[0-9]|[0-9]+)")
+_MAX_RANGES = 4  # each one multiplies the time that matching a name can take
 
 
 def parts(text: str) -> list[str]:
@@ -48,3 +56,51 @@ def first(text: str) -> str:
     """Every rank asks this, so the list is not expanded."""
     part = _PART.search(text)
     return _RANGE.sub(r"\1", part[0]) if part else ""
+
+
+def check_pattern(pattern: str) -> str:
+    """Raises ValueError for a pattern that could match nothing that its writer meant."""
+    if re.search(r"[\[\]]", re.sub(r"\[[^\[\]]+\]", "", pattern)):
+        raise ValueError(f"'{pattern}' has a bracket too few or too many; write it like \"gpu[001-128]\", in quotes")
+    if len(_RANGES.findall(pattern)) > _MAX_RANGES:
+        raise ValueError(f"'{pattern}' has more than {_MAX_RANGES} ranges")
+    for inside in re.findall(r"\[([0-9,-]+)\]", pattern):
+        if _RANGES.fullmatch(f"[{inside}]"):
+            is_sound = all(int(first) <= int(last) for first, last in _spans(inside))
+        else:
+            is_sound = bool(re.fullmatch(r"(?:[0-9]-[0-9]|[0-9])+|-", inside))
+        if not is_sound:
+            raise ValueError(f"'{pattern}' has a faulty range; write it like gpu[001-128] or gpu[1-4,7]")
+    return pattern
+
+
+def matches_pattern(pattern: str, name: str) -> bool:
+    """The pattern may be a list, such as `n[1-4],login1`."""
+    return any(_matches(part, name) for part in re.findall(r"(?:\[[^\]]*\]|[^,])+", pattern))
+
+
+def _matches(pattern: str, name: str) -> bool:
+    found = _RANGES.search(pattern)
+    if not found:
+        return fnmatchcase(name, pattern)
+    head, tail = pattern[: found.start()], pattern[found.end() :]
+    return any(
+        _holds(found[1], name[start:end]) and fnmatchcase(name[:start], head) and _matches(tail, name[end:])
+        for digits in re.finditer(r"[0-9]+", name)
+        for start in range(digits.start(), digits.end())
+        for end in range(start + 1, digits.end() + 1)
+    )
+
+
+def _spans(ranges: str) -> list[tuple[str, str]]:
+    return [(span.partition("-")[0], span.rpartition("-")[2]) for span in ranges.split(",")]
+
+
+def _holds(ranges: str, digits: str) -> bool:
+    if _DIGIT_CLASS.fullmatch(ranges) and fnmatchcase(digits, f"[{ranges}]"):
+        return True
+    number = int(digits)
+    # The first number's width says how many zeros the names have.
+    return any(
+        int(first) <= number <= int(last) and digits == f"{number:0{len(first)}}" for first, last in _spans(ranges)
+    )

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mpilaunch.model.command import Option
+from mpilaunch.model.program import Option
 
 
 class Style(NamedTuple):

@@ -1,1 +1,1 @@
-"""The sequence of a launch: inspect, plan, check the start-up, prepare, run, clean."""
+"""The sequence of a launch, and how it falls back when a step fails."""

@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from mpilaunch.checks import launch
 from mpilaunch.errors import REFUSED, Error, describe
-from mpilaunch.inspection import command, gather
+from mpilaunch.facts import command, gather, judge
+from mpilaunch.facts.judge import Judged
 from mpilaunch.integrations import schedulers
 from mpilaunch.integrations.schedulers.base import Placement
-from mpilaunch.launch import judge
-from mpilaunch.launch.judge import Judged
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Plan
-from mpilaunch.model.profile import Profile
-from mpilaunch.model.request import Request
+from mpilaunch.model.request import Profile, Request
 from mpilaunch.output import messages
 from mpilaunch.profile import lookup
 from mpilaunch.profile.sources import Reading
-from mpilaunch.rules import launch as rules
 from mpilaunch.state import state_dirs
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import deadline
@@ -33,7 +31,7 @@ class Trouble(Exception):
 
     def __init__(self, step: str, cause: BaseException) -> None:
         super().__init__(step)
-        self.finding = rules.own_trouble(step, describe(cause))
+        self.finding = launch.own_trouble(step, describe(cause))
 
 
 def attempt(step: str, work: Callable[[], Result]) -> Result:
@@ -80,9 +78,9 @@ def give_up(request: Request, error: Exception) -> None:
     This must stay so simple that it shares next to no code with them.
     """
     if request.strict or request.expect:
-        refusal = rules.own_trouble("check this launch", describe(error))._replace(severity=Severity.ERROR)
+        refusal = launch.own_trouble("check this launch", describe(error))._replace(severity=Severity.ERROR)
         raise Error(*refusal.lines(), status=REFUSED)
-    warning = rules.own_trouble("work at all, so the job runs untouched and without time limits", describe(error))
+    warning = launch.own_trouble("work at all, so the job runs untouched and without time limits", describe(error))
     messages.plainly([warning], request.verbosity)
 
 

@@ -7,28 +7,26 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from mpilaunch.diagnose.resources import ResourceMonitor
+from mpilaunch.explain.postmortem import ResourceMonitor
+from mpilaunch.facts import execute, gather, judge
+from mpilaunch.facts.judge import Judged
 from mpilaunch.front import node_plan
 from mpilaunch.front import rank as front
 from mpilaunch.front.node_plan import PlanFile
-from mpilaunch.inspection import gather
 from mpilaunch.integrations import frameworks, launchers
-from mpilaunch.launch import judge
 from mpilaunch.launch.fallback import Trouble, attempt
-from mpilaunch.launch.judge import Judged
 from mpilaunch.model.enums import Verbosity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
-from mpilaunch.output import messages, report_file
+from mpilaunch.output import documents, messages
 from mpilaunch.state import marker, record
 from mpilaunch.state.cache import Cache
-from mpilaunch.supervise import execute
 from mpilaunch.system import deadline, files, host
 
 if TYPE_CHECKING:
+    from mpilaunch.agent.prepare import Prepared
+    from mpilaunch.agent.rank_agent import Reporter
     from mpilaunch.front.node_plan import NodePlan, Recipe
-    from mpilaunch.supervise.prepared import Prepared
-    from mpilaunch.supervise.rank_agent import Reporter
 
 # Slurm's first task differs from the others. Beyond that, ranks that differ had better plan side by side.
 _MOST_RECIPES = 2
@@ -114,7 +112,11 @@ def _node_plan(prepared: Prepared) -> tuple[PlanFile | None, NodePlan | None]:
 def _start_agent(
     request: Request, judged: Judged, prepared: Prepared, plan_file: PlanFile | None, report: Reporter
 ) -> tuple[int, int]:
-    from mpilaunch.supervise import aftermath, cleanup_daemon, rank_agent  # a supervised rank needs none of these
+    from mpilaunch.agent import (
+        aftermath,
+        cleanup_daemon,
+        rank_agent,  # a supervised rank needs none of these
+    )
 
     prepared.record.make_shareable()
     monitor = ResourceMonitor(aftermath.watched_directories(judged.facts, prepared))
@@ -122,7 +124,7 @@ def _start_agent(
     serve = partial(
         rank_agent.serve, aftermath.Job(request, judged.facts, judged.plan, monitor), prepared, own_file, report
     )
-    kept = [fd for fd in (2, report_file.descriptor(request.report), monitor.exceptions) if fd is not None]
+    kept = [fd for fd in (2, documents.report_descriptor(request.report), monitor.exceptions) if fd is not None]
     agent = cleanup_daemon.spawn(prepared, serve, kept, detach=True)
     if not agent:
         raise ChildProcessError(0, "the agent has died at once")

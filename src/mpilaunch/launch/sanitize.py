@@ -7,19 +7,19 @@ import signal
 import sys
 import warnings
 
+from mpilaunch.agent.prepare import Prepared
 from mpilaunch.errors import REFUSED, Error
+from mpilaunch.facts import execute
+from mpilaunch.facts.judge import Judged
 from mpilaunch.injected.hook import sitecustomize as hook
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.launch import fallback, sequence
 from mpilaunch.launch.fallback import Trouble
-from mpilaunch.launch.judge import Judged
 from mpilaunch.model.finding import errors
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.plan import python
 from mpilaunch.state import marker, record
-from mpilaunch.supervise import execute
-from mpilaunch.supervise.prepared import Prepared
 from mpilaunch.system import processes
 
 _TOO_LATE = (

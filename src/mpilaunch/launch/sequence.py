@@ -12,26 +12,28 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from mpilaunch import masking
+from mpilaunch.agent import cleanup_daemon, parent, prepare
+from mpilaunch.agent.prepare import Prepared
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.errors import REFUSED, Error
+from mpilaunch.facts import execute, judge
+from mpilaunch.facts.judge import Judged
 from mpilaunch.front import own_process
 from mpilaunch.front import rank as front
-from mpilaunch.launch import fallback, judge, prepare, verify
+from mpilaunch.launch import fallback
 from mpilaunch.launch.fallback import Trouble, attempt
-from mpilaunch.launch.judge import Judged
 from mpilaunch.model.enums import Verbosity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Ending, Outcome
 from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages
-from mpilaunch.supervise import cleanup_daemon, execute, parent
-from mpilaunch.supervise.prepared import Prepared
 from mpilaunch.system import host
 from mpilaunch.text import say
+from mpilaunch.trial import verify
 
 if TYPE_CHECKING:
-    from mpilaunch.supervise.rank_agent import Reporter
+    from mpilaunch.agent.rank_agent import Reporter
 
 Result = TypeVar("Result")
 _STAYING = "stay with the job, so it runs without time limits and is not cleaned up after"
@@ -188,7 +190,7 @@ def _start_rank(request: Request, judged: Judged, prepared: Prepared, report: Re
 def _compare_nodes(request: Request, facts: Facts, ending: Ending, last_words: str) -> list[Finding]:
     if request.profile["verify.mode"] == "never" or not facts.command.launcher:
         return []
-    from mpilaunch.launch import other_nodes  # a job that succeeds does not pay for this import
+    from mpilaunch.trial import other_nodes  # a job that succeeds does not pay for this import
 
     return other_nodes.after_failure(facts, request.profile, ending, last_words)
 

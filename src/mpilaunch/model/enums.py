@@ -117,7 +117,7 @@ class ItemKind(Word):
 
 
 class ProcessRole(Word):
-    """What a process is to a job; see inspection/roles.py."""
+    """What a process is to a job; see processes/roles.py."""
 
     LAUNCHER = "launcher"
     DAEMON = "daemon"

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Optional
 
-from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint, MpiUse, Position, Reach
 from mpilaunch.model.machine import Allocation, Disk, Host, Node
-from mpilaunch.model.program import InspectedProgram, Library, Parameter, Plugins
+from mpilaunch.model.program import Command, InspectedProgram, Library, Parameter, Plugins
 from mpilaunch.model.rank import Rank, Rendezvous
 from mpilaunch.model.request import Delegated
 

@@ -71,7 +71,7 @@ class Segment(NamedTuple):
     routine: str = ""  # the pattern of those that even a healthy job leaves
     is_sized_first: bool = False  # its size is set before its pages are reserved, so a full disk leaves it hollow
     # Where a person could choose a name that fits `pattern`: the names that nobody would choose. It may hold
-    # `{uid}` for the file's owner, and a group `random` for what mkstemp fills in. See clean/recognise.py.
+    # `{uid}` for the file's owner, and a group `random` for what mkstemp fills in. See clean/survey_files.py.
     telling: str = ""
     may_be_directory: bool = False
     is_trusted: bool = False  # a profile names it, so its contents do not matter

@@ -1,9 +1,62 @@
-"""What is known of a job's programs without running them."""
+"""A command line taken apart, and what is known of its programs without running them."""
 
 from typing import NamedTuple, Optional
 
-from mpilaunch.model.command import Option, Program
-from mpilaunch.model.enums import MpiUse
+from mpilaunch.model.enums import Hint, MpiUse
+
+Variables = tuple[tuple[str, str], ...]
+MAX_BYTES = 2**23  # no more of a source is read
+# Among a source's imports, this name stands for a setting of whether, or which, MPI an import of mpi4py starts.
+STEERING = "(steering)"
+UNKNOWN = "\x1a"  # in a word of a script, this stands for a part that is known only when the script runs
+
+
+class Option(NamedTuple):
+    name: str  # in full, and without dashes
+    values: tuple[str, ...]
+    words: tuple[str, ...]  # words that mean this option alone
+    at: int  # where it begins in the command line
+
+
+class Program(NamedTuple):
+    """What is left when prefixes such as `env` and `nice` are taken off."""
+
+    argv: tuple[str, ...] = ()
+    at: int = 0  # where its prefixes begin in the command line
+    end: int = 0
+    selectors: tuple[str, ...] = ()  # the words of prefixes that choose its environment, such as `uv run`
+    variables: Variables = ()  # set by `env`
+    hidden: str = ""  # why it cannot be seen
+
+
+class Command(NamedTuple):
+    argv: tuple[str, ...]
+    head: Program  # the launcher, if there is one
+    programs: tuple[Program, ...]
+    launcher: str = ""  # its name in integrations.launchers
+    options: tuple[Option, ...] = ()
+    ranks: Optional[int] = None
+    exported: Variables = ()  # what the launcher's options add to the ranks' environment
+    is_remote: bool = False  # the launcher hands the job to a scheduler or a server
+    container: bool = False
+    submits: bool = False  # it submits a job, or logs in to another host
+    unknown: str = ""  # the first word that was not understood; what follows it may mean anything
+
+    def option(self, *names: str) -> Optional[Option]:
+        """The last one with any of these names."""
+        return next((option for option in reversed(self.options) if option.name in names), None)
+
+    def value(self, *names: str) -> str:
+        option = self.option(*names)
+        return option.values[0] if option and option.values else ""
+
+    def words_of(self, program: Program) -> list[str]:
+        """With its prefixes."""
+        return list(self.argv[program.at : program.end])
+
+    def added_variables(self, program: Program) -> dict[str, str]:
+        """What `env` and the launcher's options set for that program."""
+        return dict((*self.head.variables, *self.exported, *program.variables))
 
 
 class Library(NamedTuple):
@@ -81,3 +134,38 @@ class Plugins(NamedTuple):
     chosen: str = ""  # by the user
     default: str = ""  # the site's; empty if it is unknown
     offered: tuple[str, ...] = ()
+
+
+class Import(NamedTuple):
+    name: str  # with leading dots if it is relative
+    always: bool  # whenever the file is imported
+    as_main: bool  # whenever it is run as the main program
+    idle: bool  # the name that it binds is never used
+
+
+class Found(NamedTuple):
+    """What the text of a command line and its scripts suggests."""
+
+    hints: frozenset[Hint] = frozenset()
+    parameters: frozenset[str] = frozenset()
+    own_defaults: frozenset[str] = frozenset()  # variables for which it has a default, or asks whether they are set
+    own_exports: frozenset[str] = frozenset()  # those whose default it always puts into the environment
+
+    def joined(self, other: "Found") -> "Found":
+        return Found(
+            self.hints | other.hints,
+            self.parameters | other.parameters,
+            self.own_defaults | other.own_defaults,
+            self.own_exports | other.own_exports,
+        )
+
+    def adding(self, *hints: Hint) -> "Found":
+        return self._replace(hints=self.hints.union(hints))
+
+
+class PythonProgram(NamedTuple):
+    """A main script with its own modules."""
+
+    found: Found
+    commands: tuple[str, ...]  # those that it starts, as lines for a shell
+    sets_tmpdir: bool

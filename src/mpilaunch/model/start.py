@@ -1,4 +1,4 @@
-"""What `mpilaunch -n` is asked for, what it finds, and the launch that it makes of both."""
+"""What a node offers to a job."""
 
 from typing import NamedTuple, Optional
 
@@ -6,7 +6,12 @@ from mpilaunch.model.enums import Word
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.machine import Gpu
 from mpilaunch.model.program import InspectedProgram, Library, Plugins
-from mpilaunch.model.slots import Slots
+
+
+class Slots(NamedTuple):
+    host: str
+    tasks: int  # how many it is meant to run; 0 if nobody has said
+    cpus: int  # how many it can run; 0 if that is unknown
 
 
 class Kind(Word):
@@ -119,3 +124,33 @@ class Start(NamedTuple):
     settings: dict[str, object]  # the profile's keys that -n implies
     findings: tuple[Finding, ...] = ()
     watch_ends_on_failure: bool = False  # the first rank to fail is to end the others, and the launcher cannot do that
+
+
+class Unit(Word):
+    """What a launcher spreads ranks over, or binds them to."""
+
+    NONE = "none"
+    THREAD = "hwthread"
+    CORE = "core"
+    NUMA = "numa"
+    PACKAGE = "package"
+
+
+class Policy(NamedTuple):
+    spread_over: Unit = Unit.CORE
+    bound_to: Unit = Unit.NONE
+    unknown: str = ""  # what else decides, so that the picture cannot show the binding
+
+
+class Placed(NamedTuple):
+    rank: int
+    cpus: frozenset[int]
+    gpu: str = ""
+    job: str = ""  # tells running jobs apart
+
+
+class Placement(NamedTuple):
+    hosts: tuple[str, ...]  # the first is drawn, and the others have as many ranks
+    resources: Resources
+    ranks: tuple[Placed, ...]
+    remark: str = ""

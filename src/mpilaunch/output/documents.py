@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -15,15 +16,15 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Item, Outcome
 from mpilaunch.model.plan import Change, Plan
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Profile
 from mpilaunch.model.watch import Failure
-from mpilaunch.output import report_file
 from mpilaunch.state import marker
-from mpilaunch.system import linux
+from mpilaunch.system import files, linux
 from mpilaunch.text import say
 
 _LOCK_SECONDS = 5
 _REPORT_BYTES = 2**24
+_DESCRIPTOR = r"(?:/dev|/proc/self)/fd/([0-9]{1,9})"
 
 
 def of_plan(facts: Facts, plan: Plan, profile_name: str, findings: Iterable[Finding]) -> dict[str, Any]:
@@ -95,7 +96,7 @@ def write(path: str, fields: dict[str, Any], profile: Profile) -> None:
         del change["previous"]
         if change["value"] is not None and change["name"] in (*private, marker.REPLACED, marker.DEFAULTS):
             change["value"] = masking.HIDDEN
-    fd = report_file.descriptor(path)
+    fd = report_descriptor(path)
     try:
         is_file = fd is None and (os.path.isfile(path) or not os.path.lexists(path))
         target = path if fd is None else os.dup(fd)
@@ -115,3 +116,34 @@ def write(path: str, fields: dict[str, Any], profile: Profile) -> None:
 def _open_private(path: str, flags: int) -> int:
     """A secret that has neither a telling name nor a known shape is still in the report."""
     return os.open(path, flags, 0o600)
+
+
+def choose_report_path(text: str, argv: Iterable[str]) -> str:
+    """An absolute path, or /dev/fd/N for an inherited stream: opening that again would empty the job's log."""
+    if text == "-":
+        raise ValueError("name a file; /dev/stdout puts the report after the job's output")
+    path = os.path.abspath(text)
+    named = re.fullmatch(_DESCRIPTOR, path)
+    for fd in [int(named[1])] if named else [1, 2]:
+        with suppress(OSError):
+            if _is(path, os.fstat(fd)) and fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
+                return f"/dev/fd/{fd}"
+    writable = os.access(path if os.path.exists(path) else f"{os.path.dirname(path)}/.", os.W_OK)
+    if named or os.path.isdir(path) or not writable:
+        raise ValueError(f"cannot write {path}; name a file in a directory that exists and is writable")
+    # "mpilaunch --report ./app" would overwrite the program, so refuse programs and inputs.
+    start = files.head(path, 4)
+    if start.startswith((b"#!", b"\x7fELF")) or (start and any(_is(word, os.stat(path)) for word in argv)):
+        raise ValueError(f"{path} is a program or the command's input; name another file: --report report.json")
+    return path
+
+
+def report_descriptor(chosen: str) -> int | None:
+    named = re.fullmatch(_DESCRIPTOR, chosen)
+    return int(named[1]) if named else None
+
+
+def _is(path: str, status: os.stat_result) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.stat(path), status)
+    return False

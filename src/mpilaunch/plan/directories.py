@@ -9,7 +9,7 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
 from mpilaunch.model.machine import SHM
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Profile
 from mpilaunch.plan import places
 
 _UCX_DIRECTORY = "UCX_POSIX_DIR"  # UCX serves several MPI libraries

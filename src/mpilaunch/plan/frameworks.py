@@ -7,7 +7,7 @@ from mpilaunch.model.enums import Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Profile
 
 
 def export(plan: Draft, facts: Facts, profile: Profile) -> None:

@@ -22,9 +22,8 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
 from mpilaunch.model.machine import SHM
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.profile import DEFAULT_ORIGIN, Profile
-from mpilaunch.plan import frameworks, own_defaults, places, python
-from mpilaunch.state import payload
+from mpilaunch.model.request import DEFAULT_ORIGIN, Profile
+from mpilaunch.plan import frameworks, own_defaults, payload, places, python
 
 _STAYING_KEYS = ("description", "extends", "version", "match.", "launcher.")
 _FORWARDED_BY_LAUNCHER = ("mpi.allow_root", "mpi.oversubscribe")  # to its daemons

@@ -10,8 +10,8 @@ from mpilaunch.integrations import mpi
 from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.profile import Profile
-from mpilaunch.plan import hwloc
+from mpilaunch.model.request import Profile
+from mpilaunch.plan import tuning
 
 KEY = "env.leave"
 # How the names begin that mpilaunch may set on another node.
@@ -26,7 +26,7 @@ def names(facts: Facts, profile: Profile) -> frozenset[str]:
         found.add("RAY_TMPDIR")
     # HWLOC_COMPONENTS would switch off a topology that the command sets later.
     if facts.has_unread_calls or Hint.SETS_TOPOLOGY in facts.hints:
-        found.add(hwloc.COMPONENTS)
+        found.add(tuning.HWLOC_COMPONENTS)
     # One script has a default, and another counts on the variable: `rm -rf $TMPDIR/*` must never get an empty one.
     if Hint.NEEDS_TMPDIR in facts.hints and "TMPDIR" not in profile[KEY]:
         found.discard("TMPDIR")

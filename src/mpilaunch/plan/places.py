@@ -12,7 +12,7 @@ from mpilaunch.model.enums import DirectoryKind
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.machine import SHM, STATE_BASES, Disk
 from mpilaunch.model.plan import Directory, Draft
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Profile
 from mpilaunch.state import marker
 
 CHOOSERS = ("TMPDIR", "TEMP", "TMP")

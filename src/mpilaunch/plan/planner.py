@@ -5,21 +5,8 @@ from __future__ import annotations
 from mpilaunch.integrations import launchers, mpi, schedulers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Draft, Plan
-from mpilaunch.model.profile import Profile
-from mpilaunch.plan import (
-    directories,
-    environment,
-    frameworks,
-    hwloc,
-    limits,
-    nodes,
-    own_defaults,
-    places,
-    profile_variables,
-    python,
-    remedies,
-    tmpdir,
-)
+from mpilaunch.model.request import Profile
+from mpilaunch.plan import directories, environment, frameworks, nodes, own_defaults, places, python, tmpdir, tuning
 
 
 def make(facts: Facts, profile: Profile) -> Plan:
@@ -33,16 +20,16 @@ def make(facts: Facts, profile: Profile) -> Plan:
         library.repair(plan, facts)
         library.apply_profile(plan, facts, profile)
     if facts.node:
-        remedies.apply(plan, facts, facts.node, profile)
+        tuning.apply_remedies(plan, facts, facts.node, profile)
     frameworks.export(plan, facts, profile)
     tmpdir.choose(plan, facts, profile)
     nodes.reach(plan, facts, own_defaults.for_other_nodes(plan, facts, profile))
     python.inject(plan, facts, profile)
     directories.session(plan, facts, profile)
     directories.segments(plan, facts, profile)
-    hwloc.exclude(plan, facts, profile)
-    limits.lift(plan, facts, profile)
-    profile_variables.mark(plan, facts, profile)
+    tuning.exclude_components(plan, facts, profile)
+    tuning.lift_limits(plan, facts, profile)
+    environment.mark_defaults(plan, facts, profile)
     environment.mark(plan, facts)
     return plan.finish(places.state_dir(facts))
 
@@ -59,11 +46,11 @@ def portable(facts: Facts, profile: Profile) -> dict[str, str | None]:
 
     def planned(given: Facts) -> Draft:
         plan = Draft(given.command.argv, given.environ)
-        profile_variables.forget_earlier_defaults(plan, given, profile)
+        environment.forget_earlier_defaults(plan, given, profile)
         environment.apply_profile(plan, profile)
         for library in mpi.ALL:
             library.apply_profile(plan, given, profile)
-        hwloc.exclude(plan, given, profile)
+        tuning.exclude_components(plan, given, profile)
         return plan
 
     actual, blank = planned(facts), planned(facts._replace(environ={}, parameters={}))

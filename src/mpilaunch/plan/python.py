@@ -11,7 +11,7 @@ from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Hint, Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Profile
 
 KEYS = ("python.stacks", "python.abort_on_exception")
 

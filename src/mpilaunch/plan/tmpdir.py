@@ -10,7 +10,7 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import STATE_BASES, Disk
 from mpilaunch.model.plan import Directory, Draft
-from mpilaunch.model.profile import Profile
+from mpilaunch.model.request import Profile
 from mpilaunch.plan import own_defaults, places
 
 _RAY_MAX_LENGTH = 39  # Ray adds up to 68 bytes, and a socket's path holds 107

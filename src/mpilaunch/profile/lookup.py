@@ -9,7 +9,7 @@ from mpilaunch.errors import Error
 from mpilaunch.integrations.schedulers.base import Placement
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import finding
-from mpilaunch.model.profile import Profile, Setting
+from mpilaunch.model.request import Profile, Setting
 from mpilaunch.profile import schema, sources
 from mpilaunch.profile.sources import Reading, is_built_in
 from mpilaunch.system import files

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from mpilaunch.integrations import gpus, host_patterns, schedulers
+from mpilaunch.integrations import gpus, host_lists, schedulers
 from mpilaunch.integrations.schedulers.base import Placement
-from mpilaunch.model.profile import Setting
+from mpilaunch.model.request import Setting
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import host
 
@@ -38,7 +38,9 @@ class Situation:
             return host.in_container(self._machine.environ) == wanted
         if condition == "hostname":
             name = os.uname().nodename
-            return any(host_patterns.matches(each, own) for own in (name, name.partition(".")[0]) for each in wanted)
+            return any(
+                host_lists.matches_pattern(each, own) for own in (name, name.partition(".")[0]) for each in wanted
+            )
         if condition == "feature":
             actual = self._asked.features if self._asked else schedulers.node_features(self._machine)
         else:

@@ -12,7 +12,7 @@ from contextlib import suppress
 import yaml
 
 from mpilaunch.errors import Error
-from mpilaunch.model.profile import Setting
+from mpilaunch.model.request import Setting
 from mpilaunch.profile import invisible, schema
 from mpilaunch.text import shortened
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mpilaunch.integrations import frameworks, launchers, schedulers
 from mpilaunch.model import catalogue, machine
-from mpilaunch.model.profile import DEFAULT_ORIGIN, Setting
+from mpilaunch.model.request import DEFAULT_ORIGIN, Setting
 from mpilaunch.profile import invisible, values
 from mpilaunch.profile.values import BOOLEAN, DURATION, NUMBER, PATH, SIZE, TEXT, Kind, choice
 from mpilaunch.text import suggestion

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mpilaunch.errors import Error
-from mpilaunch.model.profile import Setting
+from mpilaunch.model.request import Setting
 from mpilaunch.profile import invisible, schema, values
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import files, mounts

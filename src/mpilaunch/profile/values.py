@@ -102,9 +102,9 @@ WORD = _matching("word", r"\S+")
 
 
 def _host_pattern(text: str) -> str:
-    from mpilaunch.integrations import host_patterns  # a launch whose profiles are cached does not pay for this
+    from mpilaunch.integrations import host_lists  # a launch whose profiles are cached does not pay for this
 
-    return host_patterns.check(WORD.parse(text))
+    return host_lists.check_pattern(WORD.parse(text))
 
 
 HOST_PATTERN = WORD._replace(label="pattern", parse=_host_pattern, max_length=MAX_PATH)

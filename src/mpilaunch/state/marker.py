@@ -13,7 +13,7 @@ from mpilaunch.model.facts import Replaced
 
 JOB = "MPILAUNCH_JOB"
 REPLACED = "MPILAUNCH_REPLACED"
-DEFAULTS = "MPILAUNCH_DEFAULTS"  # plan/profile_variables.py describes it
+DEFAULTS = "MPILAUNCH_DEFAULTS"  # plan/environment.py describes it
 
 
 def jobs(environ: Mapping[str, str]) -> list[str]:

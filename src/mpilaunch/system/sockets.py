@@ -1,7 +1,8 @@
-"""TCP sockets, from /proc. Nothing here connects to anything."""
+"""TCP sockets and network interfaces, from /proc. Nothing here connects to anything."""
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from mpilaunch.system import linux, processes
 
 ESTABLISHED, CLOSE_WAIT, LISTEN = 1, 8, 10
 X_PORTS = range(6000, 6010)  # what hwloc's gl component tries
+_BRIDGES = ("docker", "virbr", "podman", "cni", "lxcbr", "lxdbr")  # these have the same address on every host
 
 
 class Socket(NamedTuple):
@@ -56,3 +58,19 @@ def listener(port: int) -> str:
                 process = processes.read(each.pid) if each.pid else None
                 return process.label if process else ""
     return ""
+
+
+def interface_names() -> tuple[str, ...]:
+    rows = os.fsdecode(linux.read("/proc/self/net/dev")).splitlines()[2:]
+    return tuple(row.partition(":")[0].strip() for row in rows)
+
+
+def has_address() -> bool:
+    """Whether one is up with an IPv4 address. A loopback that is down has no route."""
+    path = "/proc/net/fib_trie"
+    return b"LOCAL" in linux.read(path, 2**16) or not os.access(path, os.R_OK)
+
+
+def private_bridges() -> tuple[str, ...]:
+    routes = os.fsdecode(linux.read("/proc/net/route")).splitlines()[1:]
+    return tuple(sorted({route.split()[0] for route in routes if route.startswith(_BRIDGES)}))

@@ -81,7 +81,7 @@ def _describe(error):  # type: (BaseException) -> str
 
 
 def _note(error):  # type: (BaseException | None) -> bytes
-    """Return the line that diagnose/notes.py reads."""
+    """Return the line that processes/notes.py reads."""
     from time import time
 
     chain = []  # type: list[str]

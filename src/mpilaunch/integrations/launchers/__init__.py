@@ -23,8 +23,8 @@ from mpilaunch.integrations.launchers import (
 )
 from mpilaunch.integrations.launchers.base import Launcher
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.model.command import Command, Program
 from mpilaunch.model.facts import Facts
+from mpilaunch.model.program import Command, Program
 from mpilaunch.model.rank import Rank
 
 # A process has the variables of every launcher above it, and counts as a rank of the first one here.

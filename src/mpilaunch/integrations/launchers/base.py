@@ -13,17 +13,15 @@ from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.machine import Machine, is_this_host
 from mpilaunch.integrations.mpi.base import Starter
 from mpilaunch.integrations.syntax import Syntax
-from mpilaunch.model.command import Command, Option, Program, Variables
 from mpilaunch.model.enums import Hint, Reach, Recovery
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.leftovers import Segment
 from mpilaunch.model.machine import Node
-from mpilaunch.model.placement import Policy
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.program import Library, Plugins
+from mpilaunch.model.program import Command, Library, Option, Plugins, Program, Variables
 from mpilaunch.model.rank import Ancestor, Rank, RankInfo
-from mpilaunch.model.start import Layout, Order
+from mpilaunch.model.start import Layout, Order, Policy
 from mpilaunch.text import whole_number
 
 Edits = dict[tuple[int, int], list[str]]  # where words of the command line go, and what comes instead

@@ -8,9 +8,9 @@ from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.launchers.base import Launcher, RankVariables
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.syntax import ARGPARSE, Syntax
-from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Reach
 from mpilaunch.model.facts import Facts
+from mpilaunch.model.program import Command
 from mpilaunch.text import whole_number
 
 # DeepSpeed 0.19 and 0.20.

@@ -14,14 +14,13 @@ from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.mpi.base import Starter
 from mpilaunch.integrations.mpi.intel import IntelMpi
 from mpilaunch.integrations.syntax import Style, Syntax, occupied
-from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Reach
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.leftovers import Segment
-from mpilaunch.model.placement import Policy, Unit
 from mpilaunch.model.plan import Draft
+from mpilaunch.model.program import Command
 from mpilaunch.model.rank import Ancestor
-from mpilaunch.model.start import Layout, Order
+from mpilaunch.model.start import Layout, Order, Policy, Unit
 from mpilaunch.text import whole_number
 
 # MPICH 4.0 to 5.0 and the development branch, and Intel MPI 2021.19. MPICH ignores case, so its -N is -n.

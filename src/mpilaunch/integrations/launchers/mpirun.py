@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from mpilaunch.integrations import schedulers
 from mpilaunch.integrations.launchers.base import Launcher, Logins, TrialLaunch
 from mpilaunch.integrations.machine import Machine, is_this_host
-from mpilaunch.model.command import Option, Variables
 from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Draft
+from mpilaunch.model.program import Option, Variables
 from mpilaunch.text import first
 
 _OWN_SHELL = re.compile(r"[rs]sh_(?:agent|args)|launch_agent|HYDRA_(?:LAUNCHER|BOOTSTRAP)")

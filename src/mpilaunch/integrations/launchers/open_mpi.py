@@ -23,15 +23,14 @@ from mpilaunch.integrations.machine import Machine, is_this_host
 from mpilaunch.integrations.mpi import mca, mca_sources
 from mpilaunch.integrations.mpi.base import Starter
 from mpilaunch.integrations.syntax import Style, Syntax
-from mpilaunch.model.command import Option
 from mpilaunch.model.enums import Reach, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import SHM, Node
-from mpilaunch.model.placement import Policy
 from mpilaunch.model.plan import Draft
+from mpilaunch.model.program import Option
 from mpilaunch.model.rank import Ancestor, Rank
-from mpilaunch.model.start import Layout, Order
+from mpilaunch.model.start import Layout, Order, Policy
 
 # Open MPI 4.0 and 4.1. In a cluster, each letter takes its values from the following words: -nx 2 A=B.
 ORTE = Syntax(

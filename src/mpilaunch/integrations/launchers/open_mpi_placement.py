@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.placement import Policy, Unit
-from mpilaunch.model.start import Order
+from mpilaunch.model.start import Order, Policy, Unit
 from mpilaunch.text import first
 
 # Over ssh it forwards only its own variables. These say where a program's parts are, or tune its libraries.

@@ -15,15 +15,13 @@ from mpilaunch.integrations.mpi.base import Starter
 from mpilaunch.integrations.mpi.open_mpi import OpenMpi
 from mpilaunch.integrations.schedulers import slurm
 from mpilaunch.integrations.syntax import Syntax, occupied
-from mpilaunch.model.command import Command, Option, Program
 from mpilaunch.model.enums import Hint, MpiUse, Severity, WireProtocol
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
-from mpilaunch.model.placement import Policy
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.program import Library, Plugins
+from mpilaunch.model.program import Command, Library, Option, Plugins, Program
 from mpilaunch.model.rank import Ancestor, Rank, RankInfo
-from mpilaunch.model.start import Kind, Layout, Order
+from mpilaunch.model.start import Kind, Layout, Order, Policy
 from mpilaunch.text import first, shortened, whole_number
 
 # Slurm 22.05 to 26.05 and the development branch, with the container options of the pyxis plugin.

@@ -9,14 +9,13 @@ from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.launchers.base import Launcher, RankVariables
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.syntax import ARGPARSE, Syntax
-from mpilaunch.model.command import Command, Program
 from mpilaunch.model.enums import Hint, Reach, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import Node, Port
-from mpilaunch.model.placement import Policy
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.start import Layout, Order
+from mpilaunch.model.program import Command, Program
+from mpilaunch.model.start import Layout, Order, Policy
 from mpilaunch.text import whole_number
 
 # PyTorch 2.13 and 2.14. Only torch.distributed.launch has use-env.

@@ -10,15 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint, Word
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, Misfit
 from mpilaunch.model.leftovers import Segment, Sessions
 from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.profile import Profile
-from mpilaunch.model.program import Library, Parameter, Suspect
+from mpilaunch.model.program import Command, Library, Parameter, Suspect
+from mpilaunch.model.request import Profile
 from mpilaunch.model.watch import Bond
 
 

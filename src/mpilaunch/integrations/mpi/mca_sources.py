@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from mpilaunch.integrations.machine import Machine, is_this_host
 from mpilaunch.integrations.mpi import mca
-from mpilaunch.model.command import Command
-from mpilaunch.model.program import Parameter
+from mpilaunch.model.program import Command, Parameter
 
 FILE = "openmpi-mca-params.conf"
 FLAGS = ("mca", "gmca", "omca", "gomca", "prtemca")

@@ -11,15 +11,14 @@ from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.mpi import mca, mca_sources
 from mpilaunch.integrations.mpi.base import MpiLibrary, Starter
-from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint, Position, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, Misfit, finding
 from mpilaunch.model.leftovers import Segment, Sessions
 from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.profile import Profile
-from mpilaunch.model.program import Library, Parameter, Suspect
+from mpilaunch.model.program import Command, Library, Parameter, Suspect
+from mpilaunch.model.request import Profile
 from mpilaunch.model.watch import Bond
 
 _SESSION_BASE = "orte_tmpdir_base"

@@ -12,8 +12,8 @@ from mpilaunch.integrations.schedulers.lsf import Lsf
 from mpilaunch.integrations.schedulers.others import HOST_LIST, Others
 from mpilaunch.integrations.schedulers.pbs import Pbs
 from mpilaunch.integrations.schedulers.slurm import Slurm
-from mpilaunch.model.command import Command
 from mpilaunch.model.machine import Allocation
+from mpilaunch.model.program import Command
 
 # Where one runs inside another, the first that has a job counts.
 _KNOWN: tuple[Scheduler, ...] = (Slurm(), Pbs(), Flux(), Lsf(), GridEngine())

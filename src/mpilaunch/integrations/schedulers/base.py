@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.model.command import Command
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.machine import Allocation
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.slots import Slots
+from mpilaunch.model.program import Command
+from mpilaunch.model.start import Slots
 from mpilaunch.text import whole_number
 
 

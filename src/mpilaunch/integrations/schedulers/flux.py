@@ -8,7 +8,7 @@ from __future__ import annotations
 from mpilaunch.integrations import host_lists
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.schedulers.base import Placement, Scheduler
-from mpilaunch.model.slots import Slots
+from mpilaunch.model.start import Slots
 from mpilaunch.text import whole_number
 
 _ENCLOSING_JOB = "FLUX_ENCLOSING_ID"

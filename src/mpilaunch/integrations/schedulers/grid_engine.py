@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.schedulers.base import Placement, Scheduler, summed
-from mpilaunch.model.slots import Slots
+from mpilaunch.model.start import Slots
 
 
 class GridEngine(Scheduler):

@@ -2,7 +2,7 @@
 
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.schedulers.base import Scheduler, counted, summed
-from mpilaunch.model.slots import Slots
+from mpilaunch.model.start import Slots
 
 
 class Lsf(Scheduler):

@@ -5,7 +5,7 @@ PBS makes a TMPDIR for each job. Only Torque counts a job's nodes. The ranks of 
 
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.schedulers.base import Scheduler, counted
-from mpilaunch.model.slots import Slots
+from mpilaunch.model.start import Slots
 from mpilaunch.text import whole_number
 
 

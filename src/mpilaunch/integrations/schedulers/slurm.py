@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from mpilaunch.integrations import host_lists
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.schedulers.base import Placement, RunningJob, Scheduler
-from mpilaunch.model.command import Command
 from mpilaunch.model.enums import Hint, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import Allocation
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.slots import Slots
+from mpilaunch.model.program import Command
+from mpilaunch.model.start import Slots
 from mpilaunch.text import last, whole_number
 
 _CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
@@ -168,7 +168,7 @@ class Slurm(Scheduler):
 
     def node_features(self, machine: Machine) -> tuple[str, ...]:
         """From slurm.conf, since every rank may ask. Features that were changed with scontrol do not show there."""
-        from mpilaunch.integrations import host_patterns  # only a profile that matches by feature pays for it
+        from mpilaunch.integrations import host_lists  # only a profile that matches by feature pays for it
 
         name = machine.environ.get("SLURMD_NODENAME") or machine.hostname.partition(".")[0]
         default = ""
@@ -177,7 +177,7 @@ class Slurm(Scheduler):
                 features = last(_values(line, "Features?")) or default
                 if nodes.upper() == "DEFAULT":
                     default = features
-                elif any(host_patterns.matches(each, name) for each in (nodes, *_values(line, "NodeHostname"))):
+                elif any(host_lists.matches_pattern(each, name) for each in (nodes, *_values(line, "NodeHostname"))):
                     return tuple(features.split(","))
         return ()
 

@@ -1,1 +1,0 @@
-"""What administrators run: `doctor`, and the schedulers' hooks with their installation."""

@@ -1,0 +1,1 @@
+"""Owning a job on a node: as its parent, or detached."""

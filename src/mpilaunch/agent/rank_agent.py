@@ -1,0 +1,252 @@
+"""The agent of ranks that have mpilaunch inside them. There is one for a launch on each node.
+
+It is detached, since a launcher kills a rank's whole tree at once. Its ranks join it through the job's record
+(front/rank.py). It watches them, tells why one has failed, and cleans up after the last. A rank's parent waits until
+that is done. What is not about one rank's end it prints on the stderr of the rank that started it.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import select
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from mpilaunch.agent import aftermath, cleanup_daemon, launch_end
+from mpilaunch.agent.aftermath import Job, guarded
+from mpilaunch.agent.family import Family
+from mpilaunch.agent.prepare import Prepared
+from mpilaunch.agent.time_limits import TimeLimits
+from mpilaunch.clean import job, remove
+from mpilaunch.clean.remove import Remover
+from mpilaunch.errors import TIME_LIMIT
+from mpilaunch.front import inheritance
+from mpilaunch.front.node_plan import PlanFile
+from mpilaunch.front.rank import WAKE
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.outcome import Ending, Outcome
+from mpilaunch.model.request import Request
+from mpilaunch.model.watch import RankEnd
+from mpilaunch.output import documents, messages
+from mpilaunch.system import linux, mounts, processes
+
+Reporter = Callable[[Facts, Outcome], None]
+_POLL_SECONDS = 0.25  # only where there is no pidfd
+_DAY = 86400
+
+
+class Member:
+    """A rank that has joined the agent. Its pid is that of the process which the launcher has started."""
+
+    def __init__(self, joined: dict[str, Any], request: Request, prepared: Prepared) -> None:
+        self.pid, self.start, self.rank = joined["pid"], joined["start"], joined["rank"]
+        self.has_parent: bool = joined["has_parent"]
+        self.output_bytes = {1: joined["stdout_bytes"], 2: joined["stderr_bytes"]}
+        self.pidfd = linux.open_pidfd(self.pid)
+        self.family = Family(prepared, self.pid)
+        self.began = time.monotonic()
+        self.time_limits = TimeLimits(request)
+        self.ender: threading.Thread | None = None  # once it has reached a time limit
+        self.status: int | None = None  # of its command, once its parent has told it
+        self.was_interrupted = self.had_notice = False
+
+    def wake(self) -> None:
+        remove.send(self.pid, self.start, WAKE)
+
+
+def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, report: Reporter) -> job.Leftovers | None:
+    """Return when every rank has ended: with what keeps the job from being finished, if finishing it fell to us."""
+    # Each rank takes about five descriptors here.
+    inheritance.set_soft_limits([(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1])])
+    if known.facts.is_watched:
+        make_watch = partial(known.make_watch, prepared.record, ())
+        known = known._replace(watch=guarded("watch the job", make_watch, known.request))
+    try:
+        return _RankAgent(known, prepared, plan_file, report).run()
+    except Exception as error:
+        aftermath.tell_trouble("stay with the job, so a later launch has to clean up after it", error, known.request)
+        return None
+
+
+class _RankAgent:
+    def __init__(self, known: Job, prepared: Prepared, plan_file: PlanFile | None, report: Reporter) -> None:
+        self._job, self._prepared, self._plan_file, self._report = known, prepared, plan_file, report
+        self._request, self._monitor, self._watch = known.request, known.monitor, known.watch
+        self._record, self._read_bytes = prepared.record, 0
+        self._members: dict[int, Member] = {}
+        self._pids: list[int] = []  # of all the ranks that it has had
+        self._explained: set[int] = set()  # statuses; all ranks of a job may fail alike
+        self._left: job.Leftovers | None = None  # known once this agent has cleaned up, as the last on the node
+        self._limit_findings: list[Finding] = []
+        self._is_closed = False
+        self._events = select.epoll()
+        self._signals = linux.signal_descriptor(WAKE)
+        self._events.register(self._signals, select.EPOLLIN)
+
+    def run(self) -> job.Leftovers | None:
+        if self._watch:
+            self._watch.start()
+        gone: list[Member] = []
+        while True:
+            self._read_record()
+            for member in [member for member in self._members.values() if member.status is not None or member in gone]:
+                with messages.on_stderr_of([] if member.status is None else [member.pid]):
+                    self._see_off(member)
+            if self._is_closed:
+                return self._left
+            for member in list(self._members.values()):
+                self._check_time_limits(member)
+            gone = self._wait()
+
+    def _wait(self) -> list[Member]:
+        """Until there is news, or something is due. Return the members that have died."""
+        members = self._members.values()
+        unwatched = [member for member in members if member.pidfd is None]
+        pauses = [_POLL_SECONDS if unwatched else _DAY, *(member.time_limits.pause for member in members)]
+        if any(member.has_parent for member in members):
+            pauses.append(self._monitor.look())
+        if not members and not processes.is_alive(self._prepared.launch.pid, self._prepared.launch.start):
+            self._close()  # the rank that started us was killed before it could join
+            pauses.append(0)
+        ready = {fd for fd, _ in self._events.poll(max(min(pauses) if members else min(_POLL_SECONDS, *pauses), 0))}
+        if self._signals in ready:
+            os.read(self._signals, 2**12)
+        dead = [member for member in unwatched if not processes.is_alive(member.pid, member.start)]
+        return dead + [member for member in members if member.pidfd in ready]
+
+    def _read_record(self) -> None:
+        events, self._read_bytes = self._record.events_from(self._read_bytes)
+        for event in events:
+            if event["event"] == "rank" and event["agent"] == os.getpid():
+                self._admit(Member(event, self._request, self._prepared))
+            elif event["event"] == "command" and (member := self._members.get(event["parent"])):
+                member.family.command = event["pid"]
+                if self._watch:
+                    self._watch.await_status(event["pid"])
+            elif event["event"] == "exit" and (member := self._members.get(event["pid"])):
+                member.status, member.was_interrupted = event["status"], event["was_interrupted"]
+                member.had_notice = event["had_notice"]
+
+    def _admit(self, member: Member) -> None:
+        self._members[member.pid] = member
+        self._pids.append(member.pid)
+        self._record.reserve_room()
+        if member.pidfd is not None:
+            self._events.register(member.pidfd, select.EPOLLIN)
+        if self._watch:
+            self._watch.add_rank(member.pid, member.rank)
+        if not member.has_parent:
+            member.wake()
+
+    def _check_time_limits(self, member: Member) -> None:
+        limit = member.time_limits.reached(self._watch, member.family.current)
+        if not limit:
+            return
+        member.time_limits.lift()
+        if not self._limit_findings:
+            ending = Ending(TIME_LIMIT, time.monotonic() - member.began, began=self._monitor.began)
+            self._limit_findings = self._explain(member, ending, limit)
+        # Each rank may take the whole grace period, and their limits fall together.
+        end = partial(guarded, "end the job", partial(member.family.end, whole=True), self._request)
+        member.ender = threading.Thread(target=end)
+        member.ender.start()
+
+    def _see_off(self, member: Member) -> None:
+        """Tell of its end, clean up after it, and let its parent exit."""
+        is_waiting, seconds = member.status is not None, time.monotonic() - member.began
+        own = member.status if is_waiting else launch_end.status(member.pid, member.start, member.pidfd)
+        del self._members[member.pid]
+        if member.pidfd is not None:
+            os.close(member.pidfd)
+        if member.ender:
+            member.ender.join()
+            member.family.remover.items.clear()  # what was ended there did not leak
+        mounts.refresh()
+        outcome = self._conclude(member, own, seconds)
+        if not is_waiting:
+            launch_end.close(self._record, member.pid, member.start, own)
+        else:
+            was_killed = launch_end.was_killed(own)
+            self._record.note("end", pid=member.pid, success=outcome.status == 0, killed=was_killed)
+            if processes.descendants(member.pid) != {member.pid}:
+                guarded("clean up", partial(member.family.end, was_killed=was_killed), self._request)
+        if not self._members:
+            self._close(member.family.remover)
+        outcome = aftermath.with_cleanup(outcome, member.family.remover.items, self._request)
+        if is_waiting:
+            self._write_report(member, outcome)
+            if outcome.status != own:
+                self._record.note("status", pid=member.pid, status=outcome.status)
+            member.wake()
+
+    def _conclude(self, member: Member, own: int | None, seconds: float) -> Outcome:
+        """Its own status is None where the kernel has not kept it."""
+        status, first_failure, found = own or 0, None, []
+        if watch := self._watch:
+            was_interrupted = member.was_interrupted or bool(member.ender)
+            end = RankEnd(
+                member.rank, member.pid, member.family.command, own, member.status is not None, was_interrupted
+            )
+            concluded = guarded("tell which rank failed first", partial(watch.conclude_rank, end), self._request)
+            status, first_failure = concluded or (status, None)
+            found += watch.findings
+            if first_failure and first_failure.rank == member.rank:
+                # A scheduler may kill the whole step, and us with it, at any moment from now on.
+                if documents.report_descriptor(self._request.report) is None:  # a stream would have it twice
+                    early = Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure)
+                    self._write_report(member, early)
+                guarded("end the ranks that wait", partial(watch.end_those_who_wait, first_failure), self._request)
+            if status and member.had_notice:
+                guarded("wait for the other ranks", watch.wait_for_saving_ranks, self._request)
+        if member.ender:
+            return Outcome(TIME_LIMIT, (*found, *self._limit_findings), seconds=seconds)
+        is_new = status not in self._explained or first_failure
+        if member.status is not None and status and is_new and not aftermath.has_followed(own, status):
+            self._explained.add(status)
+            rules = tuple(finding.rule for finding in found)
+            ending = Ending(status, seconds, first_failure, rules, member.was_interrupted, self._monitor.began)
+            found += self._explain(member, ending, None)
+        return Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure)
+
+    def _explain(self, member: Member, ending: Ending, limit: Finding | None) -> list[Finding]:
+        streams = {f"/proc/{member.pid}/fd/{fd}": size for fd, size in member.output_bytes.items()}
+        self._monitor.outputs = {path: size for path, size in streams.items() if os.path.isfile(path)}
+        with suppress(OSError):
+            os.chdir(f"/proc/{member.pid}/cwd")  # its command line may have relative paths
+        try:
+            return self._job._replace(facts=self._facts_of(member)).explain(ending, limit, member.family.current)
+        finally:
+            os.chdir("/")
+
+    def _write_report(self, member: Member, outcome: Outcome) -> None:
+        if self._request.report:
+            outcome = outcome._replace(samples=self._watch.samples if self._watch else 0)
+            guarded("write the report", partial(self._report, self._facts_of(member), outcome), self._request)
+
+    def _facts_of(self, member: Member) -> Facts:
+        facts = self._job.facts
+        return facts._replace(rank=facts.rank._replace(info=facts.rank.info._replace(rank=member.rank)))
+
+    def _close(self, remover: Remover | None = None) -> None:
+        """Unless a rank has joined meanwhile: take no more, and finish the job if no other launch has a part in it."""
+        plan_file = self._plan_file
+        is_locked = plan_file and plan_file.lock()
+        self._read_record()
+        if plan_file and is_locked:
+            if not self._members:
+                with suppress(FileNotFoundError):
+                    os.unlink(plan_file.path)
+            plan_file.unlock()
+        if self._members:
+            return
+        self._is_closed = True
+        if self._watch:
+            self._watch.stop()
+        finish = partial(cleanup_daemon.finish, self._prepared, remover or Remover(), self._pids)
+        self._left = guarded("clean up", finish, self._request)

@@ -1,0 +1,1 @@
+"""Pure checks of a launch, from its facts and its plan."""

@@ -1,0 +1,1 @@
+"""`mpilaunch -n`: choosing the launcher and the layout, and showing the placement."""

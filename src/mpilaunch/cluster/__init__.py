@@ -1,1 +1,0 @@
-"""Asking a job's other nodes, through what the site already trusts."""

@@ -1,1 +1,0 @@
-"""Finding out why a job failed or hangs."""

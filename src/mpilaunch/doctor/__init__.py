@@ -1,0 +1,1 @@
+"""`mpilaunch doctor`: checking one node, or many."""

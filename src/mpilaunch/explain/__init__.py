@@ -1,0 +1,1 @@
+"""Why a job failed, from the job itself or from a log."""

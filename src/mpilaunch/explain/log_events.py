@@ -1,0 +1,238 @@
+"""Who failed in a log: Python's tracebacks, and what launchers and MPI libraries report of a rank's end."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from typing import NamedTuple
+
+from mpilaunch import masking
+from mpilaunch.explain import log_lines
+from mpilaunch.explain.log_lines import Line
+from mpilaunch.integrations import launchers, mpi
+from mpilaunch.integrations.end_report import EndReport
+from mpilaunch.model.watch import UNKNOWN_RANK, Failure, Logged
+from mpilaunch.processes import blame
+
+QUIET_LINES = 200  # after this many lines without a failure, the job has survived the last one
+_OPEN_TRACEBACKS = 1024
+_SHOWN = 200
+_OWN_REPORT = EndReport(
+    " first: SIG",
+    "first",
+    r"mpilaunch: \w+: rank (?P<rank>\d+) on (?P<host>\S+) (?:died|failed) first: (?P<name>SIG[A-Z]+)",
+)
+_REPORTS = (
+    *dict.fromkeys(report for each in launchers.ALL for report in each.end_reports),
+    *(report for each in mpi.ALL for report in each.end_reports),
+    _OWN_REPORT,
+)
+_ONE_LINE_REPORTS = tuple(each for each in _REPORTS if not each.fields)
+_SUMMARIES = tuple((each, re.compile(each.pattern)) for each in _REPORTS if each.fields)
+_LAST_WORDS = tuple(re.compile(each.last_word) for each in _REPORTS if each.last_word)
+# A block without any of these needs no closer look. Each comes with one of its words, which is quicker to find.
+_TRIGGERS = {
+    b"Traceback (": b"recent",
+    b'", line ': b"line",
+    **{each.phrase.encode(): each.word.encode() for each in _REPORTS},
+}
+# As Python prints it, and in the box that the rich package draws.
+_FRAME = re.compile(r'(?:File "|^\s*\u2502 (?=\S+\.py:))([^"\s][^"]*?)(?:", line |:)(\d+)(?:,|$| in \S+ +\u2502)')
+_INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<|\.pyx$")
+_EXCEPTION = re.compile(
+    r"\s*([\w.]*(?:Error|Exception|Interrupt|Exit|Iteration|\.error))(?::|$)| ?((?:\w+\.)*[A-Z][a-z]\w+)(?:: |$)"
+)
+_CHAINS = ("During handling of the above", "The above exception was the direct", "Original Traceback")
+_SURVIVED = ("Exception ignored", "--- Logging error ---")
+_SPAWNED = re.compile(r"-- Process (\d+) terminated with the following error")
+# Exceptions that only pass on the end of another process, such as a child, which the log tells of as well.
+_RELAYED = re.compile(
+    r"(?:ChildFailedError|KeyboardInterrupt|SystemExit|CalledProcessError|BrokenProcessPool|EOFError$"
+    r"|BrokenPipeError|ConnectionResetError|ProcessExitedException|ProcessRaisedException|TerminatedWorkerError"
+    r"|RendezvousClosedError|_queue\.Empty|^Exception:?$)"
+    r"|[Ff]ailed to recv|DataLoader worker \(pid|terminated with (?:signal|exit code)|communicator was aborted"
+)
+_SIGNAL_NAMES = {
+    "Segmentation fault": signal.SIGSEGV,
+    "Bus error": signal.SIGBUS,
+    "Illegal instruction": signal.SIGILL,
+    "Floating point exception": signal.SIGFPE,
+    "Aborted": signal.SIGABRT,
+    "Terminated": signal.SIGTERM,
+    "Killed": signal.SIGKILL,
+    "Out Of Memory": signal.SIGKILL,
+    **signal.Signals.__members__,
+}
+_SUMMARY_LINES = 10
+
+
+class Raised(NamedTuple):
+    """An exception that ended a Python process."""
+
+    first_line: int  # of its traceback
+    line: int
+    text: str
+    where: str
+    rank: int | None
+
+
+class _Traceback(NamedTuple):
+    line: int
+    where: str = ""
+    is_own: bool = False  # that place is in the program's own code
+    is_chained: bool = False
+    is_survived: bool = False
+    rank: int | None = None
+
+
+class Events:
+    """Keeps only the first exception and the first death, so its memory does not grow with the log."""
+
+    def __init__(self) -> None:
+        self.raised: Raised | None = None
+        self.last_raised = 0  # the line of the latest exception, of any kind
+        self.death: Failure | None = None
+        self._notice = 0  # the line of a launcher's first notice that it ends the ranks
+        self._raiser: bytes | None = None
+        self._open: dict[bytes | None, _Traceback] = {}
+        self._summary: Failure | None = None  # as far as it has been read
+        self._fields: tuple[str, ...] = ()  # the patterns of its lines
+        self._previous = ""
+        self._next_line = 0
+
+    def may_be_in(self, text: bytes, words: set[bytes]) -> bool:
+        is_midway = bool(self._open or self._summary)
+        return is_midway or any(word in words and trigger in text for trigger, word in _TRIGGERS.items())
+
+    def read(self, text: bytes, first_line: int) -> None:
+        """The text ends with a whole line, and may repeat lines that were read before."""
+        last_line = first_line + text.count(b"\n")
+        for line in log_lines.split(text, first_line):
+            if line.number >= self._next_line:
+                words = line.text[:2048].decode(errors="replace").rstrip()
+                self._read_traceback(line, words)
+                self._read_report(line, words)
+        self._next_line = last_line + 1
+        self._open = {key: each for key, each in self._open.items() if each.line > last_line - 5 * QUIET_LINES}
+
+    def _read_traceback(self, line: Line, words: str) -> None:
+        speaker, opened = line.speaker, self._open.get(line.speaker)
+        if opened is None and len(self._open) >= _OPEN_TRACEBACKS:
+            return
+        if any(chain in words for chain in _CHAINS):
+            self._open[speaker] = _Traceback(line.number, is_chained=True)
+        elif any(sign in words for sign in _SURVIVED):
+            self._open[speaker] = _Traceback(line.number, is_survived=True)
+        elif spawned := _SPAWNED.search(words):
+            self._open[speaker] = _Traceback(line.number, rank=int(spawned[1]))
+        elif "Traceback (most recent call last)" in words:
+            self._open[speaker] = opened if opened and not opened.where else _Traceback(line.number)
+        elif frame := _FRAME.search(words):
+            opened, is_own = opened or _Traceback(line.number), not _INSTALLED.search(frame[1])
+            if is_own or not opened.is_own:
+                opened = opened._replace(where=f"{os.path.basename(frame[1])}:{frame[2]}", is_own=is_own)
+            self._open[speaker] = opened
+        elif opened and opened.where and _EXCEPTION.match(words):
+            del self._open[speaker]
+            self._note_exception(line, words.strip(), opened)
+
+    def _note_exception(self, line: Line, text: str, traceback: _Traceback) -> None:
+        if traceback.is_survived:
+            return
+        is_new_story = line.number > self.last_raised + QUIET_LINES
+        is_same_chain = traceback.is_chained and line.speaker == self._raiser
+        ends_chain = self.raised and is_same_chain and traceback.line - self.raised.line < _SUMMARY_LINES
+        self.last_raised = line.number
+        if blame.LOST_PEER.search(text) or _RELAYED.search(text):
+            return
+        if self.raised and not (ends_chain or is_new_story):
+            return  # the first one stands
+        rank = log_lines.rank_of(line.speaker) if traceback.rank is None else traceback.rank
+        first_line = self.raised.first_line if self.raised and ends_chain else traceback.line
+        shown = masking.masked(text)[:_SHOWN]
+        self.raised, self._raiser = Raised(first_line, line.number, shown, traceback.where, rank), line.speaker
+
+    def _read_report(self, line: Line, words: str) -> None:
+        # Open MPI wraps its messages, so a sentence may have begun on the line before.
+        joined, self._previous = f"{self._previous} {words.strip()}", words.strip()
+        if self._read_summary(line, words):
+            return
+        for report in _ONE_LINE_REPORTS:
+            if report.phrase not in joined:
+                continue
+            # The line alone comes first, or a report on the line before would hide its own.
+            found = re.search(report.pattern, words) or re.search(report.pattern, joined)
+            if found and report.is_notice:
+                self._notice = self._notice or line.number
+            elif found:
+                self._note_death(_filled(_begun(report, line, found[0]), found))
+        for pattern in _LAST_WORDS:
+            if self.death and (found := pattern.search(words)):
+                self._note_death(_filled(self.death, found))
+
+    def _read_summary(self, line: Line, words: str) -> bool:
+        """For a report of several lines. Return whether this line is within one."""
+        if self._summary and line.number > source(self._summary).line + _SUMMARY_LINES:
+            self._summary = None
+        is_continued = self._summary and any(re.search(pattern, words) for pattern in self._fields)
+        for report, first_line in _SUMMARIES:
+            if not is_continued and first_line.search(words):
+                self._summary, self._fields = _begun(report, line, words.strip()), report.fields
+        if not self._summary:
+            return False
+        for found in filter(None, (re.search(pattern, words) for pattern in self._fields)):
+            self._summary = _filled(self._summary, found)
+        if self._summary.status:
+            self._note_death(self._summary)
+            self._summary = None
+        return True
+
+    def _note_death(self, death: Failure) -> None:
+        if not (death.status or death.cause):
+            return
+        # Launchers end the other ranks with KILL too.
+        death = death._replace(may_be_launchers=death.signal == signal.SIGKILL and not source(death).is_root)
+        if not self.death or not _is_sequel(death, self.death, self._notice):
+            self.death = min(self.death or death, death, key=blame.order)
+
+
+def source(death: Failure) -> Logged:
+    assert death.logged
+    return death.logged
+
+
+def _is_sequel(later: Failure, earlier: Failure, notice: int) -> bool:
+    """Return whether the log itself shows that the later report follows from the earlier one."""
+    if source(earlier).status_may_be_signal and (later.status or 0) > 0 and later.status == earlier.status:
+        return True  # an outer launcher repeats the inner one's exit code
+    if not (source(earlier).follows_notice and source(later).follows_notice):
+        return False
+    if later.signal == signal.SIGKILL and notice:
+        return True  # the launcher has sent it
+    # The launcher has not sent that one, and ranks that lose their peer exit with an error, or crash.
+    return earlier.signal == signal.SIGKILL and not 0 < notice < source(earlier).line
+
+
+def _begun(report: EndReport, line: Line, excerpt: str) -> Failure:
+    logged = Logged(
+        line.number,
+        masking.masked(excerpt)[:_SHOWN],
+        is_root=report.is_root,
+        follows_notice=report.follows_notice,
+        status_may_be_signal=report.status_may_be_signal,
+    )
+    return Failure(launch="", rank=UNKNOWN_RANK, host="", pid=0, time=line.number, cause=report.act, logged=logged)
+
+
+def _filled(death: Failure, found: re.Match[str]) -> Failure:
+    fields = {name: value for name, value in found.groupdict().items() if value}
+    numbers = {name: int(fields[name][:9]) for name in ("rank", "signal", "status") if name in fields}
+    number = numbers.get("signal") or _SIGNAL_NAMES.get(fields.get("name", "").strip(), 0)
+    if numbers.get("status", 0) - 128 in (*blame.CRASHES, signal.SIGKILL):  # as a shell reports it
+        number = numbers["status"] - 128
+    return death._replace(
+        rank=numbers.get("rank", death.rank),
+        host=fields.get("host", death.host),
+        status=-number or numbers.get("status", death.status),
+    )

@@ -1,0 +1,181 @@
+"""Finding the catalogue's phrases in a log of any size.
+
+Most of a log is ruled out by its words alone, a block at a time. Only a block that has a phrase's
+words is taken apart: prefixes go, each rank's lines are joined, and all spaces are dropped, so that
+neither wrapping nor another rank's lines break a phrase.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from mpilaunch import masking
+from mpilaunch.explain import log_lines, story
+from mpilaunch.explain.log_events import Events
+from mpilaunch.explain.log_lines import Line
+from mpilaunch.explain.story import Certainty, Log, Match
+from mpilaunch.model.catalogue import RULES
+from mpilaunch.model.finding import Finding
+
+BLOCK = 2**17
+_OVERLAP = 2**12
+_SHOWN, _CONTEXT = 200, 4096
+_SHORTEST_STUCK = 4  # letters, in a word together with what is stuck to it
+_PLACE = "{name}:{line}: {excerpt}"
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+# For bytes.translate: a table that lowers letters and makes all else a space, and the bytes that are no letters.
+_LETTERS = bytes(byte if ord("a") <= byte <= ord("z") else ord(" ") for byte in bytes(range(256)).lower())
+_OTHERS = bytes(byte for byte in range(256) if _LETTERS[byte] == ord(" "))
+_PIECE = 10  # letters; a shorter run would be in any log
+
+
+class _Sign(NamedTuple):
+    rule: str
+    certainty: Certainty
+    parts: tuple[str, ...]
+    edges: frozenset[bytes]  # its first and last word, to which other output may be stuck
+    middle: frozenset[bytes]  # its other words
+    pieces: tuple[bytes, ...]  # runs of its letters, of which one is whole however its lines are broken
+    ends_number: bool
+
+    @property
+    def pattern(self) -> re.Pattern[bytes]:
+        """Few are ever needed, and `re` remembers those."""
+        pattern = ".{0,200}?".join(map(re.escape, self.parts)) + (r"(?!\d)" if self.ends_number else "")
+        return re.compile(pattern.encode(), re.DOTALL)
+
+
+def _sign(rule: str, phrase: str, certainty: Certainty) -> _Sign:
+    words = phrase.encode().translate(_LETTERS).split()
+    parts = tuple("".join(phrase.lower().split()).rstrip("$").split("..."))
+    # What follows `lib` in `ImportError: lib...` is a part of the same word.
+    last_words = [word for part in phrase.split("...") for word in part.encode().translate(_LETTERS).split()[-1:]]
+    edges = frozenset([words[0], *last_words])
+    return _Sign(rule, certainty, parts, edges, frozenset(words) - edges, _pieces(parts), phrase.endswith("$"))
+
+
+def _pieces(parts: Sequence[str]) -> tuple[bytes, ...]:
+    letters = max((part.encode().translate(_LETTERS, _OTHERS) for part in parts), key=len)
+    count = max(1, len(letters) // _PIECE)
+    return tuple(letters[len(letters) * n // count : len(letters) * (n + 1) // count] for n in range(count))
+
+
+def _signs(*, own: bool) -> Iterator[_Sign]:
+    for name, rule in RULES.items():
+        yield from (_sign(name, phrase, Certainty.SURE) for phrase in rule.signs)
+        yield from (_sign(name, phrase, Certainty.HINT) for phrase in rule.hints)
+        if own:  # mpilaunch's own findings end in their rule's id
+            yield _sign(name, f"mpilaunch: ...[{name}]", Certainty.OWN)
+
+
+class _Sieve:
+    """Tells from a block's words which phrases it may have."""
+
+    def __init__(self, signs: Sequence[_Sign]) -> None:
+        self._words = frozenset(word for sign in signs for word in sign.middle | sign.edges)
+        self._halves: dict[bytes, list[bytes]] = {}
+        for word in self._words:
+            for at in range(1, len(word)):
+                self._halves.setdefault(word[:at], []).append(word[at:])
+
+    def passing(self, signs: Sequence[_Sign], text: bytes, words: set[bytes]) -> list[_Sign]:
+        present = words & self._words
+        # A terminal may have cut a word in two.
+        for start in self._halves.keys() & words:
+            present.update(start + end for end in words.intersection(self._halves[start]))
+        possible = [sign for sign in signs if sign.middle <= present]
+        # Other output is stuck to one end at most, so the rest of the phrase must be there.
+        stuck = [(sign, sign.edges - present) for sign in possible]
+        joined = b" ".join(word for word in words if len(word) >= _SHORTEST_STUCK)
+        possible = [sign for sign, absent in stuck if not absent or (len(absent) == 1 and min(absent) in joined)]
+        letters = text.translate(_LETTERS, _OTHERS) if possible else b""
+        return [sign for sign in possible if any(piece in letters for piece in sign.pieces)]
+
+
+@cache
+def _prepared(*, own: bool) -> tuple[Sequence[_Sign], _Sieve]:
+    signs = tuple(_signs(own=own))
+    return signs, _Sieve(signs)
+
+
+class Scanner:
+    """Keeps each rule's best match; among equals the first, since later errors tend to follow from it."""
+
+    def __init__(self, *, own: bool = False) -> None:
+        self._signs, self._sieve = _prepared(own=own)
+        self._best: dict[str, Match] = {}
+        self._logs: list[Log] = []
+
+    def read(self, name: str, blocks: Iterable[bytes]) -> None:
+        log = Log(len(self._logs), name, Events())
+        self._logs.append(log)
+        tail, line = b"", 1
+        for block in blocks:
+            text = tail + block.replace(b"\0", b"")
+            plain = _plain(text)
+            words = set(plain.translate(_LETTERS).split())
+            self._search(log, plain, line, self._sieve.passing(self._signs, plain, words))
+            if log.events.may_be_in(plain, words) and (end := plain.rfind(b"\n")) >= 0:
+                log.events.read(plain[:end], line)
+            # The block's end is searched again with the next, from the start of a line if one is near.
+            cut = max(0, len(text) - _OVERLAP)
+            if cut and (newline := text.find(b"\n", cut, cut + _OVERLAP // 2)) >= 0:
+                cut = newline + 1
+            tail, line = text[cut:], line + text.count(b"\n", 0, cut)
+        log.events.read(_plain(tail), line)
+
+    def _search(self, log: Log, text: bytes, first_line: int, signs: Sequence[_Sign]) -> None:
+        if not signs:
+            return
+        patterns = [each.pattern for each in signs]
+        for lines, parts in _streams(log_lines.split(text, first_line)):
+            joined = b"".join(parts)
+            for sign, pattern in zip(signs, patterns):
+                if hit := pattern.search(joined):
+                    line = lines[bisect_right(list(accumulate(map(len, parts))), hit.start())]
+                    excerpt = _excerpt(line.whole, hit[0])
+                    match = Match(
+                        sign.certainty, log.number, line.number, -len(sign.parts), sign.rule, log.name, excerpt
+                    )
+                    self._best[sign.rule] = min(match, self._best.get(sign.rule, match))
+        # Later blocks are searched only for what could be more certain than a rule's match so far.
+        self._signs = [s for s in self._signs if s.rule not in self._best or s.certainty < self._best[s.rule].certainty]
+
+    def findings(self, evidence: str = _PLACE) -> list[Finding]:
+        return story.tell(list(self._best.values()), self._logs, evidence)
+
+
+def _plain(text: bytes) -> bytes:
+    return _COLOUR.sub(b"", text) if b"\x1b" in text else text
+
+
+def _streams(lines: Iterable[Line]) -> Iterable[tuple[list[Line], list[bytes]]]:
+    """Each rank's lines, squeezed; and all lines, since a wrapped line's second half has no prefix."""
+    streams: dict[bytes | None, tuple[list[Line], list[bytes]]] = {}
+    for line in lines:
+        squeezed = line.text.translate(None, b" \t").lower()
+        for key in {None, line.speaker}:
+            own, parts = streams.setdefault(key, ([], []))
+            own.append(line)
+            parts.append(squeezed)
+    return streams.values()
+
+
+def _excerpt(line: bytes, hit: bytes) -> str:
+    """A wider part is masked first, since half of a secret could not be recognised."""
+    at = max(0, line.lower().find(hit[:4]))
+    around = line[max(0, at - _CONTEXT) : at + _CONTEXT].decode(errors="replace")
+    text = masking.masked(around)
+    start = max(0, text.lower().find(hit[:4].decode(errors="replace")) - _SHOWN // 4) if len(text) > _SHOWN else 0
+    return text[start : start + _SHOWN].strip()
+
+
+def in_text(text: str, evidence: str = _PLACE) -> list[Finding]:
+    scanner = Scanner()
+    scanner.read("", [text.encode(errors="replace")])
+    return scanner.findings(evidence)

@@ -1,0 +1,193 @@
+"""Putting what a log says in order: the first failure, its cause, and what only followed."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from mpilaunch.explain.log_events import QUIET_LINES, Events, Raised, source
+from mpilaunch.model.catalogue import RULES, Role
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.watch import UNKNOWN_RANK, Failure
+from mpilaunch.processes import blame
+
+PROGRAM_ERROR = "program-error"
+_KILLED, _CRASHED, _FAILED = "oom-kill", "fatal-signal", "rank-failed"
+_MESSAGE_LINES = 6  # an exception's message may go on below its first line
+_LONG_MESSAGE = re.compile(r"NCCL|MPI|:$")  # these tell the cause on a later line
+_KILL_FIX = "look for an OOM kill in `dmesg` or `sacct`; if there is one, ask for more memory"
+
+
+class Certainty(IntEnum):
+    SURE = 0
+    OWN = 1  # a finding that mpilaunch itself has printed
+    HINT = 2
+
+
+class Match(NamedTuple):
+    """A rule's phrase in a log. The better one sorts first."""
+
+    certainty: Certainty
+    log: int
+    line: int
+    minus_parts: int  # a phrase of more parts says more
+    rule: str
+    name: str
+    excerpt: str
+
+
+class Log(NamedTuple):
+    number: int
+    name: str
+    events: Events
+
+
+class _Place(IntEnum):
+    FIRST_CAUSE = 0
+    FIRST_FAILURE = 1
+    OTHER_CAUSE = 2  # a sure sign of something that did not end the job
+    POSSIBLE_CAUSE = 3
+    SYMPTOM = 4
+    ASIDE = 5
+    SEQUEL = 6
+
+
+_Placed = dict[str, tuple[_Place, Finding]]
+
+
+def tell(matches: Sequence[Match], logs: Sequence[Log], template: str) -> list[Finding]:
+    """Most likely first. A log is no proof, so a sure sign is a warning, and all else is an info."""
+    raising = next((log for log in logs if log.events.raised), None)
+    dying = raising if raising and raising.events.death else next((log for log in logs if log.events.death), None)
+    death = dying.events.death if dying else None
+    raised = raising.events.raised if raising else None
+    if death and raised and _has_come_first(death, raised):
+        raised = None
+    ordered = _best_first(_without_false_leads(matches, raised, death))
+    placed = {each.rule: (_place(each), _from_phrase(each, template)) for each in ordered}
+    if raising and raised:
+        own = [each for each in ordered if each.log == raising.number and RULES[each.rule].role <= Role.SYMPTOM]
+        evidence = template.format(name=raising.name, line=raised.line, excerpt=raised.text)
+        _add_exception(placed, own, raised, death, raising.events.last_raised, evidence)
+    elif dying and death:
+        _add_death(placed, death, template.format(name=dying.name, **source(death)._asdict()))
+    return [found for _, found in sorted(placed.values(), key=lambda pair: pair[0])]
+
+
+def _without_false_leads(matches: Sequence[Match], raised: Raised | None, death: Failure | None) -> list[Match]:
+    if raised or (death and not blame.may_be_by(death, signal.SIGKILL) and not blame.was_told_to_end(death)):
+        # Any KILL was then the launcher's, for the other ranks.
+        matches = [each for each in matches if (each.rule, each.certainty) != (_KILLED, Certainty.HINT)]
+    # C++ prints an exception's type on one line, and on the next its message, which another rule may know.
+    starts = {(each.log, each.line) for each in matches if each.rule != PROGRAM_ERROR}
+    return [each for each in matches if each.rule != PROGRAM_ERROR or (each.log, each.line + 1) not in starts]
+
+
+def _best_first(matches: Sequence[Match]) -> list[Match]:
+    """Another reading of a sure sign's own line comes before other hints."""
+    sure_lines = {(each.log, each.line) for each in matches if each.certainty is Certainty.SURE}
+    return sorted(matches, key=lambda each: (each.certainty, (each.log, each.line) not in sure_lines, each))
+
+
+def _add_exception(
+    placed: _Placed, matches: Sequence[Match], raised: Raised, death: Failure | None, last_raised: int, evidence: str
+) -> None:
+    naming = [each for each in matches if _names(each, raised)]
+    for match in matches:
+        place, found = placed[match.rule]
+        if match in naming:
+            found = _by_rank(found, raised, death)._replace(evidence=(*found.evidence, _sentence(raised, death)))
+            placed[match.rule] = (min(place, _Place.FIRST_FAILURE), found)
+        elif place is _Place.FIRST_CAUSE and match.line < raised.first_line - QUIET_LINES:
+            placed[match.rule] = _demoted(found, "the job went on after this")
+        elif match.certainty is Certainty.SURE and not naming and raised.line < match.line <= last_raised + QUIET_LINES:
+            placed[match.rule] = _demoted(found, "this came after the first failure")
+    if not naming:
+        is_first = all(place is not _Place.FIRST_CAUSE for place, _ in placed.values())
+        opening = "The first failure is the program's own exception" if is_first else "There is also an exception"
+        found = finding(PROGRAM_ERROR, Severity.INFO, f"{opening}: {_sentence(raised, death)}", evidence)
+        placed[PROGRAM_ERROR] = (_Place.FIRST_FAILURE, _by_rank(found, raised, death))
+
+
+def _demoted(found: Finding, why: str) -> tuple[_Place, Finding]:
+    return _Place.OTHER_CAUSE, found._replace(severity=Severity.INFO, evidence=(*found.evidence, why))
+
+
+def _has_come_first(death: Failure, raised: Raised) -> bool:
+    """A rank that is killed says nothing, so another's exception can stand above it in the log."""
+    is_another = raised.rank is None or raised.rank != death.rank
+    return source(death).is_root and is_another and death.signal in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
+
+
+def _names(match: Match, raised: Raised) -> bool:
+    """What stands just below a traceback may as well be the launcher's report of the end."""
+    if match.certainty is Certainty.OWN or not raised.first_line <= match.line <= raised.line + _MESSAGE_LINES:
+        return False
+    return match.line <= raised.line or bool(_LONG_MESSAGE.search(raised.text))
+
+
+def _place(match: Match) -> _Place:
+    role = RULES[match.rule].role
+    if role is Role.CAUSE:
+        return _Place.POSSIBLE_CAUSE if match.certainty is Certainty.HINT else _Place.FIRST_CAUSE
+    return _Place[role.name]
+
+
+def _from_phrase(match: Match, template: str) -> Finding:
+    rule, is_hint = RULES[match.rule], match.certainty is Certainty.HINT
+    severity = Severity.INFO if is_hint or rule.role is Role.SEQUEL else Severity.WARNING
+    doubt = "One possible cause, which this log does not prove: " if is_hint and rule.role is Role.CAUSE else ""
+    fix = _KILL_FIX if is_hint and match.rule == _KILLED else ""
+    return finding(match.rule, severity, f"{rule.what} {doubt}{rule.why}", template.format(**match._asdict()), fix=fix)
+
+
+def _rank(raised: Raised, death: Failure | None) -> int | None:
+    """Without a prefix on its lines, it is the rank that the launcher names."""
+    if raised.rank is None and death and not death.signal and death.rank != UNKNOWN_RANK:
+        return death.rank
+    return raised.rank
+
+
+def _by_rank(found: Finding, raised: Raised, death: Failure | None) -> Finding:
+    rank = _rank(raised, death)
+    hosts = (death.host,) if death and death.host and death.rank == (UNKNOWN_RANK if rank is None else rank) else ()
+    return found._replace(ranks=() if rank is None else (rank,), hosts=hosts)
+
+
+def _sentence(raised: Raised, death: Failure | None) -> str:
+    rank = _rank(raised, death)
+    return f"{'it' if rank is None else f'rank {rank}'} raised {raised.text}, at {raised.where}"
+
+
+def _add_death(placed: _Placed, death: Failure, evidence: str) -> None:
+    """Where a cause is known, the launcher's summary only adds who met it."""
+    who = ("a rank" if death.rank == UNKNOWN_RANK else f"rank {death.rank}") + (
+        f" on {death.host}" if death.host else ""
+    )
+    ranks = () if death.rank == UNKNOWN_RANK else (death.rank,)
+    hosts = (death.host,) if death.host else ()
+    if death.signal in blame.CRASHES:
+        message = f"The first failure is a crash: {who} died of {signal.Signals(death.signal).name}."
+        found, place = finding(_CRASHED, Severity.INFO, message, evidence), _Place.SYMPTOM
+    elif blame.may_be_by(death, signal.SIGKILL):
+        message = f"SIGKILL ended {who}. That may have been the kernel for want of memory, a scheduler, or a person."
+        found, place = finding(_KILLED, Severity.INFO, message, evidence, fix=_KILL_FIX), _Place.POSSIBLE_CAUSE
+    elif blame.was_told_to_end(death) and _FAILED in placed:
+        return  # by its launcher, after another rank's failure
+    elif blame.was_told_to_end(death):
+        message = f"Nothing failed first: {who} was told to end, by a person, a scheduler or a script."
+        found, place = finding("ended-from-outside", Severity.INFO, message, evidence), _Place.SYMPTOM
+    else:
+        ending = f"died of signal {death.signal}" if death.signal else f"exited with status {death.status}"
+        message = f"The first to fail was {who}: it {death.cause or ending}."
+        fix = "read what that rank printed before this line"
+        found, place = finding(_FAILED, Severity.INFO, message, evidence, fix=fix), _Place.SYMPTOM
+    top = min(placed, key=lambda rule: placed[rule][0], default="")
+    if top and placed[top][0] is _Place.FIRST_CAUSE:
+        placed[top] = (_Place.FIRST_CAUSE, placed[top][1]._replace(ranks=ranks, hosts=hosts))
+    elif found.rule not in placed or placed[found.rule][1].severity is Severity.INFO:
+        placed[found.rule] = (place, found._replace(ranks=ranks, hosts=hosts))

@@ -1,0 +1,1 @@
+"""Looking at the command, its programs and the node before a launch."""

@@ -1,0 +1,97 @@
+"""Looking at what a parallel job needs of its node."""
+
+from __future__ import annotations
+
+import os
+
+from mpilaunch.integrations import gpus, launchers, mpi, schedulers
+from mpilaunch.integrations.gpus.base import Signs, shows
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.model.enums import Hint
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.machine import Node
+from mpilaunch.system import cpus, linux, processes, sockets
+
+_SECCOMP_SECONDS = 5
+_RDMA = "InfiniBand, RoCE or EFA"
+_FABRICS: dict[str, Signs] = {
+    _RDMA: (("/sys/class/infiniband", ""), ("/sys/class/infiniband_verbs", "uverbs"), ("/dev/infiniband", "")),
+    "Omni-Path or TrueScale": (("/dev", "hfi1"), ("/dev", "ipath")),
+    "Slingshot": (("/sys/class/cxi", ""), ("/dev", "cxi")),
+    "Aries": (("/dev", "kgni"),),
+    "usNIC": (("/sys/class/usnic_verbs", ""),),
+    "BXI": (("/dev", "bxi"),),
+}
+_OTHERS: dict[str, Signs] = {
+    "another GPU or accelerator": (
+        ("/dev/dri", "render"),
+        ("/dev/accel", ""),
+        ("/dev", "neuron"),
+        ("/dev", "accel"),
+        ("/dev", "hl"),
+    ),
+    "KNEM or XPMEM": (("/dev", "knem"), ("/dev", "xpmem")),
+}
+
+
+def gather(facts: Facts, machine: Machine, *, list_gpus: bool = False, thorough: bool = False) -> Node:
+    """Whatever takes more than a few system calls is looked at only where it can matter."""
+    launcher, us = launchers.get(facts.command.launcher), processes.read(os.getpid())
+    node = gather_hardware(machine, list_gpus=list_gpus or thorough or Hint.GPU_PER_RANK in facts.hints)
+    node = node._replace(
+        cpus=cpus.gather(is_rank=facts.is_rank, count_cores=launcher.is_mpirun and (facts.command.ranks or 0) > 1),
+        cma_denied=_cma_denied(facts.host.uid),
+        has_address=facts.is_rank or sockets.has_address(),
+        bridges=sockets.private_bridges() if thorough or facts.spans_nodes else (),
+        addresses=_addresses(facts.host.name) if thorough or launcher.needs_host_address(facts) else None,
+        under_nohup=bool(us and us.ignores_hangup and us.terminal),
+        home=machine.home,
+        can_submit=facts.uses_mpi and any(scheduler.can_submit(machine) for scheduler in schedulers.ALL),
+    )
+    for library in mpi.ALL:
+        node = library.inspect_node(node, machine)
+    return launcher.inspect_node(facts, with_devices(node, facts, machine, thorough=thorough), machine)
+
+
+def _addresses(hostname: str) -> tuple[str, ...] | None:
+    from mpilaunch.system import network  # most launches use no socket, and do not pay for this import
+
+    return network.addresses(hostname)
+
+
+def with_devices(node: Node, facts: Facts, machine: Machine, *, thorough: bool = False) -> Node:
+    """The things that a setting can name. Asking an MPI for its components takes a while."""
+    has_sysfs = machine.exists("/sys/class/net")
+    rdma_devices = tuple(machine.entries("/sys/class/infiniband")) if has_sysfs else None
+    node = node._replace(interfaces=sockets.interface_names(), rdma_devices=rdma_devices)
+    if thorough and facts.libraries:
+        library = facts.libraries[0]
+        node = node._replace(components=mpi.get(library.vendor).components(facts, library, machine))
+    return node
+
+
+def _cma_denied(uid: int) -> str:
+    """What keeps a rank from reading another's memory, if anything does."""
+    # Ranks opt out of Yama's level 1 themselves, and root is exempt from level 2.
+    level = int(linux.read("/proc/sys/kernel/yama/ptrace_scope") or 0)
+    if level > (1 if uid else 2):
+        return f"kernel.yama.ptrace_scope={level}"
+    if b"Seccomp:\t2" not in linux.read("/proc/self/status"):
+        return ""
+    is_allowed = linux.in_child(lambda: str(linux.reads_own_memory()), _SECCOMP_SECONDS) == "True"
+    return "" if is_allowed else "a seccomp filter"
+
+
+def gather_hardware(machine: Machine, *, list_gpus: bool) -> Node:
+    fabrics = [kind for kind, signs in _FABRICS.items() if shows(machine, signs)]
+    vendors = gpus.present(machine)
+    others = [kind for kind, signs in _OTHERS.items() if shows(machine, signs)]
+    if not machine.exists("/sys/class/net"):  # without sysfs, nothing is provably absent
+        others.append("unknown hardware")
+    hardware = (*fabrics, *(vendor.hardware for vendor in vendors), *others)
+    node = Node(hardware=hardware, has_fabric=bool(fabrics), has_rdma=_RDMA in fabrics)
+    if not (list_gpus and vendors):
+        return node
+    # A driver may be loaded without any GPU of its own.
+    visible, vendor = max(((each.visible(machine), each) for each in vendors), key=lambda pair: bool(pair[0]))
+    return node._replace(gpus=visible, gpu_variable=vendor.visible_variable)

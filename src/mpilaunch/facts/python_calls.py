@@ -1,0 +1,231 @@
+"""What a Python source does with its environment, and which commands it starts."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import shlex
+import warnings
+from typing import NamedTuple
+
+from mpilaunch.facts import python_source
+from mpilaunch.model.program import UNKNOWN
+
+# A source without any of these words need not be parsed.
+_WORTH_PARSING = re.compile(
+    r"environ|getenv|expandvars|subprocess|system|popen|\bos\.(?:exec|spawn)|Spawn|sys\.path|dotenv|runpy"
+)
+_STARTERS = re.compile(
+    r"subprocess\.(?:run|call|check_call|check_output|Popen|getoutput|getstatusoutput)|os\.(?:system|popen)"
+    r"|asyncio\.create_subprocess_shell"
+)
+_STARTERS_WITH_ARGUMENTS = re.compile(r"os\.(?:exec[lv]p?e?|posix_spawnp?)|asyncio\.create_subprocess_exec|.*\.Spawn")
+# These run code, or set variables, from a place that only the running program knows.
+_UNFOLLOWED = re.compile(r"runpy\.run_\w+|os\.spawn\w+|.*\bload_dotenv")
+_SHOWS = ("print", "pprint", "write", "debug", "info", "warning")
+_HARMLESS = (*_SHOWS, "exists", "isdir", "is_dir", "access", "disk_usage", "statvfs", "mkdir", "makedirs")
+_MAKERS = ("mkdtemp", "mkstemp", "TemporaryDirectory", "TemporaryFile", "NamedTemporaryFile")
+_UNCHANGING = ("str", "fspath", "Path", "abspath", "realpath", "normpath", "resolve", "absolute", "expanduser")
+_DECISIONS = (ast.BoolOp, ast.IfExp, ast.Compare, ast.UnaryOp, ast.If, ast.While)
+_BELOW = re.compile(r"/\.?\w")
+_DEEPEST = 12
+
+
+class Behaviour(NamedTuple):
+    defaults: dict[str, set[str]]  # for each variable that it can do without, what it then takes
+    exported: set[str]  # those to which it always gives a default in the environment
+    assigned: set[str]
+    needed: set[str]  # it reads them, and would fail without
+    shown: set[str]  # it only prints them
+    handed_on: set[str]  # it uses their whole value, in a way that is not known to be harmless to a directory
+    commands: list[str]  # as lines for a shell
+    module_paths: list[str]  # what it adds to sys.path
+
+
+def read(text: str, path: str) -> Behaviour:
+    found = Behaviour({}, set(), set(), set(), set(), set(), [], [])
+    if not _WORTH_PARSING.search(text):
+        return found
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text)
+        _Reader(tree, path, found).read()
+    except (MemoryError, RecursionError, SyntaxError, ValueError):
+        # It may be written for a newer Python than ours, so any variable that it names may have a default.
+        found.defaults.update({name: {UNKNOWN} for name in re.findall(r"""["']([A-Z]\w+)["']""", text)})
+        found.commands.append(UNKNOWN)
+    return found
+
+
+class _Reader:
+    def __init__(self, tree: ast.Module, path: str, found: Behaviour) -> None:
+        self._tree, self._path, self._found = tree, path, found
+        self._parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+        self._imported: dict[str, str] = {}
+        self._bound: dict[str, list[ast.AST]] = {}  # for each name, the statements that give it a value
+        for node, parent in self._parents.items():
+            if isinstance(node, ast.alias):
+                module = f"{parent.module}." if isinstance(parent, ast.ImportFrom) else ""
+                self._imported[node.asname or node.name] = module + node.name
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                self._bound.setdefault(node.id, []).append(parent)
+            elif isinstance(node, ast.arg):
+                self._bound.setdefault(node.arg, []).append(node)
+
+    def read(self) -> None:
+        for node in self._parents:
+            if isinstance(node, ast.Call):
+                self._call(node)
+            elif isinstance(node, ast.Subscript) and self._is_environment(node.value):
+                self._item(node)
+            elif isinstance(node, ast.Compare) and self._is_environment(node.comparators[0]):
+                self._has_default(node.left, UNKNOWN)
+
+    def _name(self, node: ast.AST) -> str:
+        """Return the dotted name that an expression stands for, whatever it was imported as."""
+        if isinstance(node, ast.Attribute):
+            return f"{self._name(node.value)}.{node.attr}"
+        return self._imported.get(node.id, node.id) if isinstance(node, ast.Name) else ""
+
+    def _is_environment(self, node: ast.AST) -> bool:
+        """Return whether it is os.environ, or a name for that or for a copy of it."""
+        values = [getattr(binding, "value", None) for binding in self._bound.get(getattr(node, "id", ""), ())]
+        parts = (part for value in (node, *values) if value for part in ast.walk(value))
+        return any(self._name(part).endswith("environ") for part in parts)
+
+    def _call(self, call: ast.Call) -> None:
+        name = self._name(call.func)
+        method = name.rpartition(".")[2]
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        arguments = [*call.args, *(keywords[name] for name in ("args", "key", "default") if name in keywords)]
+        is_of_environment = isinstance(call.func, ast.Attribute) and self._is_environment(call.func.value)
+        if _UNFOLLOWED.fullmatch(name):
+            self._found.commands.append(UNKNOWN)
+        elif not arguments:
+            return
+        elif method == "getenv" or (is_of_environment and method in ("get", "setdefault", "pop")):
+            self._lookup(call, method, arguments)
+        elif _STARTERS.fullmatch(name):
+            self._found.commands.append(self._line(arguments[0]))
+        elif _STARTERS_WITH_ARGUMENTS.fullmatch(name):
+            is_listed = "execv" in name and arguments[1:]  # its list begins with the program again
+            self._found.commands.append(self._line(arguments[1]) if is_listed else " ".join(map(self._word, arguments)))
+        elif method == "expandvars":
+            self._found.handed_on.update(re.findall(r"\$\{?(\w+)\b(?!\}?/\w)", self._text(arguments[0])))
+        elif name in ("sys.path.insert", "sys.path.append"):
+            self._found.module_paths.append(self._text(arguments[-1]))
+
+    def _lookup(self, call: ast.Call, method: str, arguments: list[ast.expr]) -> None:
+        name = self._text(arguments[0])
+        default = self._text(arguments[1]) if arguments[1:] else ""
+        context = self._context(call)
+        decides = bool(default) or any(isinstance(node, _DECISIONS) for node in context)
+        is_printed = any(isinstance(node, ast.Call) and self._name(node.func).endswith(_SHOWS) for node in context)
+        is_dropped = isinstance(context[0], ast.Expr)  # as in `os.environ.pop("TMPDIR", None)`
+        if not decides and (is_printed or is_dropped):
+            self._found.shown.add(name)
+        elif decides or UNKNOWN not in name:
+            self._has_default(arguments[0], default or UNKNOWN)
+        targets = [self._text(getattr(target, "slice", target)) for target in getattr(context[-1], "targets", ())]
+        if method == "setdefault" or name in targets:
+            self._found.assigned.add(name)
+            if context[-1] in python_source.certain(self._tree, is_main=True):
+                self._found.exported.add(name)
+
+    def _item(self, item: ast.Subscript) -> None:
+        name = self._text(item.slice)
+        statement = self._context(item)[-1]
+        if not isinstance(item.ctx, ast.Load):
+            self._found.assigned.add(name)
+        elif _catches_key_error(self._parents[statement]):
+            self._has_default(item.slice, UNKNOWN)
+        else:
+            self._found.needed.add(name)
+            if not self._is_harmless(item):
+                self._found.handed_on.add(name)
+
+    def _is_harmless(self, directory: ast.AST) -> bool:
+        """Return whether that value is only shown, tested, or made into a path below it."""
+        user = self._parents[directory]
+        if isinstance(user, ast.Call):
+            method = getattr(user.func, "attr", "") or self._name(user.func).rpartition(".")[2]
+            if method not in ("join", *_UNCHANGING):
+                return method in _HARMLESS or method in _MAKERS
+            return any(_BELOW.match("/" + self._text(part)) for part in user.args[1:]) or self._is_harmless(user)
+        if isinstance(user, ast.BinOp):
+            following = "/" * isinstance(user.op, ast.Div) + self._text(user.right) if directory is user.left else ""
+            return bool(_BELOW.match(following)) or self._is_harmless(user)
+        if isinstance(user, ast.JoinedStr):
+            parts = list(ast.iter_child_nodes(user))
+            following = "".join(map(self._text, parts[parts.index(directory) + 1 :]))
+            return bool(_BELOW.match(following)) or self._is_harmless(user)
+        if isinstance(user, (ast.FormattedValue, ast.keyword)):
+            return self._is_harmless(user)
+        return isinstance(user, (ast.Compare, ast.Assert, ast.If, ast.Expr))
+
+    def _context(self, node: ast.AST) -> list[ast.AST]:
+        """Return the expressions around it, from the innermost out, and then its statement."""
+        found = [self._parents[node]]
+        while not isinstance(found[-1], ast.stmt) and found[-1] in self._parents:
+            found.append(self._parents[found[-1]])
+        return found
+
+    def _has_default(self, key: ast.AST, default: str) -> None:
+        """A name that is computed, as in a loop or a helper function, may be any that the source spells out."""
+        names = [self._text(key)]
+        if UNKNOWN in names[0]:
+            strings = (node.value for node in self._parents if isinstance(node, ast.Constant))
+            names = [text for text in strings if isinstance(text, str) and re.fullmatch(r"[A-Z]\w+", text)]
+        for name in names:
+            self._found.defaults.setdefault(name, set()).add(default)
+
+    def _resolved(self, node: ast.AST) -> ast.AST:
+        bindings = self._bound.get(node.id, []) if isinstance(node, ast.Name) else []
+        return bindings[0].value if len(bindings) == 1 and isinstance(bindings[0], ast.Assign) else node
+
+    def _line(self, node: ast.AST, depth: int = 0) -> str:
+        """Return a command, which is given as a list or as a string, as a line for a shell."""
+        node = self._resolved(node)
+        if isinstance(node, (ast.List, ast.Tuple)):
+            return " ".join(map(self._word, node.elts))
+        if isinstance(node, ast.BinOp) and depth < _DEEPEST and isinstance(self._resolved(node.left), ast.List):
+            return f"{self._line(node.left, depth + 1)} {self._line(node.right, depth + 1)}"
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "split":
+            return self._text(node.args[0] if self._name(node.func) == "shlex.split" else node.func.value)
+        return self._text(node)
+
+    def _word(self, node: ast.AST) -> str:
+        return shlex.quote(self._text(node))
+
+    def _text(self, node: ast.AST, depth: int = 0) -> str:
+        """Return the string or the path that an expression gives, with UNKNOWN for each part that is not plain."""
+        if depth > _DEEPEST:
+            return UNKNOWN
+        node = self._resolved(node)
+
+        def inner(part: ast.AST) -> str:
+            return self._text(part, depth + 1)
+
+        if isinstance(node, ast.Constant):
+            return "" if node.value is None else str(node.value)
+        if isinstance(node, ast.JoinedStr):
+            return "".join(inner(part.value if isinstance(part, ast.FormattedValue) else part) for part in node.values)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Div)):
+            return inner(node.left) + ("/" if isinstance(node.op, ast.Div) else "") + inner(node.right)
+        if isinstance(node, ast.Attribute) and node.attr == "parent":
+            return os.path.dirname(inner(node.value)) or UNKNOWN
+        if isinstance(node, ast.Call):
+            name = self._name(node.func)
+            method, operands = name.rpartition(".")[2], node.args or [getattr(node.func, "value", node.func)]
+            if name == "os.path.join" or method in _UNCHANGING:
+                return os.path.join(*map(inner, operands))
+            return (os.path.dirname(inner(operands[0])) or UNKNOWN) if method == "dirname" else UNKNOWN
+        return {"__file__": self._path, "sys.executable": "python"}.get(self._name(node)) or UNKNOWN
+
+
+def _catches_key_error(block: ast.AST) -> bool:
+    if isinstance(block, ast.With):
+        return any("suppress" in ast.dump(item) for item in block.items)
+    return isinstance(block, ast.Try) and bool(block.handlers)

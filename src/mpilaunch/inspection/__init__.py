@@ -1,1 +1,0 @@
-"""Gathering the facts of one launch. Nothing is judged here."""

@@ -1,0 +1,1 @@
+"""Finding a job's other nodes, and calling them."""

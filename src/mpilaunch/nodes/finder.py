@@ -1,0 +1,98 @@
+"""Finding out which other nodes a job has, from its processes here."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from mpilaunch.integrations import launchers, schedulers
+from mpilaunch.integrations.schedulers.base import RunningJob, Scheduler
+from mpilaunch.nodes.ask import Nodes
+from mpilaunch.state.machine import LocalMachine
+from mpilaunch.system import processes
+from mpilaunch.system.processes import Process
+
+_CONTROLLER_SECONDS = 10
+# An answer is reused for this many times as long as it took, so that a slow controller does not hold up every question.
+_REUSE_FACTOR = 10
+
+
+class Finder:
+    """For one job. It remembers what the scheduler has said of the job's launchers."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._proven: dict[tuple[int, int], str] = {}  # a launcher's job, by its pid and start
+        self._found, self._found_for, self._found_until = Nodes(), set[tuple[int, int]](), 0.0
+
+    def find(self, job: Mapping[str, str], members: Iterable[Process], peers: Iterable[str]) -> Nodes:
+        """From the job's variables, its processes, and the addresses that its launchers here are connected to."""
+        allocation = schedulers.allocation(job)
+        scheduler = schedulers.get(allocation.scheduler)
+        if parts := scheduler.parts(job):
+            return Nodes(tuple(parts))
+        if hosts := scheduler.hosts(job):
+            is_only_this = hosts == os.uname().nodename.partition(".")[0]
+            return Nodes() if is_only_this else Nodes(((allocation, hosts),))
+        # Outside an allocation, a scheduler's launcher has made one of its own, or has been told which to use.
+        remote = [each for each in members if each.name in launchers.REMOTE_PROCESS_NAMES and not each.is_fork]
+        return (self._of_launchers(remote) if remote else Nodes())._replace(hosts=tuple(peers))
+
+    def _of_launchers(self, remote: Sequence[Process]) -> Nodes:
+        began, keys = time.monotonic(), {(each.pid, each.start) for each in remote}
+        if keys != self._found_for or began > self._found_until:
+            self._found, self._found_for = self._ask_controller(remote), keys
+            now = time.monotonic()
+            self._found_until = now + _REUSE_FACTOR * (now - began)
+        return self._found
+
+    def _ask_controller(self, remote: Sequence[Process]) -> Nodes:
+        """The user's other jobs must be left out, since a question would make a step in each."""
+        jobs = running_jobs(self._environ)
+        of_each = [self._jobs_of(launcher, jobs) for launcher in remote]
+        used = {job_id for job_ids in of_each for job_id in job_ids}
+        return _of_jobs(each for each in jobs if each.allocation.id in used)._replace(is_partial=not all(of_each))
+
+    def _jobs_of(self, launcher: Process, jobs: Sequence[RunningJob]) -> list[str]:
+        """Its own job. If the controller does not tell which that is, all that it may be."""
+        key = (launcher.pid, launcher.start)
+        if key in self._proven:
+            return [job.allocation.id for job in jobs if job.allocation.id == self._proven[key]]
+        argv = processes.argv(launcher.pid)
+        untold: list[str] = []
+        for job in jobs:
+            scheduler = schedulers.get(job.allocation.scheduler)
+            client = _client(scheduler, self._environ)
+            if not scheduler.may_use(job, launcher.session, argv, client):
+                continue
+            # A controller that has not told of one job is not waited for again.
+            pids = None if untold else scheduler.launcher_pids(job.id, client)
+            if pids is None:
+                untold.append(job.allocation.id)
+            elif launcher.pid in pids:
+                self._proven[key] = job.allocation.id
+                return [job.allocation.id]
+        return untold
+
+
+def of_allocation(job_id: str, environ: Mapping[str, str]) -> Nodes:
+    """For a job that is named by the scheduler's id."""
+    return _of_jobs(job for job in running_jobs(environ) if job.is_named(job_id))
+
+
+def of_user(environ: Mapping[str, str]) -> Nodes:
+    return _of_jobs(running_jobs(environ))
+
+
+def running_jobs(environ: Mapping[str, str], *, everyones: bool = False) -> list[RunningJob]:
+    return [job for each in schedulers.ALL for job in each.running_jobs(_client(each, environ), everyones=everyones)]
+
+
+def _client(scheduler: Scheduler, environ: Mapping[str, str]) -> LocalMachine:
+    """Without the variables by which a user filters what the scheduler's commands show."""
+    return LocalMachine(scheduler.client_environment(environ), timeout=_CONTROLLER_SECONDS)
+
+
+def _of_jobs(jobs: Iterable[RunningJob]) -> Nodes:
+    return Nodes(tuple((job.allocation, job.hosts) for job in jobs))

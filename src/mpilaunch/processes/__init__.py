@@ -1,0 +1,1 @@
+"""What each process is, and how a rank has ended."""

@@ -1,0 +1,158 @@
+"""Finding a job's ranks among this node's processes, from /proc alone.
+
+It does not matter whether a script, a package or a container started them. Several processes have a rank's
+variables, such as a shell above it and its loader workers below; the one that communicates stands for it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
+from mpilaunch.integrations.prefixes import is_shell
+from mpilaunch.model.watch import Bond, Question, RankView
+from mpilaunch.processes import identity, notes, roles
+from mpilaunch.processes.roles import Member
+from mpilaunch.state import marker
+from mpilaunch.system import linux, processes, sockets, threads
+from mpilaunch.system.processes import Process
+
+_FRAMEWORK_THREADS = ("gloo_", "pt_gloo", "pt_nccl")  # how the names of torch.distributed's own threads begin
+_STARTING_SECONDS = 3
+_TASK_PARENTS = tuple(scheduler.task_parent for scheduler in schedulers.ALL if scheduler.task_parent)
+
+
+def member(process: Process) -> Member:
+    return identity.member(process, variables(process.pid))
+
+
+def variables(pid: int) -> dict[str, str]:
+    """Those that it was started with. Empty if they are lost, or we may not read them."""
+    return processes.intact_environ(pid) or notes.variables(pid)
+
+
+def nameless(found: Collection[int]) -> Process | None:
+    """A process of the user's that a launcher has started, and whose variables are lost. It may be any rank.
+
+    Those pids are of the ranks that have been found. Another job's process counts too: only variables would tell.
+    """
+    for pid, process in processes.table().items():
+        if pid in found or process.is_exiting or not is_ours(process) or variables(pid):
+            continue
+        above = list(processes.ancestors(pid))
+        was_started = any(roles.may_start_ranks(parent) or parent.name.startswith(_TASK_PARENTS) for parent in above)
+        if was_started and not any(parent.pid in found for parent in above):
+            return process
+    return None
+
+
+def is_meant(each: Member, question: Question) -> bool:
+    """The marker travels with sbatch, so it counts only within the same allocation."""
+    allocation = schedulers.allocation(each.environ).id
+    if each.launch in question.launches and each.rank.job_key:
+        return True
+    if allocation != question.allocation:
+        return False
+    if not (question.jobs or question.launches):
+        return bool(allocation)
+    return not set(question.jobs).isdisjoint(marker.jobs(each.environ))
+
+
+def is_ours(process: Process) -> bool:
+    """One with a host name and a network of its own is on another node, which answers for it."""
+    is_apart = all(
+        linux.read_link(f"/proc/{process.pid}/ns/{kind}") != linux.read_link(f"/proc/self/ns/{kind}")
+        for kind in ("uts", "net")
+    )
+    return processes.identity(process.pid)[0] == os.getuid() and not is_apart
+
+
+def _all_ours() -> list[Member]:
+    return [member(each) for each in processes.table().values() if is_ours(each)]
+
+
+def members(question: Question, also: Iterable[int] = ()) -> list[Member]:
+    """One look at all of the user's processes."""
+    pids = set(also)
+    return [each for each in _all_ours() if each.process.pid in pids or is_meant(each, question)]
+
+
+def launcher_names(found: Iterable[Member]) -> list[str]:
+    """One for each launcher among them. srun has a fork of itself, which starts nothing."""
+    candidates = (member.process for member in found)
+    return [process.name for process in candidates if roles.is_launcher(process) and not process.is_fork]
+
+
+def unmarked(question: Question, known: Iterable[Member]) -> list[Member]:
+    """The user's further ranks that name no job of mpilaunch's, with their children. They may be any job's."""
+    pids = {os.getpid(), *(each.process.pid for each in known)}
+    found = [each for each in _all_ours() if each.process.pid not in pids]
+    found = [each for each in found if each.may_be_rank and not marker.jobs(each.environ)]
+    if question.allocation:
+        found = [each for each in found if schedulers.allocation(each.environ).id == question.allocation]
+    return [each for each in with_descendants(found) if each.process.pid not in pids]
+
+
+def with_descendants(found: Collection[Member]) -> list[Member]:
+    """A child's work is the job's, even if it has other variables, or none."""
+    pids = {each.process.pid for each in found}
+    further = map(processes.read, sorted(processes.descendants(*pids) - pids))
+    return [*found, *(member(process) for process in further if process)]
+
+
+def view(each: Member) -> RankView:
+    """Which library it has loaded, and whether it has joined the others."""
+    pid, info = each.process.pid, each.rank.info
+    maps = processes.maps(pid)
+    library, bond = mpi.mapped(maps), Bond.UNKNOWN
+    launcher = launchers.get(each.rank.launcher)
+    if library.name and launcher.starts_mpi:
+        bond = library.bond(maps, each.environ, _child_names(pid))
+        # MPI_Finalize hangs up too, but only after it has unmapped its segments. Hence the second look.
+        if bond is Bond.UNKNOWN and library.has_started(maps) and _talks_to_pmix(each) is False:
+            bond = Bond.ALONE if library.has_started(processes.maps(pid)) else bond
+        # A node's only rank may map no segment. It connects early in MPI_Init, which may yet fail while it is young.
+        elif bond is Bond.ABLE and each.process.age > _STARTING_SECONDS and _talks_to_pmix(each):
+            bond = Bond.JOINED
+    if bond is not Bond.ALONE and any(name.startswith(_FRAMEWORK_THREADS) for name in threads.names(pid)):
+        bond = Bond.JOINED
+    elif bond is Bond.UNKNOWN and (not launcher.starts_mpi or frameworks.can_meet(each.environ)):
+        bond = Bond.ABLE
+    return RankView(each.launch, info.rank, info.size, os.uname().nodename, pid, launcher.name, library.name, bond)
+
+
+def _talks_to_pmix(each: Member) -> bool | None:
+    """Whether it has a connection to the PMIx server that its variables name. Any other address is unknown."""
+    addresses = [value for name, value in each.environ.items() if name.startswith("PMIX_SERVER_URI")]
+    found = [re.search(r";tcp[46]://.*:(\d+)$", address) for address in addresses]
+    ports = {int(match[1]) for match in found if match}
+    if not (found and all(found) and processes.descriptors(each.process.pid)):
+        return None
+    return not ports.isdisjoint(link.peer_port for link in sockets.of(each.process.pid))
+
+
+def _child_names(pid: int) -> list[str]:
+    children = map(int, linux.read(f"/proc/{pid}/task/{pid}/children").split())
+    return [child.name for child in map(processes.read, children) if child]
+
+
+def representatives(views: Mapping[int, RankView], found: Mapping[int, Member]) -> list[RankView]:
+    """One process for each rank: the one that has come furthest with the others, and among equals the oldest."""
+    preference = [Bond.JOINED, Bond.ALONE, Bond.CUT_OFF, Bond.ABLE, Bond.UNKNOWN]
+
+    def order(each: RankView) -> tuple[int, bool, int, int]:
+        process = found[each.pid].process
+        is_script = is_shell(process.name) or process.name.endswith(".sh")
+        return preference.index(each.bond), is_script, process.start, process.pid
+
+    best: dict[tuple[str, int], RankView] = {}
+    for each in sorted(views.values(), key=order):
+        best.setdefault((each.launch, each.rank), each)
+    return [best[key] for key in sorted(best)]
+
+
+def of(found: Iterable[Member]) -> list[RankView]:
+    candidates = {each.process.pid: each for each in found if each.may_be_rank}
+    return representatives({pid: view(each) for pid, each in candidates.items()}, candidates)

@@ -1,0 +1,1 @@
+"""`mpilaunch ps`: the jobs that are running, and their stacks."""

@@ -1,1 +1,0 @@
-"""Judging: the catalogue of rules, and checks that are pure functions of gathered facts."""

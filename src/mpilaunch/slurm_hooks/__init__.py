@@ -1,0 +1,1 @@
+"""Slurm's prolog, task prolog and epilog, and their installation."""

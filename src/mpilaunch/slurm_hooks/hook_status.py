@@ -1,0 +1,159 @@
+"""What `mpilaunch slurm status` finds out: whether each hook is installed, configured and working."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+from mpilaunch import units
+from mpilaunch.errors import Error
+from mpilaunch.integrations.machine import Machine
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.site import HookFailures, HookState
+from mpilaunch.profile import lookup, sources
+from mpilaunch.slurm_hooks import hook_failures, hook_script, install, protocol
+from mpilaunch.system import commands, files, linux
+from mpilaunch.text import plural
+
+_NOBODY = 65534
+_START_SECONDS = 10
+_RECENT_SECONDS = 3600
+
+
+def directory_in_use(machine: Machine) -> str:
+    entries = [entry for hook in protocol.KEYS for entry in protocol.configured(hook, machine)]
+    own = [path for entry in entries for path in glob.glob(entry) if hook_script.read(path)]
+    if own:
+        return os.path.dirname(os.path.realpath(own[0]))
+    # Scripts that have gone missing are known only by their names.
+    missing = [each for each in entries if os.path.basename(each) == "task-prolog" and not os.path.lexists(each)]
+    return os.path.dirname(missing[0]) if missing else protocol.USUAL_DIRECTORY
+
+
+def gather(directory: str, machine: Machine) -> list[HookState]:
+    failures, states = hook_failures.read(), []
+    has_controller = True
+    for hook, key in protocol.KEYS.items():
+        path = os.path.join(directory, hook)
+        script = hook_script.read(path)
+        running = protocol.in_effect(hook, machine) if has_controller else None
+        has_controller = running is not None
+        fault, skipped = _check(hook, path, script) if script else ("", ())
+        states.append(
+            HookState(
+                hook,
+                path,
+                f"{key}={path}",
+                installed=bool(script),
+                configured=any(install.runs(entry, path) for entry in protocol.configured(hook, machine)),
+                in_effect=None if running is None else any(install.runs(entry, path) for entry in running),
+                fault=fault,
+                skipped=skipped,
+                log_only=bool(script and "--log-only" in script.options),
+                chained=tuple(script.chained if script else ()),
+                is_outdated=bool(script and not script.reports_failures),
+                failures=failures.get(hook),
+                hazard=protocol.hazard(hook, machine),
+                outlasted_limit=_outlasted(script, protocol.time_limit(hook, machine)) if script else None,
+            )
+        )
+    return states
+
+
+def _outlasted(script: hook_script.Installed, limit: int | None) -> int | None:
+    return limit if limit and (script.kill_seconds or limit) >= limit else None
+
+
+def _check(hook: str, path: str, script: hook_script.Installed) -> tuple[str, tuple[str, ...]]:
+    """Why the hook cannot work, and the faults of profile files that it works without."""
+    if fault := _script_fault(hook, path, script):
+        return fault, ()  # root must not open a file that an untrusted script names
+    values = dict(zip(script.options, script.options[1:]))
+    try:
+        profile = lookup.load(values.get("--profile"), {}, reading=sources.Reading(trusted=os.geteuid() == 0))
+    except Error as error:
+        return error.lines[0], ()
+    skipped = tuple(line for each in profile.findings for line in each.evidence)
+    if hook != "task-prolog" and not os.path.isdir(os.path.dirname(values.get("--log", "/"))):
+        return f"there is no directory for its log, {values['--log']}", skipped
+    return "", skipped
+
+
+def _script_fault(hook: str, path: str, script: hook_script.Installed) -> str:
+    """The script is never run, since it would run the site's own hooks."""
+    for each in (path, *(chained for chained in script.chained if not hook_script.is_pattern(chained))):
+        if not (os.path.isfile(each) and os.stat(each).st_mode & (0o001 if hook == "task-prolog" else 0o111)):
+            return f"{each} cannot be run"
+    if os.geteuid() == 0 and (weak := files.not_roots(path) or files.not_roots(script.python)):
+        return f"others than root can change {weak}"
+    if failure := _start_failure(hook, script.python):
+        return f"{script.python} cannot run mpilaunch: {failure}"
+    return ""
+
+
+def _start_failure(hook: str, python: str) -> str:
+    """The task prolog has to start for any user."""
+
+    def start() -> str:
+        for fd in range(3):  # the child has none open, and a helper's pipes must not take their numbers
+            if not os.path.lexists(f"/proc/self/fd/{fd}"):
+                os.open(os.devnull, os.O_RDWR)
+        if hook == "task-prolog" and os.geteuid() == 0:
+            os.setgroups([])
+            linux.become(_NOBODY, _NOBODY)
+        return commands.failure_of([python, "-I", "-m", "mpilaunch", "slurm", "--help"], {}, _START_SECONDS)
+
+    if not python:
+        return "the script has been edited, and calls no Python"
+    failure = linux.in_child(start, _START_SECONDS + 2)
+    return "it did not answer" if failure is None else failure
+
+
+def failed_runs(failures: Mapping[str, HookFailures]) -> Iterator[Finding]:
+    for hook, (times, seconds) in failures.items():
+        if seconds < _RECENT_SECONDS:
+            ago = units.format_duration(max(round(seconds), 1))
+            message = f"the {hook} has failed {plural(times, 'time')} since this node started, last {ago} ago"
+            yield finding("hook-failed", Severity.WARNING, message)
+
+
+def check(states: Sequence[HookState], *, has_early_prolog: bool) -> Iterator[Finding]:
+    file = protocol.CONFIGURATION_NAME
+    for each in states:
+        if not each.installed and (each.configured or each.in_effect):
+            message = f"the scheduler is told to run {each.path}, which is missing or not mpilaunch's"
+            yield finding("hook-failed", Severity.ERROR, message, fix="run `mpilaunch slurm install` on this node")
+        elif not each.installed:
+            yield finding("hook-inactive", Severity.ERROR, f"there is no {each.hook} at {each.path}")
+        elif each.hazard and not each.configured:
+            message = f"the {each.hook} is left out, so jobs get neither a private TMPDIR nor the profile's variables"
+            yield finding(
+                "hook-inactive", Severity.INFO, message, each.hazard, fix="have jobs call mpilaunch themselves"
+            )
+        elif not each.configured:
+            message = f"the {each.hook} is installed, but not configured"
+            yield finding("hook-inactive", Severity.ERROR, message, fix=f"add {each.line} to {file}")
+        elif each.in_effect is False:
+            message, fix = f"the scheduler does not run the {each.hook} yet", f"run `{protocol.RELOAD_COMMAND}`"
+            yield finding("hook-inactive", Severity.ERROR, message, fix=fix)
+        if each.hazard and each.configured:
+            message, fix = f"the {each.hook} may make jobs fail", f"take {each.line} out of {file}"
+            yield finding("hook-failed", Severity.WARNING, message, each.hazard, fix=fix)
+        if each.outlasted_limit:
+            limit = units.format_duration(each.outlasted_limit)
+            message = f"if its Python hangs, the {each.hook} outlasts the scheduler's {limit}, which drains the node"
+            yield finding("hook-failed", Severity.WARNING, message, fix="run `mpilaunch slurm install` again")
+        if each.fault:
+            fix = "mend that, or run `mpilaunch slurm install` again"
+            yield finding("hook-failed", Severity.ERROR, f"the {each.hook} cannot work", each.fault, fix=fix)
+    if skipped := dict.fromkeys(line for each in states for line in each.skipped):
+        yield finding("profile-skipped", Severity.ERROR, "the hooks work without a faulty file", *skipped)
+    yield from failed_runs({each.hook: each.failures for each in states if each.failures})
+    if any(each.is_outdated for each in states):
+        message = "an earlier release wrote these scripts; they work, but log nothing if mpilaunch cannot start"
+        yield finding("hook-inactive", Severity.INFO, message, fix="run `mpilaunch slurm install` again")
+    if not has_early_prolog and any(each.configured for each in states):
+        message = "jobs of several nodes get no private TMPDIR"
+        yield finding("hook-inactive", Severity.INFO, message, fix=f"add {protocol.EARLY_PROLOG} to {file}")

@@ -1,1 +1,0 @@
-"""Watching the running job. `thread.py` drives the checks: `start`, `failure`, `launches` and `silence`."""

@@ -1,0 +1,71 @@
+"""Deciding what a failed trial means.
+
+A failure refuses the job only with a control: the same trial, without mpilaunch's changes, must fail too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mpilaunch.checks import values
+from mpilaunch.facts import node
+from mpilaunch.facts.judge import Judged
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.machine import Node
+from mpilaunch.model.program import InspectedProgram
+from mpilaunch.model.request import Profile
+from mpilaunch.model.trial import Trial
+from mpilaunch.state.machine import LocalMachine
+from mpilaunch.trial import judging, running
+from mpilaunch.trial.narrowing import Narrowing
+from mpilaunch.trial.trial_design import Design
+
+
+class Verdict(NamedTuple):
+    fault: Finding | None
+    output: str = ""
+    is_ours: bool = False  # it fails only with the plan's changes
+    was_chance: bool = False
+
+
+def try_out(
+    judged: Judged, inspected: InspectedProgram, designed: Design, profile: Profile, *, seeks_cause: bool
+) -> Verdict:
+    facts, plan, _ = judged
+    result, output = running.run(facts, designed, profile)
+    fault = judging.judge(facts, inspected, result, plan.environ)
+    if not fault:
+        return Verdict(None, output)
+    if not (judging.needs_control(result) and running.run(facts, designed, profile, bare=True)[0].passed):
+        if seeks_cause:
+            fault = with_cause(fault, result, facts, inspected, profile, everywhere=designed.everywhere)
+        return Verdict(fault)
+    if result.status is not None and running.run(facts, designed, profile)[0].passed:
+        return Verdict(fault, was_chance=True)
+    return Verdict(judging.changes_dropped(fault), is_ours=True)
+
+
+def with_cause(
+    fault: Finding,
+    failed: Trial,
+    facts: Facts,
+    inspected: InspectedProgram,
+    profile: Profile,
+    *,
+    everywhere: bool = False,
+    timeouts: int = 1,
+    tell: Callable[[str], None] = lambda step: None,
+) -> Finding:
+    """Name the user's setting behind a failed trial, if there is one. That takes up to `timeouts` times the timeout."""
+    if profile.table("rules").get(fault.rule) == "off" or not judging.may_be_a_setting(fault, failed):
+        return fault
+    search = Narrowing(facts, inspected, profile, everywhere=everywhere, tell=tell)
+    culprits = search.culprits(failed, timeouts * profile["verify.timeout"])
+    if not culprits:
+        return fault
+    environ, names = facts.variables(facts.environ), {each.name for each in culprits.settings}
+    here = node.with_devices(facts.node or Node(), facts, LocalMachine(environ), thorough=True)
+    misfits = [each.finding for each in values.misfits(facts, here, environ) if not names.isdisjoint(each.names)]
+    return judging.with_culprits(fault, culprits, misfits)

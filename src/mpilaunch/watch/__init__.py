@@ -1,0 +1,1 @@
+"""Following a running job: sampling its ranks, judging the samples, and acting on the verdict."""

@@ -1,0 +1,213 @@
+"""This node's answer to a question about a job."""
+
+from __future__ import annotations
+
+import os
+import socket
+import stat
+import struct
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from mpilaunch.clean import kinds, sweep
+from mpilaunch.clean.remove import Remover
+from mpilaunch.integrations import launchers
+from mpilaunch.model.enums import Recovery
+from mpilaunch.model.watch import Answer, Bond, Failure, Question, RankView
+from mpilaunch.processes import notes, ranks, roles
+from mpilaunch.processes.roles import Member
+from mpilaunch.state import marker, record, state_dirs
+from mpilaunch.system import host as host_facts
+from mpilaunch.system import linux, processes, traffic
+from mpilaunch.system.processes import Process
+from mpilaunch.text import whole_number
+from mpilaunch.watch import judging, progress, rank_ends, stacks, unseen_work
+from mpilaunch.watch.rank_ends import RankEnds
+
+_REAPING_SECONDS = 5
+
+
+def to(question: Question, also: Iterable[int] = ()) -> Answer:
+    """The pids are those of further processes that are known to be the job's."""
+    wrapped = [each.process.pid for own in in_local_terms(question) for each in ranks.members(own)]
+    members = ranks.members(question, [*also, *wrapped])
+    return about(ranks.of(members), members, question)
+
+
+def about(found: Sequence[RankView], members: Sequence[Member], question: Question) -> Answer:
+    """The answer for ranks that have been found already. Only a question for stacks gets the costly parts."""
+    ends, host = RankEnds(), os.uname().nodename
+    if question.end_with is not None:
+        _end(members, question, question.end_with)
+    if question.sweeps:
+        sweep.run(host_facts.gather(), kinds.SEGMENTS)
+    if question.job_seconds:
+        sweep.recent_segments(question.job_seconds)
+    working = ranks.with_descendants(members)
+    found = progress.measure(found, working, thorough=question.stacks)
+    launches = {*question.launches, *(each.launch for each in found)}
+    ids = {*question.jobs, *launches}
+    if not question.stacks:
+        return Answer(host, tuple(found), tuple(ends.failures(ids)), peers(members))
+
+    unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []
+    other_cpu, has_partners = progress.of_other_processes(found, [*working, *unmarked])
+    stack_of, remarks, lacks_ptrace = stacks.read([each.pid for each in found])
+    found = [each._replace(**stack_of[each.pid]._asdict()) for each in found]
+    remarks += stacks.flight_recorder_remarks(found)
+    recorded = ends.failures(ids)
+    failed = rank_ends.merged([*_noted(found), *recorded]) + ends.departures(launches)
+    nameless = None if judging.is_all_here(found) else ranks.nameless({each.pid for each in found})
+    if nameless:
+        remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
+    answer = Answer(host, tuple(found), tuple(failed), peers(members), tuple(remarks))
+    return answer._replace(
+        other_cpu=other_cpu,
+        unmarked_bytes=progress.bytes_moved(unmarked),
+        has_partners=has_partners,
+        has_nameless=bool(nameless),
+        lacks_ptrace=lacks_ptrace,
+        recovery=_recovery(found, members),
+        unseen_work=_unseen_work(found, working),
+    )
+
+
+def _recovery(found: Sequence[RankView], members: Sequence[Member]) -> Recovery:
+    """A launcher shows it in its own arguments and variables, or in those that it gives its ranks."""
+    kinds_of_ranks = {launchers.get(rank.launcher) for rank in found}
+    pids = {rank.pid for rank in found}
+    settings = [(processes.argv(starter.pid), processes.environ(starter.pid)) for starter in _starters(members)]
+    settings += [([], member.environ) for member in members if member.process.pid in pids]
+    told = {launcher.recovery(argv, environ) for launcher in kinds_of_ranks for argv, environ in settings}
+    return max(told, key=list(Recovery).index, default=Recovery.NONE)
+
+
+def _unseen_work(found: Sequence[RankView], members: Sequence[Member]) -> tuple[str, ...]:
+    """A rank that is in one of MPI's calls is not waiting for its GPU, and a launcher only looks at the devices."""
+    in_mpi = {rank.pid for rank in found if rank.frames and rank.frames[-1].function.startswith("MPI")}
+    job = [member.process for member in members if member.process.pid != os.getpid()]
+    with_gpu = [process for process in job if process.pid not in in_mpi and roles.is_program(process)]
+    sentences = [
+        *map(unseen_work.on_gpu, with_gpu),
+        *(unseen_work.elsewhere(process, sees_ranks=True) for process in job),
+    ]
+    return tuple(f"on {os.uname().nodename}, {sentence}" for sentence in sentences if sentence)
+
+
+def _noted(found: Sequence[RankView]) -> Iterator[Failure]:
+    """The ranks that have failed and live on. Behind a script, no mpilaunch follows those of other nodes."""
+    for each in found:
+        fd = notes.open_for(each.pid) if each.bond is Bond.JOINED and each.size != 1 else None
+        if fd is not None:
+            note = notes.read(fd)
+            os.close(fd)
+            if note:
+                who = (each.launch, each.rank, each.host, each.pid)
+                yield Failure(*who, note.time, notes.STATUS, note.cause, note.where, each.bond, is_alive=True)
+
+
+def in_local_terms(question: Question) -> list[Question]:
+    """One for each of this node's launches for those jobs. The marker below it holds this node's own id."""
+    if not question.jobs:
+        return []
+    local = []
+    for held in record.each(state_dirs.of_user(os.geteuid()), os.geteuid()):
+        try:
+            job = held.read()
+        except record.Unreadable:
+            continue
+        if job.global_id in question.jobs and job.launches:
+            local.append(Question(jobs=(job.id,), allocation=job.launches[0].allocation))
+    return local
+
+
+def peers(members: Sequence[Member]) -> tuple[str, ...]:
+    """Only launchers and daemons count. A rank may be connected to anything, such as a database."""
+    return traffic.remote_addresses(starter.pid for starter in _starters(members) if starter.name not in roles.CARRIERS)
+
+
+def _starters(members: Sequence[Member]) -> list[Process]:
+    """Return the launchers and daemons among those processes, and above the ranks."""
+    above = [ancestor for member in members if member.launch for ancestor in processes.ancestors(member.process.pid)]
+    candidates = {process.pid: process for process in (*above, *(member.process for member in members))}.values()
+    return [process for process in candidates if roles.may_start_ranks(process)]
+
+
+def _end(members: Sequence[Member], question: Question, status: int) -> None:
+    """Only the processes of the launches that were named. Their parents stay, to report the status."""
+    marked = {(member.launch, job) for member in members for job in marker.jobs(member.environ)}
+    for launch, job in marked:
+        if launch in question.launches:
+            record.append(record.path_of(job), "order", launch=launch, status=status)
+    ours = (*roles.HELPER_NAMES, "mpilaunch")
+    doomed = [each.process for each in members if each.launch in question.launches and each.process.name not in ours]
+    doomed = [each for each in doomed if each.pid != os.getpid() and not each.name.startswith(kinds.DAEMONS)]
+    with _passing_status([member for member in members if question.aborts and member.process in doomed], status):
+        Remover().end([(each, "its job was ended") for each in doomed], os.geteuid(), question.grace)
+    stuck = _stuck_daemons([each.process for each in members if each.process.name in kinds.HANGING_DAEMONS], doomed)
+    stuck += _stuck_launchers(members, doomed)
+    Remover().end([(each, "it hangs after its ranks were ended") for each in stuck], os.geteuid(), 0)
+
+
+@contextmanager
+def _passing_status(doomed: Sequence[Member], status: int) -> Iterator[None]:
+    """Have the launcher exit with that status, where its ranks have no parent of ours that could.
+
+    With copies of their connections, it does not notice their end before it has been told to abort.
+    """
+    connections = list(filter(None, map(_connection_to_launcher, doomed)))
+    try:
+        yield
+    finally:
+        for request, connection in connections:
+            with connection, suppress(OSError):
+                connection.send(request.format(status=status).encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def _connection_to_launcher(member: Member) -> tuple[str, socket.socket] | None:
+    """Return its launcher's request to abort, and a copy of the socket that takes it. That needs Linux 5.6."""
+    request = launchers.get(member.rank.launcher).abort_request
+    number = whole_number(member.environ.get(launchers.CONNECTION_VARIABLE))
+    copy = linux.copy_descriptor(member.process.pid, number) if request and number is not None else None
+    if copy is None:
+        return None
+    # After MPI_Finalize the number may have gone to anything else, so the other end must be the launcher's.
+    if stat.S_ISSOCK(os.fstat(copy).st_mode):
+        connection = socket.socket(fileno=copy)
+        maker, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if (peer := processes.read(maker)) and peer.name in kinds.DAEMONS:
+            return request, connection
+        connection.detach()
+    os.close(copy)
+    return None
+
+
+def _stuck_daemons(daemons: Sequence[Process], ended: Sequence[Process]) -> list[Process]:
+    """Those that do not reap their ranks. Their launcher would wait for ever."""
+    until = time.monotonic() + _REAPING_SECONDS
+    while (stuck := [each for each in daemons if _has_only_unreaped(each, ended)]) and time.monotonic() < until:
+        time.sleep(0.05)
+    return stuck
+
+
+def _stuck_launchers(members: Sequence[Member], ended: Sequence[Process]) -> list[Process]:
+    """An mpirun can hang in the same way, and the script around it would then wait for ever."""
+    parents = {process.ppid for process in ended}
+    mpiruns = [member.process for member in members if member.process.name.startswith(launchers.MPIRUN_NAMES)]
+    left = processes.wait_gone([mpirun for mpirun in mpiruns if mpirun.pid in parents], _REAPING_SECONDS)
+    return [mpirun for mpirun in left if not _has_work(_below(mpirun))]
+
+
+def _below(process: Process) -> list[Process]:
+    return [child for child in map(processes.read, processes.descendants(process.pid) - {process.pid}) if child]
+
+
+def _has_work(below: Sequence[Process]) -> bool:
+    return any(process.alive and process.name not in roles.CARRIERS for process in below)
+
+
+def _has_only_unreaped(daemon: Process, ended: Sequence[Process]) -> bool:
+    """Whether one of those is still its child, and it has no other work than to reach other nodes."""
+    below = _below(daemon)
+    return not _has_work(below) and not {process.pid for process in below}.isdisjoint(process.pid for process in ended)

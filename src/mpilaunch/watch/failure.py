@@ -1,0 +1,185 @@
+"""Naming the rank that failed first: while the others wait for it, or once the job has ended."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Sequence
+
+from mpilaunch.front.rank import SAVING_SECONDS
+from mpilaunch.integrations import launchers
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.request import Request
+from mpilaunch.model.watch import Activity, Bond, Failure
+from mpilaunch.processes import blame
+from mpilaunch.system import deadline
+from mpilaunch.watch import judging, rank_ends, stacks
+from mpilaunch.watch.judging import Look
+from mpilaunch.watch.tracker import Tracker
+from mpilaunch.watch.verdicts import Leadership, Verdicts, mode_of
+from mpilaunch.watch.view import ClusterView
+
+_SETTLE_SECONDS = 1  # after a failure, for the launcher to act by itself
+_LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
+_LONGEST_PAUSE, _QUESTION_SECONDS = 30, 30
+_RECENT_SECONDS = 60  # an older failure is not why the job has ended
+_MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them asks all the others
+
+
+class FailureCheck:
+    def __init__(
+        self,
+        request: Request,
+        facts: Facts,
+        tracker: Tracker,
+        view: ClusterView,
+        leadership: Leadership,
+        verdicts: Verdicts,
+    ) -> None:
+        self._request, self._facts, self._tracker, self._view = request, facts, tracker, view
+        self._leadership, self._verdicts = leadership, verdicts
+        self._mode = mode_of(request.profile, "rank-failed")
+        self._next_looks: dict[int, float] = {}  # by the failed rank's pid
+
+    def step(self) -> None:
+        """A rank has failed and the job goes on: the rank hangs in MPI_Finalize, or srun has let it die."""
+        here = os.uname().nodename  # a pid of another node means nothing here
+        running_launches = {rank.launch for rank in self._tracker.ranks}
+        known = [failure for failure in self._tracker.failures if failure.launch in running_launches]
+        joined = [failure for failure in known if failure.bond is Bond.JOINED and failure.host == here]
+        first = blame.first_failure(failure for failure in joined if failure.is_alive or self._leadership.leads)
+        if self._mode == "off" or not first or time.time() < first.time + _SETTLE_SECONDS:
+            return
+        if time.time() < self._next_looks.get(first.pid, 0):
+            return
+        self._next_looks[first.pid] = time.time() + (time.time() - first.time)  # the pause doubles each time
+        is_announced = any(each.is_announced for each in self._view.failures_here(first.launch))
+        is_replaced = any(each.rank == first.rank and each.pid != first.pid for each in self._tracker.ranks)
+        if is_replaced or (is_announced and self._mode != "end"):
+            return
+        if first.is_alive and stacks.read([first.pid]).by_pid[first.pid].activity is not Activity.WAITING:
+            return
+        look = self._view.look([first.launch])
+        is_announced |= any(each.is_announced for each in look.failures if each.launch == first.launch)
+        is_waited_for = self._stays_waiting(look, first.launch)
+        if is_waited_for or first.is_alive:
+            must_end = self._mode == "end" and is_waited_for and judging.is_doomed(look, first)
+            is_announced |= not self._tracker.claim(first._replace(has_ended_job=must_end))
+            waiting = look.launches.get(first.launch, [])
+            found = judging.rank_failed(first, look.failures, waiting, *judging.picture(look, first.launch))
+            status = judging.exit_status(first) if must_end else None
+            self._verdicts.act(None if is_announced else found, status, [first.launch])
+
+    def conclude(self, status: int) -> tuple[int, Failure | None]:
+        """For a job that has failed: the status to exit with, and the first failure."""
+        leadership, was_ended_by_us = self._leadership, self._verdicts.end_with is not None
+        must_ask = leadership.has_handed_over and bool(self._facts.allocation.id)
+        recorded = self._view.failures(everywhere=leadership.leads or must_ask)
+        # The ranks of a launch that we have ended have died of that.
+        ended = self._verdicts.ended_launches
+        known = judging.latest_failures(each for each in recorded if each.is_announced or each.launch not in ended)
+        first = blame.first_failure(known)
+        if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
+            return status, None
+        if self._verdicts.has_ended_another_since(first):
+            return status, None
+        if not (first.is_announced or self._has_ended_of(first, known, status)):
+            return status, None
+        if was_ended_by_us:
+            return status, first
+        if leadership.leads or leadership.follows:
+            self._tell(first, known)
+        # A launcher's status would be that of the ranks that another watcher has ended. A script's is its own.
+        was_ended_for_it = (first.has_ended_job and bool(self._facts.command.launcher)) or (
+            self._mode == "end" and first.is_announced and not leadership.leads
+        )
+        return (judging.exit_status(first) if was_ended_for_it else status), first
+
+    def _has_ended_of(self, first: Failure, known: Sequence[Failure], status: int) -> bool:
+        """Whether the job has ended of that failure, and not of a deadlock or of a rank that nobody followed."""
+        if self._verdicts.end_with is not None or not judging.explains(first, status):
+            return False
+        seen = [each for each in self._tracker.seen.values() if each.launch == first.launch]
+        has_followed_all = (
+            bool(self._facts.command.launcher)
+            or judging.is_all_here(seen)
+            or any(each.host != os.uname().nodename for each in known)
+        )
+        return has_followed_all or judging.has_own_cause(first)
+
+    def conclude_rank(self, rank: int, pid: int, status: int, *, was_interrupted: bool) -> tuple[int, Failure | None]:
+        """A rank's parent holds its end back from the launcher, since there may be no time after that."""
+        launch, info = self._view.own_launch, self._facts.rank.info
+        known = self._view.failures_here(launch)
+        if (ordered := self._view.ordered_status) is not None and status:
+            return ordered, blame.first_failure(each for each in known if each.is_announced)
+        if not status or was_interrupted or (info.size or 2) < 2:  # an unknown size may mean several ranks
+            return status, None
+        own = next((each for each in (*self._tracker.failures, *known) if each.rank == rank), None)
+        if not own:  # it was too short-lived to be seen
+            own = Failure(launch, rank, self._facts.host.name, pid, time.time(), status, is_task=True)
+            library = next((each.vendor for each in self._facts.libraries), "")
+            own = own._replace(may_be_launchers=status == -signal.SIGKILL, library=library)
+            own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
+            self._tracker.ends.add_failure((launch, self._facts.global_job), own)
+        first = blame.first_failure(rank_ends.merged([*known, own]))
+        if not first or first.rank != rank:
+            return status, None
+        if self._leadership.is_own_rank:
+            self._tell(first, known)
+        return status, first
+
+    def _tell(self, first: Failure, known: Sequence[Failure]) -> None:
+        if self._mode != "off" and judging.is_worth_telling(first) and self._tracker.claim(first):
+            # A scheduler would have killed a rank's wrapper with it.
+            is_sure = not first.may_be_launchers or (self._facts.is_rank and launchers.of(self._facts).is_remote)
+            doubts = [] if is_sure else [judging.MAY_BE_ABORT]
+            self._verdicts.say(judging.rank_failed(first._replace(is_alive=False), known, (), *doubts))
+
+    def _stays_waiting(self, look: Look, launch: str) -> bool:
+        if not judging.all_wait(look, launch):
+            return False
+        time.sleep(_SETTLE_SECONDS / 2)
+        return judging.stays_waiting(look, self._view.look([launch]), launch)
+
+    def end_those_who_wait(self, first: Failure) -> None:
+        """After one of this agent's ranks has died first. A scheduler's launcher lets the others wait for ever."""
+        is_ours = self._leadership.is_own_rank and launchers.of(self._facts).is_remote
+        has_been_ended = self._view.ordered_status is not None
+        if has_been_ended or not (is_ours and self._mode == "end" and first.bond is Bond.JOINED):
+            return
+        if self._is_large:
+            return  # the leader will see their silence
+        until = time.monotonic() + _LINGER_SECONDS
+        self._tracker.whole_node = True
+        while time.monotonic() < until:
+            self._tracker.step()
+            look = self._view.look([first.launch])
+            if not look.launches.get(first.launch):
+                return
+            if self._stays_waiting(look, first.launch) and judging.is_doomed(look, first):
+                self._view.end([first.launch], judging.exit_status(first), self._request.profile["cleanup.grace"])
+                return
+            time.sleep(_SETTLE_SECONDS)
+
+    def wait_for_saving_ranks(self) -> None:
+        """After a notice, a rank may leave with an error while another saves. Its launcher would kill that one."""
+        if not (self._mode == "end" and launchers.of(self._facts).is_remote):
+            return
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < SAVING_SECONDS:
+            self._tracker.step()
+            if not self._tracker.ranks and not (self._is_large or self._has_ranks_elsewhere()):
+                return
+            with deadline.extended(_LONGEST_PAUSE):
+                time.sleep(min(max(waited / 2, _SETTLE_SECONDS), _LONGEST_PAUSE))
+
+    def _has_ranks_elsewhere(self) -> bool:
+        with deadline.extended(_QUESTION_SECONDS):
+            return any(rank.launch == self._view.own_launch for rank in self._view.glance_elsewhere())
+
+    @property
+    def _is_large(self) -> bool:
+        info = self._facts.rank.info
+        return (info.size or 0) > _MOST_NODES_ASKING * (info.local_size or 1)

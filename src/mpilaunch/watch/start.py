@@ -1,0 +1,110 @@
+"""Whether the ranks that really run have formed one job, of the expected size.
+
+Its launcher ran here. So it gets the checks that it would have got with mpilaunch in front of it.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from mpilaunch.checks import startup
+from mpilaunch.errors import REFUSED
+from mpilaunch.facts import gather
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding, errors, weigh
+from mpilaunch.model.request import Request
+from mpilaunch.model.watch import RankView
+from mpilaunch.processes.roles import Member
+from mpilaunch.system import linux, processes
+from mpilaunch.watch import judging
+from mpilaunch.watch.verdicts import Verdicts
+
+_MOST_LAUNCHES = 8
+
+
+class StartCheck:
+    def __init__(self, request: Request, facts: Facts, verdicts: Verdicts) -> None:
+        self._request, self._facts, self._verdicts = request, facts, verdicts
+        self._unseen = UnseenLaunches(request)
+
+    def note(self, remote_launchers: Sequence[Member]) -> None:
+        if self._request.expect:
+            self._unseen.note(remote_launchers)
+
+    def step(self, ranks: Sequence[RankView]) -> None:
+        for launch in dict.fromkeys(rank.launch for rank in ranks):
+            found = self._weighed(self._fault([rank for rank in ranks if rank.launch == launch]))
+            if found and launch not in self._verdicts.ended_launches:
+                is_error = found.severity is Severity.ERROR
+                news = None if self._has_been_said(found) else found
+                self._verdicts.act(news, REFUSED if is_error else None, [launch], before_job=not is_error)
+
+    def conclude(self, seen: Sequence[RankView]) -> None:
+        """A short job may end between two looks. --expect takes what was seen of it, and never passes on nothing."""
+        found, expect = self._fault(seen), self._request.expect
+        if expect and not found:
+            found = judging.unseen(seen, self._facts, expect)
+            found = self._unseen.judge(found) if found and not seen else found
+        found = self._weighed(found)
+        if found and not self._has_been_said(found):
+            self._verdicts.say(found, before_job=found.severity is not Severity.ERROR)
+            if found.severity is Severity.ERROR:
+                self._verdicts.end_with = REFUSED
+
+    def _fault(self, ranks: Sequence[RankView]) -> Finding | None:
+        expect = self._request.expect
+        return judging.singletons(ranks) or (judging.wrong_size(ranks, expect) if expect else None)
+
+    def _weighed(self, found: Finding | None) -> Finding | None:
+        """Return the finding with the severity that the user wants, unless its rule is off."""
+        if found and self._request.expect:
+            found = found._replace(severity=Severity.ERROR)
+        weighed = weigh(filter(None, [found]), self._request.profile.table("rules"), strict=self._request.strict)
+        return weighed[0] if weighed else None
+
+    def _has_been_said(self, found: Finding) -> bool:
+        return any(said.rule == found.rule for said in self._verdicts.findings)
+
+
+class _Launch(NamedTuple):
+    argv: list[str]
+    environ: dict[str, str]
+    directory: str
+
+
+class UnseenLaunches:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._launches: dict[int, _Launch] = {}
+
+    def note(self, launchers: Iterable[Member]) -> None:
+        for each in launchers:
+            pid = each.process.pid
+            if pid not in self._launches and len(self._launches) < _MOST_LAUNCHES and not each.process.is_fork:
+                self._launches[pid] = _Launch(processes.argv(pid), each.environ, linux.read_link(f"/proc/{pid}/cwd"))
+
+    def judge(self, otherwise: Finding) -> Finding | None:
+        """None if one of them provably formed a job of the expected size."""
+        faults: list[Finding] = []
+        for launch in self._launches.values():
+            try:
+                found = self._check(launch)
+            except (LookupError, OSError):  # it had gone before it was read
+                continue
+            if found == []:
+                return None
+            faults += errors(found or ())
+        return faults[0] if faults else otherwise
+
+    def _check(self, launch: _Launch) -> list[Finding] | None:
+        """None if its command line does not tell its size."""
+        own = os.getcwd()
+        os.chdir(launch.directory)
+        try:
+            facts = gather.facts(Request(launch.argv, launch.environ, self._request.profile, self._request.expect))
+        finally:
+            os.chdir(own)
+        return startup.check(facts, launch.environ) if facts.size and facts.programs else None

@@ -1,0 +1,284 @@
+"""The watch runs in a thread beside the one that passes signals on. If it fails, the job goes on without it."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from mpilaunch.checks import launch
+from mpilaunch.errors import TIME_LIMIT, describe
+from mpilaunch.front import own_process
+from mpilaunch.integrations import launchers
+from mpilaunch.model.enums import Position
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.plan import Plan
+from mpilaunch.model.request import Request
+from mpilaunch.model.watch import Failure, Question, RankEnd, RankView
+from mpilaunch.state.record import Record
+from mpilaunch.system import commands, deadline
+from mpilaunch.watch import judging
+from mpilaunch.watch.exits import ExitCheck
+from mpilaunch.watch.failure import FailureCheck
+from mpilaunch.watch.launches import LaunchCheck
+from mpilaunch.watch.rank_ends import RankEnds
+from mpilaunch.watch.silence import Silence
+from mpilaunch.watch.start import StartCheck
+from mpilaunch.watch.tracker import Tracker
+from mpilaunch.watch.verdicts import Leadership, Verdicts
+from mpilaunch.watch.view import ClusterView
+
+_LAUNCH_SECONDS = 3
+_STOP_SECONDS = 1
+_EAGER_SECONDS = 0.05
+_BUSY_SHARE = 0.1  # of one core, while many ranks are starting
+_QUESTION_SECONDS = 30
+_SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of the node nor for the imports below
+# All else that an agent may need is loaded early, since the install may be another by the time that the job ends.
+_NEEDED_LATER = (
+    "mpilaunch.explain.causes",
+    "mpilaunch.explain.causes",
+    "mpilaunch.trial.other_nodes",
+    "mpilaunch.watch.reach",
+    "mpilaunch.facts.python_source",
+    "mpilaunch.facts.rendezvous",
+)
+_RECORDING_SECONDS = 0.25  # for a rank with a cause of its own to be recorded
+
+
+class Watch:
+    def __init__(self, request: Request, facts: Facts, plan: Plan, record: Record, roots: Sequence[int]) -> None:
+        """The roots are the processes that the job's others descend from."""
+        self._request, self._facts, self._record = request, facts, record
+        question = Question((facts.global_job, facts.job), allocation=facts.allocation.id)
+        self._tracker = Tracker(roots, question, RankEnds(plan.state_dir))
+        self._view = ClusterView(self._tracker, question, facts, plan.environ, record)
+        self._leadership = Leadership(request, facts, plan, self._tracker)
+        self._verdicts = Verdicts(request, facts, plan, self._view, self._leadership)
+        self._start = StartCheck(request, facts, self._verdicts)
+        self._failure = FailureCheck(request, facts, self._tracker, self._view, self._leadership, self._verdicts)
+        self._exits = ExitCheck(self._tracker, self._view, self._verdicts) if request.ends_on_failure else None
+        self._silence = Silence(self._view, request.profile, request.stall_timeout)
+        self._launches = LaunchCheck(request, facts, self._tracker, self._verdicts)
+        self._lock = threading.Lock()  # the thread holds it unless it sleeps
+        self._news: deque[Callable[[], None]] = deque()  # from an agent that must not wait for the lock
+        self._first_kill = math.inf
+        self._woken, self._wake = os.pipe()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._began = time.monotonic()
+        self._seen_elsewhere: dict[str, RankView] = {}  # one rank of each launch
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._verdicts.findings
+
+    @property
+    def samples(self) -> int:
+        return self._silence.samples
+
+    @property
+    def orders_end(self) -> bool:
+        return self._verdicts.end_with is not None
+
+    @property
+    def has_ended_launch(self) -> bool:
+        return bool(self._verdicts.ended_launches)
+
+    @property
+    def judges_stalls(self) -> bool:
+        """Whether --stall-timeout is seen to by a watch of ranks, here or on another node."""
+        facts = self._facts
+        is_elsewhere = facts.command.is_remote or facts.spans_nodes or self._view.has_other_nodes
+        return is_elsewhere or (facts.is_rank and (facts.size or 0) > 1) or self._view.has_ranks
+
+    def start(self) -> None:
+        mask = own_process.block_signals()
+        with suppress(RuntimeError):  # a limit on processes
+            self._thread.start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def stop(self) -> None:
+        """Also end the helpers that it has started, which would pass for the job's own processes."""
+        self._verdicts.is_too_late = True
+        os.write(self._wake, b"!")
+        until = time.monotonic() + _STOP_SECONDS
+        while self._thread.is_alive() and time.monotonic() < until:
+            if commands.end_all():  # it may start another, after a moment without any
+                until = time.monotonic() + _STOP_SECONDS
+            self._thread.join(0.05)
+        if not self._thread.is_alive():
+            self._take_news()
+
+    def add_rank(self, pid: int, rank: int) -> None:
+        self._leadership.has_rank_0 |= rank == 0
+        self._news.append(partial(self._tracker.add_root, pid))
+
+    def await_status(self, pid: int) -> None:
+        """That process's parent will give its status, which older kernels keep from anyone else."""
+        self._news.append(partial(self._tracker.awaited.add, pid))
+
+    def note_signal(self) -> None:
+        """The job has been asked to save or to end."""
+        if self._exits:
+            self._exits.note_signal()
+
+    def _take_news(self) -> None:
+        while self._news:
+            self._news.popleft()()
+
+    def picture(self) -> list[str]:
+        """Where every rank is now, for a time limit. Empty for a job without ranks."""
+        with self._lock:
+            self._take_news()
+            self._view.include_scheduled_ranks()
+            self._tracker.step()
+            self._view.update()
+            look = self._view.look([rank.launch for rank in self._tracker.ranks])
+        sentences = [judging.sentence(ranks) for ranks in look.launches.values()]
+        return [*sentences, *judging.picture(look)] if sentences or look.unknown_hosts else []
+
+    def conclude(self, status: int, reaped: dict[int, int], *, was_interrupted: bool) -> tuple[int, Failure | None]:
+        """Once the job has ended and the watch has stopped: the status to exit with, and the first failure."""
+        with self._lock:
+            self._tracker.step(reaped)
+        self._conclude_start()
+        ordered = self._verdicts.end_with
+        status = self._verdicts.final_status(status)
+        if not status or self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
+            return status, None
+        return self._failure.conclude(status)
+
+    def conclude_rank(self, end: RankEnd) -> tuple[int, Failure | None]:
+        """Return the status for that rank's parent to exit with, and the first failure if it is that rank's."""
+        status = end.status or 0
+        self._news.append(partial(self._tracker.remove_root, end.pid, end.command or end.pid, end.status))
+        was_killed_with_parent = end.command and not end.is_from_parent
+        if was_killed_with_parent or not (status or end.rank == 0):
+            return status, None
+        was_interrupted, info = end.was_interrupted, self._facts.rank.info
+        if status == -signal.SIGKILL and not end.is_from_parent:
+            # The launcher may have sent it after another's failure. On several nodes, nothing here can tell.
+            was_interrupted = info.local_size != info.size
+            self._first_kill = min(self._first_kill, time.monotonic())
+            time.sleep(max(0, self._first_kill + _RECORDING_SECONDS - time.monotonic()))
+        with self._turn():
+            self._take_news()
+            self._tracker.step()
+            if end.rank == 0:
+                self._conclude_start()
+            if ordered := self._verdicts.end_with:
+                return ordered, None
+            pid = end.command or end.pid
+            return self._failure.conclude_rank(end.rank, pid, status, was_interrupted=was_interrupted)
+
+    def end_those_who_wait(self, first: Failure) -> None:
+        with self._turn():
+            self._failure.end_those_who_wait(first)
+
+    def wait_for_saving_ranks(self) -> None:
+        with self._turn():
+            self._failure.wait_for_saving_ranks()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Take the lock while the thread still runs. It may be waiting for other nodes."""
+        with deadline.extended(_QUESTION_SECONDS):
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def summary(self, status: int, first: Failure | None) -> str:
+        """Return the sentence for a failed job, if it was said before the launcher's own last words."""
+        if reason := self._verdicts.reason_for(status):
+            return reason
+        is_told_elsewhere = (
+            first and first.is_announced and not any(each.rule == "rank-failed" for each in self.findings)
+        )
+        return judging.rank_failed(first._replace(is_alive=False), ()).message if first and is_told_elsewhere else ""
+
+    def _conclude_start(self) -> None:
+        if self._leadership.leads and not (self.orders_end or self._verdicts.ended_launches):
+            self._start.conclude([*self._tracker.seen.values(), *self._seen_elsewhere.values()])
+
+    @property
+    def _is_over(self) -> bool:
+        return self._verdicts.is_too_late or self.orders_end
+
+    @property
+    def _awaits_launch(self) -> bool:
+        """--expect fails a job whose launch was not seen, so even a short one must not be missed."""
+        is_checked = not self._facts.expect or self._facts.size == self._facts.expect
+        return not (is_checked or self._tracker.seen or self._seen_elsewhere)
+
+    def _run(self) -> None:
+        try:
+            while not self._is_over:
+                with self._lock:
+                    pause = self._step()
+                before = time.monotonic()
+                self._tracker.wait(self._woken, pause)
+                self._silence.paused_for(time.monotonic() - before)
+        except Exception as error:
+            if not self._verdicts.is_too_late:
+                self._verdicts.say(launch.own_trouble("go on watching the job", describe(error)))
+
+    def _step(self) -> float:
+        """Return how long the next step can wait."""
+        began = time.thread_time()
+        self._take_news()
+        self._tracker.whole_node |= self._needs_whole_node()
+        self._tracker.step()
+        self._view.update()
+        pause = max(self._tracker.pause, (time.thread_time() - began) / _BUSY_SHARE)
+        self._judge()
+        if time.monotonic() - self._began > _SHORT_JOB_SECONDS:
+            for module in _NEEDED_LATER:
+                importlib.import_module(module)
+        return min(pause, _EAGER_SECONDS) if self._awaits_launch else pause
+
+    def _needs_whole_node(self) -> bool:
+        """A rank's siblings, a detached daemon's ranks and a scheduler's tasks are not below us."""
+        if self._facts.is_rank:
+            return self._leadership.leads and time.monotonic() - self._began > _SHORT_JOB_SECONDS
+        is_detached = self._facts.position is Position.DAEMON and os.getpid() not in self._tracker.roots
+        return is_detached or (self._leadership.leads and self._view.has_remote_launcher)
+
+    def _look_at_launchers(self) -> None:
+        """A launcher that has started nothing for a while may never do so."""
+        members = self._tracker.members.values()
+        waiting = [each for each in members if each.process.name.startswith(launchers.PROCESS_NAMES)]
+        waiting = [each for each in waiting if each.process.age > _LAUNCH_SECONDS and not each.process.is_fork]
+        if waiting:
+            self._launches.step(waiting)
+
+    def _judge(self) -> None:
+        if self._leadership.leads:
+            self._start.note(self._view.remote_launchers)
+            self._start.step(self._tracker.ranks)
+        self._failure.step()
+        if self._exits and not self._is_over:
+            self._exits.step()
+        self._look_at_launchers()
+        if not self._leadership.leads or self._is_over:
+            return
+        verdict = self._silence.step()
+        self._seen_elsewhere |= {each.launch: each for each in self._silence.remote_ranks}
+        self._start.step(self._silence.remote_ranks)
+        if verdict:
+            self._record.note("verdict", waits=bool(verdict.launches), time=time.time())
+            failure = verdict.failure
+            is_news = not failure or (self._tracker.claim(failure) and not failure.is_announced)
+            must_say = is_news or verdict.status == TIME_LIMIT  # an earlier warning does not explain status 124
+            self._verdicts.act(verdict.finding if must_say else None, verdict.status, verdict.launches)
+        elif self._silence.has_resumed():
+            self._record.note("verdict", waits=False, time=time.time())

@@ -1,0 +1,313 @@
+"""Following a job's ranks on this node for as long as it runs: which there are, and how each one ends."""
+
+from __future__ import annotations
+
+import math
+import os
+import resource
+import select
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from mpilaunch.integrations import launchers
+from mpilaunch.model.watch import Bond, Failure, Question, RankView
+from mpilaunch.processes import notes, ranks
+from mpilaunch.processes.roles import Member
+from mpilaunch.system import cgroups, linux, processes
+from mpilaunch.watch import rank_ends
+from mpilaunch.watch.rank_ends import RankEnds
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_FORMED_PAUSE = 3.0  # once the ranks have joined, only their notes are polled; a death wakes us at once
+_LONGEST_RECHECK = 120
+_DYING_SECONDS = 5  # a process that outlives its lifeline for longer has only closed it
+_DESCRIPTORS_EACH = 4  # three for each rank, and some to spare
+_TICK = 0.02  # the kernel rounds a process's start down
+_YOUNG_SECONDS = 2  # a process this young is likely to exec, and so get another name and other variables
+_RECHECK_SHARE = 0.25  # an older process may still exec, so it is read again after this share of its age
+_OOM_CAUSE = "the kernel killed it for want of memory"
+
+
+class _Followed:
+    """A process that may be a rank."""
+
+    def __init__(self, member: Member) -> None:
+        self.member = member
+        self.view = ranks.view(member)
+        self.pidfd = linux.open_pidfd(member.process.pid)
+        self.notes = notes.open_for(member.process.pid)
+        self.is_task = _is_task(member)
+        self.threads = member.process.threads
+        self.looked = time.monotonic()
+        self.has_raised = self.has_sought_lifeline = False
+        self.lifeline: int | None = None
+        self.died = 0.0  # when its lifeline or its pidfd first told of its death
+
+    def close_pidfd(self) -> None:
+        if self.pidfd is not None:
+            os.close(self.pidfd)
+            self.pidfd = None
+
+    def close(self) -> None:
+        for fd in (self.pidfd, self.notes, self.lifeline):
+            if fd is not None:
+                os.close(fd)
+
+
+class Tracker:
+    def __init__(self, roots: Iterable[int], question: Question, ends: RankEnds) -> None:
+        self.roots, self._question, self.ends = set(roots), question, ends
+        self.whole_node = False  # whether to find the job's processes that are not below the root too
+        self.awaited: set[int] = set()  # the pids whose parent will give their status, so that their end must wait
+        self._questions = {question}
+        self.members: dict[int, Member] = {}
+        self.failures: list[Failure] = []
+        self.seen: dict[tuple[str, int], RankView] = {}  # the last view of every rank that there has been
+        self._followed: dict[int, _Followed] = {}
+        self._settled: dict[int, float] = {}  # until when each pid needs no further look to tell what it is
+        self._ends = select.epoll()  # unlike poll, it tells in which order its descriptors became ready
+        self._searched: tuple[int, bool] | None = None  # the node's last pid and `whole_node` at the last search
+        self._changed = time.monotonic()  # the longer ago this is, the longer `wait` pauses
+        self._oom_kills = cgroups.oom_kills()
+
+    @property
+    def ranks(self) -> list[RankView]:
+        return ranks.representatives({pid: each.view for pid, each in self._followed.items()}, self.members)
+
+    @property
+    def pause(self) -> float:
+        """How long the next step can wait."""
+        has_formed = self._followed and all(rank.bond is Bond.JOINED for rank in self.ranks)
+        longest = _FORMED_PAUSE if has_formed else _LONGEST_PAUSE
+        return min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), longest)
+
+    def wait(self, wake: int, seconds: float) -> None:
+        """Until that time is over, a rank has ended, or that descriptor can be read."""
+        with suppress(FileExistsError):
+            self._ends.register(wake, select.EPOLLIN)
+        self._ends.poll(seconds)
+
+    def step(self, known_statuses: dict[int, int] | None = None) -> None:
+        self.note_ends(known_statuses)
+        self._discover()
+        for each in self._followed.values():
+            self._note_exception(each)
+            self._look_again(each)
+            self._hold_lifeline(each)
+        for view in self.ranks:
+            self.seen[view.launch, view.rank] = view
+        self._withdraw_survived()
+
+    def note_ends(self, known_statuses: dict[int, int] | None = None) -> None:
+        """A parent that has reaped a rank gives its exit code, which older kernels keep from anyone else."""
+        ready = self._newly_dead()
+        unwatched = [pid for pid, each in self._followed.items() if each.pidfd is None and not _is_alive(each.member)]
+        for pid in ready + unwatched:
+            if pid in self.awaited:
+                self._followed[pid].close_pidfd()
+            else:
+                self._ended(pid, (known_statuses or {}).get(pid))
+
+    def add_root(self, pid: int) -> None:
+        self.roots.add(pid)
+        self._searched = None
+
+    def remove_root(self, pid: int, command: int, status: int | None) -> None:
+        """Its command has ended with that status. The two may be one process."""
+        self.roots.discard(pid)
+        self.awaited.discard(command)
+        self.note_ends({} if status is None else {command: status})
+
+    def _newly_dead(self) -> list[int]:
+        """Their pids. Deaths are timed in the order in which the kernel has told of them."""
+        by_fd = {fd: each for each in self._followed.values() for fd in (each.pidfd, each.lifeline)}
+        dead, now = [], time.time()
+        for order, (fd, _) in enumerate(self._ends.poll(0)):
+            if not (each := by_fd.get(fd)):
+                continue
+            if each.died < now - _DYING_SECONDS:
+                each.died = now + order * 1e-6
+            if fd == each.pidfd:
+                dead.append(each.view.pid)
+            else:
+                self._ends.unregister(fd)
+        return dead
+
+    def _hold_lifeline(self, each: _Followed) -> None:
+        """Hydra kills the other ranks as soon as one's connection closes, and on a busy node they may be gone first."""
+        if each.has_sought_lifeline or each.notes is None or each.view.bond is not Bond.JOINED:
+            return
+        each.has_sought_lifeline = True
+        if len(self._followed) * _DESCRIPTORS_EACH < resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            each.lifeline = notes.open_lifeline(each.view.pid, each.notes)
+        if each.lifeline is not None:
+            self._ends.register(each.lifeline, select.EPOLLIN)
+
+    def _withdraw_survived(self) -> None:
+        """A rank that is joined to the others has outlived its helpers' failures, and those of an earlier attempt."""
+        standing = [each for each in self.failures if each.status != 0]
+        joined = {(each.launch, each.rank): each.pid for each in self.ranks if each.bond is Bond.JOINED}
+        for each in standing:
+            pid = joined.get((each.launch, each.rank), each.pid)
+            if pid == each.pid:
+                continue
+            began = time.time() - self._followed[pid].member.process.age
+            if each.bond is not Bond.JOINED or began > each.time - _TICK:
+                self._record(each._replace(status=0))
+
+    def include(self, questions: Iterable[Question]) -> None:
+        """Take the processes that these are about for the job's too."""
+        if new := set(questions) - self._questions:
+            self._questions, self._settled, self._searched = self._questions | new, {}, None
+
+    def claim(self, failure: Failure) -> bool:
+        """Whether it falls to us to tell of it. Several of a node's watchers may know of one failure."""
+        with self.ends.turn(failure.launch):
+            known = self.ends.failures([failure.launch])
+            same = (each for each in known if (each.host, each.pid) == (failure.host, failure.pid))
+            was_announced = any(each.is_announced for each in same)
+            self._record(failure._replace(is_announced=True))
+        return not was_announced
+
+    def _discover(self) -> None:
+        """New processes are looked for only if any has been started on the node."""
+        state, now = (processes.last_pid(), self.whole_node), time.monotonic()
+        settled = {pid for pid, until in self._settled.items() if until > now}
+        if state == self._searched and self._settled.keys() >= self.members.keys():
+            for pid in self.members.keys() - settled:
+                self._consider(pid, is_below=True)  # no pid is new, so each is still the job's
+            return
+        self._searched = state
+        below = processes.descendants(*self.roots)
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} if self.whole_node else below
+        self._settled = {pid: self._settled[pid] for pid in settled & pids}
+        self.members = {pid: each for pid, each in self.members.items() if pid in pids or pid in self._followed}
+        for pid in pids - settled - {os.getpid()}:
+            self._consider(pid, is_below=pid in below)
+
+    def _consider(self, pid: int, *, is_below: bool) -> None:
+        process = processes.read(pid)
+        if not process or not process.alive:
+            return
+        if process.age > _YOUNG_SECONDS:
+            pause = math.inf if pid in self._followed else _RECHECK_SHARE * process.age
+            self._settled[pid] = time.monotonic() + pause
+        known = self.members.get(pid)
+        if known and (known.process.name, known.process.is_fork) == (process.name, process.is_fork):
+            return
+        if not (is_below or ranks.is_ours(process)):
+            return
+        member = ranks.member(process)
+        if known and not member.environ:  # it has overwritten its variables, to show a title
+            member = known._replace(process=process)
+        if not (is_below or any(ranks.is_meant(member, each) for each in self._questions)):
+            return
+        self.members[pid] = member
+        self._forget(pid)
+        if process.ppid not in self._followed:
+            self._settled.pop(process.ppid, None)  # it may be a script that has just become a launcher
+        if member.may_be_rank:
+            self._follow(member)
+        elif not self._followed:
+            self._changed = max(self._changed, time.monotonic() - _YOUNG_SECONDS)
+
+    def _follow(self, member: Member) -> None:
+        # A loader's workers come and go all the time, and are no reason to look more often.
+        if (member.launch, member.rank.info.rank) not in self.seen or not self._followed:
+            self._changed = time.monotonic()
+        followed = self._followed[member.process.pid] = _Followed(member)
+        if followed.pidfd is not None:
+            self._ends.register(followed.pidfd, select.EPOLLIN)
+
+    def _forget(self, pid: int) -> None:
+        if pid in self._followed:
+            self._followed.pop(pid).close()
+
+    def _note_exception(self, each: _Followed) -> None:
+        """A rank may have left its program with an error, and live on in MPI_Finalize."""
+        if each.notes is None or each.has_raised or each.view.size == 1:
+            return
+        if note := notes.read(each.notes):
+            each.has_raised = True
+            self._record(self._failure(each, notes.STATUS, note)._replace(is_alive=True))
+
+    def _look_again(self, each: _Followed) -> None:
+        """Until it is known whether the rank has joined the others."""
+        if each.view.bond in (Bond.JOINED, Bond.ALONE):
+            return
+        process = processes.read(each.view.pid)
+        if not process or process.is_exiting:
+            return
+        each.member = self.members[process.pid] = each.member._replace(process=process)  # it may have execed
+        # Reading its maps is costly, so that is done less often as it grows old, unless it has started a thread.
+        is_due = time.monotonic() - each.looked >= min((process.age - 30) / 4, _LONGEST_RECHECK)
+        if is_due or process.threads != each.threads:
+            view = ranks.view(each.member)
+            # As a process ends it unmaps its files, which must not undo what was seen.
+            if view.bond is not Bond.UNKNOWN:
+                each.view = view
+            each.threads, each.looked = process.threads, time.monotonic()
+            if each.notes is None:
+                each.notes = notes.open_for(process.pid)
+
+    def _ended(self, pid: int, code: int | None) -> None:
+        each = self._followed[pid]
+        if code is None and (status := _wait_status(each)) is not None:
+            code = os.waitstatus_to_exitcode(status)
+        note = _last_note(each, code)
+        is_parallel_rank = each.view.size != 1 and any(view.pid == pid for view in self.ranks)
+        if note and code is None:
+            code = notes.STATUS
+        has_failed = code not in (0, None)
+        has_recovered = each.has_raised and code == 0  # recording status 0 withdraws its failure
+        if has_recovered or (is_parallel_rank and has_failed):
+            self._record(self._failure(each, code, note))
+        elif is_parallel_rank and code == 0 and each.view.bond is Bond.JOINED:
+            self.ends.add_departure(self._failure(each, code, None))
+        self._forget(pid)
+        self.members.pop(pid, None)
+
+    def _failure(self, each: _Followed, status: int | None, note: notes.Note | None) -> Failure:
+        view = each.view
+        cause, where = (note.cause, note.where) if note else ("", "")
+        if status == -signal.SIGKILL and not cause and (kills := cgroups.oom_kills()) > self._oom_kills:
+            cause, self._oom_kills = _OOM_CAUSE, kills
+        died = each.died if each.died > time.time() - _DYING_SECONDS else time.time()
+        when = note.time if note else died
+        failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, where, view.bond)
+        is_bare_kill = status == -signal.SIGKILL and not cause
+        may_be_launchers = is_bare_kill and launchers.get(view.launcher).kills_at_once
+        return failure._replace(may_be_launchers=may_be_launchers, library=view.library, is_task=each.is_task)
+
+    def _record(self, failure: Failure) -> None:
+        self.failures = rank_ends.merged([*self.failures, failure])
+        self.ends.add_failure((failure.launch, *self._question.jobs), failure)
+
+
+def _is_task(member: Member) -> bool:
+    """Return whether its launcher has started it, with at most mpilaunch in between."""
+    above = (process.name for process in processes.ancestors(member.process.pid) if process.name != "mpilaunch")
+    return next(above, "") in launchers.get(member.rank.launcher).daemon_names
+
+
+def _is_alive(member: Member) -> bool:
+    return processes.is_alive(member.process.pid, member.process.start)
+
+
+def _last_note(each: _Followed, code: int | None) -> notes.Note | None:
+    if each.notes is not None:
+        return notes.read(each.notes)
+    # It may have failed before a second look. An older note is that of another process with this pid.
+    began = time.time() - each.member.process.age - _TICK
+    passed_up = notes.passed_up() if code != 0 else []
+    return next((note for note in passed_up if note.pid == each.view.pid and note.time > began), None)
+
+
+def _wait_status(each: _Followed) -> int | None:
+    """A zombie shows its status. Once its parent has reaped it, only Linux 6.15 and later still has that."""
+    zombie = processes.read(each.view.pid)
+    if zombie and zombie.start == each.member.process.start:
+        return zombie.status
+    return None if each.pidfd is None else linux.reaped_status(each.pidfd)

@@ -1,0 +1,208 @@
+"""A job as one of its launches sees it: this node's part from its tracker, and the rest by asking."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+from mpilaunch.integrations import launchers, schedulers
+from mpilaunch.model.enums import Position
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.watch import Answer, Failure, Question, RankView
+from mpilaunch.nodes import ask, finder
+from mpilaunch.nodes.ask import Nodes
+from mpilaunch.processes import ranks
+from mpilaunch.processes.identity import launch_of
+from mpilaunch.processes.roles import Member
+from mpilaunch.state.record import Record, Unreadable
+from mpilaunch.system import processes
+from mpilaunch.watch import answer, judging, rank_ends
+from mpilaunch.watch.judging import Look
+from mpilaunch.watch.tracker import Tracker
+
+_PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
+_TRAVEL_SECONDS = 15  # a question may take so long to arrive
+_CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started before us
+
+
+class ClusterView:
+    def __init__(
+        self, tracker: Tracker, question: Question, facts: Facts, environ: Mapping[str, str], held: Record
+    ) -> None:
+        self._record = held
+        self._tracker, self._question, self._facts, self._environ = tracker, question, facts, environ
+        self._finder = finder.Finder(environ)
+        self._peers: dict[str, None] = {}
+        self._began = self._next_peers = time.monotonic()
+        self.own_launch = launch_of(facts.rank)
+        self.questions = 0
+        self._since = time.time() - _CLOCK_SLACK
+
+    @property
+    def local_ranks(self) -> list[RankView]:
+        return [each for each in self._tracker.ranks if each.size != 1]
+
+    @property
+    def members(self) -> list[Member]:
+        return list(self._tracker.members.values())
+
+    @property
+    def has_ranks(self) -> bool:
+        return bool(self.local_ranks)
+
+    @property
+    def remote_launchers(self) -> list[Member]:
+        return [each for each in self._tracker.members.values() if each.process.name in launchers.REMOTE_PROCESS_NAMES]
+
+    @property
+    def running_launchers(self) -> frozenset[int]:
+        """Their pids. One that carries a question of ours has ended before the tracker looks again."""
+        members = self._tracker.members.items()
+        return frozenset(pid for pid, each in members if each.process.name.startswith(launchers.PROCESS_NAMES))
+
+    @property
+    def has_remote_launcher(self) -> bool:
+        return bool(self.remote_launchers)
+
+    @property
+    def has_other_nodes(self) -> bool:
+        """Whether a launcher that is running here has, or may have, ranks elsewhere."""
+        return self.has_remote_launcher or bool(self.running_launchers and self._peers)
+
+    @property
+    def asks_scheduler(self) -> bool:
+        return self.has_remote_launcher or bool(self._facts.allocation.id)
+
+    def is_only_launch(self) -> bool:
+        """Whether the command is a launcher, and has no other below it, which a rank's script could have started."""
+        launches = {rank.launch for rank in self._tracker.ranks}
+        inner = [member for member in self.members if member.launch not in ("", self.own_launch)]
+        return bool(self._facts.command.launcher) and len(launches) <= 1 and not ranks.launcher_names(inner)
+
+    def update(self) -> None:
+        """Note the launcher's connections while it has them. After a failure they are gone."""
+        now = time.monotonic()
+        if self._facts.is_rank or self._facts.position is Position.DAEMON or now < self._next_peers:
+            return
+        if not judging.is_all_here(self.local_ranks):
+            self._peers |= dict.fromkeys(answer.peers(self.members))
+            self._next_peers = now + max(_PEER_SECONDS, min((now - self._began) / 10, 30))
+
+    def _nodes(self) -> Nodes:
+        members = self.members
+        peers = [*self._peers, *answer.peers(members)]
+        return self._finder.find(self._environ, [each.process for each in members], peers)
+
+    def include_scheduled_ranks(self) -> None:
+        """Those that a scheduler has started on this node are not below us."""
+        if self.has_remote_launcher:
+            self._tracker.whole_node = True
+            self._include_allocations(self._nodes())
+            self._tracker.include(answer.in_local_terms(self._question))
+
+    def _include_allocations(self, known: Nodes) -> None:
+        """Those that the job's own launcher has made may have ranks on this node."""
+        self._tracker.include(self._question._replace(allocation=each.id) for each, _ in known.allocations)
+
+    def _ask_others(self, question: Question, known: Nodes) -> list[Answer]:
+        self.questions += 1
+        self._include_allocations(known)
+        if question.sweeps or question.end_with is not None:
+            us = processes.read(os.getpid())  # the watch starts later than the job
+            question = question._replace(job_seconds=(us.age if us else 0) + _TRAVEL_SECONDS + question.grace)
+        return ask.everyone(question, known, self._environ)
+
+    def _current(self, found: Iterable[Failure]) -> tuple[Failure, ...]:
+        """Launchers make their ids from pids, so an earlier job may have had the same one."""
+        return tuple(each for each in found if each.time >= self._since)
+
+    def failures_here(self, launch: str) -> tuple[Failure, ...]:
+        return self._current(self._tracker.ends.failures([launch]))
+
+    @property
+    def ordered_status(self) -> int | None:
+        """The status to exit with, if the launch that we are inside has been ended by an agent."""
+        with suppress(Unreadable):
+            return self._record.read().orders.get(self.own_launch)
+        return None
+
+    def failures_elsewhere(self) -> tuple[Failure, ...]:
+        """While the job runs. No stack is read."""
+        answers = self._ask_others(self._question, self._nodes())
+        return self._current(failure for other in answers for failure in other.failures)
+
+    def glance_elsewhere(self) -> list[RankView]:
+        answers = self._ask_others(self._question, self._nodes())
+        return [each for other in answers for each in other.ranks if each.size != 1]
+
+    def look(self, launches: Sequence[str]) -> Look:
+        """Every rank's stack and counters. Other nodes are asked only if a rank could be there."""
+        launcher_names = ranks.launcher_names(self.members)
+        question = self._question._replace(
+            launches=tuple(dict.fromkeys(launches)), stacks=True, counts_unmarked=len(launcher_names) > 1
+        )
+        if self._tracker.whole_node or not self._facts.is_rank:
+            here = answer.about(self.local_ranks, self.members, question)
+        else:
+            here = answer.to(question)
+        alone = Look(time.monotonic(), [self._relevant(here)], wall_time=time.time())
+        alone = alone._replace(launcher_count=max(len(launcher_names), 1))
+        if not judging.may_run_elsewhere(here, launcher_names):
+            return alone
+        known = self._nodes()
+        others = self._ask_others(question, known)
+        in_parts = schedulers.get(self._facts.allocation.scheduler).parts(self._environ)
+        return alone._replace(
+            time=time.monotonic(),
+            answers=[*alone.answers, *map(self._relevant, others)],
+            is_of_allocation=bool(others and known.allocations and not in_parts),
+            is_partial=known.is_partial,
+        )
+
+    def _relevant(self, given: Answer) -> Answer:
+        parallel = tuple(each for each in given.ranks if each.size != 1)
+        return given._replace(ranks=parallel, failures=self._current(given.failures))
+
+    def failures(self, *, everywhere: bool) -> list[Failure]:
+        """Once the job has ended."""
+        seen = list(self._tracker.seen.values())
+        question = self._question._replace(launches=tuple({each.launch for each in seen}), sweeps=True)
+        answers = [answer.about([], [], question._replace(sweeps=self._facts.command.is_remote))]
+        has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
+        if everywhere and has_spread and not judging.is_all_here(seen):
+            answers += self._ask_others(question, self._nodes())
+        told = self._current(failure for each in answers for failure in each.failures)
+        return rank_ends.merged([*self._tracker.failures, *told])
+
+    def end(self, launches: Sequence[str], status: int, grace: float) -> None:
+        """The other nodes first: ending this node's ranks ends us too."""
+        if self.own_launch in launches:
+            self._record.note("order", launch=self.own_launch, status=status)
+        self.end_elsewhere(launches, status, grace)
+        answer.to(self._order(launches, status, grace), self._tracker.members)
+
+    def end_ranks_together(self, launches: Sequence[str], status: int, grace: float) -> None:
+        """Give the ranks of all nodes their TERM and their grace period at once. Their launcher is left alone."""
+        order = self._order(launches, status, grace)
+        nodes, here = self._nodes(), threading.Thread(target=answer.to, args=(order, list(self._tracker.members)))
+        here.start()
+        if not judging.is_all_here(self.local_ranks):
+            self._ask_others(order, nodes)
+        here.join()
+
+    def end_elsewhere(self, launches: Sequence[str], status: int, grace: float) -> None:
+        if not judging.is_all_here(self.local_ranks):
+            self._ask_others(self._order(launches, status, grace), self._nodes())
+
+    def _order(self, launches: Sequence[str], status: int, grace: float) -> Question:
+        """From inside the ranks, the launcher's status is the only one that the user gets."""
+        order = self._question._replace(launches=tuple(dict.fromkeys(launches)), end_with=status, grace=grace)
+        return order._replace(aborts=self._facts.is_rank)
+
+    @property
+    def pids(self) -> list[int]:
+        """Those of its processes on this node, the ranks first."""
+        return [*(rank.pid for rank in self._tracker.ranks), *self._tracker.members]
