@@ -71,7 +71,11 @@ def spawn(
     close, so there it keeps that open until it has cleaned up.
     """
     ready, tell = os.pipe()
-    proxy = next((each for each in processes.ancestors() if each.name in kinds.DAEMONS), None) if 2 in kept else None
+    proxy = (
+        next((process for process in processes.ancestors() if process.name in kinds.DAEMONS), None)
+        if 2 in kept
+        else None
+    )
 
     def run() -> None:
         os.setsid()

@@ -81,7 +81,7 @@ def _describe(facts: Facts, plan: Plan, profile: Profile, pid: int) -> Launch:
         program=os.path.basename(program[0]),  # its arguments may hold secrets
         position=facts.position,
         stderr=linux.read_link(f"/proc/{pid}/fd/2"),
-        directories=[each.path for each in plan.directories if each.kind is not DirectoryKind.LASTING],
+        directories=[directory.path for directory in plan.directories if directory.kind is not DirectoryKind.LASTING],
         tmpdir=_real_tmpdir(facts, plan),
         keep=keep,
         processes=profile["cleanup.processes"],

@@ -36,10 +36,13 @@ def located(findings: Iterable[Finding], facts: Facts) -> list[Finding]:
     """Give them this host, and this rank. Of several troubles of our own, the first is warning enough."""
     ranks = (facts.rank.info.rank,) if facts.is_rank else ()
     found = [
-        each if each.hosts else each._replace(hosts=(facts.host.name,), ranks=ranks) for each in dict.fromkeys(findings)
+        finding if finding.hosts else finding._replace(hosts=(facts.host.name,), ranks=ranks)
+        for finding in dict.fromkeys(findings)
     ]
-    later = [each for each in found if each.rule == _OWN_TROUBLE and each.severity is not Severity.ERROR][1:]
-    return [each for each in found if each not in later]
+    later = [finding for finding in found if finding.rule == _OWN_TROUBLE and finding.severity is not Severity.ERROR][
+        1:
+    ]
+    return [finding for finding in found if finding not in later]
 
 
 def stalled(paths: Iterable[str]) -> list[Finding]:
@@ -55,13 +58,13 @@ def own_trouble(could_not: str, why: str) -> Finding:
 def _check_node(facts: Facts, node: Node, plan: Plan) -> list[Finding]:
     environ, limits = facts.variables(plan.environ), plan.soft_limits(facts.host)
     return [
-        *(each for library in mpi.ALL for each in library.check(facts, node)),
+        *(finding for library in mpi.ALL for finding in library.check(facts, node)),
         *launchers.get(facts.command.launcher).check(facts, node, environ),
-        *(each.finding for each in values.misfits(facts, node, environ)),
+        *(misfit.finding for misfit in values.misfits(facts, node, environ)),
         *_network(facts, node, environ),
         *_limits(facts, node, limits),
         *_gpus(facts, node, environ),
-        *(each for scheduler in schedulers.ALL for each in scheduler.check(facts._replace(node=node), environ)),
+        *(finding for scheduler in schedulers.ALL for finding in scheduler.check(facts._replace(node=node), environ)),
         *_shared_tmpdir(facts, environ),
         *_unguarded_ranks(facts, environ),
     ]
@@ -80,7 +83,7 @@ def _network(facts: Facts, node: Node, environ: Mapping[str, str]) -> Iterator[F
     if not node.addresses:
         severity = _warning_if(launcher.needs_host_address(facts) or facts.spans_nodes)
         yield finding("hostname-unresolvable", severity, f"the host's name, {facts.host.name}, does not resolve")
-    elif facts.spans_nodes and all(each.startswith(("127.", "::1")) for each in node.addresses):
+    elif facts.spans_nodes and all(address.startswith(("127.", "::1")) for address in node.addresses):
         # Only Gloo is known to rely on that address.
         uses_gloo = not (launcher.is_mpirun or "GLOO_SOCKET_IFNAME" in environ or node.gpus)
         message = f"{facts.host.name} resolves only to {node.addresses[0]}, which other nodes cannot reach"
@@ -128,7 +131,8 @@ def _shared_tmpdir(facts: Facts, environ: Mapping[str, str]) -> Iterator[Finding
 def _unguarded_ranks(facts: Facts, environ: Mapping[str, str]) -> Iterator[Finding]:
     """`python -m mpi4py` aborts the job on an exception, as python.abort_on_exception does."""
     is_unguarded = any(
-        each.python and each.use is MpiUse.CERTAIN and "mpi4py" not in each.program.argv for each in facts.programs
+        program.python and program.use is MpiUse.CERTAIN and "mpi4py" not in program.program.argv
+        for program in facts.programs
     )
     if is_unguarded and (facts.size or 0) > 1 and hook.ABORT not in environ.get(hook.VARIABLE, ""):
         message = "an uncaught exception in one rank would hang the others"

@@ -13,7 +13,9 @@ from mpilaunch.model.program import InspectedProgram, Library
 
 
 def check(facts: Facts, environ: Mapping[str, str]) -> list[Finding]:
-    return list(_size(facts)) or [each for program in facts.programs for each in _program(facts, program, environ)]
+    return list(_size(facts)) or [
+        finding for program in facts.programs for finding in _program(facts, program, environ)
+    ]
 
 
 def severity(facts: Facts, inspected: InspectedProgram) -> Severity:

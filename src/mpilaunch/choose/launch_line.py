@@ -97,16 +97,16 @@ def _unclear(survey: Survey, evidence: list[str], fix: str = "") -> Error:
 
 
 def _choose(survey: Survey, kind: Kind, layout: Layout) -> Installed:
-    for each in _for_mpi(survey) if kind is Kind.MPI else _for_framework(survey):
-        if not each:
+    for installed in _for_mpi(survey) if kind is Kind.MPI else _for_framework(survey):
+        if not installed:
             continue
-        launcher = launchers.get(each.name)
+        launcher = launchers.get(installed.name)
         if launcher.can_start(layout):
-            return each
+            return installed
         # Going around the site's launcher could mean going around its scheduler. torchrun is only for one node.
-        if each is survey.site_launcher and launcher.name != frameworks.get(Kind.TORCH).launcher:
+        if installed is survey.site_launcher and launcher.name != frameworks.get(Kind.TORCH).launcher:
             raise Error(
-                f"launcher.command: -n cannot tell {each.words[0]} to start the ranks in this way",
+                f"launcher.command: -n cannot tell {installed.words[0]} to start the ranks in this way",
                 "leave out --hosts and --per-node, and use launcher.options; or name the launcher yourself, without -n",
             )
     library = survey.program.library
@@ -125,13 +125,13 @@ def _for_mpi(survey: Survey) -> Iterator[Installed | None]:
         yield site
     if scheduler and _plugin(scheduler, survey):
         yield scheduler
-    for each in survey.mpiruns:
-        works = library and mpi.works(library, launchers.get(each.name).own_starter, survey.environ)
-        if not library or works or (works is None and each.words[0] == library.launcher):
-            yield each
+    for installed in survey.mpiruns:
+        works = library and mpi.works(library, launchers.get(installed.name).own_starter, survey.environ)
+        if not library or works or (works is None and installed.words[0] == library.launcher):
+            yield installed
     if not (library and library.plain):  # it may have been built for the scheduler's launcher, or the site's own
         yield scheduler
-        yield from (each for each in survey.mpiruns if not launchers.get(each.name).own_starter)
+        yield from (installed for installed in survey.mpiruns if not launchers.get(installed.name).own_starter)
 
 
 def _for_framework(survey: Survey) -> Iterator[Installed | None]:
@@ -147,11 +147,14 @@ def _for_framework(survey: Survey) -> Iterator[Installed | None]:
     understood = frameworks.get(survey.program.framework.name if survey.program.framework else "").understood_launchers
     mpiruns = sorted(
         survey.mpiruns,
-        key=lambda each: (each.name not in understood, not launchers.get(each.name).forwards_environment),
+        key=lambda installed: (
+            installed.name not in understood,
+            not launchers.get(installed.name).forwards_environment,
+        ),
     )
-    for each in (site, scheduler, *mpiruns):
-        if each and launchers.get(each.name).wraps_ranks:
-            yield each
+    for installed in (site, scheduler, *mpiruns):
+        if installed and launchers.get(installed.name).wraps_ranks:
+            yield installed
 
 
 def _plugin(installed: Installed, survey: Survey) -> str:

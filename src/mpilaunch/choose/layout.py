@@ -31,7 +31,7 @@ class _Offer(NamedTuple):
 def make(survey: Survey, profile: Profile) -> tuple[Layout, list[Finding]]:
     wanted, offers = survey.wanted, _offers(survey, profile)
     site = launchers.get(survey.site_launcher.name if survey.site_launcher else "")
-    is_placed = bool(wanted.per_node) or not all(is_this_host(each.host, survey.hostname) for each in wanted.hosts)
+    is_placed = bool(wanted.per_node) or not all(is_this_host(slots.host, survey.hostname) for slots in wanted.hosts)
     block = _block(wanted)
     if site.is_remote and not (survey.allocation or wanted.hosts):
         if not wanted.ranks:
@@ -48,11 +48,12 @@ def make(survey: Survey, profile: Profile) -> tuple[Layout, list[Finding]]:
     layout = Layout(
         chosen,
         is_here=all(is_this_host(host, survey.hostname) for host in chosen),
-        is_as_allocated=len(chosen) > _MOST_LISTED and chosen == {each.host: each.tasks for each in survey.allocation},
-        is_dictated=any(each.tasks for each in wanted.hosts) and len(set(chosen.values())) > 1,
+        is_as_allocated=len(chosen) > _MOST_LISTED
+        and chosen == {slots.host: slots.tasks for slots in survey.allocation},
+        is_dictated=any(slots.tasks for slots in wanted.hosts) and len(set(chosen.values())) > 1,
         is_placed=is_placed,
         block=block,
-        may_exceed_cores=any(each.tasks for each in wanted.hosts) and max(counts) > len(survey.here.cores),
+        may_exceed_cores=any(slots.tasks for slots in wanted.hosts) and max(counts) > len(survey.here.cores),
         exceeds_tasks=any(0 < offer.tasks < count for offer, count in used),
         exceeds_cpus=any(0 < offer.cpus < count for offer, count in used),
         cpus_per_rank=min(offer.cpus // count for offer, count in used),
@@ -66,7 +67,7 @@ def make(survey: Survey, profile: Profile) -> tuple[Layout, list[Finding]]:
 def hosts_to_ask(survey: Survey) -> list[str]:
     """Those whose size decides something. A number of ranks that fits on this node is taken to fit on another."""
     wanted = survey.wanted
-    others = [each.host for each in wanted.hosts if not each.tasks and not is_this_host(each.host, survey.hostname)]
+    others = [slots.host for slots in wanted.hosts if not slots.tasks and not is_this_host(slots.host, survey.hostname)]
     if survey.allocation or not others:
         return []
     each = wanted.per_node or math.ceil((wanted.ranks or _UNLIMITED) / len(wanted.hosts))
@@ -98,7 +99,7 @@ def _offers(survey: Survey, profile: Profile) -> list[_Offer]:
 
 def _allocated(survey: Survey, *, counts_gpus: bool) -> list[_Offer]:
     """Every node is taken to have as many GPUs as this one, if this is one of them."""
-    is_inside = any(_short(each.host) == _short(survey.hostname) for each in survey.allocation)
+    is_inside = any(_short(slots.host) == _short(survey.hostname) for slots in survey.allocation)
     gpus = len(survey.here.gpus) if counts_gpus and is_inside and not survey.has_chosen_tasks else 0
     offers = {_short(host): _Offer(host, gpus or tasks, tasks, cpus) for host, tasks, cpus in survey.allocation}
     chosen = []
@@ -109,7 +110,7 @@ def _allocated(survey: Survey, *, counts_gpus: bool) -> list[_Offer]:
         chosen.append(
             offer._replace(auto=given, tasks=min(given, offer.tasks), cpus=min(given, offer.cpus)) if given else offer
         )
-    if not any(each.tasks for each in survey.wanted.hosts):  # srun goes by this order, whatever it is told
+    if not any(slots.tasks for slots in survey.wanted.hosts):  # srun goes by this order, whatever it is told
         order = {offer.host: at for at, offer in enumerate(offers.values())}
         chosen.sort(key=lambda offer: order[offer.host])
     return chosen or list(offers.values())
@@ -120,13 +121,13 @@ def _short(host: str) -> str:
 
 
 def _automatic(offers: Sequence[_Offer]) -> list[int]:
-    if silent := [each.host for each in offers if not each.auto]:
+    if silent := [offer.host for offer in offers if not offer.auto]:
         hosts = shortened(",".join(silent))
         raise Error(
             f"-n auto: cannot count the cores of {hosts}: ssh fails, or mpilaunch is missing there",
             f"give the numbers yourself, as with --per-node 4 or --hosts {silent[0]}:4",
         )
-    return [each.auto for each in offers]
+    return [offer.auto for offer in offers]
 
 
 def _in_blocks(ranks: int, per_node: int, offers: Sequence[_Offer]) -> list[int]:
@@ -142,7 +143,7 @@ def _spread(ranks: int, offers: Sequence[_Offer]) -> list[int]:
     """Evenly over all nodes, as srun does. No node is crowded while another has room."""
     counts = [0] * len(offers)
     # Each round fills the nodes up to a looser limit than the one before. A limit of 0 is unknown.
-    rounds = zip(*((each.auto, each.tasks, each.cpus, _UNLIMITED) for each in offers))
+    rounds = zip(*((offer.auto, offer.tasks, offer.cpus, _UNLIMITED) for offer in offers))
     for known in rounds:
         limits = [limit or _UNLIMITED for limit in known]
         while ranks and (roomy := [at for at, count in enumerate(counts) if count < limits[at]]):
@@ -155,9 +156,9 @@ def _spread(ranks: int, offers: Sequence[_Offer]) -> list[int]:
 
 
 def _too_many(used: Sequence[tuple[_Offer, int]], offers: Sequence[_Offer], survey: Survey) -> Finding:
-    ranks, available = sum(count for _, count in used), sum(each.cpus for each in offers)
-    noun = "slot" if any(each.tasks for each in survey.wanted.hosts) else "CPU"
-    if len(offers) > 1 and 0 < available < ranks and all(each.cpus for each in offers):
+    ranks, available = sum(count for _, count in used), sum(offer.cpus for offer in offers)
+    noun = "slot" if any(slots.tasks for slots in survey.wanted.hosts) else "CPU"
+    if len(offers) > 1 and 0 < available < ranks and all(offer.cpus for offer in offers):
         whose = "the allocation has" if survey.allocation and not survey.wanted.hosts else "the hosts have"
         message = f"{ranks} ranks are asked for, and {whose} {plural(available, noun)} on {len(offers)} nodes"
     else:

@@ -24,12 +24,13 @@ _Boxes = dict[frozenset[int], list[Placed]]  # the ranks that may use each set o
 
 
 def lines(placements: Iterable[Placement]) -> list[str]:
-    return [line for each in placements for line in _node(each)]
+    return [line for placement in placements for line in _node(placement)]
 
 
 def document(placement: Placement) -> dict[str, object]:
     ranks = [
-        {"rank": each.rank, "cpus": units.format_ranges(each.cpus), "gpu": each.gpu or None} for each in placement.ranks
+        {"rank": placed.rank, "cpus": units.format_ranges(placed.cpus), "gpu": placed.gpu or None}
+        for placed in placement.ranks
     ]
     return {"hosts": placement.hosts, "ranks": ranks, "remark": placement.remark}
 
@@ -40,8 +41,8 @@ def _node(placement: Placement) -> Iterator[str]:
     count = plural(len(placement.ranks), "rank") if placement.ranks else "no ranks"
     yield f"{host}: {count}{others}, {placement.remark}"
     boxes: _Boxes = {}
-    for each in placement.ranks:
-        boxes.setdefault(each.cpus, []).append(each)
+    for placed in placement.ranks:
+        boxes.setdefault(placed.cpus, []).append(placed)
     crowded = {cpus: text for cpus in boxes if (text := _crowding(cpus, boxes, cores))}
     labels = {cpus: _label(ranks) + ("!" if cpus in crowded else "") for cpus, ranks in boxes.items()}
     needed = [math.ceil((len(label) + 2) / max(1, _count(cpus, cores))) for cpus, label in labels.items()]
@@ -59,8 +60,8 @@ def _node(placement: Placement) -> Iterator[str]:
 
 
 def _label(ranks: Sequence[Placed]) -> str:
-    by_job = groupby(sorted(ranks, key=lambda each: each.job), key=lambda each: each.job)
-    return "+".join(job + units.format_ranges(each.rank for each in own) for job, own in by_job)
+    by_job = groupby(sorted(ranks, key=lambda placed: placed.job), key=lambda placed: placed.job)
+    return "+".join(job + units.format_ranges(placed.rank for placed in own) for job, own in by_job)
 
 
 def _count(cpus: frozenset[int], cores: Sequence[Core]) -> int:
@@ -71,7 +72,7 @@ def _crowding(cpus: frozenset[int], boxes: _Boxes, cores: Sequence[Core]) -> str
     """Two ranks on the two threads of one core share that core too."""
     touched = [core.cpus for core in cores if core.cpus & cpus]
     whole = frozenset[int]().union(*touched)
-    inside = [each for other, ranks in boxes.items() if other <= whole for each in ranks]
+    inside = [rank for other, ranks in boxes.items() if other <= whole for rank in ranks]
     if len(inside) <= len(touched):
         return ""
     return f"  ! ranks {shortened(_label(inside), 40)} share {plural(len(touched), 'core')}"
@@ -93,7 +94,7 @@ def _rows(title: str, cores: Sequence[Core], labels: dict[frozenset[int], str], 
 
 def _draw(layers: list[list[str]], columns: Sequence[int], label: str, width: int) -> None:
     """Into the first layer in which those columns are free."""
-    layer = next((each for each in layers if all(each[at].isspace() for at in columns)), None)
+    layer = next((layer for layer in layers if all(layer[at].isspace() for at in columns)), None)
     if layer is None:
         layer = [" " * width] * len(layers[0])
         layers.append(layer)
@@ -107,7 +108,7 @@ def _draw(layers: list[list[str]], columns: Sequence[int], label: str, width: in
 def _gpus(names: Sequence[str], ranks: Sequence[Placed]) -> Iterator[str]:
     cells = []
     for name in names:
-        users = [each for each in ranks if each.gpu == name]
+        users = [placed for placed in ranks if placed.gpu == name]
         cells.append(f"{name} [{_label(users) or ' '}{'!' if len(users) > 1 else ''}]")
     if cells:
         yield f"  {'':8} GPU  {'  '.join(cells)}"

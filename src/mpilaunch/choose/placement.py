@@ -45,9 +45,9 @@ def _resources(host: str, survey: Survey) -> tuple[Resources, str]:
         return survey.here, ""
     if host in survey.elsewhere:
         return survey.elsewhere[host], ""
-    for each in survey.allocation:
-        if each.host == host:
-            cores = tuple(Core(frozenset([cpu])) for cpu in range(each.cpus))
+    for slots in survey.allocation:
+        if slots.host == host:
+            cores = tuple(Core(frozenset([cpu])) for cpu in range(slots.cpus))
             return Resources(cores), "only its number of CPUs is known"
     return survey.here, f"drawn like {survey.hostname}"
 
@@ -59,7 +59,7 @@ def on_node(ranks: range, resources: Resources, policy: Policy, facts: Facts, pr
     for local_rank, rank in enumerate(ranks):
         # A launcher deals the ranks out in turn. Within its place, each takes the next free binding.
         turn, at = divmod(local_rank, len(places))
-        inside = [each for each in bindings if each & places[at]]
+        inside = [binding for binding in bindings if binding & places[at]]
         cpus = inside[turn % len(inside)]
         placed.append(Placed(rank, cpus, _gpu(local_rank, cpus, placed, resources, facts, profile)))
     return tuple(placed)
@@ -87,6 +87,6 @@ def _gpu(
     if not resources.gpus:
         return ""
     if profile["gpus.one_per_rank"] and launchers.get(facts.command.launcher).starts_mpi:
-        return tuning.choose_gpu(resources.gpus, cpus, local_rank, [each.gpu for each in earlier])
-    takes_local_rank = any(each.framework for each in facts.programs)
+        return tuning.choose_gpu(resources.gpus, cpus, local_rank, [placed.gpu for placed in earlier])
+    takes_local_rank = any(program.framework for program in facts.programs)
     return resources.gpus[local_rank % len(resources.gpus)].name if takes_local_rank else ""

@@ -16,7 +16,7 @@ from mpilaunch.state.cache import Cache
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import files, linux, processes
 
-_MPIRUNS = tuple(dict.fromkeys(name for each in launchers.ALL if each.is_mpirun for name in each.commands))
+_MPIRUNS = tuple(dict.fromkeys(name for launcher in launchers.ALL if launcher.is_mpirun for name in launcher.commands))
 
 
 def survey(wanted: Wanted, argv: Sequence[str], environ: dict[str, str], profile: Profile, cache: Cache) -> Survey:

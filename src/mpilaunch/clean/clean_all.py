@@ -157,7 +157,7 @@ def _strays(remover: Remover, bases: list[str], uid: int, older_than: float) -> 
             status = os.lstat(path)
             if stat.S_ISDIR(status.st_mode) and status.st_uid == uid:
                 contents = surveyor.contents(path, status)
-                holders = [each.label for each in surveyor.snapshot.marked(job_id, uid)]
+                holders = [process.label for process in surveyor.snapshot.marked(job_id, uid)]
                 if _is_locked(path):
                     holders.append("a job whose record is elsewhere")
                 judged = verdict.job_directory(contents, holders[0] if holders else "", DirectoryKind(kind))

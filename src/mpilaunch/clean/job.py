@@ -177,7 +177,7 @@ def finish(
         survivors = []
     else:
         recent = None
-    with remover.working_for(next((each.allocation for each in job.launches if each.allocation), job.global_id)):
+    with remover.working_for(next((launch.allocation for launch in job.launches if launch.allocation), job.global_id)):
         if job.launches and is_fresh:
             snapshot = ProcessSnapshot()
             if survivors is None and is_here:
@@ -287,7 +287,7 @@ def _shared_files(
     shared = [found for found in sessions if found.shape is Shape.SHARED and found.stat.st_uid == job.uid]
     sessions = [found for found in sessions if is_new(found) or found in shared] if any(map(is_new, sessions)) else []
     kept = leftovers.files(remover, list(filter(is_new, segments)), sessions, is_ours=is_ours, earlier=earlier)
-    young = [each.age for each in kept if verdict.segment(each._replace(age=math.inf)).remove]
+    young = [evidence.age for evidence in kept if verdict.segment(evidence._replace(age=math.inf)).remove]
     return max((verdict.SETTLING_SECONDS - age for age in young if own), default=0)
 
 
@@ -297,7 +297,7 @@ def _segments_since(since: float, known: Sequence[Segment], *, has_failed: bool)
     changed = [kind for kind in known if kind.directory in directories]
     found = survey_files.segments(kind for kind in changed if kind.directory == SHM)
     elsewhere = [kind for kind in changed if kind.directory != SHM]
-    libraries = {each.segment.library for each in found if each.segment}
+    libraries = {file.segment.library for file in found if file.segment}
     if has_failed or any(kind.library in libraries for kind in elsewhere):
         found += survey_files.segments(elsewhere)
     return found
@@ -378,7 +378,7 @@ def _users(
 ) -> list[Process]:
     gone = {os.getpid(), *(item.pid for item in remover.items if item.removed)}
     found = snapshot.marked(held.id, held.uid, since) + snapshot.working_in(paths, held.uid)
-    return [each for each in found if each.pid not in gone]
+    return [process for process in found if process.pid not in gone]
 
 
 def _kind(path: str) -> DirectoryKind:

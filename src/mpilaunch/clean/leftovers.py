@@ -38,15 +38,18 @@ def daemons(remover: Remover, snapshot: ProcessSnapshot, uid: int, older_than: f
 def ranks_of_ended_job(remover: Remover, snapshot: ProcessSnapshot, uid: int, name: str, grace: float) -> None:
     """For an epilog. A scheduler may kill only the launcher's process group, and Hydra's ranks each have their own."""
     orphans = [
-        each
-        for each in snapshot.owned_by(uid)
-        if survey_processes.looks_adopted(snapshot, each) and schedulers.is_in_job(snapshot.environ(each.pid), name)
+        process
+        for process in snapshot.owned_by(uid)
+        if survey_processes.looks_adopted(snapshot, process)
+        and schedulers.is_in_job(snapshot.environ(process.pid), name)
     ]
     ranks = [
-        each for each in orphans if survey_processes.examine(snapshot, each, adopted=True).role is ProcessRole.RANK
+        process
+        for process in orphans
+        if survey_processes.examine(snapshot, process, adopted=True).role is ProcessRole.RANK
     ]
     with remover.working_for(name):
-        remover.end([(each, f"launcher gone, and job {name} has ended") for each in ranks], uid, grace)
+        remover.end([(process, f"launcher gone, and job {name} has ended") for process in ranks], uid, grace)
 
 
 def unwrapped_ranks(remover: Remover, snapshot: ProcessSnapshot, uid: int) -> None:
@@ -93,13 +96,13 @@ def files(
                         kept.append(evidence)
                     else:
                         dead_singletons.update((uid, name) for name in _singleton_directories(found))
-    for found in (each for each in sessions if each.shape is not Shape.SHARED):
+    for found in (file for file in sessions if file.shape is not Shape.SHARED):
         # A singleton's directory holds no file that could show its owner, but it has its segment's number.
         ours = found.shape is Shape.SINGLETON and (found.stat.st_uid, os.path.basename(found.path)) in dead_singletons
         _session(remover, surveyor, found, older_than, ours=ours)
     # A launch that began since the last look may be about to use a shared one.
     surveyor = Surveyor(remover.deadline, earlier)
-    for found in (each for each in sessions if each.shape is Shape.SHARED):
+    for found in (file for file in sessions if file.shape is Shape.SHARED):
         _session(remover, surveyor, found, older_than, ours=False)
     return kept
 

@@ -33,8 +33,8 @@ class Inquiry:
         """Empty if the job may still run."""
         scheduler = schedulers.get(schedulers.WITH_HOOKS)
         allocation = job.launches[0].allocation
-        parents = [each for each in self._processes if each.name == scheduler.task_parent]
-        titles = (" ".join(processes.argv(each.pid)) for each in parents)
+        parents = [process for process in self._processes if process.name == scheduler.task_parent]
+        titles = (" ".join(processes.argv(parent.pid)) for parent in parents)
         is_given_up = self._is_silent or job.uid in self._unanswered_users
         if is_given_up or any(scheduler.is_parent_in(title, allocation) for title in titles):
             return ""

@@ -16,18 +16,20 @@ _SCHEDULER = schedulers.get(schedulers.WITH_HOOKS)
 
 def _roots(name: str) -> list[processes.Process]:
     """Any user can give a process that name, so only root's count."""
-    named = [each for each in processes.table().values() if each.name == name]
-    return [each for each in named if processes.identity(each.pid)[0] == 0]
+    named = [process for process in processes.table().values() if process.name == name]
+    return [process for process in named if processes.identity(process.pid)[0] == 0]
 
 
 def pids() -> list[int]:
-    return [each.pid for each in _roots(_SCHEDULER.node_daemon)]
+    return [process.pid for process in _roots(_SCHEDULER.node_daemon)]
 
 
 def older_parents() -> list[str]:
     """The command lines of the tasks' parents that began before the daemon, which restarts to read its file again."""
-    since = max((each.start for each in _roots(_SCHEDULER.node_daemon)), default=math.inf)
-    return [" ".join(processes.argv(each.pid)) for each in _roots(_SCHEDULER.task_parent) if each.start < since]
+    since = max((process.start for process in _roots(_SCHEDULER.node_daemon)), default=math.inf)
+    return [
+        " ".join(processes.argv(process.pid)) for process in _roots(_SCHEDULER.task_parent) if process.start < since
+    ]
 
 
 def with_commands(environ: Mapping[str, str]) -> dict[str, str]:

@@ -104,15 +104,15 @@ class Remover:
         if uid != os.geteuid():  # the user's record names the time, and root has other users to clean up after
             grace = min(_OTHERS_GRACE_SECONDS, grace)
         if not self.dry_run:
-            for each in reasons:
-                send(each.pid, each.start, signal.SIGTERM, signal.SIGCONT)
+            for process in reasons:
+                send(process.pid, process.start, signal.SIGTERM, signal.SIGCONT)
             left = processes.wait_gone(reasons, min(grace, self.within(float("inf")) / 2))
-            for each in left:
-                send(each.pid, each.start, signal.SIGKILL)
+            for process in left:
+                send(process.pid, process.start, signal.SIGKILL)
             left = processes.wait_gone(left, self.within(_KILL_SECONDS))
-        for each, reason in reasons.items():
-            reason = "it could not be ended" if each in left else reason
-            self.note(Item(ItemKind.PROCESS, each.name, each not in left, reason, uid, pid=each.pid))
+        for process, reason in reasons.items():
+            reason = "it could not be ended" if process in left else reason
+            self.note(Item(ItemKind.PROCESS, process.name, process not in left, reason, uid, pid=process.pid))
 
     def delete(
         self,

@@ -129,13 +129,13 @@ def shared_sessions(base: str, hostname: str, uid: int) -> list[Found]:
 def _sessions(base: str, names: Iterable[str], layout: Sessions) -> Iterator[Found]:
     hostname = os.uname().nodename
     patterns = {Shape.SHARED: layout.shared, Shape.OWNED: layout.owned, Shape.TERSE: layout.terse}
-    for name, each in _directories(base, names, layout):
+    for name, file in _directories(base, names, layout):
         for shape, pattern in patterns.items():
-            hit = re.fullmatch(pattern.replace("{uid}", str(each.stat.st_uid)), name, re.ASCII)
+            hit = re.fullmatch(pattern.replace("{uid}", str(file.stat.st_uid)), name, re.ASCII)
             if hit:
                 parts = hit.groupdict()
                 other = parts.get("host", hostname).partition(".")[0] != hostname.partition(".")[0]
-                top = each._replace(shape=shape, pid=int(parts.get("pid", 0)) or None, other_host=other)
+                top = file._replace(shape=shape, pid=int(parts.get("pid", 0)) or None, other_host=other)
                 if shape is Shape.SHARED and not other:
                     yield from _inner(top, layout)
                 yield top
@@ -143,17 +143,17 @@ def _sessions(base: str, names: Iterable[str], layout: Sessions) -> Iterator[Fou
 
 
 def _inner(top: Found, layout: Sessions) -> Iterator[Found]:
-    for name, each in _directories(top.path, files.entries(top.path), layout):
+    for name, file in _directories(top.path, files.entries(top.path), layout):
         hit = re.fullmatch(layout.inner, name, re.ASCII)
-        if not hit or each.stat.st_uid != top.stat.st_uid:
+        if not hit or file.stat.st_uid != top.stat.st_uid:
             continue
         if name == layout.singletons:
-            numbers = [entry for entry in files.entries(each.path) if entry.isascii() and entry.isdigit()]
-            jobs = [job for _, job in _directories(each.path, numbers, layout) if job.stat.st_uid == top.stat.st_uid]
+            numbers = [entry for entry in files.entries(file.path) if entry.isascii() and entry.isdigit()]
+            jobs = [job for _, job in _directories(file.path, numbers, layout) if job.stat.st_uid == top.stat.st_uid]
             yield from (job._replace(shape=Shape.SINGLETON) for job in jobs)
-            yield each._replace(shape=Shape.SHARED)
+            yield file._replace(shape=Shape.SHARED)
         else:
-            yield each._replace(shape=Shape.OWNED, pid=int(hit["pid"] or 0) or None)
+            yield file._replace(shape=Shape.OWNED, pid=int(hit["pid"] or 0) or None)
 
 
 class Surveyor:
@@ -259,7 +259,9 @@ class Surveyor:
         # A process that seems younger than the directory may still have made it: clocks and file times get set.
         uid, pid = found.stat.st_uid, found.pid or contents.pid
         if pid:
-            owner = _owner(pid, [each for each in self.snapshot.known_as(pid) if self.snapshot.uid(each.pid) == uid])
+            owner = _owner(
+                pid, [process for process in self.snapshot.known_as(pid) if self.snapshot.uid(process.pid) == uid]
+            )
         # An empty shared directory matters only to a process that is starting MPI, or has done so and has its threads.
         elif users := self.snapshot.running(found.layout.runtime_libraries, uid, only_awake=is_shared):
             owner = users[0].label

@@ -50,17 +50,17 @@ def marked_roots(snapshot: ProcessSnapshot, job: Job) -> Roots:
 
     # hidepid hides other users' processes. A reaper's pid may have passed to a younger process.
     adopters = {pid for pid in reapers if pid not in snapshot.processes or snapshot.processes[pid].start <= latest}
-    adopted = [each for pid in sorted({os.getpid(), *adopters}) for each in snapshot.children(pid)]
+    adopted = [process for pid in sorted({os.getpid(), *adopters}) for process in snapshot.children(pid)]
     us = {os.getpid(), *(ancestor.pid for ancestor in processes.ancestors())}
     marked = [
-        each
-        for each in snapshot.marked(job.id, job.uid, job.first_start)
-        if schedulers.allocation(snapshot.environ(each.pid)).id in allocations
+        process
+        for process in snapshot.marked(job.id, job.uid, job.first_start)
+        if schedulers.allocation(snapshot.environ(process.pid)).id in allocations
     ]
-    orphans = [each for each in adopted if each.start >= first and each.pid not in us]
+    orphans = [process for process in adopted if process.start >= first and process.pid not in us]
     return Roots(
-        [each for each in marked if each in orphans],
-        [each for each in orphans if snapshot.uid(each.pid) in (job.uid, None) and snapshot.is_going(each)],
+        [process for process in marked if process in orphans],
+        [process for process in orphans if snapshot.uid(process.pid) in (job.uid, None) and snapshot.is_going(process)],
     )
 
 

@@ -53,6 +53,8 @@ def _has_x_connection(cache: Cache) -> bool:
     count, key = sockets.count(), ["sockets", linux.read_link("/proc/self/ns/net")]
     if not 0 < count <= _FEW_SOCKETS or cache.get(key) == count:
         return False
-    found = any(each.peer_port in sockets.X_PORTS and each.state == sockets.ESTABLISHED for each in sockets.table())
+    found = any(
+        socket.peer_port in sockets.X_PORTS and socket.state == sockets.ESTABLISHED for socket in sockets.table()
+    )
     cache.put(key, None if found else count, None)
     return found

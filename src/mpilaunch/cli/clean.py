@@ -67,7 +67,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         listed = list(map(documents.of_item, items))
         render.document(dry_run=dry_run, items=listed, bytes_freed=freed, findings=[f._asdict() for f in findings])
     else:
-        say(*(line for each in findings for line in each.lines()))
+        say(*(line for finding in findings for line in finding.lines()))
         if "--quiet" not in given:
             _print(items, freed, dry_run=dry_run, all_users=scope.all_users)
     return 0
@@ -97,12 +97,12 @@ def _on_nodes(given: Given, environ: dict[str, str]) -> int:
         render.document(
             dry_run=dry_run,
             items=answers.joined("items"),
-            bytes_freed=sum(each["bytes_freed"] for each in answers.documents.values()),
+            bytes_freed=sum(document["bytes_freed"] for document in answers.documents.values()),
             unknown_hosts=list(answers.problems),
-            findings=[each._asdict() for each in findings],
+            findings=[finding._asdict() for finding in findings],
         )
         return 1 if errors(findings) else 0
-    say(*(line for each in nodes.located(findings) for line in each.lines()))
+    say(*(line for finding in nodes.located(findings) for line in finding.lines()))
     if "--quiet" not in given:
         totals = {name: _total(each["items"], dry_run=dry_run) for name, each in answers.documents.items()}
         render.lines(nodes.summary(totals | dict.fromkeys(answers.problems, "unknown")))
@@ -110,7 +110,7 @@ def _on_nodes(given: Given, environ: dict[str, str]) -> int:
 
 
 def _total(items: list[nodes.Document], *, dry_run: bool) -> str:
-    sizes = [each["bytes"] for each in items if each["verdict"] == "removed"]
+    sizes = [item["bytes"] for item in items if item["verdict"] == "removed"]
     removed = f"{'would remove' if dry_run else 'removed'} {len(sizes)} ({units.format_size(sum(sizes))})"
     return f"{removed}, kept {len(items) - len(sizes)}" if items else "nothing to clean"
 

@@ -100,7 +100,7 @@ def _print_survey(found: Survey, form: str, environ: dict[str, str]) -> int:
             nodes=[{**own, "host": name} for name, own in found.answers.documents.items()],
             unknown_hosts=list(found.answers.problems),
             probes=[found.probe._asdict()],
-            findings=[each._asdict() for each in found.findings],
+            findings=[finding._asdict() for finding in found.findings],
         )
     elif form == "nhc":
         render.lines([monitoring.health_line(found.findings, "; ".join(found.summary()))])
@@ -108,7 +108,7 @@ def _print_survey(found: Survey, form: str, environ: dict[str, str]) -> int:
         by_node = {name: found.answers.documents.get(name, {}) for name in found.hosts}
         render.lines(monitoring.metrics(by_node, found.findings, label_nodes=True))
     else:
-        faults = [each for each in found.findings if each.severity is not Severity.INFO]
+        faults = [finding for finding in found.findings if finding.severity is not Severity.INFO]
         render.lines([*found.summary(), f"MPI {found.probe.name}: {_result(found.probe)}"])
         if faults:
             render.lines([""])
@@ -121,9 +121,11 @@ def _with_health(fields: dict[str, Any], checked: Health) -> dict[str, Any]:
         **fields,
         "mpilaunch": __version__,
         "mpi": fields["mpi"] and {**fields["mpi"], "sha256": checked.library_digest},
-        "leftovers": [{**each, "user": audit.user_name(each["uid"])} for each in fields["leftovers"]],
-        "disks": [{"path": each.path, "size": each.size, "free": each.free} for each in checked.spaces if each.size],
-        "hook_failures": {hook: each.times for hook, each in checked.hook_failures.items()},
+        "leftovers": [{**field, "user": audit.user_name(field["uid"])} for field in fields["leftovers"]],
+        "disks": [
+            {"path": space.path, "size": space.size, "free": space.free} for space in checked.spaces if space.size
+        ],
+        "hook_failures": {hook: failures.times for hook, failures in checked.hook_failures.items()},
     }
 
 
@@ -136,16 +138,16 @@ def _fields(found: Report) -> dict[str, object]:
     used, layout, node = found.library, found.topology, found.node
     return {
         "host": found.facts.host.name,
-        "topology": {**layout._asdict(), "devices": [each._asdict() for each in layout.devices]},
+        "topology": {**layout._asdict(), "devices": [device._asdict() for device in layout.devices]},
         "cpu_quota": node.cpus.quota,
         "hardware": node.hardware,
         "visible_gpus": [gpu.name for gpu in node.gpus or ()],
         "free_bytes": _free(found),
         "mpi": {"vendor": used.vendor, "major": used.major, "library": used.path} if used else None,
         "launcher": found.launcher or None,
-        "probes": [each._asdict() for each in found.probes],
+        "probes": [probe._asdict() for probe in found.probes],
         "leftovers": list(map(documents.of_item, found.leftovers)),
-        "findings": [each._asdict() for each in found.findings],
+        "findings": [finding._asdict() for finding in found.findings],
     }
 
 
@@ -176,7 +178,7 @@ def _rows(found: Report, profile_name: str) -> list[tuple[str, str]]:
         ("free", ", ".join(f"{units.format_size(free)} in {path}" for path, free in _free(found).items())),
         ("MPI", found.library.label if found.library else "none found"),
         ("launcher", found.launcher or "none found"),
-        *((each.name, _result(each)) for each in found.probes),
+        *((probe.name, _result(probe)) for probe in found.probes),
         ("leftovers", f"{len(found.leftovers)} ({size})" if found.leftovers else "none"),
     ]
 
@@ -193,8 +195,8 @@ class Survey(NamedTuple):
     findings: list[Finding]
 
     def summary(self) -> list[str]:
-        faults = [each for each in self.findings if each.severity is not Severity.INFO]
-        said = {host: ", ".join(each.message for each in faults if host in each.hosts) for host in self.hosts}
+        faults = [finding for finding in self.findings if finding.severity is not Severity.INFO]
+        said = {host: ", ".join(finding.message for finding in faults if host in finding.hosts) for host in self.hosts}
         return nodes.summary({host: text or "fine" for host, text in said.items()})
 
 

@@ -40,7 +40,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     if language not in ("sh", "csh", "json"):
         raise Error(f"--format: '{language}' is not one of sh, csh, json")
     profile = lookup.load(given.last("--profile"), environ)
-    say(*(line for each in profile.findings for line in each.lines()))
+    say(*(line for finding in profile.findings for line in finding.lines()))
     variables = planner.portable(gather.facts(Request(["sh"], environ, profile, dry_run=True)), profile)
     additions = {table: profile.table(f"env.{table}") for table in ("prepend", "append")}
     after = {name: value for name, value in {**environ, **variables}.items() if value is not None}

@@ -48,7 +48,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
             render.progress("")
     found = scanner.findings()
     if "--json" in given:
-        render.document(findings=[each._asdict() for each in found])
+        render.document(findings=[finding._asdict() for finding in found])
     elif found:
         render.findings(found, environ)
     else:
@@ -78,5 +78,5 @@ def _describe(name: str, *, as_json: bool) -> None:
     if as_json:
         render.document(rule={"id": name, "what": rule.what, "why": rule.why, "fix": rule.fix, "signs": signs})
     else:
-        fields = [("what", rule.what), ("why", rule.why), ("fix", rule.fix), *(("log", each) for each in signs)]
+        fields = [("what", rule.what), ("why", rule.why), ("fix", rule.fix), *(("log", sign) for sign in signs)]
         render.lines([name, *(f"  {label + ':':5} {text}" for label, text in fields)])

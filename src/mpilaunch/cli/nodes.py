@@ -47,8 +47,8 @@ def wants_all_users(given: Given, here: Host, command: str) -> bool:
 
 def passed_on(given: Given, options: Sequence[Option], but: Iterable[str] = ()) -> list[str]:
     """The options for each node's own command."""
-    passed = [each for each in options if each.name in given and each.name not in (OPTION.name, "--json", *but)]
-    return [f"{each.name}={given.last(each.name)}" if each.value else each.name for each in passed]
+    passed = [option for option in options if option.name in given and option.name not in (OPTION.name, "--json", *but)]
+    return [f"{option.name}={given.last(option.name)}" if option.value else option.name for option in passed]
 
 
 def run(
@@ -79,4 +79,4 @@ def summary(texts: Mapping[str, str]) -> list[str]:
 
 def located(findings: Iterable[Finding]) -> list[Finding]:
     """For people, with the hosts before each message."""
-    return [each._replace(message=f"{fleet.fold(each.hosts)}: {each.message}") for each in findings]
+    return [finding._replace(message=f"{fleet.fold(finding.hosts)}: {finding.message}") for finding in findings]

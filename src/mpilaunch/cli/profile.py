@@ -75,10 +75,12 @@ def _show(name: str | None, environ: dict[str, str], *, as_json: bool) -> None:
     }
     if as_json:
         fields = {key: setting._asdict() for key, setting in settings.items()}
-        render.document(name=profile.name, settings=fields, findings=[each._asdict() for each in profile.findings])
+        render.document(
+            name=profile.name, settings=fields, findings=[finding._asdict() for finding in profile.findings]
+        )
         return
-    say(*(line for each in profile.findings for line in each.lines()))
-    rows = [(f"{key}: {schema.show(key, each.value)}".rstrip(), each.origin) for key, each in settings.items()]
+    say(*(line for finding in profile.findings for line in finding.lines()))
+    rows = [(f"{key}: {schema.show(key, setting.value)}".rstrip(), setting.origin) for key, setting in settings.items()]
     render.lines([f"# {profile.name}", *(f"{setting:48}  # {origin}" for setting, origin in rows)])
 
 
@@ -108,7 +110,7 @@ def _check(path: str, environ: dict[str, str]) -> int:
     except Error as error:
         say(*error.lines)
         return BAD_INPUT
-    render.lines([f"{path}: fine", *(f"  note: {each}" for each in _surprises(path))])
+    render.lines([f"{path}: fine", *(f"  note: {surprise}" for surprise in _surprises(path))])
     return 0
 
 

@@ -78,9 +78,9 @@ def _show(given: Given, jobs: list[JobView], troubles: list[Item], here: Host, e
         others = [_ask_owner(job, given, environ) for job in jobs if job.uid != here.uid and job.pid]
     entries = list(map(listing.entry, jobs))
     if "--json" in given:
-        ranks = [rank for each in pictures for launch in each.look.launches.values() for rank in launch]
-        unknown_hosts = [name for each in pictures for name in each.look.unknown_hosts]
-        findings = [*warnings, *(found for each in pictures for found in each.findings)]
+        ranks = [rank for picture in pictures for launch in picture.look.launches.values() for rank in launch]
+        unknown_hosts = [name for picture in pictures for name in picture.look.unknown_hosts]
+        findings = [*warnings, *(found for picture in pictures for found in picture.findings)]
         listing.print_document(entries, ranks, unknown_hosts, findings, others)
         return
     if jobs:
@@ -88,7 +88,7 @@ def _show(given: Given, jobs: list[JobView], troubles: list[Item], here: Host, e
     elif not pictures:
         is_partial = here.uid == 0 and not all_users and overview.jobs(here, (), troubles.append, all_users=True)
         render.lines(["None of root's; --all-users shows the other users' MPI jobs." if is_partial else "No MPI jobs."])
-    render.lines(line for each in warnings for line in each.lines())
+    render.lines(line for finding in warnings for line in finding.lines())
     for picture in pictures:
         render.lines(["", *_picture_lines(picture, with_stacks="--stacks" in given)])
     listing.print_stacks(others)
@@ -115,7 +115,7 @@ def _ask_owner(job: JobView, given: Given, environ: dict[str, str]) -> str:
 
 def _picture_lines(picture: Picture, *, with_stacks: bool) -> list[str]:
     if picture.findings and with_stacks:
-        return [f"{picture.name}:", *(line for each in picture.findings for line in each.lines())]
+        return [f"{picture.name}:", *(line for finding in picture.findings for line in finding.lines())]
     summary = "; ".join(map(judging.sentence, picture.look.launches.values())) or "no rank was found"
     return [f"{picture.name}: {summary}", *(f"  {line}" for line in judging.picture(picture.look) if with_stacks)]
 

@@ -81,7 +81,9 @@ def _hosts(text: str) -> tuple[Slots, ...]:
             raise ValueError(f"a list may have at most {host_lists.MAX_HOSTS} hosts")
     if not given:
         raise ValueError("it names no host; write it like n1,n2 or gpu[001-128]")
-    sums = {host: sum(each or 1 for each in counts) if len(counts) > 1 else counts[0] for host, counts in given.items()}
+    sums = {
+        host: sum(count or 1 for count in counts) if len(counts) > 1 else counts[0] for host, counts in given.items()
+    }
     return tuple(Slots(host, count, count) for host, count in sums.items())
 
 

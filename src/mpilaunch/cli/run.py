@@ -167,5 +167,5 @@ def _dry_run(request: Request, given: Given, launch: Shown | None = None) -> int
         render.lines(launch.heading() if launch else ())
         render.lines(messages.plan_lines(facts, plan, request.profile.name))
         render.lines(["", *launch.picture(facts), ""] if launch else ())
-        render.lines(line for each in findings for line in each.lines())
+        render.lines(line for finding in findings for line in finding.lines())
     return REFUSED if judged.refused else 0

@@ -101,10 +101,10 @@ def _status(given: Given, environ: dict[str, str]) -> int:
             directory=directory,
             configuration=protocol.configuration(machine) or None,
             hooks=list(map(_state_fields, states)),
-            findings=[each._asdict() for each in findings],
+            findings=[finding._asdict() for finding in findings],
         )
     else:
-        render.lines(f"{each.hook:12} {_summary(each)}" for each in states)
+        render.lines(f"{state.hook:12} {_summary(state)}" for state in states)
         render.findings(findings, environ)
     return 1 if errors(findings) else 0
 
@@ -171,8 +171,8 @@ def _work(name: str, given: Given, environ: dict[str, str], trail: audit.Trail, 
     log_only = "--log-only" in given
     try:
         profile = _profile(given.last("--profile"), environ)
-        for each in profile.findings:
-            trail.note("; ".join(map(str.strip, each.lines())))
+        for finding in profile.findings:
+            trail.note("; ".join(map(str.strip, finding.lines())))
     except Error as error:
         if name == "task-prolog":
             raise

@@ -54,7 +54,7 @@ def examine(
         suspects = suspect_nodes(hosts, passes)
     except _CannotTry:
         return Probe(_NAME, Result.SKIPPED, note="this launch cannot be tried"), []
-    findings = [fleet.cannot_join(each, results[each.failed_with], len(hosts)) for each in suspects]
+    findings = [fleet.cannot_join(suspect, results[suspect.failed_with], len(hosts)) for suspect in suspects]
     return Probe(_NAME, Result.FAILED if findings else Result.PASSED, results[tuple(hosts)].seconds), findings
 
 

@@ -37,8 +37,8 @@ def _repairs(plan: Plan) -> Iterator[Finding]:
         if change.origin in RULES and change.origin not in _TOLD_ELSEWHERE:
             by_rule.setdefault(change.origin, []).append(change)
     for rule, changes in by_rule.items():
-        removed = [each.name for each in changes if each.value is None]
-        steps = [f"sets {each.name}={shlex.quote(each.value)}" for each in changes if each.value is not None]
+        removed = [change.name for change in changes if change.value is None]
+        steps = [f"sets {change.name}={shlex.quote(change.value)}" for change in changes if change.value is not None]
         steps += [f"removes {', '.join(removed[:4])}{' and more' if removed[4:] else ''}"] if removed else []
         message = f"without mpilaunch, a job may fail here: {changes[0].reason}"
         yield finding(rule, Severity.INFO, message, RULES[rule].what, f"mpilaunch repairs it: it {' and '.join(steps)}")
@@ -47,7 +47,7 @@ def _repairs(plan: Plan) -> Iterator[Finding]:
 def _small_shm(facts: Facts, plan: Plan, profile: Profile, has_command: bool) -> Iterator[Finding]:
     """A launch is warned only if its program shows a need, but a node has to suit any program of its profile."""
     shm, wanted = facts.disks[SHM], profile["shm.wanted"]
-    is_told = any(each.rule == "shm-too-small" for each in plan.findings)
+    is_told = any(finding.rule == "shm-too-small" for finding in plan.findings)
     if shm.free < wanted and not (is_told or shm.stalled):
         message = (
             f"{SHM} has only {units.format_size(shm.free)} free, and the profile wants {units.format_size(wanted)}"

@@ -74,7 +74,7 @@ def examine(argv: list[str], environ: dict[str, str], profile: Profile, tell: Ca
     used = _library(facts, plan.environ, profile) if program != _NO_MPI else None
     launcher = _launcher(facts, used)
     probes, faults = _probes(facts, used, launcher, profile, tell)
-    if not (used and any(each.python for each in facts.programs)):
+    if not (used and any(program.python for program in facts.programs)):
         for python in [argv] if argv else _python_stand_ins(environ):
             faults += _unloadable(python, environ, profile, tell)
     if launchers.of(facts).is_mpirun and facts.spans_nodes and not facts.stalled:
@@ -89,8 +89,8 @@ def examine(argv: list[str], environ: dict[str, str], profile: Profile, tell: Ca
     dead = [item for item in clean_all.clean(facts.host, scope, dry_run=True) if item.removed]
     # The user has asked, so a value that does not fit is a warning even where a launch would keep quiet.
     faults += [
-        each.finding._replace(severity=Severity.WARNING)
-        for each in values.misfits(facts, here, facts.variables(plan.environ))
+        misfit.finding._replace(severity=Severity.WARNING)
+        for misfit in values.misfits(facts, here, facts.variables(plan.environ))
     ]
     found = [*faults, *found, *launch._check_node(facts, here, plan)]
     found += bare.check(facts, plan, profile, has_command=bool(argv))
@@ -106,7 +106,7 @@ def _stand_in(environ: dict[str, str], profile: Profile) -> list[str]:
     """A program that would load the MPI which the user's own would. It is never run."""
     candidates = _python_stand_ins(environ)
     if beside := os.path.dirname(files.which("mpirun", environ)):
-        compiled = [f"{beside}/{each.info_command}" for each in mpi.ALL if each.info_command]
+        compiled = [f"{beside}/{library.info_command}" for library in mpi.ALL if library.info_command]
         candidates += [[path] for path in compiled if files.is_file(path)]
     for argv in candidates:
         if _library(gather.facts(Request(argv, environ, profile, dry_run=True)), environ, profile):
@@ -155,7 +155,7 @@ def _probes(
             continue
         result, _ = running.run(own, designed, profile)
         if fault := judging.judge(own, own.programs[0], result, plan.environ):
-            if all(each.rule != fault.rule for each in faults):  # else the first trial has told it
+            if all(finding.rule != fault.rule for finding in faults):  # else the first trial has told it
                 faults.append(_with_cause(fault, result, own, profile, lambda step: tell(f"finding the cause: {step}")))
             probes.append(Probe(name, Result.FAILED, result.seconds, fault.rule))
         else:
@@ -172,7 +172,7 @@ def _unloadable(
 ) -> list[Finding]:
     """For a Python whose mpi4py finds no MPI. Another MPI on this node would be no help to it."""
     facts = gather.facts(Request(argv, environ, profile, dry_run=True))
-    inspected = next((each for each in facts.programs if each.python), None)
+    inspected = next((program for program in facts.programs if program.python), None)
     if not inspected or facts.stalled or (inspected.use is MpiUse.UNUSED):
         return []
     absent = library.obstacle(facts.command, inspected, facts.variables(environ), profile["verify.timeout"])

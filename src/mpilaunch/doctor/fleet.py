@@ -61,8 +61,8 @@ def cannot_join(suspects: Suspects, trial: Trial, total: int) -> Finding:
 def merged(findings: Iterable[Finding]) -> list[Finding]:
     """Equal findings of several hosts become one, with the first one's evidence."""
     found: dict[tuple[str, Severity, str], Finding] = {}
-    for each in findings:
-        key = (each.rule, each.severity, each.message)
-        first = found.get(key, each)
-        found[key] = first._replace(hosts=tuple(dict.fromkeys((*first.hosts, *each.hosts))))
+    for item in findings:
+        key = (item.rule, item.severity, item.message)
+        first = found.get(key, item)
+        found[key] = first._replace(hosts=tuple(dict.fromkeys((*first.hosts, *item.hosts))))
     return list(found.values())

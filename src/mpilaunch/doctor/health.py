@@ -37,14 +37,14 @@ def examine(report: Report, environ: Mapping[str, str], profile: Profile, *, all
         *(hook_status.failed_runs(failures) if here.uid == 0 else ()),
     ]
     # A full disk is the cause of what a launch would say about it.
-    superseded = {each.rule for each in found if each.rule == "shm-too-small"}
+    superseded = {finding.rule for finding in found if finding.rule == "shm-too-small"}
     if all_users:
         scope = clean_all.scope(profile, environ)._replace(older_than=0, all_users=True)
         dead = [item for item in clean_all.clean(here, scope, dry_run=True) if item.removed]
         found += site.everyones_leftovers(dead, {item.uid: audit.user_name(item.uid) for item in dead})
         report, superseded = report._replace(leftovers=dead), {*superseded, *_LEFTOVER_RULES}
     findings = [each._replace(hosts=(here.name,)) for each in found]
-    findings += [each for each in report.findings if each.rule not in superseded]
+    findings += [finding for finding in report.findings if finding.rule not in superseded]
     digest = hashlib.sha256(files.head(report.library.path, _LIBRARY_BYTES)).hexdigest() if report.library else ""
     return Health(report._replace(findings=weigh(findings, profile.table("rules"))), spaces, failures, digest)
 

@@ -30,9 +30,11 @@ _Sample = tuple[str, dict[str, str], float]
 
 def health_line(findings: Sequence[Finding], summary: str = "") -> str:
     """NHC passes a failed check's text to `eval` in single quotes, so only harmless characters are left in it."""
-    faults = [each for each in findings if each.severity is not Severity.INFO]
+    faults = [finding for finding in findings if finding.severity is not Severity.INFO]
     state = "ERROR" if errors(faults) else "WARNING" if faults else "OK"
-    text = summary or "; ".join(f"{each.message} [{each.rule}]" for each in faults) or "mpilaunch found no fault"
+    text = (
+        summary or "; ".join(f"{finding.message} [{finding.rule}]" for finding in faults) or "mpilaunch found no fault"
+    )
     line = re.sub(r"[^A-Za-z0-9 .,:;/_=+()\[\]-]", "_", f"{state}: {masking.masked(text)}".replace("'", ""))
     return line if len(line) <= _LINE_LENGTH else line[: _LINE_LENGTH - 3] + "..."
 
@@ -42,7 +44,7 @@ def metrics(nodes: Mapping[str, Mapping[str, Any]], findings: Iterable[Finding],
     samples: list[_Sample] = [("last_check_timestamp_seconds", {}, int(time.time()))]
     findings = list(findings)
     for host, fields in nodes.items():
-        own = [each for each in findings if host in each.hosts or not label_nodes]
+        own = [finding for finding in findings if host in finding.hosts or not label_nodes]
         node = {"node": host} if label_nodes else {}
         samples += [(name, node | labels, value) for name, labels, value in _samples(fields, own)]
     lines = []
@@ -54,7 +56,7 @@ def metrics(nodes: Mapping[str, Mapping[str, Any]], findings: Iterable[Finding],
 
 def _samples(fields: Mapping[str, Any], findings: list[Finding]) -> Iterator[_Sample]:
     yield "healthy", {}, int(not errors(findings))
-    for (rule, severity), count in Counter((each.rule, each.severity) for each in findings).items():
+    for (rule, severity), count in Counter((finding.rule, finding.severity) for finding in findings).items():
         yield "findings", {"rule": rule, "severity": severity}, count
     if not fields:
         return

@@ -20,7 +20,7 @@ def gather(facts: Facts, profile: Profile) -> list[Placement]:
     here, host = resources.gather(facts.environ), (facts.host.name,)
     running = _running(here)
     # They may well run on CPUs that we ourselves may not use.
-    cpus = frozenset[int]().union(*(each.cpus for each in running), *(each.cpus for each in here.cores))
+    cpus = frozenset[int]().union(*(placed.cpus for placed in running), *(core.cpus for core in here.cores))
     found = [Placement(host, here._replace(cores=resources.cores(cpus)), running, "running now")]
     if facts.command.launcher and facts.local_size and facts.local_size <= placement.MOST_RANKS:
         policy = launchers.of(facts).binding(facts, facts.environ)
@@ -30,14 +30,14 @@ def gather(facts: Facts, profile: Profile) -> list[Placement]:
 
 
 def _running(here: Resources) -> tuple[Placed, ...]:
-    members = {each.pid: ranks.member(each) for each in processes.table().values() if ranks.is_ours(each)}
+    members = {process.pid: ranks.member(process) for process in processes.table().values() if ranks.is_ours(process)}
     views = ranks.of(members.values())
-    launches = list(dict.fromkeys(each.launch for each in views))
+    launches = list(dict.fromkeys(rank.launch for rank in views))
     placed = []
-    for each in views:
-        letter = string.ascii_lowercase[launches.index(each.launch) % 26] if len(launches) > 1 else ""
-        visible = resources.visible_gpus(members[each.pid].environ) if here.gpus else ()
+    for rank in views:
+        letter = string.ascii_lowercase[launches.index(rank.launch) % 26] if len(launches) > 1 else ""
+        visible = resources.visible_gpus(members[rank.pid].environ) if here.gpus else ()
         with suppress(OSError):  # it has ended
-            cpus = frozenset(os.sched_getaffinity(each.pid))
-            placed.append(Placed(each.rank, cpus, visible[0].name if len(visible) == 1 else "", letter))
+            cpus = frozenset(os.sched_getaffinity(rank.pid))
+            placed.append(Placed(rank.rank, cpus, visible[0].name if len(visible) == 1 else "", letter))
     return tuple(placed)

@@ -63,20 +63,20 @@ def _hang(component: str, services: Services) -> Finding:
 
 def full_disks(spaces: Sequence[Space], *, is_root: bool) -> Iterator[Finding]:
     """One that is only small is not full. A user may be in a container that is read-only on purpose."""
-    for each in spaces:
-        evidence = f"{units.format_size(each.free)} of {units.format_size(each.size)} are free"
-        if each.is_read_only and is_root:
-            message, evidence = f"{each.path} is read-only", ""
-        elif each.lacks_inodes and not each.is_read_only:
-            message, evidence = f"{each.path} is full", "it has no free inode"
-        elif each.free < min(each.wanted, each.size / 10) and not each.is_read_only:
-            message = f"{each.path} is full"
+    for space in spaces:
+        evidence = f"{units.format_size(space.free)} of {units.format_size(space.size)} are free"
+        if space.is_read_only and is_root:
+            message, evidence = f"{space.path} is read-only", ""
+        elif space.lacks_inodes and not space.is_read_only:
+            message, evidence = f"{space.path} is full", "it has no free inode"
+        elif space.free < min(space.wanted, space.size / 10) and not space.is_read_only:
+            message = f"{space.path} is full"
         else:
             continue
-        rule = "shm-too-small" if each.path == SHM else "tmpdir-unusable"
-        fix = f"run `mpilaunch clean{' --all-users' if is_root else ''}`, then see what else is in {each.path}"
-        fix = "mount it for writing" if each.is_read_only else fix
-        yield finding(rule, Severity.ERROR if each.is_needed else Severity.WARNING, message, evidence, fix=fix)
+        rule = "shm-too-small" if space.path == SHM else "tmpdir-unusable"
+        fix = f"run `mpilaunch clean{' --all-users' if is_root else ''}`, then see what else is in {space.path}"
+        fix = "mount it for writing" if space.is_read_only else fix
+        yield finding(rule, Severity.ERROR if space.is_needed else Severity.WARNING, message, evidence, fix=fix)
 
 
 def everyones_leftovers(dead: Sequence[Item], users: Mapping[int, str]) -> Iterator[Finding]:
@@ -84,7 +84,7 @@ def everyones_leftovers(dead: Sequence[Item], users: Mapping[int, str]) -> Itera
     fix = "run `mpilaunch clean --all-users --older-than 1s`"
     orphans = [item for item in dead if item.kind is ItemKind.PROCESS]
     if orphans:
-        evidence = (f"{users[each.uid]}'s {each.name} (pid {each.pid}): {each.reason}" for each in orphans[:_EXAMPLES])
+        evidence = (f"{users[item.uid]}'s {item.name} (pid {item.pid}): {item.reason}" for item in orphans[:_EXAMPLES])
         yield finding(
             "orphan-processes", Severity.WARNING, "processes of dead jobs are still running", *evidence, fix=fix
         )

@@ -55,12 +55,12 @@ def of(
     words = _last_words(monitor, ending)
     # An exception may never have been printed, so a quotation must not give away what is in it.
     told = logs.in_text(masking.masked(words, plan.environ), "the job said: {excerpt}")
-    told = [each for each in told if RULES[each.rule].role is not Role.SEQUEL]
+    told = [finding for finding in told if RULES[finding.rule].role is not Role.SEQUEL]
     settings = _settings(facts, plan, ending, told)
     found = [*shortages, *settings]
     general = [] if settings else _from_words(facts, plan, told)
-    general = [each for each in general if all(each.rule != other.rule for other in found)]
-    known = (*ending.rules, *(each.rule for each in found + general))
+    general = [finding for finding in general if all(finding.rule != other.rule for other in found)]
+    known = (*ending.rules, *(finding.rule for finding in found + general))
     differences = compare_nodes(ending._replace(rules=known), words) if compare_nodes else []
     found += differences or _withheld(facts, told) or general
     found += crash.findings(facts, plan, ending.status, ending.first_failure, is_explained=bool(found))
@@ -83,14 +83,14 @@ def _last_words(monitor: ResourceMonitor, ending: Ending) -> str:
 
 def _from_words(facts: Facts, plan: Plan, told: Sequence[Finding]) -> list[Finding]:
     """A phrase that has other causes too counts if the facts of this launch point the same way."""
-    suspected = {each.rule: each for each in launch.check(facts, plan)} if told else {}
-    for each in told:
-        if each.severity is Severity.WARNING:
-            return [_with_interfaces(each)]
-        if each.rule in suspected:
-            fact = suspected[each.rule]
-            return [fact._replace(severity=Severity.WARNING, evidence=(*fact.evidence, *each.evidence))]
-        if each.rule == story.PROGRAM_ERROR:
+    suspected = {finding.rule: finding for finding in launch.check(facts, plan)} if told else {}
+    for found in told:
+        if found.severity is Severity.WARNING:
+            return [_with_interfaces(found)]
+        if found.rule in suspected:
+            fact = suspected[found.rule]
+            return [fact._replace(severity=Severity.WARNING, evidence=(*fact.evidence, *found.evidence))]
+        if found.rule == story.PROGRAM_ERROR:
             break  # what came after it has only followed
     return []
 
@@ -122,10 +122,10 @@ def _settings(facts: Facts, plan: Plan, ending: Ending, told: Sequence[Finding])
     is_worth_asking = has_failed_to_start or bool(said) or (may_not_have_started and is_first)
     here = node.with_devices(facts.node or Node(), facts, LocalMachine(environ), thorough=is_worth_asking)
     found = []
-    for each in values.misfits(facts, here, environ):
-        has_stopped_mpi = (has_failed_to_start and each.can_stop_mpi) or (may_not_have_started and each.is_fatal)
-        if has_stopped_mpi or not said.isdisjoint((each.finding.rule, *each.explains)):
-            found.append(each.finding._replace(severity=Severity.WARNING))
+    for misfit in values.misfits(facts, here, environ):
+        has_stopped_mpi = (has_failed_to_start and misfit.can_stop_mpi) or (may_not_have_started and misfit.is_fatal)
+        if has_stopped_mpi or not said.isdisjoint((misfit.finding.rule, *misfit.explains)):
+            found.append(misfit.finding._replace(severity=Severity.WARNING))
     return found
 
 
@@ -133,10 +133,10 @@ def _best_readings(told: Sequence[Finding]) -> set[str]:
     """The rules, without the hints at a line that a likelier rule has already explained."""
     lines: set[str] = set()
     rules = set()
-    for each in told:
-        if each.severity is Severity.WARNING or each.evidence[0] not in lines:
-            rules.add(each.rule)
-        lines.add(each.evidence[0])
+    for found in told:
+        if found.severity is Severity.WARNING or found.evidence[0] not in lines:
+            rules.add(found.rule)
+        lines.add(found.evidence[0])
     return rules
 
 
@@ -144,7 +144,7 @@ def _withheld(facts: Facts, told: Sequence[Finding]) -> list[Finding]:
     """Where the nodes cannot be compared: inside a rank, or outside an allocation."""
     launcher = launchers.of(facts)
     setting = launcher.withholds_environment(facts.command, facts.environ)
-    if not (setting and any(each.rule in _NOT_FOUND for each in told)):
+    if not (setting and any(finding.rule in _NOT_FOUND for finding in told)):
         return []
     message = f"with {setting}, {launcher.title} does not pass on your variables"
     return [finding("nodes-differ", Severity.WARNING, message, fix=f"add: {launcher.forwarding(['PATH'])}")]
@@ -161,7 +161,7 @@ def _stray_segments(since: float) -> list[Finding]:
                 sizes[path] = status.st_size
     if not sizes:
         return []
-    spoken_for = {each.path for each in survey_files.segments(kinds.SEGMENTS)} | _in_use()
+    spoken_for = {file.path for file in survey_files.segments(kinds.SEGMENTS)} | _in_use()
     # Another job may have unlinked its file meanwhile, and then neither of those searches has found it.
     stray = sorted(filter(os.path.lexists, sizes.keys() - spoken_for), key=lambda path: -sizes[path])
     if not stray:
@@ -177,15 +177,15 @@ def _stray_segments(since: float) -> list[Finding]:
 def _in_use() -> set[str]:
     found: set[str] = set()
     for pid in processes.table():
-        found.update(processes.descriptors(pid).values(), (each.path for each in memory.mappings(pid, SHM)))
+        found.update(processes.descriptors(pid).values(), (mapping.path for mapping in memory.mappings(pid, SHM)))
     return found
 
 
 def with_framework_advice(
     found: Iterable[Finding], facts: Facts, plan: Plan, request: Request, status: int
 ) -> list[Finding]:
-    kept = [each for each in found if each.rule != _RULE or not _is_left_to_rank_0(facts, plan, status)]
-    return [_specific(each, facts, request) if each.rule == _RULE else each for each in kept]
+    kept = [finding for finding in found if finding.rule != _RULE or not _is_left_to_rank_0(facts, plan, status)]
+    return [_specific(finding, facts, request) if finding.rule == _RULE else finding for finding in kept]
 
 
 def _is_left_to_rank_0(facts: Facts, plan: Plan, status: int) -> bool:
@@ -201,7 +201,7 @@ def _is_left_to_rank_0(facts: Facts, plan: Plan, status: int) -> bool:
 
 def _specific(found: Finding, facts: Facts, request: Request) -> Finding:
     launcher = launchers.of(facts)
-    used = [each.framework.name for each in facts.programs if each.framework]
+    used = [program.framework.name for program in facts.programs if program.framework]
     names = ",".join(dict.fromkeys(used or frameworks.NAMES))
     if (launcher.wraps_ranks or launcher.own_starter or request.role) and not request.profile["frameworks.env"]:
         title = launcher.title or "the launcher"

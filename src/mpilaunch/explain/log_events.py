@@ -25,17 +25,17 @@ _OWN_REPORT = EndReport(
 )
 _REPORTS = (
     *dict.fromkeys(report for each in launchers.ALL for report in each.end_reports),
-    *(report for each in mpi.ALL for report in each.end_reports),
+    *(report for library in mpi.ALL for report in library.end_reports),
     _OWN_REPORT,
 )
-_ONE_LINE_REPORTS = tuple(each for each in _REPORTS if not each.fields)
-_SUMMARIES = tuple((each, re.compile(each.pattern)) for each in _REPORTS if each.fields)
-_LAST_WORDS = tuple(re.compile(each.last_word) for each in _REPORTS if each.last_word)
+_ONE_LINE_REPORTS = tuple(report for report in _REPORTS if not report.fields)
+_SUMMARIES = tuple((report, re.compile(report.pattern)) for report in _REPORTS if report.fields)
+_LAST_WORDS = tuple(re.compile(report.last_word) for report in _REPORTS if report.last_word)
 # A block without any of these needs no closer look. Each comes with one of its words, which is quicker to find.
 _TRIGGERS = {
     b"Traceback (": b"recent",
     b'", line ': b"line",
-    **{each.phrase.encode(): each.word.encode() for each in _REPORTS},
+    **{report.phrase.encode(): report.word.encode() for report in _REPORTS},
 }
 # As Python prints it, and in the box that the rich package draws.
 _FRAME = re.compile(r'(?:File "|^\s*\u2502 (?=\S+\.py:))([^"\s][^"]*?)(?:", line |:)(\d+)(?:,|$| in \S+ +\u2502)')
@@ -114,7 +114,9 @@ class Events:
                 self._read_traceback(line, words)
                 self._read_report(line, words)
         self._next_line = last_line + 1
-        self._open = {key: each for key, each in self._open.items() if each.line > last_line - 5 * QUIET_LINES}
+        self._open = {
+            key: traceback for key, traceback in self._open.items() if traceback.line > last_line - 5 * QUIET_LINES
+        }
 
     def _read_traceback(self, line: Line, words: str) -> None:
         speaker, opened = line.speaker, self._open.get(line.speaker)

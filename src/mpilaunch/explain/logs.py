@@ -132,7 +132,7 @@ class Scanner:
     def _search(self, log: Log, text: bytes, first_line: int, signs: Sequence[_Sign]) -> None:
         if not signs:
             return
-        patterns = [each.pattern for each in signs]
+        patterns = [sign.pattern for sign in signs]
         for lines, parts in _streams(log_lines.split(text, first_line)):
             joined = b"".join(parts)
             for sign, pattern in zip(signs, patterns):

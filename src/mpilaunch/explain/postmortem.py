@@ -112,12 +112,12 @@ def shortages(monitor: ResourceMonitor) -> list[Finding]:
 def _unbacked(since: float) -> list[str]:
     """PyTorch sizes a segment and then reserves its pages; if that fails, the file stays without any."""
     return [
-        f"{each.path} found no room for its {units.format_size(each.stat.st_size)}"
-        for each in survey_files.segments(kind for kind in kinds.SEGMENTS if kind.is_sized_first)
-        if each.stat.st_uid == os.geteuid()
-        and each.stat.st_mtime >= since
-        and each.stat.st_size
-        and not each.stat.st_blocks
+        f"{file.path} found no room for its {units.format_size(file.stat.st_size)}"
+        for file in survey_files.segments(kind for kind in kinds.SEGMENTS if kind.is_sized_first)
+        if file.stat.st_uid == os.geteuid()
+        and file.stat.st_mtime >= since
+        and file.stat.st_size
+        and not file.stat.st_blocks
     ][:1]
 
 

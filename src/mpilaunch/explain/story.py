@@ -68,9 +68,9 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], template: str) -> list[F
     if death and raised and _has_come_first(death, raised):
         raised = None
     ordered = _best_first(_without_false_leads(matches, raised, death))
-    placed = {each.rule: (_place(each), _from_phrase(each, template)) for each in ordered}
+    placed = {match.rule: (_place(match), _from_phrase(match, template)) for match in ordered}
     if raising and raised:
-        own = [each for each in ordered if each.log == raising.number and RULES[each.rule].role <= Role.SYMPTOM]
+        own = [match for match in ordered if match.log == raising.number and RULES[match.rule].role <= Role.SYMPTOM]
         evidence = template.format(name=raising.name, line=raised.line, excerpt=raised.text)
         _add_exception(placed, own, raised, death, raising.events.last_raised, evidence)
     elif dying and death:
@@ -81,22 +81,22 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], template: str) -> list[F
 def _without_false_leads(matches: Sequence[Match], raised: Raised | None, death: Failure | None) -> list[Match]:
     if raised or (death and not blame.may_be_by(death, signal.SIGKILL) and not blame.was_told_to_end(death)):
         # Any KILL was then the launcher's, for the other ranks.
-        matches = [each for each in matches if (each.rule, each.certainty) != (_KILLED, Certainty.HINT)]
+        matches = [match for match in matches if (match.rule, match.certainty) != (_KILLED, Certainty.HINT)]
     # C++ prints an exception's type on one line, and on the next its message, which another rule may know.
-    starts = {(each.log, each.line) for each in matches if each.rule != PROGRAM_ERROR}
-    return [each for each in matches if each.rule != PROGRAM_ERROR or (each.log, each.line + 1) not in starts]
+    starts = {(match.log, match.line) for match in matches if match.rule != PROGRAM_ERROR}
+    return [match for match in matches if match.rule != PROGRAM_ERROR or (match.log, match.line + 1) not in starts]
 
 
 def _best_first(matches: Sequence[Match]) -> list[Match]:
     """Another reading of a sure sign's own line comes before other hints."""
-    sure_lines = {(each.log, each.line) for each in matches if each.certainty is Certainty.SURE}
-    return sorted(matches, key=lambda each: (each.certainty, (each.log, each.line) not in sure_lines, each))
+    sure_lines = {(match.log, match.line) for match in matches if match.certainty is Certainty.SURE}
+    return sorted(matches, key=lambda match: (match.certainty, (match.log, match.line) not in sure_lines, match))
 
 
 def _add_exception(
     placed: _Placed, matches: Sequence[Match], raised: Raised, death: Failure | None, last_raised: int, evidence: str
 ) -> None:
-    naming = [each for each in matches if _names(each, raised)]
+    naming = [match for match in matches if _names(match, raised)]
     for match in matches:
         place, found = placed[match.rule]
         if match in naming:

@@ -25,8 +25,8 @@ from mpilaunch.state.cache import Cache
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import disks, files, host, mounts
 
-_ONE_LAUNCH_ONLY = tuple(ending for each in launchers.ALL for ending in each.one_launch_variables) + tuple(
-    ending for each in mpi.ALL for ending in each.one_launch_variables
+_ONE_LAUNCH_ONLY = tuple(ending for launcher in launchers.ALL for ending in launcher.one_launch_variables) + tuple(
+    ending for library in mpi.ALL for ending in library.one_launch_variables
 )
 _NO_PROGRAM = (Position.DAEMON, Position.HOOK)  # these have a task's variables, but are no rank and run no program
 _GPU_TURN_SECONDS = 10
@@ -120,7 +120,7 @@ def _outer_jobs(environ: Mapping[str, str], here: Host) -> tuple[str, ...]:
     jobs = marker.jobs(environ)
     job = record.find(jobs[-1]) if jobs else None
     ours = (here.boot, here.name, schedulers.allocation(environ).id)
-    is_live = job and any((each.boot, each.hostname, each.allocation) == ours for each in job.launches)
+    is_live = job and any((launch.boot, launch.hostname, launch.allocation) == ours for launch in job.launches)
     return tuple(jobs) if is_live else ()
 
 
@@ -166,7 +166,7 @@ def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache:
     machine = LocalMachine(environ | dict(parsed.head.variables))
     hinted = hints_of(parsed, found.position, profile, environ, cache)
     has_other_nodes = schedulers.has_other_nodes(machine.environ, machine) or any(
-        each.offers_other_nodes(machine.environ) for each in launchers.ALL
+        launcher.offers_other_nodes(machine.environ) for launcher in launchers.ALL
     )
     found = found._replace(
         allocation=schedulers.allocation(environ),
@@ -188,7 +188,7 @@ def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache:
     found = found._replace(reach=reach, size=launcher.size(parsed, machine.environ))
     if found.size is None and found.expect and launcher.fills_allocation(found):
         slots = schedulers.get(found.allocation.scheduler).slots(machine)
-        found = found._replace(size=sum(each.tasks for each in slots) or None)
+        found = found._replace(size=sum(host.tasks for host in slots) or None)
     found = found._replace(local_size=launcher.local_size(found, machine.environ))
     if launcher.wraps_ranks and (not found.stays_here or nodes.sets_each_rank(profile)):
         words = {program.at: parsed.argv[program.at] for program in parsed.programs if program.argv}
@@ -229,7 +229,11 @@ def _with_programs(found: Facts, profile: Profile, environ: dict[str, str], cach
 
 
 def _with_node(found: Facts, profile: Profile, environ: dict[str, str], cache: Cache) -> Facts:
-    if found.position is Position.SINGLETON and not found.uses_mpi and not any(each.python for each in found.programs):
+    if (
+        found.position is Position.SINGLETON
+        and not found.uses_mpi
+        and not any(program.python for program in found.programs)
+    ):
         return found
     # A training launcher's workers choose their device by local rank, and so must see all.
     claims_gpu = profile["gpus.one_per_rank"] and found.is_rank and launchers.of(found).starts_mpi
@@ -241,7 +245,7 @@ def _with_node(found: Facts, profile: Profile, environ: dict[str, str], cache: C
     with cache.turn(key, _GPU_TURN_SECONDS):
         taken = cache.get(key) or {}
         gpu = taken.get(str(found.rank.info.rank))  # a rank may be wrapped twice
-        if gpu not in [each.name for each in here.gpus]:
+        if gpu not in [gpu.name for gpu in here.gpus]:
             gpu = tuning.choose_gpu(here.gpus, here.cpus.own, local_rank, list(taken.values()))
             cache.put(key, {**taken, str(found.rank.info.rank): gpu}, None)
     return found._replace(node=here, gpu=gpu)

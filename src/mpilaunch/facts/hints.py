@@ -36,7 +36,9 @@ _WORDS: dict[Hint, tuple[str, ...]] = {
     Hint.SETS_TOPOLOGY: tuple(tuning.TOPOLOGY_SOURCES),
     Hint.SETS_THREADS: (tuning.THREADS_ENDING, "set_num_threads", "threadpool_limits"),
     Hint.MAKES_SOCKETS: ("multiprocessing", "concurrent.futures", "torch", "joblib", "import ray", "AF_UNIX", "socket"),
-    Hint.SETS_VISIBLE_GPUS: tuple(name for each in gpus.ALL for name in (each.visible_variable, *each.other_variables)),
+    Hint.SETS_VISIBLE_GPUS: tuple(
+        name for vendor in gpus.ALL for name in (vendor.visible_variable, *vendor.other_variables)
+    ),
 }
 # These are about what the programs do. A launcher's own words have been parsed, and need no guessing.
 _OF_PROGRAMS_ONLY = {Hint.OTHER_NODES, Hint.SUBMITS_JOBS, Hint.CONTAINER, Hint.SETS_MPI_VARIABLES}
@@ -81,7 +83,7 @@ Words = Mapping[Hint, Sequence[str]]
 def of_command(command: Command, position: Position, words: Words) -> Found:
     found = search(" ".join(command.argv), words)
     if position is Position.DAEMON or (command.launcher and not command.unknown):
-        programs = [] if position is Position.DAEMON else [" ".join(each.argv) for each in command.programs]
+        programs = [] if position is Position.DAEMON else [" ".join(program.argv) for program in command.programs]
         found = found._replace(hints=found.hints - _OF_PROGRAMS_ONLY).joined(search("\n".join(programs), words))
     return found.joined(own_defaults(" ".join(command.argv)))
 
@@ -100,8 +102,8 @@ def is_script(path: str) -> bool:
 def all_words(profile: Profile) -> dict[Hint, list[str]]:
     words = {hint: list(_WORDS.get(hint, ())) for hint in Hint}
     words[Hint.CONTAINER] += profile["commands.containers"]
-    tables = [each.hint_words for each in launchers.ALL] + [each.hint_words for each in mpi.ALL]
-    for added in tables + [each.hint_words for each in frameworks.ALL]:
+    tables = [launcher.hint_words for launcher in launchers.ALL] + [library.hint_words for library in mpi.ALL]
+    for added in tables + [framework.hint_words for framework in frameworks.ALL]:
         for hint, more in added.items():
             words[hint] += [word for word in more if word not in words[hint]]
     return words

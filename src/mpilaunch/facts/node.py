@@ -93,5 +93,5 @@ def gather_hardware(machine: Machine, *, list_gpus: bool) -> Node:
     if not (list_gpus and vendors):
         return node
     # A driver may be loaded without any GPU of its own.
-    visible, vendor = max(((each.visible(machine), each) for each in vendors), key=lambda pair: bool(pair[0]))
+    visible, vendor = max(((vendor.visible(machine), vendor) for vendor in vendors), key=lambda pair: bool(pair[0]))
     return node._replace(gpus=visible, gpu_variable=vendor.visible_variable)

@@ -107,11 +107,11 @@ def use(entry: Entry, own_roots: Sequence[str], shallow: Use, interpreter: Inter
 def _extensions(name: str, root: str) -> Iterator[str]:
     """One from each of a package's directories: those that lie together are linked alike."""
     yield from (
-        f"{root}/{each}" for each in files.entries(root) if each.startswith(f"{name}.") and each.endswith(".so")
+        f"{root}/{entry}" for entry in files.entries(root) if entry.startswith(f"{name}.") and entry.endswith(".so")
     )
     waiting = [f"{root}/{name}"]
     for directory in waiting:
         entries = sorted(files.entries(directory))
-        yield from [f"{directory}/{each}" for each in entries if each.endswith(".so")][:1]
-        inner = [f"{directory}/{each}" for each in entries if "." not in each and each != "__pycache__"]
+        yield from [f"{directory}/{entry}" for entry in entries if entry.endswith(".so")][:1]
+        inner = [f"{directory}/{entry}" for entry in entries if "." not in entry and entry != "__pycache__"]
         waiting += inner[: _MAX_DIRECTORIES - len(waiting)]

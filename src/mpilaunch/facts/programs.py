@@ -47,17 +47,17 @@ def thoroughly(
 ) -> InspectedProgram:
     """For a command without a launcher, which is to get one. This looks into installed packages too."""
     given = {**environ, **command.added_variables(command.head)}
-    each = _Reader(command, command.head, given, cache, timeout, follows_packages=True).identify()
-    if each.binary:
-        each = _linked(each, given, cache, timeout)
-    if each.can_be_tried and (is_mpi or each.use is not MpiUse.UNUSED):
-        each = each._replace(library=library.of(command, each, given, cache, timeout))
-    return each
+    program = _Reader(command, command.head, given, cache, timeout, follows_packages=True).identify()
+    if program.binary:
+        program = _linked(program, given, cache, timeout)
+    if program.can_be_tried and (is_mpi or program.use is not MpiUse.UNUSED):
+        program = program._replace(library=library.of(command, program, given, cache, timeout))
+    return program
 
 
-def _linked(each: InspectedProgram, environ: Mapping[str, str], cache: Cache, timeout: float) -> InspectedProgram:
-    libmpi = library.linked(each.binary, environ, cache, timeout)
-    return each._replace(libmpi=libmpi, use=MpiUse.CERTAIN if libmpi else MpiUse.UNUSED)
+def _linked(program: InspectedProgram, environ: Mapping[str, str], cache: Cache, timeout: float) -> InspectedProgram:
+    libmpi = library.linked(program.binary, environ, cache, timeout)
+    return program._replace(libmpi=libmpi, use=MpiUse.CERTAIN if libmpi else MpiUse.UNUSED)
 
 
 class _Reader(NamedTuple):

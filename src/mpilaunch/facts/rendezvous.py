@@ -48,7 +48,7 @@ def gather(facts: Facts, given: Rendezvous | None, environ: Mapping[str, str], c
 
 
 def _has_been_set(facts: Facts) -> bool:
-    return any(name in facts.inherited for each in frameworks.ALL for name in each.meeting_variables)
+    return any(name in facts.inherited for framework in frameworks.ALL for name in framework.meeting_variables)
 
 
 def _reserve() -> dict[str, int]:

@@ -50,7 +50,7 @@ def sanitize(profile: str | os.PathLike[str] | None) -> dict[str, str | None]:
             warnings.simplefilter("ignore", DeprecationWarning)  # of fork() beside a notebook's threads
             judged, prepared = sequence.begin(request)
             if judged.refused:
-                raise Error(*(line for each in errors(judged.findings) for line in each.lines()), status=REFUSED)
+                raise Error(*(line for finding in errors(judged.findings) for line in finding.lines()), status=REFUSED)
             if prepared:
                 judged = _hand_over(request, judged, prepared)
     except Error:

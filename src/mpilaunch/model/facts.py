@@ -63,15 +63,15 @@ class Facts(NamedTuple):
 
     @property
     def is_visible(self) -> bool:
-        return bool(self.programs) and all(each.visible for each in self.programs)
+        return bool(self.programs) and all(program.visible for program in self.programs)
 
     @property
     def libraries(self) -> list[Library]:
-        return [each.library for each in self.programs if each.library]
+        return [program.library for program in self.programs if program.library]
 
     @property
     def uses_mpi(self) -> bool:
-        return any(each.use is MpiUse.CERTAIN for each in self.programs)
+        return any(program.use is MpiUse.CERTAIN for program in self.programs)
 
     @property
     def spans_nodes(self) -> bool:

@@ -42,14 +42,14 @@ def finding(rule: str, severity: Severity, message: str, *evidence: str, fix: st
 def weigh(findings: Iterable[Finding], levels: Mapping[str, str], *, strict: bool = False) -> list[Finding]:
     """Apply the chosen levels, drop what is switched off, and put the gravest first."""
     weighed = []
-    for each in dict.fromkeys(findings):
-        level = levels.get(each.rule, each.severity)
+    for found in dict.fromkeys(findings):
+        level = levels.get(found.rule, found.severity)
         if level == "off":
             continue
         severity = Severity.ERROR if strict and level == Severity.WARNING else Severity(level)
-        weighed.append(each._replace(severity=severity))
-    return sorted(weighed, key=lambda each: list(Severity).index(each.severity))
+        weighed.append(found._replace(severity=severity))
+    return sorted(weighed, key=lambda finding: list(Severity).index(finding.severity))
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:
-    return [each for each in findings if each.severity is Severity.ERROR]
+    return [finding for finding in findings if finding.severity is Severity.ERROR]

@@ -43,7 +43,9 @@ class Plan(NamedTuple):
     state_dir: str = ""  # where the record goes
 
     def soft_limits(self, host: Host) -> dict[str, int]:
-        return {name: soft for name, (soft, _) in host.limits.items()} | {each.name: each.value for each in self.limits}
+        return {name: soft for name, (soft, _) in host.limits.items()} | {
+            limit.name: limit.value for limit in self.limits
+        }
 
 
 class Draft:

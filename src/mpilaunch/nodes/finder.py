@@ -36,11 +36,13 @@ class Finder:
             is_only_this = hosts == os.uname().nodename.partition(".")[0]
             return Nodes() if is_only_this else Nodes(((allocation, hosts),))
         # Outside an allocation, a scheduler's launcher has made one of its own, or has been told which to use.
-        remote = [each for each in members if each.name in launchers.REMOTE_PROCESS_NAMES and not each.is_fork]
+        remote = [
+            process for process in members if process.name in launchers.REMOTE_PROCESS_NAMES and not process.is_fork
+        ]
         return (self._of_launchers(remote) if remote else Nodes())._replace(hosts=tuple(peers))
 
     def _of_launchers(self, remote: Sequence[Process]) -> Nodes:
-        began, keys = time.monotonic(), {(each.pid, each.start) for each in remote}
+        began, keys = time.monotonic(), {(process.pid, process.start) for process in remote}
         if keys != self._found_for or began > self._found_until:
             self._found, self._found_for = self._ask_controller(remote), keys
             now = time.monotonic()
@@ -52,7 +54,7 @@ class Finder:
         jobs = running_jobs(self._environ)
         of_each = [self._jobs_of(launcher, jobs) for launcher in remote]
         used = {job_id for job_ids in of_each for job_id in job_ids}
-        return _of_jobs(each for each in jobs if each.allocation.id in used)._replace(is_partial=not all(of_each))
+        return _of_jobs(job for job in jobs if job.allocation.id in used)._replace(is_partial=not all(of_each))
 
     def _jobs_of(self, launcher: Process, jobs: Sequence[RunningJob]) -> list[str]:
         """Its own job. If the controller does not tell which that is, all that it may be."""
@@ -86,7 +88,11 @@ def of_user(environ: Mapping[str, str]) -> Nodes:
 
 
 def running_jobs(environ: Mapping[str, str], *, everyones: bool = False) -> list[RunningJob]:
-    return [job for each in schedulers.ALL for job in each.running_jobs(_client(each, environ), everyones=everyones)]
+    return [
+        job
+        for scheduler in schedulers.ALL
+        for job in scheduler.running_jobs(_client(scheduler, environ), everyones=everyones)
+    ]
 
 
 def _client(scheduler: Scheduler, environ: Mapping[str, str]) -> LocalMachine:

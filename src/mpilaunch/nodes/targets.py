@@ -48,5 +48,5 @@ def _in_allocation(environ: Mapping[str, str]) -> dict[str, Allocation]:
         return {host: part for part, ranges in parts for host in host_lists.expand(ranges)}
     if ranges := scheduler.hosts(environ):
         return dict.fromkeys(host_lists.expand(ranges), allocation)
-    listed = ",".join(each.host for each in scheduler.slots(LocalMachine(environ)))
+    listed = ",".join(slot.host for slot in scheduler.slots(LocalMachine(environ)))
     return dict.fromkeys(host_lists.expand(listed), Allocation())

@@ -36,7 +36,7 @@ def of_plan(facts: Facts, plan: Plan, profile_name: str, findings: Iterable[Find
         "changes": list(map(_of_change, plan.changes)),
         "directories": [directory._asdict() for directory in plan.directories],
         "limits": [limit._asdict() for limit in plan.limits],
-        "findings": [each._asdict() for each in findings],
+        "findings": [finding._asdict() for finding in findings],
     }
 
 

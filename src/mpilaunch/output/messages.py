@@ -36,9 +36,9 @@ def plan_lines(facts: Facts, plan: Plan, profile_name: str) -> list[str]:
 
 def change_lines(plan: Plan) -> list[str]:
     lines = []
-    for each in plan.directories:
-        what = f"link {each.path} -> {each.target}" if each.target else f"create {each.path}"
-        lines.append(f"{what}  # {each.reason} ({each.origin})")
+    for directory in plan.directories:
+        what = f"link {directory.path} -> {directory.target}" if directory.target else f"create {directory.path}"
+        lines.append(f"{what}  # {directory.reason} ({directory.origin})")
     for change in plan.changes:
         value = (
             "..."
@@ -57,7 +57,7 @@ def findings(
     found: Iterable[Finding], facts: Facts, state_dir: str, verbosity: Verbosity, *, afterwards: bool = False
 ) -> None:
     """Print each finding once for all launches of a job on this node."""
-    shown = [each for each in found if each.severity in _SHOWN[verbosity]]
+    shown = [finding for finding in found if finding.severity in _SHOWN[verbosity]]
     # Warnings about a job that will not run would only bury the error.
     if verbosity is not Verbosity.VERBOSE and not afterwards:
         shown = errors(shown) or shown
@@ -68,14 +68,17 @@ def findings(
             # A key of its own, so that a warning before the job does not silence the same one after it.
             stage = "." if afterwards else ""
             # The message is no part of the key, since each rank may word the same finding with its own numbers.
-            _once([(f"{job_id}{stage}:{each.rule}:{each.severity}", each.lines()) for each in shown], state_dir)
+            _once(
+                [(f"{job_id}{stage}:{finding.rule}:{finding.severity}", finding.lines()) for finding in shown],
+                state_dir,
+            )
             return
     if not (facts.is_rank and facts.rank.info.local_rank):
         plainly(shown, verbosity)
 
 
 def plainly(found: Iterable[Finding], verbosity: Verbosity) -> None:
-    if lines := [line for each in found if each.severity in _SHOWN[verbosity] for line in each.lines()]:
+    if lines := [line for finding in found if finding.severity in _SHOWN[verbosity] for line in finding.lines()]:
         say(*lines)
 
 

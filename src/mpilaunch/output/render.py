@@ -38,11 +38,11 @@ def unmasked_document(**fields: object) -> None:
 
 def findings(found: Iterable[Finding], environ: Mapping[str, str]) -> None:
     coloured = os.isatty(1) and not environ.get("NO_COLOR") and environ.get("TERM") != "dumb"
-    for each in found:
-        first, *rest = each.lines()
+    for finding in found:
+        first, *rest = finding.lines()
         if coloured:
-            sys.stdout.buffer.write(f"\x1b[{_COLOURS[each.severity]}m{each.severity}\x1b[0m".encode())
-            first = first.removeprefix(each.severity)
+            sys.stdout.buffer.write(f"\x1b[{_COLOURS[finding.severity]}m{finding.severity}\x1b[0m".encode())
+            first = first.removeprefix(finding.severity)
         lines([first, *rest])
 
 

@@ -22,7 +22,7 @@ def session(plan: Draft, facts: Facts, profile: Profile) -> None:
     may_have_one = places.may_own(facts) or (keeps_it_here and not facts.is_confined)
     if not (profile["session_dir.candidates"] and may_have_one):
         return
-    if facts.position is Position.HOOK and any(each.kind is DirectoryKind.TMP for each in plan.directories):
+    if facts.position is Position.HOOK and any(directory.kind is DirectoryKind.TMP for directory in plan.directories):
         return  # the library will use the private TMPDIR, and no further variable has to travel
     users = [library for library in mpi.ALL if library.accepts_session_directory(plan, facts)]
     if not users:

@@ -67,10 +67,10 @@ def _remove_stale_rank(plan: Draft, facts: Facts) -> None:
         rule, reason, stale = "nested-mpi-env", "left by the MPI job around this launcher", []
     elif facts.rank.stale:
         rule, reason = facts.rank.stale, facts.rank.evidence
-        stale = [name for each in launchers.ALL for name in each.task_variables]
+        stale = [name for launcher in launchers.ALL for name in launcher.task_variables]
     else:
         return
-    if any(sign in plan.environ for each in launchers.ALL for sign in each.identity_signs):
+    if any(sign in plan.environ for launcher in launchers.ALL for sign in launcher.identity_signs):
         stale += filter(launchers.is_identity, plan.environ)
     for name in stale:
         plan.set(name, None, reason, rule)
@@ -132,7 +132,7 @@ def _governed(facts: Facts, profile: Profile) -> dict[str, str]:
         for library in mpi.ALL:
             library.apply_profile(blank, facts._replace(environ={}, parameters={}), profile)
     by_origin = {profile.origin(f"mca.{name}"): f"mca.{name}" for name in profile.table("mca")}
-    keys |= {name: by_origin[each.origin] for name, each in blank.changes.items() if each.origin in by_origin}
+    keys |= {name: by_origin[change.origin] for name, change in blank.changes.items() if change.origin in by_origin}
     if profile.settings["hwloc.exclude"].origin != DEFAULT_ORIGIN:
         keys[tuning.HWLOC_COMPONENTS] = "hwloc.exclude"
     return keys

@@ -24,7 +24,7 @@ def export(plan: Draft, facts: Facts, profile: Profile) -> None:
         variables = framework.variables(
             facts.rank.info, node, meeting.address, meeting.ports.get(name, 0), plan.environ
         )
-        is_ours |= all(users_value(plan, facts, each) is None for each in framework.meeting_variables)
+        is_ours |= all(users_value(plan, facts, variable) is None for variable in framework.meeting_variables)
         for variable, value in variables.items():
             if variable in framework.meeting_variables and _has_own_meeting(variable, facts):
                 continue
@@ -45,7 +45,7 @@ def _has_own_meeting(variable: str, facts: Facts) -> bool:
 
 def _check_shared_rank(plan: Draft, facts: Facts, profile: Profile) -> None:
     """The user's values win, but one that is set in front of the launcher is the same for all ranks."""
-    if facts.size == 1 or (facts.uses_mpi and not any(each.framework for each in facts.programs)):
+    if facts.size == 1 or (facts.uses_mpi and not any(program.framework for program in facts.programs)):
         return
     for framework in map(frameworks.get, profile["frameworks.env"]):
         for name in framework.rank_variables[:1]:

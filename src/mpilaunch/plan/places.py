@@ -125,7 +125,7 @@ def state_dir(facts: Facts) -> str:
 def ensure(plan: Draft, disk: Disk, origin: str) -> None:
     # An earlier rank or step may remove a common TMPDIR between our look at it and the job's start.
     may_be_missing = disk.missing or job_of_common_tmpdir(disk.path)
-    if may_be_missing and all(each.path != disk.path for each in plan.directories):
+    if may_be_missing and all(directory.path != disk.path for directory in plan.directories):
         reason = "it does not exist yet" if disk.missing else "the job's TMPDIR on all of its nodes"
         plan.directories.append(Directory(DirectoryKind.LASTING, disk.path, reason, origin))
 

@@ -153,7 +153,7 @@ def assign_gpu(plan: Draft, facts: Facts, node: Node, profile: Profile) -> None:
 
 
 def skip_fabrics(plan: Draft, facts: Facts, node: Node, profile: Profile) -> None:
-    libraries = {each.library for each in facts.programs}
+    libraries = {program.library for program in facts.programs}
     library = libraries.pop() if len(libraries) == 1 else None
     if not (library and profile["mpi.skip_absent"] and facts.uses_mpi):
         return

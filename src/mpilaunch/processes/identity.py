@@ -17,9 +17,9 @@ from mpilaunch.text import digest
 def gather(environ: Mapping[str, str]) -> Rank:
     rank = launchers.read_rank(environ)
     family = list(processes.ancestors()) if rank.launcher else []
-    ancestors = [Ancestor(each.pid, each.start, each.name, bool(each.terminal)) for each in family]
-    for each in launchers.ALL:
-        if stale := each.stale_rank(environ, rank, ancestors):
+    ancestors = [Ancestor(process.pid, process.start, process.name, bool(process.terminal)) for process in family]
+    for launcher in launchers.ALL:
+        if stale := launcher.stale_rank(environ, rank, ancestors):
             return stale
     if rank.protocols and (owner := _initialised_ancestor(environ, family)):
         return Rank(stale="nested-mpi-env", evidence=f"{owner.label} is this rank and has called MPI_Init")

@@ -70,13 +70,13 @@ def is_ours(process: Process) -> bool:
 
 
 def _all_ours() -> list[Member]:
-    return [member(each) for each in processes.table().values() if is_ours(each)]
+    return [member(process) for process in processes.table().values() if is_ours(process)]
 
 
 def members(question: Question, also: Iterable[int] = ()) -> list[Member]:
     """One look at all of the user's processes."""
     pids = set(also)
-    return [each for each in _all_ours() if each.process.pid in pids or is_meant(each, question)]
+    return [member for member in _all_ours() if member.process.pid in pids or is_meant(member, question)]
 
 
 def launcher_names(found: Iterable[Member]) -> list[str]:
@@ -87,17 +87,17 @@ def launcher_names(found: Iterable[Member]) -> list[str]:
 
 def unmarked(question: Question, known: Iterable[Member]) -> list[Member]:
     """The user's further ranks that name no job of mpilaunch's, with their children. They may be any job's."""
-    pids = {os.getpid(), *(each.process.pid for each in known)}
-    found = [each for each in _all_ours() if each.process.pid not in pids]
-    found = [each for each in found if each.may_be_rank and not marker.jobs(each.environ)]
+    pids = {os.getpid(), *(member.process.pid for member in known)}
+    found = [member for member in _all_ours() if member.process.pid not in pids]
+    found = [member for member in found if member.may_be_rank and not marker.jobs(member.environ)]
     if question.allocation:
-        found = [each for each in found if schedulers.allocation(each.environ).id == question.allocation]
-    return [each for each in with_descendants(found) if each.process.pid not in pids]
+        found = [member for member in found if schedulers.allocation(member.environ).id == question.allocation]
+    return [member for member in with_descendants(found) if member.process.pid not in pids]
 
 
 def with_descendants(found: Collection[Member]) -> list[Member]:
     """A child's work is the job's, even if it has other variables, or none."""
-    pids = {each.process.pid for each in found}
+    pids = {member.process.pid for member in found}
     further = map(processes.read, sorted(processes.descendants(*pids) - pids))
     return [*found, *(member(process) for process in further if process)]
 
@@ -142,10 +142,10 @@ def representatives(views: Mapping[int, RankView], found: Mapping[int, Member]) 
     """One process for each rank: the one that has come furthest with the others, and among equals the oldest."""
     preference = [Bond.JOINED, Bond.ALONE, Bond.CUT_OFF, Bond.ABLE, Bond.UNKNOWN]
 
-    def order(each: RankView) -> tuple[int, bool, int, int]:
-        process = found[each.pid].process
+    def order(rank: RankView) -> tuple[int, bool, int, int]:
+        process = found[rank.pid].process
         is_script = is_shell(process.name) or process.name.endswith(".sh")
-        return preference.index(each.bond), is_script, process.start, process.pid
+        return preference.index(rank.bond), is_script, process.start, process.pid
 
     best: dict[tuple[str, int], RankView] = {}
     for each in sorted(views.values(), key=order):
@@ -154,5 +154,5 @@ def representatives(views: Mapping[int, RankView], found: Mapping[int, Member]) 
 
 
 def of(found: Iterable[Member]) -> list[RankView]:
-    candidates = {each.process.pid: each for each in found if each.may_be_rank}
-    return representatives({pid: view(each) for pid, each in candidates.items()}, candidates)
+    candidates = {member.process.pid: member for member in found if member.may_be_rank}
+    return representatives({pid: view(member) for pid, member in candidates.items()}, candidates)

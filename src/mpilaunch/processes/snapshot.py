@@ -114,14 +114,14 @@ class ProcessSnapshot:
             by_job = self._by_job(uid, since)
             if not since:  # then it is whole, and serves for the user's other jobs too
                 self._marked[uid] = by_job
-        return [each for each in by_job.get(job_id, ()) if each.start >= since]
+        return [process for process in by_job.get(job_id, ()) if process.start >= since]
 
     def _by_job(self, uid: int, since: int) -> dict[str, list[Process]]:
         found: dict[str, list[Process]] = {}
-        for each in self.processes.values():
-            if each.start >= since and self.uid(each.pid) == uid:
-                for job_id in set(marker.jobs(self.environ(each.pid))):
-                    found.setdefault(job_id, []).append(each)
+        for process in self.processes.values():
+            if process.start >= since and self.uid(process.pid) == uid:
+                for job_id in set(marker.jobs(self.environ(process.pid))):
+                    found.setdefault(job_id, []).append(process)
         return found
 
     def is_going(self, process: Process) -> bool:
@@ -147,8 +147,8 @@ class ProcessSnapshot:
         everyone = self.processes.values()
         named = [process for process in everyone if roles.may_start_ranks(process) and self.uid(process.pid) == uid]
         if only_awake:
-            own = [each for each in everyone if not each.is_asleep and self.uid(each.pid) == uid]
-            loaded = [each for each in own if re.search(libraries, processes.maps(each.pid))]
+            own = [process for process in everyone if not process.is_asleep and self.uid(process.pid) == uid]
+            loaded = [process for process in own if re.search(libraries, processes.maps(process.pid))]
         else:
             own, loaded = self.owned_by(uid), self.having_loaded(libraries, uid)
-        return named + loaded + [each for each in own if hidden.is_of_another_group(each.pid)]
+        return named + loaded + [process for process in own if hidden.is_of_another_group(process.pid)]

@@ -109,7 +109,7 @@ def site(path: str, reading: Reading) -> Settings:
     for key, each in settings.items():
         if key.startswith(("extends", "match.")):
             raise Error(f"{each.origin}: site.yaml applies to every built-in, so '{key}' belongs in a profile")
-    return {key: each for key, each in settings.items() if key != "description"}
+    return {key: setting for key, setting in settings.items() if key != "description"}
 
 
 def _overlay(base: Settings, top: Settings) -> Settings:

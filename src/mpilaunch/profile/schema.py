@@ -51,7 +51,10 @@ KEYS = {
     ),
     "tmpdir.candidates": Key(
         PATH.as_list(),
-        [*(f"${each.tmpdir_variable}" for each in schedulers.ALL if each.tmpdir_variable), *machine.STATE_BASES],
+        [
+            *(f"${scheduler.tmpdir_variable}" for scheduler in schedulers.ALL if scheduler.tmpdir_variable),
+            *machine.STATE_BASES,
+        ],
         "Tried in order for TMPDIR.",
     ),
     "tmpdir.min_free": Key(SIZE, 2**20, "With less free space a directory counts as full."),

@@ -41,7 +41,7 @@ def print_document(
     fields: dict[str, list[Any]] = {
         "ranks": list(map(_rank_entry, ranks)),
         "unknown_hosts": list(unknown_hosts),
-        "findings": [each._asdict() for each in findings],
+        "findings": [finding._asdict() for finding in findings],
     }
     for output in outputs:
         with suppress(LookupError, RecursionError, TypeError, ValueError):

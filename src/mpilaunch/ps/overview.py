@@ -85,7 +85,7 @@ def _unwrapped(
     below = {p.pid for seed in seeds.values() for p in snapshot.with_descendants(snapshot.children(seed.pid))}
     for root in (seed for seed in seeds.values() if seed.pid not in below):
         with guarded(note, ItemKind.PROCESS, root.name, here.uid, root.pid):
-            members = [each for each in snapshot.with_descendants([root]) if each.pid not in taken]
+            members = [process for process in snapshot.with_descendants([root]) if process.pid not in taken]
             is_orphan = _is_orphan(snapshot, root, adopted=survey_processes.looks_adopted(snapshot, root))
             yield _view(snapshot, members, State.ORPHANED if is_orphan else State.LIVE, sizes)
 
@@ -106,8 +106,8 @@ def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], note:
                 if pid in snapshot.processes and snapshot.uid(pid) == here.uid and processes.is_alive(pid, start)
             ]
             proven, doubtful = survey_processes.marked_roots(snapshot, job)
-            roots = [each for each in proven + doubtful if each.name not in roles.HELPER_NAMES]
-            orphaned = not roots or any(_is_orphan(snapshot, each, adopted=True) for each in roots)
+            roots = [process for process in proven + doubtful if process.name not in roles.HELPER_NAMES]
+            orphaned = not roots or any(_is_orphan(snapshot, process, adopted=True) for process in roots)
             if running or any(hidden.exists(pid) for pid, _ in commands):
                 state = State.DEADLOCKED if job.is_deadlocked else State.LIVE
             elif not orphaned or (not roots and _lingers_unseen(held)):
@@ -135,8 +135,8 @@ def _is_orphan(snapshot: ProcessSnapshot, process: Process, *, adopted: bool) ->
 
 
 def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes: dict[str, int]) -> JobView:
-    members = [each for each in members if each.name not in (own_process.AGENT_NAME, own_process.WITNESS_NAME)]
-    maps = {each.pid: processes.maps(each.pid) for each in members}
+    members = [process for process in members if process.name not in (own_process.AGENT_NAME, own_process.WITNESS_NAME)]
+    maps = {process.pid: processes.maps(process.pid) for process in members}
     daemons = list(filter(roles.is_daemon, members))
     others = [process for process in members if not (roles.is_daemon(process) or roles.is_launcher(process))]
     # A rank counts for as long as any of its processes lives, even a worker.
@@ -157,7 +157,7 @@ def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes
         age=members[0].age if members else 0,
         memory_bytes=sum(map(_memory, members)),
         segment_bytes=sum(sizes.get(path, 0) for path in mapped),
-        pids=[each.pid for each in members],
+        pids=[process.pid for process in members],
         allocation=schedulers.allocation(snapshot.environ(members[0].pid)).id if members else "",
         waits=_x_server_waits(members, others, maps),
     )
@@ -165,8 +165,10 @@ def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes
 
 def _x_server_waits(members: list[Process], programs: list[Process], maps: dict[int, bytes]) -> list[waits.Wait]:
     """hwloc's GL plugin connects to X displays while MPI starts, and hangs on a listener that is none."""
-    probing = [each for each in members if b"/hwloc_gl" in maps[each.pid] or b"/libXNVCtrl" in maps[each.pid]]
-    if not probing or any(mpi.is_initialised(maps[each.pid]) for each in programs):
+    probing = [
+        process for process in members if b"/hwloc_gl" in maps[process.pid] or b"/libXNVCtrl" in maps[process.pid]
+    ]
+    if not probing or any(mpi.is_initialised(maps[process.pid]) for process in programs):
         return []
     return [wait for wait in waits.connections(probing) if wait.port in sockets.X_PORTS]
 

@@ -28,16 +28,16 @@ class Picture(NamedTuple):
 def of_jobs(jobs: Iterable[JobView], environ: Mapping[str, str]) -> list[Picture]:
     """Of those that have processes on this node. An srun and its tasks here are listed apart, but are one job."""
     pictures = [_of_job(job, environ) for job in jobs]
-    return list({(each.name, frozenset(each.look.launches)): each for each in pictures}.values())
+    return list({(picture.name, frozenset(picture.look.launches)): picture for picture in pictures}.values())
 
 
 def _of_job(job: JobView, environ: Mapping[str, str]) -> Picture:
     members = [ranks.member(process) for process in map(processes.read, job.pids) if process]
-    own = next((each for each in members if each.may_be_rank), members[0] if members else None)
-    launches = tuple({each.launch for each in members if each.may_be_rank})
+    own = next((member for member in members if member.may_be_rank), members[0] if members else None)
+    launches = tuple({member.launch for member in members if member.may_be_rank})
     question = Question((job.id,) if job.id else (), launches, stacks=True)
     peers = answer.peers(members)
-    others = finder.Finder(environ).find(own.environ if own else {}, [each.process for each in members], peers)
+    others = finder.Finder(environ).find(own.environ if own else {}, [member.process for member in members], peers)
 
     def everywhere() -> list[Answer]:
         here = answer.to(question, also=job.pids)

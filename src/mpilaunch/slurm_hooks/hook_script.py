@@ -85,7 +85,7 @@ def names(entry: str, path: str) -> bool:
     directory, name = os.path.split(entry)
     if not is_pattern(entry):
         return os.path.realpath(entry) == os.path.realpath(path)
-    matches = [os.path.join(directory, each) for each in files.entries(directory) if fnmatchcase(each, name)]
+    matches = [os.path.join(directory, entry) for entry in files.entries(directory) if fnmatchcase(entry, name)]
     is_matched = entry.count("/") == path.count("/") and fnmatchcase(path, entry)
     return is_matched or os.path.realpath(path) in map(os.path.realpath, matches)
 

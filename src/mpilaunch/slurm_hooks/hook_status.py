@@ -28,7 +28,7 @@ def directory_in_use(machine: Machine) -> str:
     if own:
         return os.path.dirname(os.path.realpath(own[0]))
     # Scripts that have gone missing are known only by their names.
-    missing = [each for each in entries if os.path.basename(each) == "task-prolog" and not os.path.lexists(each)]
+    missing = [entry for entry in entries if os.path.basename(entry) == "task-prolog" and not os.path.lexists(entry)]
     return os.path.dirname(missing[0]) if missing else protocol.USUAL_DIRECTORY
 
 
@@ -75,7 +75,7 @@ def _check(hook: str, path: str, script: hook_script.Installed) -> tuple[str, tu
         profile = lookup.load(values.get("--profile"), {}, reading=sources.Reading(trusted=os.geteuid() == 0))
     except Error as error:
         return error.lines[0], ()
-    skipped = tuple(line for each in profile.findings for line in each.evidence)
+    skipped = tuple(line for finding in profile.findings for line in finding.evidence)
     if hook != "task-prolog" and not os.path.isdir(os.path.dirname(values.get("--log", "/"))):
         return f"there is no directory for its log, {values['--log']}", skipped
     return "", skipped
@@ -121,39 +121,39 @@ def failed_runs(failures: Mapping[str, HookFailures]) -> Iterator[Finding]:
 
 def check(states: Sequence[HookState], *, has_early_prolog: bool) -> Iterator[Finding]:
     file = protocol.CONFIGURATION_NAME
-    for each in states:
-        if not each.installed and (each.configured or each.in_effect):
-            message = f"the scheduler is told to run {each.path}, which is missing or not mpilaunch's"
+    for state in states:
+        if not state.installed and (state.configured or state.in_effect):
+            message = f"the scheduler is told to run {state.path}, which is missing or not mpilaunch's"
             yield finding("hook-failed", Severity.ERROR, message, fix="run `mpilaunch slurm install` on this node")
-        elif not each.installed:
-            yield finding("hook-inactive", Severity.ERROR, f"there is no {each.hook} at {each.path}")
-        elif each.hazard and not each.configured:
-            message = f"the {each.hook} is left out, so jobs get neither a private TMPDIR nor the profile's variables"
+        elif not state.installed:
+            yield finding("hook-inactive", Severity.ERROR, f"there is no {state.hook} at {state.path}")
+        elif state.hazard and not state.configured:
+            message = f"the {state.hook} is left out, so jobs get neither a private TMPDIR nor the profile's variables"
             yield finding(
-                "hook-inactive", Severity.INFO, message, each.hazard, fix="have jobs call mpilaunch themselves"
+                "hook-inactive", Severity.INFO, message, state.hazard, fix="have jobs call mpilaunch themselves"
             )
-        elif not each.configured:
-            message = f"the {each.hook} is installed, but not configured"
-            yield finding("hook-inactive", Severity.ERROR, message, fix=f"add {each.line} to {file}")
-        elif each.in_effect is False:
-            message, fix = f"the scheduler does not run the {each.hook} yet", f"run `{protocol.RELOAD_COMMAND}`"
+        elif not state.configured:
+            message = f"the {state.hook} is installed, but not configured"
+            yield finding("hook-inactive", Severity.ERROR, message, fix=f"add {state.line} to {file}")
+        elif state.in_effect is False:
+            message, fix = f"the scheduler does not run the {state.hook} yet", f"run `{protocol.RELOAD_COMMAND}`"
             yield finding("hook-inactive", Severity.ERROR, message, fix=fix)
-        if each.hazard and each.configured:
-            message, fix = f"the {each.hook} may make jobs fail", f"take {each.line} out of {file}"
-            yield finding("hook-failed", Severity.WARNING, message, each.hazard, fix=fix)
-        if each.outlasted_limit:
-            limit = units.format_duration(each.outlasted_limit)
-            message = f"if its Python hangs, the {each.hook} outlasts the scheduler's {limit}, which drains the node"
+        if state.hazard and state.configured:
+            message, fix = f"the {state.hook} may make jobs fail", f"take {state.line} out of {file}"
+            yield finding("hook-failed", Severity.WARNING, message, state.hazard, fix=fix)
+        if state.outlasted_limit:
+            limit = units.format_duration(state.outlasted_limit)
+            message = f"if its Python hangs, the {state.hook} outlasts the scheduler's {limit}, which drains the node"
             yield finding("hook-failed", Severity.WARNING, message, fix="run `mpilaunch slurm install` again")
-        if each.fault:
+        if state.fault:
             fix = "mend that, or run `mpilaunch slurm install` again"
-            yield finding("hook-failed", Severity.ERROR, f"the {each.hook} cannot work", each.fault, fix=fix)
-    if skipped := dict.fromkeys(line for each in states for line in each.skipped):
+            yield finding("hook-failed", Severity.ERROR, f"the {state.hook} cannot work", state.fault, fix=fix)
+    if skipped := dict.fromkeys(line for state in states for line in state.skipped):
         yield finding("profile-skipped", Severity.ERROR, "the hooks work without a faulty file", *skipped)
-    yield from failed_runs({each.hook: each.failures for each in states if each.failures})
-    if any(each.is_outdated for each in states):
+    yield from failed_runs({state.hook: state.failures for state in states if state.failures})
+    if any(state.is_outdated for state in states):
         message = "an earlier release wrote these scripts; they work, but log nothing if mpilaunch cannot start"
         yield finding("hook-inactive", Severity.INFO, message, fix="run `mpilaunch slurm install` again")
-    if not has_early_prolog and any(each.configured for each in states):
+    if not has_early_prolog and any(state.configured for state in states):
         message = "jobs of several nodes get no private TMPDIR"
         yield finding("hook-inactive", Severity.INFO, message, fix=f"add {protocol.EARLY_PROLOG} to {file}")

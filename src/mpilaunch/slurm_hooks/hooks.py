@@ -64,7 +64,7 @@ def task_prolog(environ: dict[str, str], profile: Profile, *, log_only: bool) ->
     elif task.spans_nodes or profile["tmpdir.mode"] == "private":
         profile = profile.changed(_SCHEDULERS_TMPDIR, _ORIGIN)  # no other candidate is known to be on every node
     facts, plan = _plan(environ, profile, record_id)
-    log += [line for each in plan.findings if each.severity is not Severity.INFO for line in each.lines()]
+    log += [line for finding in plan.findings if finding.severity is not Severity.INFO for line in finding.lines()]
     if log_only:
         return [], [*messages.change_lines(plan), *log]
     _keep_what_was_kept(prepare.prepare(facts, plan, profile).record)
@@ -79,7 +79,9 @@ def task_prolog(environ: dict[str, str], profile: Profile, *, log_only: bool) ->
 
 def _parent_title() -> str:
     name = schedulers.get(schedulers.WITH_HOOKS).task_parent
-    return next((" ".join(processes.argv(each.pid)) for each in processes.ancestors() if each.name == name), "")
+    return next(
+        (" ".join(processes.argv(process.pid)) for process in processes.ancestors() if process.name == name), ""
+    )
 
 
 def _keep_what_was_kept(held: record.Record) -> None:
@@ -163,7 +165,7 @@ def _make_tmpdir(hooked: HookedJob, environ: dict[str, str], profile: Profile) -
 
 def _make_directories(hooked: HookedJob, environ: dict[str, str], profile: Profile) -> str:
     facts, plan = _plan(environ, _with_private(profile, job_tmpdir.recorded(hooked.record)), hooked.record)
-    tmpdir = next((each.path for each in plan.directories if each.kind is DirectoryKind.TMP), "")
+    tmpdir = next((directory.path for directory in plan.directories if directory.kind is DirectoryKind.TMP), "")
     if not tmpdir:
         return "; ".join(places.first_fit(places.for_tmpdir(profile), facts, environ)[1]) or "there is no candidate"
     mailbox = Directory(DirectoryKind.SESSION, job_tmpdir.mailbox(tmpdir), "the nodes' messages", _ORIGIN)

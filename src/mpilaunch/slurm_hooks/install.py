@@ -46,7 +46,7 @@ def install(directory: str, options: Sequence[str], chains: Mapping[str, list[st
         os.umask(umask)
     lines = []
     if earlier and earlier.options != list(options):
-        before, now = (shlex.join(each) or "none" for each in (earlier.options, options))
+        before, now = (shlex.join(sequence) or "none" for sequence in (earlier.options, options))
         lines += [f"# The hooks' options were: {before}", f"# From now on they are: {now}", ""]
     lines += [f"# In {protocol.CONFIGURATION_NAME}, in place of any lines with these keys:"]
     for hook, path in paths.items():
@@ -109,7 +109,7 @@ def _check_nothing_stops(hook: str, path: str, chain: list[str], machine: Machin
         return
 
     def advice(entries: list[str]) -> str:
-        return "add " + " ".join(f"--chain-{hook} {shlex.quote(each)}" for each in entries)
+        return "add " + " ".join(f"--chain-{hook} {shlex.quote(entry)}" for entry in entries)
 
     way_out = f"to drop it, add --chain-{hook} {_DROP}"
     before, configured = hook_script.read(path), protocol.configured(hook, machine)
@@ -142,7 +142,7 @@ def _check_install(directory: str) -> None:
 def runs(entry: str, path: str) -> bool:
     """Whether a file or pattern in the configuration is that hook, or is a script of the site's that calls it."""
     scripts = glob.glob(entry) if hook_script.is_pattern(entry) else [entry]
-    lines = [line.lstrip() for each in scripts for line in os.fsdecode(files.head(each, 2**16)).splitlines()]
+    lines = [line.lstrip() for script in scripts for line in os.fsdecode(files.head(script, 2**16)).splitlines()]
     return hook_script.names(entry, path) or any(path in line and not line.startswith("#") for line in lines)
 
 

@@ -125,5 +125,5 @@ class Cache:
     def prune(self) -> None:
         entries = [entry for entry in os.scandir(self._directory) if entry.is_file()]
         if len(entries) > self._most_entries:
-            for entry in sorted(entries, key=lambda each: each.stat().st_mtime)[: self._most_entries // 2]:
+            for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime)[: self._most_entries // 2]:
                 os.unlink(entry.path)

@@ -83,7 +83,7 @@ class Job(NamedTuple):
     @property
     def first_start(self) -> int:
         """No process of the job has started before this tick. Under the hooks, a task is older than its prolog."""
-        return min((0 if each.position == Position.HOOK else each.start for each in self.launches), default=0)
+        return min((0 if launch.position == Position.HOOK else launch.start for launch in self.launches), default=0)
 
     @property
     def directories(self) -> list[str]:
@@ -331,4 +331,4 @@ def is_batch_tmpdir(path: str, allocation: str) -> bool:
     job = find(os.path.basename(path).partition(".")[0]) if allocation and state_dirs.is_job_path(path) else None
     if not job or path not in job.directories:
         return False
-    return any((each.position, each.allocation) == (Position.HOOK, allocation) for each in job.launches)
+    return any((launch.position, launch.allocation) == (Position.HOOK, allocation) for launch in job.launches)

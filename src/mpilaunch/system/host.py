@@ -38,7 +38,7 @@ def gather() -> Host:
 
 
 def by_number(limits: Iterable[Limit]) -> list[tuple[int, int]]:
-    return [(LIMITS[each.name], each.value) for each in limits]
+    return [(LIMITS[limit.name], limit.value) for limit in limits]
 
 
 def supervised(command: str) -> Host:

@@ -38,7 +38,7 @@ class Mapping(NamedTuple):
 
 def mappings(pid: int, containing: str = "") -> list[Mapping]:
     found = []
-    for line in (each for each in os.fsdecode(processes.maps(pid)).splitlines() if containing in each):
+    for line in (splitline for splitline in os.fsdecode(processes.maps(pid)).splitlines() if containing in splitline):
         span, permissions, offset, device, inode, *path = line.split(None, 5)
         start, end = (int(address, 16) for address in span.split("-"))
         found.append(Mapping(start, end, permissions, int(offset, 16), f"{device}/{inode}", "".join(path)))
@@ -71,12 +71,14 @@ def private_contents(pid: int, limit: int) -> bytes | None:
 
 def shared_checksums(pid: int, seen: set[tuple[str, int]], *, thorough: bool) -> Iterator[int]:
     """One for each shared file that it can write, of resident pages. Pages that were seen before are skipped."""
-    shared = [each for each in mappings(pid, " rw-s ") if each.permissions == "rw-s" and not _is_device(each.path)]
+    shared = [
+        mapping for mapping in mappings(pid, " rw-s ") if mapping.permissions == "rw-s" and not _is_device(mapping.path)
+    ]
     with _opened(pid) as (table, memory):
-        for each in shared:
+        for mapping in shared:
             checksum = 0
-            for address in _first_pages(table, each) if thorough else _outer_pages(table, each):
-                page = (each.inode, each.offset + address - each.start)
+            for address in _first_pages(table, mapping) if thorough else _outer_pages(table, mapping):
+                page = (mapping.inode, mapping.offset + address - mapping.start)
                 if page not in seen:
                     seen.add(page)
                     checksum = zlib.crc32(os.pread(memory, mmap.PAGESIZE, address), checksum)

@@ -112,7 +112,7 @@ def wait_gone(waited: Iterable[Process], timeout: float) -> list[Process]:
     until = time.monotonic() + timeout
     pause = 0.001
     left = list(waited)
-    while (left := [each for each in left if is_alive(each.pid, each.start)]) and time.monotonic() < until:
+    while (left := [process for process in left if is_alive(process.pid, process.start)]) and time.monotonic() < until:
         deadline.renew()
         time.sleep(pause)
         pause = min(pause * 1.2, 0.1)
@@ -121,7 +121,7 @@ def wait_gone(waited: Iterable[Process], timeout: float) -> list[Process]:
 
 def table(known: Iterable[Process] = ()) -> dict[int, Process]:
     """The known ones are taken as they are, and not read again."""
-    found: dict[str, Process | None] = {str(each.pid): each for each in known}
+    found: dict[str, Process | None] = {str(process.pid): process for process in known}
     for _ in range(5):
         new = {name: read(int(name)) for name in os.listdir("/proc") if name.isdigit() and name not in found}
         found |= new
@@ -139,7 +139,7 @@ def descendants(*roots: int) -> set[int]:
     everyone = [] if has_lists else table().values()
     found = list(roots)
     for pid in found:
-        found += _listed_children(pid) if has_lists else [each.pid for each in everyone if each.ppid == pid]
+        found += _listed_children(pid) if has_lists else [process.pid for process in everyone if process.ppid == pid]
     return set(found)
 
 

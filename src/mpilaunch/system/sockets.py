@@ -40,7 +40,7 @@ def _socket(row: list[bytes]) -> Socket:
 
 def of(pid: int) -> list[Socket]:
     held = set(processes.descriptors(pid).values())
-    return [each for each in table(pid) if f"socket:[{each.inode}]" in held]
+    return [socket for socket in table(pid) if f"socket:[{socket.inode}]" in held]
 
 
 def count() -> int:
@@ -53,9 +53,9 @@ def listener(port: int) -> str:
     import psutil  # only a launch that has found a fault pays for this import
 
     with suppress(psutil.Error, OSError):
-        for each in psutil.net_connections("tcp"):
-            if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr[1] == port:
-                process = processes.read(each.pid) if each.pid else None
+        for connection in psutil.net_connections("tcp"):
+            if connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr[1] == port:
+                process = processes.read(connection.pid) if connection.pid else None
                 return process.label if process else ""
     return ""
 

@@ -107,13 +107,17 @@ def one_will_wake(pid: int, programs_own: Container[str]) -> bool:
 def in_executable(pid: int) -> list[str]:
     """The sleeping threads, other than the main one, whose stacks lead back to the program's own code."""
     program, mapped, found = linux.read_link(f"/proc/{pid}/exe"), memory.mappings(pid), []
-    code = [range(each.start, each.end) for each in mapped if each.path == program and "x" in each.permissions]
+    code = [
+        range(mapping.start, mapping.end)
+        for mapping in mapped
+        if mapping.path == program and "x" in mapping.permissions
+    ]
     for tid in files.entries(f"/proc/{pid}/task"):
         call = linux.read(f"/proc/{pid}/task/{tid}/syscall").split()
         if tid == str(pid) or len(call) < 3:
             continue
         pointer = int(call[-2], 16)
-        end = next((each.end for each in mapped if each.start <= pointer < each.end), pointer)
+        end = next((mapping.end for mapping in mapped if mapping.start <= pointer < mapping.end), pointer)
         with suppress(OSError):
             pages = memory.resident(pid, pointer, min(end, pointer + _STACK_BYTES))
             words = (word for at, page in pages for word in memoryview(page).cast("Q")[max(pointer - at, 0) // 8 :])

@@ -57,8 +57,12 @@ def remote_addresses(pids: Iterable[int]) -> tuple[str, ...]:
     held = {target for pid in pids for target in processes.descriptors(pid).values() if target.startswith("socket:")}
     if not held:
         return ()
-    links = [each for each in sockets.table() if f"socket:[{each.inode}]" in held and each.state == sockets.ESTABLISHED]
-    peers = [_address(each.peer_address) for each in links if each.peer_address != each.address]
+    links = [
+        socket
+        for socket in sockets.table()
+        if f"socket:[{socket.inode}]" in held and socket.state == sockets.ESTABLISHED
+    ]
+    peers = [_address(socket.peer_address) for socket in links if socket.peer_address != socket.address]
     return tuple(dict.fromkeys(str(peer) for peer in peers if not peer.is_loopback))
 
 

@@ -65,7 +65,7 @@ def with_cause(
     culprits = search.culprits(failed, timeouts * profile["verify.timeout"])
     if not culprits:
         return fault
-    environ, names = facts.variables(facts.environ), {each.name for each in culprits.settings}
+    environ, names = facts.variables(facts.environ), {suspect.name for suspect in culprits.settings}
     here = node.with_devices(facts.node or Node(), facts, LocalMachine(environ), thorough=True)
-    misfits = [each.finding for each in values.misfits(facts, here, environ) if not names.isdisjoint(each.names)]
+    misfits = [misfit.finding for misfit in values.misfits(facts, here, environ) if not names.isdisjoint(misfit.names)]
     return judging.with_culprits(fault, culprits, misfits)

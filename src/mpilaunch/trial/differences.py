@@ -28,13 +28,13 @@ def check(
     hosts: dict[_Difference, list[str]] = {}
     for report in reports:
         has_failed = report.host == failed_host
-        for each in dict.fromkeys(_differences(needs, report, libraries, has_failed=has_failed)):
-            hosts.setdefault(each, []).append(report.host)
+        for difference in dict.fromkeys(_differences(needs, report, libraries, has_failed=has_failed)):
+            hosts.setdefault(difference, []).append(report.host)
     if not hosts:
         return []
     launcher = launchers.of(facts)
-    lines = [f"on {stack_tree.folded(own)}, {each.text}" for each, own in hosts.items()][:_SHOWN]
-    lost = list(dict.fromkeys(each.variable for each in hosts if each.variable))
+    lines = [f"on {stack_tree.folded(own)}, {difference.text}" for difference, own in hosts.items()][:_SHOWN]
+    lost = list(dict.fromkeys(difference.variable for difference in hosts if difference.variable))
     if lost and (setting := launcher.withholds_environment(facts.command, facts.environ)):
         lines.append(f"with {setting}, {launcher.title} does not pass on your variables")
     fix = f"add: {launcher.forwarding(lost)}" if lost and launcher.forwarding(lost) else ""
@@ -53,12 +53,15 @@ def _differences(
             yield _Difference(f"{name} {found}: PATH did not arrive", "PATH")
         elif not there:
             yield _Difference(f"there is no {here}")
-    on_path = {each.name: each for each in libraries}
+    on_path = {provided.name: provided for provided in libraries}
     for name in report.missing_libraries:
         yield _unprovided(on_path[name], report) if name in on_path else _Difference(f"{name} is not installed")
-    for each in needs.provided:
-        if each.directory not in report.search_paths[each.variable] or each.directory in report.missing_files:
-            yield _unprovided(each, report)
+    for provided in needs.provided:
+        if (
+            provided.directory not in report.search_paths[provided.variable]
+            or provided.directory in report.missing_files
+        ):
+            yield _unprovided(provided, report)
     for path in report.missing_files:
         if path == needs.directory:
             yield _Difference(f"the working directory, {path}, is missing")

@@ -133,7 +133,7 @@ def with_culprits(fault: Finding, culprits: Culprits, misfits: Sequence[Finding]
     if len(settings) > _NAMED:
         listed += f" and {len(settings) - _NAMED} more"
     cure = f"MPI starts once you remove {listed}"
-    notes = [line for each in misfits for line in (each.message, *each.evidence)]
+    notes = [line for finding in misfits for line in (finding.message, *finding.evidence)]
     if not culprits.is_smallest:
         notes.insert(0, "time ran out before the harmless ones were told apart; try mpilaunch doctor")
     if fault.severity is Severity.INFO:
@@ -153,8 +153,8 @@ def _spelled(setting: Suspect) -> str:
 
 
 def _removal(settings: tuple[Suspect, ...]) -> str:
-    variables = [each.name for each in settings if not each.option and not each.file]
+    variables = [suspect.name for suspect in settings if not suspect.option and not suspect.file]
     steps = [f"unset {shlex.join(variables)}"] if variables else []
-    steps += [f"leave out {_spelled(each)}" for each in settings if each.option]
-    steps += [f"remove the line of {each.name} from {each.file}" for each in settings if each.file]
+    steps += [f"leave out {_spelled(suspect)}" for suspect in settings if suspect.option]
+    steps += [f"remove the line of {suspect.name} from {suspect.file}" for suspect in settings if suspect.file]
     return "; ".join(steps)

@@ -24,12 +24,12 @@ _LEAST_TIME = 0.2  # for which a trial is still worth starting
 _PREFIXES = (
     *"UCX_ UCC_ UCM_ HCOLL_ FI_ PSM HFI_ IPATH_ RDMAV_ IBV_ MLX4_ MLX5_ HWLOC_ PMI_ PMI2_ MPI_ MPI4PY_".split(),
     *"LD_ MALLOC_ GLIBC_TUNABLES".split(),
-    *(prefix for each in mpi.ALL for prefix in each.variable_prefixes),
-    *(prefix for each in launchers.ALL for prefix in each.variable_prefixes),
+    *(prefix for library in mpi.ALL for prefix in library.variable_prefixes),
+    *(prefix for launcher in launchers.ALL for prefix in launcher.variable_prefixes),
 )
 # These say where things are installed, so a working launch often needs them.
 _BASIC_ENDINGS = ("_PATH", "_PREFIX", "_ROOT", "_HOME", "_LIBMPI", "_MPIABI", "DIR")
-_CONSENT = tuple(name for each in mpi.ALL for name in each.root_consent)
+_CONSENT = tuple(name for library in mpi.ALL for name in library.root_consent)
 # Files under HOME of libraries that several MPIs use, and the prefix that makes a variable of a line's name.
 _HOME_FILES = {"ucx.conf": "", ".pmix/mca-params.conf": "PMIX_MCA_"}
 
@@ -70,15 +70,15 @@ class Narrowing:
 
     def _candidates(self, failed: Trial) -> Iterator[list[Suspect]]:
         """Sets without which MPI may start. Some settings are needed, so leaving out all may fail too."""
-        tuning = [each for each in self._suspects if not each.is_basic]
+        tuning = [suspect for suspect in self._suspects if not suspect.is_basic]
         yield tuning
         yield self._suspects
         attempts = [self._results.get(frozenset(each)) for each in (tuning, self._suspects)]
-        if all(_is_same_failure(each, failed) for each in attempts if each):
+        if all(_is_same_failure(trial, failed) for trial in attempts if trial):
             return  # the settings make no difference
-        for each in self._suspects:
-            if each.is_basic:
-                yield [each]
+        for suspect in self._suspects:
+            if suspect.is_basic:
+                yield [suspect]
         size = len(tuning)
         while size > 1:
             size = (size + 1) // 2
@@ -105,7 +105,7 @@ class Narrowing:
         if result.passed:
             self._limit = max(_SHORTEST_LIMIT, 3 * result.seconds)
             if not self._best or len(key) < len(self._best):
-                self._best = [each for each in self._suspects if each in key]
+                self._best = [suspect for suspect in self._suspects if suspect in key]
         return result.passed
 
     def _try(self, removed: frozenset[Suspect]) -> Trial:
@@ -129,8 +129,8 @@ class Narrowing:
 def _is_same_failure(one: Trial, other: Trial) -> bool:
     """Apart from pids, addresses and the order of the ranks' lines."""
 
-    def words(each: Trial) -> set[str]:
-        return set(re.findall(r"\b[A-Za-z_]{4,}\b", " ".join([each.absent, *each.remarks])))
+    def words(trial: Trial) -> set[str]:
+        return set(re.findall(r"\b[A-Za-z_]{4,}\b", " ".join([trial.absent, *trial.remarks])))
 
     if one.status is None or other.status is None:
         return one.status == other.status
@@ -168,8 +168,8 @@ def without_suspects(
     facts: Facts, inspected: InspectedProgram, everything: Sequence[Suspect], removed: Collection[Suspect]
 ) -> tuple[Facts, InspectedProgram]:
     """The facts as they would be if the user had not made these settings."""
-    names = {each.name for each in removed if not each.option and not each.file}
-    options = {each.option for each in removed}
+    names = {suspect.name for suspect in removed if not suspect.option and not suspect.file}
+    options = {suspect.option for suspect in removed}
 
     def kept(variables: Variables) -> Variables:
         return tuple(pair for pair in variables if pair[0] not in names)
@@ -178,22 +178,26 @@ def without_suspects(
         return program._replace(variables=kept(program.variables))
 
     environ = {name: value for name, value in facts.environ.items() if name not in names}
-    if any(each.file for each in removed):
-        environ = _without_files(environ, [each for each in everything if each.file and each not in removed])
+    if any(suspect.file for suspect in removed):
+        environ = _without_files(
+            environ, [suspect for suspect in everything if suspect.file and suspect not in removed]
+        )
     command = facts.command._replace(
         head=stripped(facts.command.head),
         options=tuple(option for option in facts.command.options if option not in options),
     )
     # A plan repeats some of the user's parameters, to merge its own with them.
-    gone = {each.name for each in removed}
-    parameters = {name: each for name, each in facts.parameters.items() if gone.isdisjoint((name, each.source))}
+    gone = {suspect.name for suspect in removed}
+    parameters = {
+        name: parameter for name, parameter in facts.parameters.items() if gone.isdisjoint((name, parameter.source))
+    }
     changed = facts._replace(environ=environ, command=command, parameters=parameters)
     return changed, inspected._replace(program=stripped(inspected.program))
 
 
 def _without_files(environ: dict[str, str], kept_lines: Sequence[Suspect]) -> dict[str, str]:
     """No file is read, and the lines that stay become variables. The user's files are never changed."""
-    lines = {each.variable: each.value for each in kept_lines}
+    lines = {suspect.variable: suspect.value for suspect in kept_lines}
     packages = {"PYTHONUSERBASE": f"{LocalMachine(environ).home}/.local"}
     switches = {name: value for library in mpi.ALL for name, value in library.no_files_variables.items()}
     return {**lines, **packages, **environ, **switches, "HOME": "/"}

@@ -38,22 +38,22 @@ _REPORT = re.compile(r"mpilaunch-node (\S+) (\w+) (.*)")
 def gather(facts: Facts, environ: Mapping[str, str], last_words: str, exception: str, began: float) -> Needs:
     """The exception is that of the first rank to fail, and `began` is when the job did."""
     command = facts.command
-    programs = {each.argv[0]: files.which(each.argv[0], environ) for each in command.programs if each.argv}
-    words = [word.rpartition("=")[2] for each in command.programs for word in each.argv[1:]]
+    programs = {program.argv[0]: files.which(program.argv[0], environ) for program in command.programs if program.argv}
+    words = [word.rpartition("=")[2] for program in command.programs for word in program.argv[1:]]
     mentioned = re.findall(r"No such file or directory: '([^'\n]+)'|(/[^\s:'\"]+)'?: No such file", last_words)
     paths = [os.path.abspath(path) for path in (*words, *map("".join, mentioned)) if path and files.exists(path)]
     # An exception names a file that it misses. A file that the job has written is no input.
     inputs = [path for path in paths if not exception or os.path.basename(path) in last_words]
     inputs = [path for path in inputs if not _is_written_since(path, began)]
     # A variable counts if the program could read it: its name is in the command, the script or the last words.
-    interpreters = {each.python[0] for each in facts.programs if each.python}
+    interpreters = {program.python[0] for program in facts.programs if program.python}
     own = [
         path for name, path in programs.items() if name not in interpreters and not path.startswith(("/usr/", "/bin/"))
     ]
     scripts = [path for path in paths if path.endswith((".py", ".sh"))]
-    modules = [path for each in facts.programs for path in each.modules]
+    modules = [path for program in facts.programs for path in program.modules]
     sources = [os.fsdecode(files.head(path, _SOURCE_BYTES)) for path in (*own, *scripts, *modules)[:_MOST]]
-    typed = [word for each in command.programs for word in each.argv]
+    typed = [word for program in command.programs for word in program.argv]
     named = set(re.findall(r"\w{3,}", " ".join([*sources, *typed, last_words]), re.ASCII))
     users = [name for name in environ if _is_the_users(name) and name not in SEARCH_PATHS]
     return Needs(
@@ -99,12 +99,12 @@ def _mentioned_imports(last_words: str, environ: Mapping[str, str]) -> Iterator[
 
 
 def libraries_on_path(names: Iterable[str], environ: Mapping[str, str]) -> list[Provided]:
-    return [each for name in names for each in _on_path(name, (name,), "LD_LIBRARY_PATH", environ)]
+    return [provided for name in names for provided in _on_path(name, (name,), "LD_LIBRARY_PATH", environ)]
 
 
 def _on_path(name: str, spellings: tuple[str, ...], variable: str, environ: Mapping[str, str]) -> list[Provided]:
     directories = filter(None, environ.get(variable, "").split(":"))
-    holding = [path for path in directories if any(files.exists(f"{path}/{each}") for each in spellings)]
+    holding = [path for path in directories if any(files.exists(f"{path}/{spelling}") for spelling in spellings)]
     return [Provided(name, variable, path) for path in holding[:1]]
 
 
@@ -113,7 +113,7 @@ def probe_words(needs: Needs) -> list[str]:
     asked = {
         "d": [needs.directory],
         "p": list(needs.programs),
-        "f": [*needs.files, *(each.directory for each in needs.provided)],
+        "f": [*needs.files, *(provided.directory for provided in needs.provided)],
         "v": [*needs.variables, *needs.tuning],
         "s": list(SEARCH_PATHS),
     }

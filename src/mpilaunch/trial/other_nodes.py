@@ -52,12 +52,12 @@ def compare(
         return []
     limited = profile.changed({"verify.timeout": min(profile["verify.timeout"], _LONGEST_PROBE)}, "comparison")
     result, output = running.run(facts, designed, limited, tries=1)
-    reports = [each for each in needs.reports(output) if failed_host in ("", each.host)]
-    libraries = needs.libraries_on_path({name for each in reports for name in each.missing_libraries}, environ)
+    reports = [report for report in needs.reports(output) if failed_host in ("", report.host)]
+    libraries = needs.libraries_on_path({name for report in reports for name in report.missing_libraries}, environ)
     found = differences.check(facts, needed, reports, libraries, failed_host)
     logins = launchers.of(facts).logins(facts, LocalMachine(environ))
     # If a rank has failed of itself, the launch has worked; the list may name hosts that the job has not used.
     if result.status != 0 and logins and not first:
-        is_unreported = result.status is None or any(each.rule in _UNREPORTED for each in logs.in_text(output))
+        is_unreported = result.status is None or any(finding.rule in _UNREPORTED for finding in logs.in_text(output))
         return reach.check(logins, environ, has_failed_to_report=is_unreported) + found
     return found

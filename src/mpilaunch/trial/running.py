@@ -115,14 +115,20 @@ def _run_once(request: Request, facts: Facts) -> tuple[Trial, str]:
 
 def _with_output(result: Trial, text: str) -> Trial:
     reports, remarks = library.reports(text), tuple(dict.fromkeys(library.remarks(text)))
-    sure = [each for each in logs.in_text("\n".join(remarks)) if each.severity is Severity.WARNING and result.status]
+    sure = [
+        finding
+        for finding in logs.in_text("\n".join(remarks))
+        if finding.severity is Severity.WARNING and result.status
+    ]
     return result._replace(
-        sizes=tuple(each["size"] for each in reports if each["stage"] == "done" and each["total"] == each["size"]),
+        sizes=tuple(
+            report["size"] for report in reports if report["stage"] == "done" and report["total"] == report["size"]
+        ),
         library=next(filter(None, map(library.from_report, reports)), None),
-        launcher=next((launchers.read_rank(each["ranks"]).launcher for each in reports if "ranks" in each), ""),
-        absent=next((each["error"] for each in reports if each["stage"] == "absent"), ""),
+        launcher=next((launchers.read_rank(report["ranks"]).launcher for report in reports if "ranks" in report), ""),
+        absent=next((report["error"] for report in reports if report["stage"] == "absent"), ""),
         remarks=remarks,
-        recognised=next((each for each in sure if each.rule in catalogue.OF_TRIALS), None),
+        recognised=next((finding for finding in sure if finding.rule in catalogue.OF_TRIALS), None),
         likely=next(iter(sure), None),
         # A launcher may report the TERM that it sent to the other rank instead.
         had_bus_error=result.status == 128 + signal.SIGBUS or "Bus error" in text,
@@ -136,12 +142,12 @@ def _watch(pid: int, timeout: float) -> Trial:
     while processes.wait_gone([supervisor], min(1, began + timeout - time.monotonic())):
         snapshot = ProcessSnapshot()
         members = [p for p in snapshot.with_descendants(snapshot.children(pid)) if p.name not in roles.HELPER_NAMES]
-        is_on_x = any(link.peer_port in sockets.X_PORTS for each in members for link in sockets.of(each.pid))
+        is_on_x = any(link.peer_port in sockets.X_PORTS for process in members for link in sockets.of(process.pid))
         seconds_on_x = seconds_on_x + 1 if is_on_x else 0
         if members and (seconds_on_x > _X_SECONDS or time.monotonic() >= began + timeout):
             result = _examine_hang(members)._replace(seconds=time.monotonic() - began)
-            for each in members:
-                remove.send(each.pid, each.start, signal.SIGKILL)
+            for process in members:
+                remove.send(process.pid, process.start, signal.SIGKILL)
             with deadline.extended(timeout):
                 os.waitpid(pid, 0)
             return result
@@ -153,16 +159,16 @@ def _examine_hang(members: list[Process]) -> Trial:
     """A hang sleeps; a node that is only slow has processes that run, or wait for a disk."""
     samples, busy = 20, 0
     for _ in range(samples):
-        states = [now.state for each in members if (now := processes.read(each.pid))]
+        states = [now.state for process in members if (now := processes.read(process.pid))]
         if "R" in states or "D" in states:
             busy += 1
         time.sleep(0.01)
     connections = waits.connections(members)
     return Trial(
         status=None,
-        x_waits=tuple(each.text for each in connections if each.port in sockets.X_PORTS),
-        waits=(*(each.text for each in connections), *map(waits.sleeping_place, members)),
+        x_waits=tuple(wait.text for wait in connections if wait.port in sockets.X_PORTS),
+        waits=(*(wait.text for wait in connections), *map(waits.sleeping_place, members)),
         idle=busy < samples / 2,
         # A scheduler's launcher may just be waiting for its turn.
-        launcher_only=all(roles.may_start_ranks(each) and each.name not in roles.CARRIERS for each in members),
+        launcher_only=all(roles.may_start_ranks(process) and process.name not in roles.CARRIERS for process in members),
     )

@@ -18,8 +18,8 @@ from mpilaunch.trial import trial_design
 
 _TUNING_PREFIXES = (
     *("HWLOC_", "UCX_", "FI_", "PSM", "MPI4PY_", "MPI_"),
-    *(prefix for each in mpi.ALL for prefix in each.variable_prefixes),
-    *(prefix for each in launchers.ALL for prefix in each.variable_prefixes),
+    *(prefix for library in mpi.ALL for prefix in library.variable_prefixes),
+    *(prefix for launcher in launchers.ALL for prefix in launcher.variable_prefixes),
 )
 
 
@@ -76,7 +76,9 @@ def _key(judged: Judged, inspected: InspectedProgram, argv: list[str]) -> list[o
     )
     listeners = []
     if "-gl" not in environ.get("HWLOC_COMPONENTS", "").split(","):
-        listeners = [each for each in sockets.table() if each.port in sockets.X_PORTS and each.state == sockets.LISTEN]
+        listeners = [
+            socket for socket in sockets.table() if socket.port in sockets.X_PORTS and socket.state == sockets.LISTEN
+        ]
     machine = [facts.host.boot, facts.host.name, linux.read_link("/proc/self/ns/net"), listeners]
     project = bool(library.selectors(facts.command, inspected))
     return ["pass", library.lookup_key(argv, environ, project=project), tuning, machine]
@@ -87,7 +89,7 @@ def _remember_pass(
 ) -> None:
     facts, environ = judged.facts, judged.plan.environ
     # srun cuts long lines and may interleave the pieces. Without this line, the pass cannot be kept.
-    loaded = next((each for each in library.reports(output) if each["stage"] == "loaded"), None)
+    loaded = next((report for report in library.reports(output) if report["stage"] == "loaded"), None)
     if not loaded:
         return
     files = library.dependencies(loaded, environ, project=bool(library.selectors(facts.command, inspected)))

@@ -30,7 +30,7 @@ _REAPING_SECONDS = 5
 
 def to(question: Question, also: Iterable[int] = ()) -> Answer:
     """The pids are those of further processes that are known to be the job's."""
-    wrapped = [each.process.pid for own in in_local_terms(question) for each in ranks.members(own)]
+    wrapped = [member.process.pid for own in in_local_terms(question) for member in ranks.members(own)]
     members = ranks.members(question, [*also, *wrapped])
     return about(ranks.of(members), members, question)
 
@@ -46,19 +46,19 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         sweep.recent_segments(question.job_seconds)
     working = ranks.with_descendants(members)
     found = progress.measure(found, working, thorough=question.stacks)
-    launches = {*question.launches, *(each.launch for each in found)}
+    launches = {*question.launches, *(rank.launch for rank in found)}
     ids = {*question.jobs, *launches}
     if not question.stacks:
         return Answer(host, tuple(found), tuple(ends.failures(ids)), peers(members))
 
     unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []
     other_cpu, has_partners = progress.of_other_processes(found, [*working, *unmarked])
-    stack_of, remarks, lacks_ptrace = stacks.read([each.pid for each in found])
-    found = [each._replace(**stack_of[each.pid]._asdict()) for each in found]
+    stack_of, remarks, lacks_ptrace = stacks.read([rank.pid for rank in found])
+    found = [rank._replace(**stack_of[rank.pid]._asdict()) for rank in found]
     remarks += stacks.flight_recorder_remarks(found)
     recorded = ends.failures(ids)
     failed = rank_ends.merged([*_noted(found), *recorded]) + ends.departures(launches)
-    nameless = None if judging.is_all_here(found) else ranks.nameless({each.pid for each in found})
+    nameless = None if judging.is_all_here(found) else ranks.nameless({rank.pid for rank in found})
     if nameless:
         remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
     answer = Answer(host, tuple(found), tuple(failed), peers(members), tuple(remarks))
@@ -97,14 +97,14 @@ def _unseen_work(found: Sequence[RankView], members: Sequence[Member]) -> tuple[
 
 def _noted(found: Sequence[RankView]) -> Iterator[Failure]:
     """The ranks that have failed and live on. Behind a script, no mpilaunch follows those of other nodes."""
-    for each in found:
-        fd = notes.open_for(each.pid) if each.bond is Bond.JOINED and each.size != 1 else None
+    for rank in found:
+        fd = notes.open_for(rank.pid) if rank.bond is Bond.JOINED and rank.size != 1 else None
         if fd is not None:
             note = notes.read(fd)
             os.close(fd)
             if note:
-                who = (each.launch, each.rank, each.host, each.pid)
-                yield Failure(*who, note.time, notes.STATUS, note.cause, note.where, each.bond, is_alive=True)
+                who = (rank.launch, rank.rank, rank.host, rank.pid)
+                yield Failure(*who, note.time, notes.STATUS, note.cause, note.where, rank.bond, is_alive=True)
 
 
 def in_local_terms(question: Question) -> list[Question]:
@@ -141,11 +141,17 @@ def _end(members: Sequence[Member], question: Question, status: int) -> None:
         if launch in question.launches:
             record.append(record.path_of(job), "order", launch=launch, status=status)
     ours = (*roles.HELPER_NAMES, "mpilaunch")
-    doomed = [each.process for each in members if each.launch in question.launches and each.process.name not in ours]
-    doomed = [each for each in doomed if each.pid != os.getpid() and not each.name.startswith(kinds.DAEMONS)]
+    doomed = [
+        member.process for member in members if member.launch in question.launches and member.process.name not in ours
+    ]
+    doomed = [
+        process for process in doomed if process.pid != os.getpid() and not process.name.startswith(kinds.DAEMONS)
+    ]
     with _passing_status([member for member in members if question.aborts and member.process in doomed], status):
-        Remover().end([(each, "its job was ended") for each in doomed], os.geteuid(), question.grace)
-    stuck = _stuck_daemons([each.process for each in members if each.process.name in kinds.HANGING_DAEMONS], doomed)
+        Remover().end([(process, "its job was ended") for process in doomed], os.geteuid(), question.grace)
+    stuck = _stuck_daemons(
+        [member.process for member in members if member.process.name in kinds.HANGING_DAEMONS], doomed
+    )
     stuck += _stuck_launchers(members, doomed)
     Remover().end([(each, "it hangs after its ranks were ended") for each in stuck], os.geteuid(), 0)
 
@@ -186,7 +192,9 @@ def _connection_to_launcher(member: Member) -> tuple[str, socket.socket] | None:
 def _stuck_daemons(daemons: Sequence[Process], ended: Sequence[Process]) -> list[Process]:
     """Those that do not reap their ranks. Their launcher would wait for ever."""
     until = time.monotonic() + _REAPING_SECONDS
-    while (stuck := [each for each in daemons if _has_only_unreaped(each, ended)]) and time.monotonic() < until:
+    while (
+        stuck := [process for process in daemons if _has_only_unreaped(process, ended)]
+    ) and time.monotonic() < until:
         time.sleep(0.05)
     return stuck
 

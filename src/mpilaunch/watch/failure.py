@@ -54,14 +54,14 @@ class FailureCheck:
         if time.time() < self._next_looks.get(first.pid, 0):
             return
         self._next_looks[first.pid] = time.time() + (time.time() - first.time)  # the pause doubles each time
-        is_announced = any(each.is_announced for each in self._view.failures_here(first.launch))
-        is_replaced = any(each.rank == first.rank and each.pid != first.pid for each in self._tracker.ranks)
+        is_announced = any(failure.is_announced for failure in self._view.failures_here(first.launch))
+        is_replaced = any(rank.rank == first.rank and rank.pid != first.pid for rank in self._tracker.ranks)
         if is_replaced or (is_announced and self._mode != "end"):
             return
         if first.is_alive and stacks.read([first.pid]).by_pid[first.pid].activity is not Activity.WAITING:
             return
         look = self._view.look([first.launch])
-        is_announced |= any(each.is_announced for each in look.failures if each.launch == first.launch)
+        is_announced |= any(failure.is_announced for failure in look.failures if failure.launch == first.launch)
         is_waited_for = self._stays_waiting(look, first.launch)
         if is_waited_for or first.is_alive:
             must_end = self._mode == "end" and is_waited_for and judging.is_doomed(look, first)
@@ -78,7 +78,9 @@ class FailureCheck:
         recorded = self._view.failures(everywhere=leadership.leads or must_ask)
         # The ranks of a launch that we have ended have died of that.
         ended = self._verdicts.ended_launches
-        known = judging.latest_failures(each for each in recorded if each.is_announced or each.launch not in ended)
+        known = judging.latest_failures(
+            failure for failure in recorded if failure.is_announced or failure.launch not in ended
+        )
         first = blame.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
             return status, None
@@ -100,11 +102,11 @@ class FailureCheck:
         """Whether the job has ended of that failure, and not of a deadlock or of a rank that nobody followed."""
         if self._verdicts.end_with is not None or not judging.explains(first, status):
             return False
-        seen = [each for each in self._tracker.seen.values() if each.launch == first.launch]
+        seen = [rank for rank in self._tracker.seen.values() if rank.launch == first.launch]
         has_followed_all = (
             bool(self._facts.command.launcher)
             or judging.is_all_here(seen)
-            or any(each.host != os.uname().nodename for each in known)
+            or any(failure.host != os.uname().nodename for failure in known)
         )
         return has_followed_all or judging.has_own_cause(first)
 
@@ -113,13 +115,13 @@ class FailureCheck:
         launch, info = self._view.own_launch, self._facts.rank.info
         known = self._view.failures_here(launch)
         if (ordered := self._view.ordered_status) is not None and status:
-            return ordered, blame.first_failure(each for each in known if each.is_announced)
+            return ordered, blame.first_failure(failure for failure in known if failure.is_announced)
         if not status or was_interrupted or (info.size or 2) < 2:  # an unknown size may mean several ranks
             return status, None
-        own = next((each for each in (*self._tracker.failures, *known) if each.rank == rank), None)
+        own = next((failure for failure in (*self._tracker.failures, *known) if failure.rank == rank), None)
         if not own:  # it was too short-lived to be seen
             own = Failure(launch, rank, self._facts.host.name, pid, time.time(), status, is_task=True)
-            library = next((each.vendor for each in self._facts.libraries), "")
+            library = next((library.vendor for library in self._facts.libraries), "")
             own = own._replace(may_be_launchers=status == -signal.SIGKILL, library=library)
             own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
             self._tracker.ends.add_failure((launch, self._facts.global_job), own)

@@ -44,8 +44,8 @@ class Look(NamedTuple):
     def launches(self) -> dict[str, list[RankView]]:
         found: dict[str, list[RankView]] = {}
         for answer in self.answers:
-            for each in answer.ranks:
-                found.setdefault(each.launch, []).append(each)
+            for rank in answer.ranks:
+                found.setdefault(rank.launch, []).append(rank)
         return found
 
     @property
@@ -77,7 +77,7 @@ def _placed(found: Finding, ranks: Iterable[RankView | Failure]) -> Finding:
 
 def singletons(ranks: Sequence[RankView]) -> Finding | None:
     """Processes that one launcher has started, and that have each initialised MPI alone."""
-    alone = [each for each in ranks if each.bond is Bond.ALONE and (each.size or 0) > 1]
+    alone = [rank for rank in ranks if rank.bond is Bond.ALONE and (rank.size or 0) > 1]
     if not alone:
         return None
     first, launcher = alone[0], launchers.get(alone[0].launcher)
@@ -91,7 +91,7 @@ def singletons(ranks: Sequence[RankView]) -> Finding | None:
 
 
 def wrong_size(ranks: Sequence[RankView], expect: int) -> Finding | None:
-    others = [each for each in ranks if each.size not in (None, expect) and each.bond is not Bond.UNKNOWN]
+    others = [rank for rank in ranks if rank.size not in (None, expect) and rank.bond is not Bond.UNKNOWN]
     if not others:
         return None
     launcher = launchers.get(others[0].launcher)
@@ -101,8 +101,8 @@ def wrong_size(ranks: Sequence[RankView], expect: int) -> Finding | None:
 
 def unseen(ranks: Sequence[RankView], facts: Facts, expect: int) -> Finding | None:
     """For a job that has ended under --expect, and was not seen to be wrong."""
-    cut_off = [each._replace(bond=Bond.ALONE) for each in ranks if each.bond is Bond.CUT_OFF]
-    if cut_off or facts.size == expect or any(each.size == expect for each in ranks) or (expect == 1 and not ranks):
+    cut_off = [rank._replace(bond=Bond.ALONE) for rank in ranks if rank.bond is Bond.CUT_OFF]
+    if cut_off or facts.size == expect or any(rank.size == expect for rank in ranks) or (expect == 1 and not ranks):
         return singletons(cut_off)
     message = f"expected {plural(expect, 'rank')}, but the job ended and no launch of that size was seen"
     return finding("unexpected-size" if ranks else "unverified", Severity.ERROR, message)
@@ -110,8 +110,8 @@ def unseen(ranks: Sequence[RankView], facts: Facts, expect: int) -> Finding | No
 
 def is_all_here(ranks: Sequence[RankView]) -> bool:
     """Whether these are all the ranks of their launches."""
-    counts = Counter(each.launch for each in ranks)
-    return bool(ranks) and all(each.size == counts[each.launch] for each in ranks)
+    counts = Counter(rank.launch for rank in ranks)
+    return bool(ranks) and all(rank.size == counts[rank.launch] for rank in ranks)
 
 
 def may_run_elsewhere(here: Answer, launcher_names: Sequence[str]) -> bool:
@@ -119,10 +119,10 @@ def may_run_elsewhere(here: Answer, launcher_names: Sequence[str]) -> bool:
     if not is_all_here(here.ranks):
         return True
     # A script may run several launchers at once, and those that have no rank here have theirs elsewhere.
-    launches = {each.launch: launchers.get(each.launcher) for each in here.ranks}
+    launches = {rank.launch: launchers.get(rank.launcher) for rank in here.ranks}
     if remote := sum(name in launchers.REMOTE_PROCESS_NAMES for name in launcher_names):
         return remote > sum(launcher.is_remote for launcher in launches.values())
-    may_have_spawned = any(each.library for each in here.ranks)
+    may_have_spawned = any(rank.library for rank in here.ranks)
     return bool(here.peers) and (may_have_spawned or len(launcher_names) > len(launches))
 
 
@@ -145,7 +145,9 @@ def is_doomed(look: Look, failure: Failure) -> bool:
     if is_open_ended(look, failure.launch) or any(rank.may_wake or rank.call == "MPI" for rank in others):
         return False
     # They may be waiting for processes that they have spawned, or that have spawned them.
-    has_spawned = len(look.launches) > look.launcher_count and not all(all_wait(look, each) for each in look.launches)
+    has_spawned = len(look.launches) > look.launcher_count and not all(
+        all_wait(look, launch) for launch in look.launches
+    )
     if has_spawned or look.unknown_hosts or any(answer.has_partners for answer in look.answers):
         return False
     is_dead = len(others) == len(ranks)
@@ -162,9 +164,9 @@ def awaits_restart(look: Look) -> bool:
 def is_whole(look: Look, launch: str) -> bool:
     """Whether every rank of the launch is accounted for, alive or failed."""
     ranks = look.launches.get(launch, [])
-    numbers = {each.rank for each in ranks} | {each.rank for each in look.failures if each.launch == launch}
+    numbers = {rank.rank for rank in ranks} | {failure.rank for failure in look.failures if failure.launch == launch}
     numbers |= _vanished(look, launch)
-    return bool(ranks) and all(each.size == len(numbers) for each in ranks)
+    return bool(ranks) and all(rank.size == len(numbers) for rank in ranks)
 
 
 def _vanished(look: Look, launch: str) -> set[int]:
@@ -173,38 +175,40 @@ def _vanished(look: Look, launch: str) -> set[int]:
     if not (ranks and look.is_of_allocation and launchers.get(ranks[0].launcher).is_remote) or look.may_hide_ranks:
         return set()
     # Until the start is over, a missing rank may be yet to come.
-    if not all(each.bond is Bond.JOINED and not each.call.startswith(_SLOW_CALLS) for each in ranks):
+    if not all(rank.bond is Bond.JOINED and not rank.call.startswith(_SLOW_CALLS) for rank in ranks):
         return set()
-    failed = {each.rank for each in look.failures if each.launch == launch}
-    return set(range(ranks[0].size or 0)) - {each.rank for each in ranks} - failed
+    failed = {failure.rank for failure in look.failures if failure.launch == launch}
+    return set(range(ranks[0].size or 0)) - {rank.rank for rank in ranks} - failed
 
 
 def _departed(look: Look, launch: str) -> set[int]:
     """The ranks that have exited with status 0."""
-    own = [each for each in look.failures if each.launch == launch]
-    others = {each.rank for each in own if each.status != 0} | {each.rank for each in look.launches.get(launch, [])}
-    return {each.rank for each in own} - others
+    own = [failure for failure in look.failures if failure.launch == launch]
+    others = {failure.rank for failure in own if failure.status != 0} | {
+        rank.rank for rank in look.launches.get(launch, [])
+    }
+    return {failure.rank for failure in own} - others
 
 
 def all_wait(look: Look, launch: str) -> bool:
     ranks = look.launches.get(launch, [])
-    are_waiting = {each.activity for each in ranks} == {Activity.WAITING}
+    are_waiting = {rank.activity for rank in ranks} == {Activity.WAITING}
     return are_waiting and is_whole(look, launch) and not _is_ending(look, launch)
 
 
 def _is_ending(look: Look, launch: str) -> bool:
     """Whether every rank is in its last call, or has left."""
     ranks = look.launches[launch]
-    if any(each.call != _LAST_CALL for each in ranks):
+    if any(rank.call != _LAST_CALL for rank in ranks):
         return False
-    numbers = {each.rank for each in ranks} | _departed(look, launch) | _vanished(look, launch)
-    return all(each.size == len(numbers) for each in ranks)
+    numbers = {rank.rank for rank in ranks} | _departed(look, launch) | _vanished(look, launch)
+    return all(rank.size == len(numbers) for rank in ranks)
 
 
 def _pairs(before: Look, after: Look, launch: str) -> list[tuple[RankView, RankView]] | None:
     """Each rank as it was and as it is. None if the two looks have not found the same processes."""
-    earlier = {(each.host, each.pid): each for each in before.launches.get(launch, [])}
-    later = {(each.host, each.pid): each for each in after.launches.get(launch, [])}
+    earlier = {(rank.host, rank.pid): rank for rank in before.launches.get(launch, [])}
+    later = {(rank.host, rank.pid): rank for rank in after.launches.get(launch, [])}
     return [(earlier[key], later[key]) for key in later] if earlier.keys() == later.keys() else None
 
 
@@ -229,21 +233,23 @@ def stays_waiting(before: Look, after: Look, launch: str) -> bool:
 
 def _rest_is_idle(before: Look, after: Look) -> bool:
     """Of the job's processes that are no ranks, such as a script that prepares their input."""
-    if sum(each.unmarked_bytes for each in before.answers) != sum(each.unmarked_bytes for each in after.answers):
+    if sum(answer.unmarked_bytes for answer in before.answers) != sum(
+        answer.unmarked_bytes for answer in after.answers
+    ):
         return False
-    earlier = {each.host: each.other_cpu for each in before.answers}
+    earlier = {answer.host: answer.other_cpu for answer in before.answers}
     return all(
-        abs(each.other_cpu - earlier.get(each.host, 0)) <= 2 * _idle_cpu(before, after) for each in after.answers
+        abs(answer.other_cpu - earlier.get(answer.host, 0)) <= 2 * _idle_cpu(before, after) for answer in after.answers
     )
 
 
 def deadlocked(before: Look, after: Look) -> list[str]:
     """The launches that stay waiting, unless it could be for another part of the job, such as a spawned one."""
-    if after.unknown_hosts or any(each.has_partners for each in after.answers) or not _rest_is_idle(before, after):
+    if after.unknown_hosts or any(answer.has_partners for answer in after.answers) or not _rest_is_idle(before, after):
         return []
     waiting = [launch for launch in after.launches if stays_waiting(before, after, launch)]
-    others = [each for launch, own in after.launches.items() if launch not in waiting for each in own]
-    return [] if any(each.bond is Bond.JOINED and each.size != 1 for each in others) else waiting
+    others = [rank for launch, own in after.launches.items() if launch not in waiting for rank in own]
+    return [] if any(rank.bond is Bond.JOINED and rank.size != 1 for rank in others) else waiting
 
 
 def stays_idle(before: Look, after: Look) -> bool:
@@ -280,7 +286,7 @@ def sentence(ranks: Sequence[RankView]) -> str:
 
 
 def stalled(look: Look, seconds: float) -> Finding:
-    ranks = [each for own in look.launches.values() for each in own]
+    ranks = [rank for own in look.launches.values() for rank in own]
     message = f"no rank has done anything for {units.format_duration(seconds)}: {sentence(ranks)}"
     return _placed(finding("stalled", Severity.ERROR, message, *picture(look)), ranks)
 
@@ -369,8 +375,8 @@ def exit_status(failure: Failure) -> int:
 
 def latest_failures(failures: Iterable[Failure]) -> list[Failure]:
     """Those of the launch that failed last. A script may have gone on after an earlier one."""
-    ordered = sorted((each for each in failures if each.status != 0), key=lambda each: each.time)
-    return [each for each in ordered if each.launch == ordered[-1].launch]
+    ordered = sorted((failure for failure in failures if failure.status != 0), key=lambda failure: failure.time)
+    return [failure for failure in ordered if failure.launch == ordered[-1].launch]
 
 
 def rank_failed(
@@ -384,8 +390,10 @@ def rank_failed(
     message = f"rank {first.rank} on {first.host} {told}"
     if first.where:
         message += f" at {first.where}"
-    followers = {each.rank for each in failures if each.launch == first.launch and each.status != 0} - {first.rank}
-    others = [each for each in waiting if each.rank != first.rank]
+    followers = {failure.rank for failure in failures if failure.launch == first.launch and failure.status != 0} - {
+        first.rank
+    }
+    others = [rank for rank in waiting if rank.rank != first.rank]
     if first.is_alive:
         message += "; it waits in MPI_Finalize"
     if followers:

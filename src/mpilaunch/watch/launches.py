@@ -26,17 +26,17 @@ class LaunchCheck:
         self._has_tried_logins = False
 
     def step(self, running_launchers: Sequence[Member]) -> None:
-        for each in running_launchers:
-            if each.process.name in launchers.REMOTE_PROCESS_NAMES:
-                self._check_queue(each)
-            elif each.process.age > self._request.profile["verify.timeout"] / 2 and not self._has_tried_logins:
+        for member in running_launchers:
+            if member.process.name in launchers.REMOTE_PROCESS_NAMES:
+                self._check_queue(member)
+            elif member.process.age > self._request.profile["verify.timeout"] / 2 and not self._has_tried_logins:
                 self._has_tried_logins = True
                 self._check_logins()
 
     def _check_queue(self, launcher: Member) -> None:
         """Such a launcher forks a helper once it has been given its resources."""
         pid = launcher.process.pid
-        has_started = any(each.process.ppid == pid for each in self._tracker.members.values())
+        has_started = any(member.process.ppid == pid for member in self._tracker.members.values())
         if has_started or pid in self._asked or len(self._asked) >= _MOST_QUESTIONS:
             return
         if self._facts.is_rank and pid not in processes.descendants(*self._tracker.roots):
@@ -50,13 +50,13 @@ class LaunchCheck:
 
     def _check_logins(self) -> None:
         facts, ranks, members = self._facts, self._tracker.ranks, list(self._tracker.members.values())
-        has_formed = judging.is_all_here(ranks) or any(each.bond is Bond.JOINED for each in ranks)
+        has_formed = judging.is_all_here(ranks) or any(rank.bond is Bond.JOINED for rank in ranks)
         if has_formed or not facts.spans_nodes or self._request.profile["verify.mode"] == "never":
             return
         machine = LocalMachine(facts.environ | dict(facts.command.head.variables))
         logins = launchers.get(facts.command.launcher).logins(facts, machine)
         peers = answer.peers(members)
-        carriers = [each.process.pid for each in members if each.process.name in roles.CARRIERS]
+        carriers = [member.process.pid for member in members if member.process.name in roles.CARRIERS]
         if not logins or len(peers) >= len(logins.hosts):
             return
         if not carriers and (self._tracker.seen or peers):
@@ -70,5 +70,5 @@ class LaunchCheck:
         # With no node connected, and none at fault in an earlier step, only the way back is left.
         found = reach.check(logins, machine.environ, has_failed_to_report=not peers)
         if len(answer.peers(list(self._tracker.members.values()))) <= len(peers):
-            for each in found:
-                self._verdicts.act(each, None, ())
+            for finding in found:
+                self._verdicts.act(finding, None, ())

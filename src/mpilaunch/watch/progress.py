@@ -65,7 +65,7 @@ class _CounterReader:
         if self._connections is None:
             return _unknown()
         sockets = [target for target in processes.descriptors(pid).values() if target.startswith("socket:")]
-        return sum(self._connections.get(int(each[len("socket:[") : -1]), 0) for each in sockets)
+        return sum(self._connections.get(int(socket[len("socket:[") : -1]), 0) for socket in sockets)
 
     @cached_property
     def _connections(self) -> dict[int, int] | None:
@@ -99,26 +99,26 @@ def measure(ranks: Sequence[RankView], members: Iterable[Member], *, thorough: b
 
 def of_other_processes(ranks: Sequence[RankView], members: Sequence[Member]) -> tuple[float, bool]:
     """Ranks may be waiting for the job's other processes: their CPU time, and whether one has initialised MPI."""
-    parallel = [each for each in ranks if each.size != 1]
+    parallel = [rank for rank in ranks if rank.size != 1]
     families = _families(parallel, members)
     counted = {os.getpid(), *(pid for family in families.values() for pid in family)}
     programs = [member.process for member in members if roles.is_program(member.process)]
     programs = [process for process in programs if not process.name.startswith(roles.CARRIERS)]
-    maps = (processes.maps(each.pid) for each in programs if each.pid not in families and not each.is_fork)
+    maps = (processes.maps(process.pid) for process in programs if process.pid not in families and not process.is_fork)
     has_partners = any(mpi.mapped(each).name and mpi.is_initialised(each) for each in maps)
-    return sum(_cpu(f"/proc/{each.pid}/stat") for each in programs if each.pid not in counted), has_partners
+    return sum(_cpu(f"/proc/{process.pid}/stat") for process in programs if process.pid not in counted), has_partners
 
 
 def bytes_moved(members: Iterable[Member]) -> int:
-    return sum(int(count) for each in members for count in _transferred(each.process.pid)[1::2])
+    return sum(int(count) for member in members for count in _transferred(member.process.pid)[1::2])
 
 
 def _families(ranks: Sequence[RankView], members: Iterable[Member]) -> dict[int, list[int]]:
     """Each rank with its workers, but not the wrappers above it, such as mpilaunch itself."""
     children: dict[int, list[int]] = {}
-    for each in members:
-        children.setdefault(each.process.ppid, []).append(each.process.pid)
-    families = {each.pid: [each.pid] for each in ranks}
+    for member in members:
+        children.setdefault(member.process.ppid, []).append(member.process.pid)
+    families = {rank.pid: [rank.pid] for rank in ranks}
     for family in families.values():
         for pid in family:  # it grows as we go, so grandchildren are reached too
             family += sorted(children.pop(pid, ()))

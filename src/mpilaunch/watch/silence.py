@@ -109,12 +109,12 @@ class Silence:
         if quiet < min(self._quiet_for_look, self._usual_quiet) or time.monotonic() < self._next_look:
             return None
         ranks = local or self.remote_ranks
-        if not self._has_stall_timeout and not any(each.bond in _STARTED for each in ranks):
+        if not self._has_stall_timeout and not any(rank.bond in _STARTED for rank in ranks):
             return None
-        if not stacks.may_all_wait([each.pid for each in local]):
+        if not stacks.may_all_wait([rank.pid for rank in local]):
             self._first_look = None
             return None
-        return self._judge(self._view.look([each.launch for each in ranks]), quiet)
+        return self._judge(self._view.look([rank.launch for rank in ranks]), quiet)
 
     def _failure_behind_children(self, local: list[RankView]) -> Verdict | None:
         """A rank's child, such as a logger's service, may write for ever. That forbids ending, but not telling."""
@@ -155,7 +155,7 @@ class Silence:
 
     def _has_moved_elsewhere(self) -> bool:
         before = self._remote_counters
-        self._remote_counters = {(each.host, each.pid): each.traffic for each in self._glance_elsewhere()}
+        self._remote_counters = {(rank.host, rank.pid): rank.traffic for rank in self._glance_elsewhere()}
         return not self._remote_counters or self._remote_counters != before
 
     def _glance_elsewhere(self) -> list[RankView]:
@@ -166,7 +166,7 @@ class Silence:
         self.remote_ranks = self._view.glance_elsewhere()
         is_costly = self._view.asks_scheduler and not self._has_stall_timeout
         self._remote_pause = min(2 * self._remote_pause, _LONGEST_BACK_OFF * self._limit if is_costly else self._pause)
-        has_started = self.remote_ranks and all(each.bond in _STARTED for each in self.remote_ranks)
+        has_started = self.remote_ranks and all(rank.bond in _STARTED for rank in self.remote_ranks)
         if not has_started and time.monotonic() < self._launched + _STARTING_SECONDS:
             self._remote_pause = min(self._remote_pause, _STARTING_PAUSE)
         return self.remote_ranks
@@ -223,7 +223,7 @@ class Silence:
         return min(self._back_off, self._stall_limit / 2)
 
     def _warn_without_ptrace(self, look: Look) -> Verdict | None:
-        if self._has_warned_of_ptrace or not any(each.lacks_ptrace for each in look.answers):
+        if self._has_warned_of_ptrace or not any(answer.lacks_ptrace for answer in look.answers):
             return None
         self._has_warned_of_ptrace = True
         found = launch_rules.own_trouble("tell whether this silent job works or is deadlocked", "")

@@ -47,9 +47,9 @@ def _shortened(listed: str) -> str:
 def sentence(ranks: Sequence[RankView]) -> str:
     """Such as "rank 511 is in Recv (io.py:88); the other 511 are in Barrier (main.py:40)"."""
     groups: dict[str, list[int]] = {}
-    for each in ranks:
-        doing = f"in {each.call}" if each.activity is Activity.WAITING else _DOING[each.activity]
-        groups.setdefault(f"{doing} ({each.where})" if each.where else doing, []).append(each.rank)
+    for rank in ranks:
+        doing = f"in {rank.call}" if rank.activity is Activity.WAITING else _DOING[rank.activity]
+        groups.setdefault(f"{doing} ({rank.where})" if rank.where else doing, []).append(rank.rank)
     ordered = sorted(groups.items(), key=lambda group: (len(group[1]), min(group[1])))
     parts = [f"{numbered(own)} {'is' if len(own) == 1 else 'are'} {doing}" for doing, own in ordered]
     if ordered and len(ordered[-1][1]) > 1:
@@ -63,8 +63,8 @@ def sentence(ranks: Sequence[RankView]) -> str:
 
 def lines(ranks: Sequence[RankView]) -> list[str]:
     paths: dict[_Path, list[RankView]] = {}
-    for each in ranks:
-        paths.setdefault(each.frames or (Frame(f"no stack; {_DOING.get(each.activity, each.call)}"),), []).append(each)
+    for rank in ranks:
+        paths.setdefault(rank.frames or (Frame(f"no stack; {_DOING.get(rank.activity, rank.call)}"),), []).append(rank)
     for run in _RUNS:
         drawn = list(_branches(paths, 0, "", run))
         if len(drawn) <= _LINES:
@@ -78,14 +78,14 @@ def _branches(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: 
     for path, own in paths.items():
         forks.setdefault(path[depth : depth + 1], {})[path] = own
     members = {head: [rank for own in below.values() for rank in own] for head, below in forks.items()}
-    heads = sorted(forks, key=lambda head: (len(members[head]), min(each.rank for each in members[head])))
+    heads = sorted(forks, key=lambda head: (len(members[head]), min(rank.rank for rank in members[head])))
     hidden = heads[_BRANCHES - 1 : -1]
     for head in heads:
         if hidden and head == hidden[0]:
             yield f"{indent}{len(hidden)} more paths, of {sum(len(members[each]) for each in hidden)} ranks"
         elif head not in hidden:
             own = members[head]
-            yield f"{indent}{numbered(each.rank for each in own)} on {folded(each.host for each in own)}"
+            yield f"{indent}{numbered(rank.rank for rank in own)} on {folded(each.host for each in own)}"
             if head:  # else these stacks end here
                 yield from _trunk(forks[head], depth, indent + "  ", run)
 

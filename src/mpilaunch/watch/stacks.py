@@ -99,7 +99,7 @@ def may_all_wait(pids: Sequence[int]) -> bool:
             return False
         if caught.activity is Activity.WORKING and not caught.is_forbidden:
             at = caught.sample.program_counter if caught.sample else 0
-            path = next((each.path for each in memory.mappings(pid) if each.start <= at < each.end), "")
+            path = next((mapping.path for mapping in memory.mappings(pid) if mapping.start <= at < mapping.end), "")
             if not _is_mpi_or_beneath(path):
                 return False
     return True
@@ -206,7 +206,7 @@ def _unwind(caught: Mapping[int, _Caught]) -> dict[int, dict[str, Any]]:
     timeout = _HELPER_SECONDS + _HELPER_SECONDS_EACH * len(samples)
     output = commands.output_of(argv, {}, timeout, json.dumps(samples).encode()) if samples else ""
     lines = [json.loads(line) for line in (output or "").splitlines() if line.startswith('{"pid"')]
-    return {each["pid"]: each for each in lines}
+    return {line["pid"]: line for line in lines}
 
 
 def _has_interpreter(pid: int) -> bool:
@@ -225,7 +225,7 @@ def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
         frames = python
     elif call:
         # A Python rank that waits in MPI_Finalize has left its program, and the interpreter's frames say nothing.
-        frames = _from_main([each for each in native[:depth] if not _INTERPRETER.search(each.library)])
+        frames = _from_main([frame for frame in native[:depth] if not _INTERPRETER.search(frame.library)])
     else:
         frames = _from_main(native)
     programs_own = [frame for frame in frames if frame.line and not INSTALLED_FILES.search(frame.file)]
@@ -237,9 +237,9 @@ def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
         return Stack(Activity.WAITING, call, where, (*frames, Frame(f"MPI_{call}" if call != "MPI" else call)))
     # A framework's call returns at once unless it sleeps, so only a thread that stays asleep there is waiting.
     in_framework = bool(python and _FRAMEWORK_FILES.search(python[-1].file))
-    if caught.stays_asleep and (in_framework or any(_FRAMEWORK_WAITS.search(each.function) for each in native)):
+    if caught.stays_asleep and (in_framework or any(_FRAMEWORK_WAITS.search(frame.function) for frame in native)):
         call = python[-1].function if in_framework else "wait"
-        is_starting = any(each.function == _FRAMEWORK_START for each in python)
+        is_starting = any(frame.function == _FRAMEWORK_START for frame in python)
         return Stack(Activity.WAITING, _FRAMEWORK_START if is_starting else call, where, tuple(frames))
     if not python and caught.activity is Activity.SLEEPING and (process := processes.read(pid)):
         frames.append(Frame(waits.kernel_function(process) or "asleep"))
@@ -248,19 +248,19 @@ def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
 
 def _from_main(native: Sequence[_NativeFrame]) -> list[Frame]:
     """Without the C library's start-up code."""
-    after_starts = [index + 1 for index, each in enumerate(native) if each.function in _STARTS]
+    after_starts = [index + 1 for index, frame in enumerate(native) if frame.function in _STARTS]
     own = native[max(after_starts, default=0) :]
-    return [Frame(each.function or "?", each.source or each.library, each.line) for each in own]
+    return [Frame(frame.function or "?", frame.source or frame.library, frame.line) for frame in own]
 
 
 def _communication_call(native: Sequence[_NativeFrame], python: Sequence[Frame]) -> tuple[int, str]:
     """How deep the outermost frame of MPI's is, and the name of that call, such as "Barrier"."""
-    depth = next((index for index, each in enumerate(native) if _MPI_LIBRARIES.search(each.library)), None)
-    if depth is None or not all(_is_mpi_or_beneath(each.library) for each in native[depth:]):
+    depth = next((index for index, frame in enumerate(native) if _MPI_LIBRARIES.search(frame.library)), None)
+    if depth is None or not all(_is_mpi_or_beneath(frame.library) for frame in native[depth:]):
         return 0, ""  # MPI may have called back into the program, as for a reduction of its own
-    names = (_MPI_CALL.fullmatch(each.function) for each in native[depth:])
+    names = (_MPI_CALL.fullmatch(frame.function) for frame in native[depth:])
     # A call that ends in a jump leaves no frame, and a sleeping thread's outer frames may be lost.
-    is_finalizing = any(_FINALIZING.search(each.function) for each in native)
+    is_finalizing = any(_FINALIZING.search(frame.function) for frame in native)
     call = next((name[1].capitalize() for name in names if name), "Finalize" if is_finalizing else "MPI")
     # This is how mpi4py's recv() waits.
     return depth, "Recv" if call == "Mprobe" and python else call

@@ -52,8 +52,8 @@ class Stall:
 
     def _idle_seconds(self, members: list[Process]) -> float:
         now = time.monotonic()
-        state = {(each.pid, each.start): linux.read(f"/proc/{each.pid}/io") for each in members}
-        cpu = sum(each.cpu for each in members)
+        state = {(process.pid, process.start): linux.read(f"/proc/{process.pid}/io") for process in members}
+        cpu = sum(member.cpu for member in members)
         unclear = now - self._looked > 2 * self.pause + 1 or any(process.state in "Tt" for process in members)
         if unclear or state != self._state or cpu - self._cpu > max(2, _IDLE_SHARE * self.seconds * _TICKS):
             self._state, self._cpu, self._since = state, cpu, now

@@ -81,10 +81,10 @@ class UnseenLaunches:
         self._launches: dict[int, _Launch] = {}
 
     def note(self, launchers: Iterable[Member]) -> None:
-        for each in launchers:
-            pid = each.process.pid
-            if pid not in self._launches and len(self._launches) < _MOST_LAUNCHES and not each.process.is_fork:
-                self._launches[pid] = _Launch(processes.argv(pid), each.environ, linux.read_link(f"/proc/{pid}/cwd"))
+        for member in launchers:
+            pid = member.process.pid
+            if pid not in self._launches and len(self._launches) < _MOST_LAUNCHES and not member.process.is_fork:
+                self._launches[pid] = _Launch(processes.argv(pid), member.environ, linux.read_link(f"/proc/{pid}/cwd"))
 
     def judge(self, otherwise: Finding) -> Finding | None:
         """None if one of them provably formed a job of the expected size."""

@@ -202,7 +202,7 @@ class Watch:
         if reason := self._verdicts.reason_for(status):
             return reason
         is_told_elsewhere = (
-            first and first.is_announced and not any(each.rule == "rank-failed" for each in self.findings)
+            first and first.is_announced and not any(finding.rule == "rank-failed" for finding in self.findings)
         )
         return judging.rank_failed(first._replace(is_alive=False), ()).message if first and is_told_elsewhere else ""
 
@@ -256,8 +256,8 @@ class Watch:
     def _look_at_launchers(self) -> None:
         """A launcher that has started nothing for a while may never do so."""
         members = self._tracker.members.values()
-        waiting = [each for each in members if each.process.name.startswith(launchers.PROCESS_NAMES)]
-        waiting = [each for each in waiting if each.process.age > _LAUNCH_SECONDS and not each.process.is_fork]
+        waiting = [member for member in members if member.process.name.startswith(launchers.PROCESS_NAMES)]
+        waiting = [member for member in waiting if member.process.age > _LAUNCH_SECONDS and not member.process.is_fork]
         if waiting:
             self._launches.step(waiting)
 
@@ -272,7 +272,7 @@ class Watch:
         if not self._leadership.leads or self._is_over:
             return
         verdict = self._silence.step()
-        self._seen_elsewhere |= {each.launch: each for each in self._silence.remote_ranks}
+        self._seen_elsewhere |= {rank.launch: rank for rank in self._silence.remote_ranks}
         self._start.step(self._silence.remote_ranks)
         if verdict:
             self._record.note("verdict", waits=bool(verdict.launches), time=time.time())

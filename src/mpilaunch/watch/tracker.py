@@ -74,7 +74,7 @@ class Tracker:
 
     @property
     def ranks(self) -> list[RankView]:
-        return ranks.representatives({pid: each.view for pid, each in self._followed.items()}, self.members)
+        return ranks.representatives({pid: followed.view for pid, followed in self._followed.items()}, self.members)
 
     @property
     def pause(self) -> float:
@@ -92,10 +92,10 @@ class Tracker:
     def step(self, known_statuses: dict[int, int] | None = None) -> None:
         self.note_ends(known_statuses)
         self._discover()
-        for each in self._followed.values():
-            self._note_exception(each)
-            self._look_again(each)
-            self._hold_lifeline(each)
+        for followed in self._followed.values():
+            self._note_exception(followed)
+            self._look_again(followed)
+            self._hold_lifeline(followed)
         for view in self.ranks:
             self.seen[view.launch, view.rank] = view
         self._withdraw_survived()
@@ -103,7 +103,9 @@ class Tracker:
     def note_ends(self, known_statuses: dict[int, int] | None = None) -> None:
         """A parent that has reaped a rank gives its exit code, which older kernels keep from anyone else."""
         ready = self._newly_dead()
-        unwatched = [pid for pid, each in self._followed.items() if each.pidfd is None and not _is_alive(each.member)]
+        unwatched = [
+            pid for pid, followed in self._followed.items() if followed.pidfd is None and not _is_alive(followed.member)
+        ]
         for pid in ready + unwatched:
             if pid in self.awaited:
                 self._followed[pid].close_pidfd()
@@ -122,40 +124,40 @@ class Tracker:
 
     def _newly_dead(self) -> list[int]:
         """Their pids. Deaths are timed in the order in which the kernel has told of them."""
-        by_fd = {fd: each for each in self._followed.values() for fd in (each.pidfd, each.lifeline)}
+        by_fd = {fd: followed for followed in self._followed.values() for fd in (followed.pidfd, followed.lifeline)}
         dead, now = [], time.time()
         for order, (fd, _) in enumerate(self._ends.poll(0)):
-            if not (each := by_fd.get(fd)):
+            if not (followed := by_fd.get(fd)):
                 continue
-            if each.died < now - _DYING_SECONDS:
-                each.died = now + order * 1e-6
-            if fd == each.pidfd:
-                dead.append(each.view.pid)
+            if followed.died < now - _DYING_SECONDS:
+                followed.died = now + order * 1e-6
+            if fd == followed.pidfd:
+                dead.append(followed.view.pid)
             else:
                 self._ends.unregister(fd)
         return dead
 
-    def _hold_lifeline(self, each: _Followed) -> None:
+    def _hold_lifeline(self, followed: _Followed) -> None:
         """Hydra kills the other ranks as soon as one's connection closes, and on a busy node they may be gone first."""
-        if each.has_sought_lifeline or each.notes is None or each.view.bond is not Bond.JOINED:
+        if followed.has_sought_lifeline or followed.notes is None or followed.view.bond is not Bond.JOINED:
             return
-        each.has_sought_lifeline = True
+        followed.has_sought_lifeline = True
         if len(self._followed) * _DESCRIPTORS_EACH < resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
-            each.lifeline = notes.open_lifeline(each.view.pid, each.notes)
-        if each.lifeline is not None:
-            self._ends.register(each.lifeline, select.EPOLLIN)
+            followed.lifeline = notes.open_lifeline(followed.view.pid, followed.notes)
+        if followed.lifeline is not None:
+            self._ends.register(followed.lifeline, select.EPOLLIN)
 
     def _withdraw_survived(self) -> None:
         """A rank that is joined to the others has outlived its helpers' failures, and those of an earlier attempt."""
-        standing = [each for each in self.failures if each.status != 0]
-        joined = {(each.launch, each.rank): each.pid for each in self.ranks if each.bond is Bond.JOINED}
-        for each in standing:
-            pid = joined.get((each.launch, each.rank), each.pid)
-            if pid == each.pid:
+        standing = [failure for failure in self.failures if failure.status != 0]
+        joined = {(rank.launch, rank.rank): rank.pid for rank in self.ranks if rank.bond is Bond.JOINED}
+        for failure in standing:
+            pid = joined.get((failure.launch, failure.rank), failure.pid)
+            if pid == failure.pid:
                 continue
             began = time.time() - self._followed[pid].member.process.age
-            if each.bond is not Bond.JOINED or began > each.time - _TICK:
-                self._record(each._replace(status=0))
+            if failure.bond is not Bond.JOINED or began > failure.time - _TICK:
+                self._record(failure._replace(status=0))
 
     def include(self, questions: Iterable[Question]) -> None:
         """Take the processes that these are about for the job's too."""
@@ -166,8 +168,8 @@ class Tracker:
         """Whether it falls to us to tell of it. Several of a node's watchers may know of one failure."""
         with self.ends.turn(failure.launch):
             known = self.ends.failures([failure.launch])
-            same = (each for each in known if (each.host, each.pid) == (failure.host, failure.pid))
-            was_announced = any(each.is_announced for each in same)
+            same = (other for other in known if (other.host, other.pid) == (failure.host, failure.pid))
+            was_announced = any(failure.is_announced for failure in same)
             self._record(failure._replace(is_announced=True))
         return not was_announced
 
@@ -183,7 +185,7 @@ class Tracker:
         below = processes.descendants(*self.roots)
         pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} if self.whole_node else below
         self._settled = {pid: self._settled[pid] for pid in settled & pids}
-        self.members = {pid: each for pid, each in self.members.items() if pid in pids or pid in self._followed}
+        self.members = {pid: member for pid, member in self.members.items() if pid in pids or pid in self._followed}
         for pid in pids - settled - {os.getpid()}:
             self._consider(pid, is_below=pid in below)
 
@@ -202,7 +204,7 @@ class Tracker:
         member = ranks.member(process)
         if known and not member.environ:  # it has overwritten its variables, to show a title
             member = known._replace(process=process)
-        if not (is_below or any(ranks.is_meant(member, each) for each in self._questions)):
+        if not (is_below or any(ranks.is_meant(member, question) for question in self._questions)):
             return
         self.members[pid] = member
         self._forget(pid)
@@ -225,61 +227,61 @@ class Tracker:
         if pid in self._followed:
             self._followed.pop(pid).close()
 
-    def _note_exception(self, each: _Followed) -> None:
+    def _note_exception(self, followed: _Followed) -> None:
         """A rank may have left its program with an error, and live on in MPI_Finalize."""
-        if each.notes is None or each.has_raised or each.view.size == 1:
+        if followed.notes is None or followed.has_raised or followed.view.size == 1:
             return
-        if note := notes.read(each.notes):
-            each.has_raised = True
-            self._record(self._failure(each, notes.STATUS, note)._replace(is_alive=True))
+        if note := notes.read(followed.notes):
+            followed.has_raised = True
+            self._record(self._failure(followed, notes.STATUS, note)._replace(is_alive=True))
 
-    def _look_again(self, each: _Followed) -> None:
+    def _look_again(self, followed: _Followed) -> None:
         """Until it is known whether the rank has joined the others."""
-        if each.view.bond in (Bond.JOINED, Bond.ALONE):
+        if followed.view.bond in (Bond.JOINED, Bond.ALONE):
             return
-        process = processes.read(each.view.pid)
+        process = processes.read(followed.view.pid)
         if not process or process.is_exiting:
             return
-        each.member = self.members[process.pid] = each.member._replace(process=process)  # it may have execed
+        followed.member = self.members[process.pid] = followed.member._replace(process=process)  # it may have execed
         # Reading its maps is costly, so that is done less often as it grows old, unless it has started a thread.
-        is_due = time.monotonic() - each.looked >= min((process.age - 30) / 4, _LONGEST_RECHECK)
-        if is_due or process.threads != each.threads:
-            view = ranks.view(each.member)
+        is_due = time.monotonic() - followed.looked >= min((process.age - 30) / 4, _LONGEST_RECHECK)
+        if is_due or process.threads != followed.threads:
+            view = ranks.view(followed.member)
             # As a process ends it unmaps its files, which must not undo what was seen.
             if view.bond is not Bond.UNKNOWN:
-                each.view = view
-            each.threads, each.looked = process.threads, time.monotonic()
-            if each.notes is None:
-                each.notes = notes.open_for(process.pid)
+                followed.view = view
+            followed.threads, followed.looked = process.threads, time.monotonic()
+            if followed.notes is None:
+                followed.notes = notes.open_for(process.pid)
 
     def _ended(self, pid: int, code: int | None) -> None:
-        each = self._followed[pid]
-        if code is None and (status := _wait_status(each)) is not None:
+        followed = self._followed[pid]
+        if code is None and (status := _wait_status(followed)) is not None:
             code = os.waitstatus_to_exitcode(status)
-        note = _last_note(each, code)
-        is_parallel_rank = each.view.size != 1 and any(view.pid == pid for view in self.ranks)
+        note = _last_note(followed, code)
+        is_parallel_rank = followed.view.size != 1 and any(view.pid == pid for view in self.ranks)
         if note and code is None:
             code = notes.STATUS
         has_failed = code not in (0, None)
-        has_recovered = each.has_raised and code == 0  # recording status 0 withdraws its failure
+        has_recovered = followed.has_raised and code == 0  # recording status 0 withdraws its failure
         if has_recovered or (is_parallel_rank and has_failed):
-            self._record(self._failure(each, code, note))
-        elif is_parallel_rank and code == 0 and each.view.bond is Bond.JOINED:
-            self.ends.add_departure(self._failure(each, code, None))
+            self._record(self._failure(followed, code, note))
+        elif is_parallel_rank and code == 0 and followed.view.bond is Bond.JOINED:
+            self.ends.add_departure(self._failure(followed, code, None))
         self._forget(pid)
         self.members.pop(pid, None)
 
-    def _failure(self, each: _Followed, status: int | None, note: notes.Note | None) -> Failure:
-        view = each.view
+    def _failure(self, followed: _Followed, status: int | None, note: notes.Note | None) -> Failure:
+        view = followed.view
         cause, where = (note.cause, note.where) if note else ("", "")
         if status == -signal.SIGKILL and not cause and (kills := cgroups.oom_kills()) > self._oom_kills:
             cause, self._oom_kills = _OOM_CAUSE, kills
-        died = each.died if each.died > time.time() - _DYING_SECONDS else time.time()
+        died = followed.died if followed.died > time.time() - _DYING_SECONDS else time.time()
         when = note.time if note else died
         failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, where, view.bond)
         is_bare_kill = status == -signal.SIGKILL and not cause
         may_be_launchers = is_bare_kill and launchers.get(view.launcher).kills_at_once
-        return failure._replace(may_be_launchers=may_be_launchers, library=view.library, is_task=each.is_task)
+        return failure._replace(may_be_launchers=may_be_launchers, library=view.library, is_task=followed.is_task)
 
     def _record(self, failure: Failure) -> None:
         self.failures = rank_ends.merged([*self.failures, failure])
@@ -296,18 +298,18 @@ def _is_alive(member: Member) -> bool:
     return processes.is_alive(member.process.pid, member.process.start)
 
 
-def _last_note(each: _Followed, code: int | None) -> notes.Note | None:
-    if each.notes is not None:
-        return notes.read(each.notes)
+def _last_note(followed: _Followed, code: int | None) -> notes.Note | None:
+    if followed.notes is not None:
+        return notes.read(followed.notes)
     # It may have failed before a second look. An older note is that of another process with this pid.
-    began = time.time() - each.member.process.age - _TICK
+    began = time.time() - followed.member.process.age - _TICK
     passed_up = notes.passed_up() if code != 0 else []
-    return next((note for note in passed_up if note.pid == each.view.pid and note.time > began), None)
+    return next((note for note in passed_up if note.pid == followed.view.pid and note.time > began), None)
 
 
-def _wait_status(each: _Followed) -> int | None:
+def _wait_status(followed: _Followed) -> int | None:
     """A zombie shows its status. Once its parent has reaped it, only Linux 6.15 and later still has that."""
-    zombie = processes.read(each.view.pid)
-    if zombie and zombie.start == each.member.process.start:
+    zombie = processes.read(followed.view.pid)
+    if zombie and zombie.start == followed.member.process.start:
         return zombie.status
-    return None if each.pidfd is None else linux.reaped_status(each.pidfd)
+    return None if followed.pidfd is None else linux.reaped_status(followed.pidfd)

@@ -51,5 +51,5 @@ def _is_ssh_client(process: Process) -> bool:
 @lru_cache(maxsize=1)
 def _ssh_connections(_second: int) -> frozenset[str]:
     """The table is slow to read, so the processes of one look share it."""
-    connected = (each for each in sockets.table() if each.state == sockets.ESTABLISHED)
-    return frozenset(f"socket:[{each.inode}]" for each in connected if each.peer_port == _SSH_PORT)
+    connected = (socket for socket in sockets.table() if socket.state == sockets.ESTABLISHED)
+    return frozenset(f"socket:[{socket.inode}]" for socket in connected if socket.peer_port == _SSH_PORT)

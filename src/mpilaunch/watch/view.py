@@ -43,7 +43,7 @@ class ClusterView:
 
     @property
     def local_ranks(self) -> list[RankView]:
-        return [each for each in self._tracker.ranks if each.size != 1]
+        return [rank for rank in self._tracker.ranks if rank.size != 1]
 
     @property
     def members(self) -> list[Member]:
@@ -55,13 +55,15 @@ class ClusterView:
 
     @property
     def remote_launchers(self) -> list[Member]:
-        return [each for each in self._tracker.members.values() if each.process.name in launchers.REMOTE_PROCESS_NAMES]
+        return [
+            member for member in self._tracker.members.values() if member.process.name in launchers.REMOTE_PROCESS_NAMES
+        ]
 
     @property
     def running_launchers(self) -> frozenset[int]:
         """Their pids. One that carries a question of ours has ended before the tracker looks again."""
         members = self._tracker.members.items()
-        return frozenset(pid for pid, each in members if each.process.name.startswith(launchers.PROCESS_NAMES))
+        return frozenset(pid for pid, member in members if member.process.name.startswith(launchers.PROCESS_NAMES))
 
     @property
     def has_remote_launcher(self) -> bool:
@@ -94,7 +96,7 @@ class ClusterView:
     def _nodes(self) -> Nodes:
         members = self.members
         peers = [*self._peers, *answer.peers(members)]
-        return self._finder.find(self._environ, [each.process for each in members], peers)
+        return self._finder.find(self._environ, [member.process for member in members], peers)
 
     def include_scheduled_ranks(self) -> None:
         """Those that a scheduler has started on this node are not below us."""
@@ -117,7 +119,7 @@ class ClusterView:
 
     def _current(self, found: Iterable[Failure]) -> tuple[Failure, ...]:
         """Launchers make their ids from pids, so an earlier job may have had the same one."""
-        return tuple(each for each in found if each.time >= self._since)
+        return tuple(failure for failure in found if failure.time >= self._since)
 
     def failures_here(self, launch: str) -> tuple[Failure, ...]:
         return self._current(self._tracker.ends.failures([launch]))
@@ -136,7 +138,7 @@ class ClusterView:
 
     def glance_elsewhere(self) -> list[RankView]:
         answers = self._ask_others(self._question, self._nodes())
-        return [each for other in answers for each in other.ranks if each.size != 1]
+        return [rank for other in answers for rank in other.ranks if rank.size != 1]
 
     def look(self, launches: Sequence[str]) -> Look:
         """Every rank's stack and counters. Other nodes are asked only if a rank could be there."""
@@ -163,18 +165,18 @@ class ClusterView:
         )
 
     def _relevant(self, given: Answer) -> Answer:
-        parallel = tuple(each for each in given.ranks if each.size != 1)
+        parallel = tuple(rank for rank in given.ranks if rank.size != 1)
         return given._replace(ranks=parallel, failures=self._current(given.failures))
 
     def failures(self, *, everywhere: bool) -> list[Failure]:
         """Once the job has ended."""
         seen = list(self._tracker.seen.values())
-        question = self._question._replace(launches=tuple({each.launch for each in seen}), sweeps=True)
+        question = self._question._replace(launches=tuple({rank.launch for rank in seen}), sweeps=True)
         answers = [answer.about([], [], question._replace(sweeps=self._facts.command.is_remote))]
         has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
         if everywhere and has_spread and not judging.is_all_here(seen):
             answers += self._ask_others(question, self._nodes())
-        told = self._current(failure for each in answers for failure in each.failures)
+        told = self._current(failure for answer in answers for failure in answer.failures)
         return rank_ends.merged([*self._tracker.failures, *told])
 
     def end(self, launches: Sequence[str], status: int, grace: float) -> None:

@@ -9,9 +9,9 @@ from mpilaunch.integrations.frameworks.jax import Jax
 from mpilaunch.integrations.frameworks.torch import Torch
 
 ALL: tuple[Framework, ...] = (Torch(), Jax())
-NAMES = tuple(each.name for each in ALL)
-VARIABLES = tuple(name for each in ALL for name in (*each.rank_variables, *each.meeting_variables))
-PACKAGES = tuple(package for each in ALL for package in each.packages)
+NAMES = tuple(framework.name for framework in ALL)
+VARIABLES = tuple(name for framework in ALL for name in (*framework.rank_variables, *framework.meeting_variables))
+PACKAGES = tuple(package for framework in ALL for package in framework.packages)
 
 
 def can_meet(environ: Mapping[str, str]) -> bool:
@@ -20,4 +20,4 @@ def can_meet(environ: Mapping[str, str]) -> bool:
 
 
 def get(name: str) -> Framework:
-    return next((each for each in ALL if each.name == name), Framework())
+    return next((framework for framework in ALL if framework.name == name), Framework())

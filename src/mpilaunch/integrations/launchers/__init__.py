@@ -49,13 +49,13 @@ ALL: tuple[Launcher, ...] = (
     pmi.Pmi(),
     pmi.Pmix(),
 )
-_BY_NAME = {each.name: each for each in ALL}
+_BY_NAME = {launcher.name: launcher for launcher in ALL}
 _NONE = Launcher()
 
-COMMANDS = tuple(dict.fromkeys(command for each in ALL for command in each.commands))
-PROCESS_NAMES = tuple(name for each in ALL for name in each.process_names)
-REMOTE_PROCESS_NAMES = tuple(name for each in ALL if each.is_remote for name in each.process_names)
-MPIRUN_NAMES = tuple(name for each in ALL if each.is_mpirun for name in each.process_names)
+COMMANDS = tuple(dict.fromkeys(command for launcher in ALL for command in launcher.commands))
+PROCESS_NAMES = tuple(name for launcher in ALL for name in launcher.process_names)
+REMOTE_PROCESS_NAMES = tuple(name for launcher in ALL if launcher.is_remote for name in launcher.process_names)
+MPIRUN_NAMES = tuple(name for launcher in ALL if launcher.is_mpirun for name in launcher.process_names)
 DAEMON_NAMES = tuple(name for each in ALL for name in each.daemon_names)
 RANK_IDENTITY = pmi.RANK_IDENTITY
 CONNECTION_VARIABLE = pmi.CONNECTION_VARIABLE
@@ -74,14 +74,18 @@ def of(facts: Facts) -> Launcher:
 
 def behind(command: str, path: str, machine: Machine) -> Launcher:
     """The launcher that a command stands for. Where several share it, its file tells; the path may be empty."""
-    candidates = [each for each in ALL if command in each.commands]
+    candidates = [launcher for launcher in ALL if command in launcher.commands]
     if len(candidates) > 1 and path:
         directory, name = os.path.split(machine.real_path(path))
-        named = [each for each in candidates if each.real_name and each.real_name in name]
-        beside = [each for each in candidates if each.companion and machine.exists(f"{directory}/{each.companion}")]
+        named = [launcher for launcher in candidates if launcher.real_name and launcher.real_name in name]
+        beside = [
+            launcher
+            for launcher in candidates
+            if launcher.companion and machine.exists(f"{directory}/{launcher.companion}")
+        ]
         if named or len(beside) == 1:
             return (named or beside)[0]
-    return next((each for each in candidates if not each.companion), candidates[0])
+    return next((launcher for launcher in candidates if not launcher.companion), candidates[0])
 
 
 def alone(command: Command, program: Program, environ: Mapping[str, str]) -> list[str]:
@@ -92,7 +96,7 @@ def alone(command: Command, program: Program, environ: Mapping[str, str]) -> lis
 
 def read_rank(environ: Mapping[str, str]) -> Rank:
     """What the variables alone say. Any child of a rank has them too."""
-    found = [(each, info) for each in ALL if (info := each.read_rank(pmi.with_rank(environ)))]
+    found = [(launcher, info) for launcher in ALL if (info := launcher.read_rank(pmi.with_rank(environ)))]
     if not found:
         return Rank()
     (launcher, info), *outer = found
@@ -109,4 +113,6 @@ def is_identity(variable: str) -> bool:
 
 def varies_by_rank(variable: str) -> bool:
     """Whether a launcher gives each rank its own value, which no plan depends on but through the rank's number."""
-    return is_identity(variable) or any(variable in (*(each.rank_variables or ()), *each.rank_details) for each in ALL)
+    return is_identity(variable) or any(
+        variable in (*(launcher.rank_variables or ()), *launcher.rank_details) for launcher in ALL
+    )

@@ -17,10 +17,10 @@ _OTHERS = Syntax(values="n d ppn depth cpu-bind soft")
 
 def _agreed(*syntaxes: Syntax) -> Syntax:
     """The options that take the same number of words in every one of these that has them."""
-    switches = {name for each in syntaxes for name in f"{each.switches} {each.optional}".split()}
-    values = {name for each in syntaxes for name in each.values.split()}
-    pairs = {name for each in syntaxes for name in each.pairs.split()}
-    unreadable = {name for each in syntaxes for name in each.unreadable.split()}
+    switches = {name for syntax in syntaxes for name in f"{syntax.switches} {syntax.optional}".split()}
+    values = {name for syntax in syntaxes for name in syntax.values.split()}
+    pairs = {name for syntax in syntaxes for name in syntax.pairs.split()}
+    unreadable = {name for syntax in syntaxes for name in syntax.unreadable.split()}
     unreadable |= (switches & values) | (switches & pairs) | (values & pairs)
     return Syntax(
         switches=" ".join(switches - unreadable),

@@ -34,7 +34,9 @@ class Mpirun(Launcher):
     harmless_options = ""  # only place ranks or direct their output, so a trial can do without them
 
     def exported(self, options: Sequence[Option]) -> Variables:
-        pairs = ("=".join(each.values).partition("=") for each in options if each.name in self.export_options.split())
+        pairs = (
+            "=".join(option.values).partition("=") for option in options if option.name in self.export_options.split()
+        )
         return tuple((name, value) for name, equals, value in pairs if name and equals)
 
     def fills_allocation(self, facts: Facts) -> bool:
@@ -56,7 +58,7 @@ class Mpirun(Launcher):
                 return re.findall(r"^\s*(?:\S+@)?([\w.-]+)", machine.text(option.values[0]), re.MULTILINE)
         if command.option(*self.host_options.split()):
             return []
-        return [each.host for each in schedulers.get(facts.allocation.scheduler).slots(machine)]
+        return [slots.host for slots in schedulers.get(facts.allocation.scheduler).slots(machine)]
 
     def places_ranks(self, plan: Draft, facts: Facts) -> bool:
         return bool(facts.command.option(*self.binding_options.split()))
@@ -81,12 +83,12 @@ class Mpirun(Launcher):
         if not self.one_per_node or command.unknown or command.option("rankfile", "rf", self.program_file_options):
             return None
         kept = [
-            each
-            for each in command.options
-            if self.is_about_other_hosts(each) or each.name in self.start_up_options.split()
+            option
+            for option in command.options
+            if self.is_about_other_hosts(option) or option.name in self.start_up_options.split()
         ]
         # The working directory may be what a node lacks.
-        words = [word for each in kept if not each.name.endswith(("wd", "wdir")) for word in each.words]
+        words = [word for option in kept if not option.name.endswith(("wd", "wdir")) for word in option.words]
         return [*words, *self.one_per_node, "-wdir", "/"]
 
     def logins(self, facts: Facts, machine: Machine) -> Logins | None:

@@ -206,7 +206,9 @@ class OpenMpirun(Mpirun):
     def reach(self, facts: Facts, machine: Machine) -> Reach:
         if self.names_other_hosts(facts.command, machine.hostname) or facts.has_other_nodes:
             return Reach.OTHER_NODES
-        named = {name: each.value for name, each in facts.parameters.items() if each.value not in ("", "none")}
+        named = {
+            name: parameter.value for name, parameter in facts.parameters.items() if parameter.value not in ("", "none")
+        }
         if not _has_default_hosts(facts):
             named = {name: value for name, value in named.items() if name not in _DEFAULT_HOSTS}
         if any(map(_HOST_PARAMETER.search, named)):

@@ -50,7 +50,7 @@ def binding(facts: Facts, default: Unit) -> Policy:
     command = facts.command
 
     def chosen(options: str, parameter_ending: str) -> str:
-        values = [each.value for name, each in facts.parameters.items() if name.endswith(parameter_ending)]
+        values = [parameter.value for name, parameter in facts.parameters.items() if name.endswith(parameter_ending)]
         return (command.value(*options.split()) or first(values)).lower()
 
     if other := command.option(*_UNDRAWN_OPTIONS.split()):

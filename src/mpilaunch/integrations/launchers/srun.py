@@ -310,7 +310,9 @@ class Srun(Launcher):
 
     def repair(self, plan: Draft, facts: Facts) -> None:
         used = [
-            each.library for each in facts.programs if each.library and (each.use is MpiUse.CERTAIN or facts.expect)
+            program.library
+            for program in facts.programs
+            if program.library and (program.use is MpiUse.CERTAIN or facts.expect)
         ]
         # Where the site's default is unknown, naming the right plugin does no harm.
         is_unset = not facts.is_rank and not (facts.plugins.chosen or facts.plugins.default)

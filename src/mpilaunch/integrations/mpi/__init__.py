@@ -12,7 +12,7 @@ from mpilaunch.integrations.mpi.open_mpi import OpenMpi
 from mpilaunch.model.program import Library
 
 ALL: tuple[MpiLibrary, ...] = (OpenMpi(), IntelMpi(), Mpich())
-_BY_NAME = {each.name: each for each in ALL}
+_BY_NAME = {library.name: library for library in ALL}
 
 # The name of any MPI's main library, and the same in a process's maps.
 LIBRARY_NAME = r"libmpi(?:ch|_abi|_cray|_gnu\w*|_intel\w*|_ibm)?(?:-[0-9a-f]+)?\.so"
@@ -46,4 +46,4 @@ def is_initialised(maps: bytes) -> bool:
 
 def mapped(maps: bytes) -> MpiLibrary:
     """The library that a running process has loaded."""
-    return next((each for each in ALL if b"/libmpi" in maps and re.search(each.mapping, maps)), MpiLibrary())
+    return next((library for library in ALL if b"/libmpi" in maps and re.search(library.mapping, maps)), MpiLibrary())

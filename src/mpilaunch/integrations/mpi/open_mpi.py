@@ -163,7 +163,7 @@ class OpenMpi(MpiLibrary):
             yield finding("mixed-install", Severity.WARNING, message, evidence)
 
     def misfits(self, facts: Facts, node: Node, environ: Mapping[str, str]) -> Iterator[Misfit]:
-        majors = [each.major for each in facts.libraries if each.vendor == self.name]
+        majors = [library.major for library in facts.libraries if library.vendor == self.name]
         launcher = facts.command.launcher
         is_version_5 = launcher == "prterun" or (launcher != "orterun" and min(majors, default=0) >= 5)
         if is_version_5:

@@ -19,11 +19,11 @@ from mpilaunch.model.program import Command
 _KNOWN: tuple[Scheduler, ...] = (Slurm(), Pbs(), Flux(), Lsf(), GridEngine())
 _OTHERS = Others()
 ALL = (*_KNOWN, _OTHERS)
-_BY_NAME = {each.name: each for each in ALL}
-_KNOWN_PREFIXES = tuple(prefix for each in _KNOWN for prefix in each.variable_prefixes)
+_BY_NAME = {scheduler.name: scheduler for scheduler in ALL}
+_KNOWN_PREFIXES = tuple(prefix for scheduler in _KNOWN for prefix in scheduler.variable_prefixes)
 
 WITH_HOOKS = Slurm.name  # the records that a hook has made are of this one's jobs
-SUBMIT_COMMANDS = tuple(command for each in ALL for command in each.submit_commands)
+SUBMIT_COMMANDS = tuple(command for scheduler in ALL for command in scheduler.submit_commands)
 
 
 def get(name: str) -> Scheduler:
@@ -49,7 +49,8 @@ def has_other_nodes(environ: Mapping[str, str], machine: Machine | None = None) 
     """A known scheduler's lists of hosts are left to it, since with the machine it can tell a job on one node."""
     unclaimed = {name: value for name, value in environ.items() if not name.startswith(_KNOWN_PREFIXES)}
     return _OTHERS.has_other_nodes(unclaimed) or any(
-        each.has_other_nodes(environ) and not (machine and each.is_on_this_node_alone(machine)) for each in _KNOWN
+        scheduler.has_other_nodes(environ) and not (machine and scheduler.is_on_this_node_alone(machine))
+        for scheduler in _KNOWN
     )
 
 
@@ -60,22 +61,25 @@ def is_own_variable(name: str) -> bool:
 
 def placement_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """Those of the variables by which a profile is matched."""
-    names = [(each.queue_variable, each.account_variable, each.qos_variable, *each.node_variables) for each in ALL]
+    names = [
+        (scheduler.queue_variable, scheduler.account_variable, scheduler.qos_variable, *scheduler.node_variables)
+        for scheduler in ALL
+    ]
     return {name: environ[name] for own in names for name in own if environ.get(name)}
 
 
 def placement(machine: Machine) -> Placement:
-    return next((found for each in ALL if any(found := each.placement(machine))), Placement())
+    return next((found for scheduler in ALL if any(found := scheduler.placement(machine))), Placement())
 
 
 def requested(command: Command, environ: Mapping[str, str]) -> Placement | None:
-    return next((found for each in ALL if (found := each.requested(command, environ))), None)
+    return next((found for scheduler in ALL if (found := scheduler.requested(command, environ))), None)
 
 
 def node_features(machine: Machine) -> tuple[str, ...]:
-    return tuple(feature for each in ALL for feature in each.node_features(machine))
+    return tuple(feature for scheduler in ALL for feature in scheduler.node_features(machine))
 
 
 def node_name(environ: Mapping[str, str]) -> str:
     """In a task, the name by which its scheduler knows this node."""
-    return next((environ[name] for each in ALL for name in each.node_variables[:1] if environ.get(name)), "")
+    return next((environ[name] for scheduler in ALL for name in scheduler.node_variables[:1] if environ.get(name)), "")

@@ -87,7 +87,7 @@ class Scheduler:
         """For a scheduler that lists a job's hosts, but does not count them."""
         if any(map(machine.environ.get, self.node_count_variables)):
             return False
-        hosts = {each.host.partition(".")[0] for each in self.slots(machine)}
+        hosts = {slots.host.partition(".")[0] for slots in self.slots(machine)}
         return hosts == {machine.hostname.partition(".")[0]}
 
     def placement(self, machine: Machine) -> Placement:

@@ -22,4 +22,4 @@ class Pbs(Scheduler):
         found = counted(machine.text(machine.environ.get("PBS_NODEFILE", "")).split())
         # The file has a line for each MPI process that was asked for, however many CPUs the node gives.
         cpus = whole_number(machine.environ.get("NCPUS")) or 0
-        return tuple(each._replace(cpus=max(each.cpus, cpus)) for each in found)
+        return tuple(slots._replace(cpus=max(slots.cpus, cpus)) for slots in found)
