@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from mpilaunch.integrations import launchers, prefixes, rank_starters, schedulers
+from mpilaunch.front import node_plan
+from mpilaunch.integrations import launchers, prefixes, schedulers
 from mpilaunch.integrations.syntax import occupied, read_options
 
 LAUNCHERS = {each.name: each for each in launchers.ALL if each.commands}
@@ -289,4 +290,4 @@ def test_any_words_are_read_consistently(table):
 def test_the_short_list_of_rank_starters_agrees_with_the_registry():
     parents = (each.task_parent for each in schedulers.ALL if each.task_parent)
     known = (*launchers.PROCESS_NAMES, *launchers.DAEMON_NAMES, *parents)
-    assert [name for name in rank_starters.NAMES if not name.startswith(known)] == []
+    assert [name for name in node_plan.STARTERS if not name.startswith(known)] == []

@@ -88,7 +88,7 @@ def _named(facts: Facts, node: Node, name: str, label: str, value: str, reading:
     ]
     by_prefix = reading.by_prefix and not value.startswith("=")
     absent = [
-        word for word in wanted if not any(each.startswith(word) if by_prefix else each == word for each in present)
+        word for word in wanted if not any(name.startswith(word) if by_prefix else name == word for name in present)
     ]
     if not absent or (len(absent) < len(wanted) and not reading.needs_all):
         return

@@ -25,7 +25,7 @@ def gather(hwloc: str, environ: Mapping[str, str], seconds: float) -> Topology:
     output, finished = _load(hwloc, environ, seconds)
     for report in library.reports(output):
         packages, numa_nodes, cores, threads = report["counts"]
-        devices = [Device(**each) for each in report["devices"]]
+        devices = [Device(**fields) for fields in report["devices"]]
         return Topology(hwloc, packages, numa_nodes, cores, threads, report["binding"], devices)
     if finished:
         return _from_sysfs()
@@ -33,7 +33,9 @@ def gather(hwloc: str, environ: Mapping[str, str], seconds: float) -> Topology:
     names = list(dict.fromkeys(re.findall(r"Enabling discovery component `(\w+)'", output)))
 
     def cures(name: str) -> bool:
-        kept = [each for each in environ.get("HWLOC_COMPONENTS", "").split(",") if each not in ("", name)]
+        kept = [
+            component for component in environ.get("HWLOC_COMPONENTS", "").split(",") if component not in ("", name)
+        ]
         return _load(hwloc, {**environ, "HWLOC_COMPONENTS": ",".join([f"-{name}", *kept])}, seconds)[1]
 
     with ThreadPoolExecutor(len(names) or 1) as pool:

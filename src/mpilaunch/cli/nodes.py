@@ -36,7 +36,7 @@ class Answers(NamedTuple):
 
     def joined(self, field: str) -> list[Document]:
         """All nodes' lists of that name, with the host in each entry."""
-        return [{**each, "host": host} for host, document in self.documents.items() for each in document[field]]
+        return [{**entry, "host": host} for host, document in self.documents.items() for entry in document[field]]
 
 
 def wants_all_users(given: Given, here: Host, command: str) -> bool:

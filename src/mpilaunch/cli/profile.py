@@ -54,7 +54,7 @@ def _list(environ: dict[str, str]) -> None:
             description = f"FAULTY: {error.lines[0]}"
         title = f"{name}: {description}" if description else name
         lines += [f"{'*' if name == chosen else ' '} {title}", f"    {path}"]
-        lines += [f"    shadows {each}" for each in shadowed]
+        lines += [f"    shadows {other}" for other in shadowed]
     lines.append("")
     if chosen:
         lines.append("* is used here unless another is named.")

@@ -43,7 +43,7 @@ def examine(report: Report, environ: Mapping[str, str], profile: Profile, *, all
         dead = [item for item in clean_all.clean(here, scope, dry_run=True) if item.removed]
         found += site.everyones_leftovers(dead, {item.uid: audit.user_name(item.uid) for item in dead})
         report, superseded = report._replace(leftovers=dead), {*superseded, *_LEFTOVER_RULES}
-    findings = [each._replace(hosts=(here.name,)) for each in found]
+    findings = [fault._replace(hosts=(here.name,)) for fault in found]
     findings += [finding for finding in report.findings if finding.rule not in superseded]
     digest = hashlib.sha256(files.head(report.library.path, _LIBRARY_BYTES)).hexdigest() if report.library else ""
     return Health(report._replace(findings=weigh(findings, profile.table("rules"))), spaces, failures, digest)
@@ -51,7 +51,7 @@ def examine(report: Report, environ: Mapping[str, str], profile: Profile, *, all
 
 def _spaces(profile: Profile, environ: Mapping[str, str]) -> Iterator[Space]:
     """A job that never calls mpilaunch needs /tmp and /dev/shm, and any other the first candidate for TMPDIR."""
-    named = [places.expand(each, environ) for each in profile["tmpdir.candidates"]]
+    named = [places.expand(candidate, environ) for candidate in profile["tmpdir.candidates"]]
     candidates = [path for path in named if path and mounts.is_local(path) and os.path.isdir(path)]
     for path in filter(mounts.answers, dict.fromkeys(["/tmp", SHM, *candidates])):
         with suppress(OSError):

@@ -50,7 +50,7 @@ def metrics(nodes: Mapping[str, Mapping[str, Any]], findings: Iterable[Finding],
     lines = []
     for name, (kind, meaning) in _METRICS.items():
         lines += [f"# HELP mpilaunch_{name} {meaning}", f"# TYPE mpilaunch_{name} {kind}"]
-        lines += [f"mpilaunch_{name}{_labels(labels)} {value}" for each, labels, value in samples if each == name]
+        lines += [f"mpilaunch_{name}{_labels(labels)} {value}" for metric, labels, value in samples if metric == name]
     return lines
 
 

@@ -24,7 +24,7 @@ _OWN_REPORT = EndReport(
     r"mpilaunch: \w+: rank (?P<rank>\d+) on (?P<host>\S+) (?:died|failed) first: (?P<name>SIG[A-Z]+)",
 )
 _REPORTS = (
-    *dict.fromkeys(report for each in launchers.ALL for report in each.end_reports),
+    *dict.fromkeys(report for launcher in launchers.ALL for report in launcher.end_reports),
     *(report for library in mpi.ALL for report in library.end_reports),
     _OWN_REPORT,
 )

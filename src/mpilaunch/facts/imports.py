@@ -188,7 +188,7 @@ def _imports(source: _Source, cache: Cache) -> list[Import]:
         return found, [path, parser]
 
     # Parsing a large program would cost every launch, and every rank, more than all else.
-    return [Import(*each) for each in cache.ask(["imports", Import._fields, path], ask, timeout=1)]
+    return [Import(*fields) for fields in cache.ask(["imports", Import._fields, path], ask, timeout=1)]
 
 
 def _parsed(text: bytes) -> tuple[list[Import], str]:

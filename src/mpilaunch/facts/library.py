@@ -136,7 +136,7 @@ def obstacle(command: Command, inspected: InspectedProgram, environ: Mapping[str
     """Why the library cannot be loaded; nothing if it can."""
     words = [*(command.head.selectors if command.launcher else ()), *probe_words(inspected, "look")]
     found = reports(commands.output_of(words, environ, timeout) or "")
-    return next((each["error"] for each in found if each["stage"] == "absent"), "")
+    return next((probe["error"] for probe in found if probe["stage"] == "absent"), "")
 
 
 def from_report(report: Mapping[str, Any]) -> Library | None:

@@ -46,7 +46,7 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if container is tuple and inner[-1] is not ...:
         return lambda value: tuple(map(_decode, inner, value))
     if container:
-        return lambda value: container(_decode(inner[0], each) for each in value)
+        return lambda value: container(_decode(inner[0], item) for item in value)
     if hasattr(kind, "_fields"):
         return _record_decoder(kind)
     is_enum = kind is not Any and issubclass(kind, Enum)

@@ -53,7 +53,7 @@ def _with_arguments(process: Process) -> Ancestor:
 
 def _with_keys(rank: Rank, environ: Mapping[str, str], family: Iterable[Process]) -> Rank:
     launcher = launchers.get(rank.launcher)
-    above = next((each for each in family if each.name in launcher.rank_parents), None)
+    above = next((process for process in family if process.name in launcher.rank_parents), None)
     parent = above and _with_arguments(above)
     on_all_nodes = launcher.job_key(environ, parent)
     # Launches on different nodes may have the same variables, as each default torchrun of a task farm does.

@@ -30,7 +30,9 @@ def connections(group: Iterable[Process]) -> list[Wait]:
     members = {process.pid: process for process in group}
     with suppress(psutil.Error, OSError):
         table = psutil.net_connections("tcp")
-        listeners = {each.laddr[1]: each.pid for each in table if each.status == psutil.CONN_LISTEN and each.laddr}
+        listeners = {
+            socket.laddr[1]: socket.pid for socket in table if socket.status == psutil.CONN_LISTEN and socket.laddr
+        }
         return [
             Wait(members[each.pid], each.raddr[0], each.raddr[1], _describe(listeners.get(each.raddr[1])))
             for each in table

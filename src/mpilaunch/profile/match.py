@@ -39,7 +39,7 @@ class Situation:
         if condition == "hostname":
             name = os.uname().nodename
             return any(
-                host_lists.matches_pattern(each, own) for own in (name, name.partition(".")[0]) for each in wanted
+                host_lists.matches_pattern(pattern, own) for own in (name, name.partition(".")[0]) for pattern in wanted
             )
         if condition == "feature":
             actual = self._asked.features if self._asked else schedulers.node_features(self._machine)

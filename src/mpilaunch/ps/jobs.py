@@ -46,7 +46,7 @@ def print_document(
     for output in outputs:
         with suppress(LookupError, RecursionError, TypeError, ValueError):
             theirs = json.loads(output)
-            fields = {name: own + [each for each in theirs[name] if each not in own] for name, own in fields.items()}
+            fields = {name: own + [value for value in theirs[name] if value not in own] for name, own in fields.items()}
     render.document(jobs=jobs, **fields)
 
 

@@ -56,7 +56,7 @@ def install(directory: str, options: Sequence[str], chains: Mapping[str, list[st
         beside = (
             [] if _DROP in chains[hook] else _not_covered(protocol.configured(hook, machine), [path, *chains[hook]])
         )
-        lines += [f"{protocol.KEYS[hook]}={each}" for each in (*beside, path)]
+        lines += [f"{protocol.KEYS[hook]}={entry}" for entry in (*beside, path)]
     if not protocol.has_early_prolog(machine):
         lines += ["# For a private TMPDIR in jobs of several nodes; add it to any flags that you have:"]
         lines += [protocol.EARLY_PROLOG]
@@ -84,7 +84,7 @@ def _check_chain(hook: str, path: str, chain: list[str], own: list[str]) -> None
     if os.path.lexists(path) and not hook_script.read(path):
         raise Error(f"{path} is not mpilaunch's; choose another --dir, and pass it as --chain-{hook}")
     for chained in chain:
-        if any(hook_script.names(chained, each) for each in own):
+        if any(hook_script.names(chained, own_path) for own_path in own):
             raise Error(f"--chain-{hook}: {chained} leads to mpilaunch's own hooks; it must be the site's own hook")
         is_pattern = hook_script.is_pattern(chained)
         if is_pattern and not glob.glob(os.path.dirname(chained)):
@@ -118,7 +118,7 @@ def _check_nothing_stops(hook: str, path: str, chain: list[str], machine: Machin
     if dropped := _not_covered(before.chained if before else [], [_DROP, *chain, *beside]):
         raise Error(f"{path} runs a hook of the site's, which would stop running; {advice(dropped)}", way_out)
     if displaced := _not_covered(configured, [*chain, *beside]):
-        lines = " and ".join(f"{protocol.KEYS[hook]}={each}" for each in displaced)
+        lines = " and ".join(f"{protocol.KEYS[hook]}={entry}" for entry in displaced)
         raise Error(
             f"{protocol.CONFIGURATION_NAME} has {lines}, which would stop running; {advice(displaced)}", way_out
         )
@@ -170,7 +170,7 @@ def uninstall(directory: str, machine: Machine) -> list[str]:
                 if node_daemon.pids():
                     raise Error(*_UNKNOWN)
                 break
-            named += [f"{key}={entry}" for entry in found if any(runs(entry, paths[each]) for each in own)]
+            named += [f"{key}={entry}" for entry in found if any(runs(entry, paths[hook_name]) for hook_name in own)]
         if named:
             refusal = f"{source} still has {' and '.join(named)}, and a missing hook drains the node"
             raise Error(refusal, *chained, f"first {remedy}")

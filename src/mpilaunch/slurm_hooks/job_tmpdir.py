@@ -54,7 +54,7 @@ def recorded(record_id: str) -> str:
 
 
 def is_of(tmpdir: str, record_ids: tuple[str, ...]) -> bool:
-    names = [f"{each}.{DirectoryKind.TMP}" for each in record_ids]
+    names = [f"{record_id}.{DirectoryKind.TMP}" for record_id in record_ids]
     return state_dirs.is_job_path(tmpdir) and os.path.basename(tmpdir) in names
 
 

@@ -17,7 +17,7 @@ def addresses(hostname: str) -> tuple[str, ...] | None:
 
     def ask() -> str:
         try:
-            return " ".join(dict.fromkeys(str(each[4][0]) for each in socket.getaddrinfo(hostname, None)))
+            return " ".join(dict.fromkeys(str(address[4][0]) for address in socket.getaddrinfo(hostname, None)))
         except (OSError, UnicodeError):
             return ""
 

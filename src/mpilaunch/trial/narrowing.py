@@ -73,7 +73,7 @@ class Narrowing:
         tuning = [suspect for suspect in self._suspects if not suspect.is_basic]
         yield tuning
         yield self._suspects
-        attempts = [self._results.get(frozenset(each)) for each in (tuning, self._suspects)]
+        attempts = [self._results.get(frozenset(left_out)) for left_out in (tuning, self._suspects)]
         if all(_is_same_failure(trial, failed) for trial in attempts if trial):
             return  # the settings make no difference
         for suspect in self._suspects:

@@ -53,7 +53,7 @@ def run(
         changes_break_mpi=bare,
     )
     request = Request(designed.argv, environ, _profile(profile, is_local=is_local), verbosity=Verbosity.QUIET)
-    lost_signs = [each.lost_message_sign for each in mpi.ALL if each.lost_message_sign]
+    lost_signs = [library.lost_message_sign for library in mpi.ALL if library.lost_message_sign]
     for _ in range(tries):
         result, output = _run_once(request, own)
         if not result.status or not any(sign in output for sign in lost_signs):

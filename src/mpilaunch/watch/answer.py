@@ -153,7 +153,7 @@ def _end(members: Sequence[Member], question: Question, status: int) -> None:
         [member.process for member in members if member.process.name in kinds.HANGING_DAEMONS], doomed
     )
     stuck += _stuck_launchers(members, doomed)
-    Remover().end([(each, "it hangs after its ranks were ended") for each in stuck], os.geteuid(), 0)
+    Remover().end([(process, "it hangs after its ranks were ended") for process in stuck], os.geteuid(), 0)
 
 
 @contextmanager

@@ -85,7 +85,7 @@ def singletons(ranks: Sequence[RankView]) -> Finding | None:
         f"{launcher.title} started {first.size} processes, but each has initialised {first.library} as rank 0 of 1"
     )
     evidence = (
-        f"seen in {stack_tree.numbered(each.rank for each in alone)} on {stack_tree.folded(e.host for e in alone)}"
+        f"seen in {stack_tree.numbered(rank.rank for rank in alone)} on {stack_tree.folded(e.host for e in alone)}"
     )
     return _placed(finding(launcher.mismatch_rule, Severity.WARNING, message, evidence), alone)
 
@@ -127,7 +127,7 @@ def may_run_elsewhere(here: Answer, launcher_names: Sequence[str]) -> bool:
 
 
 def is_open_ended(look: Look, launch: str) -> bool:
-    return any(each.call in _OPEN_ENDED_CALLS for each in look.launches[launch])
+    return any(rank.call in _OPEN_ENDED_CALLS for rank in look.launches[launch])
 
 
 def may_go_on(look: Look, launch: str) -> bool:

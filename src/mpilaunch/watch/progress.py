@@ -35,7 +35,7 @@ class Glance:
     def sees_movement(self, ranks: Sequence[RankView], members: Iterable[Member]) -> bool:
         before, self._counters = self._counters, []
         reader, families = _CounterReader(thorough=False), _families(ranks, members)
-        counters = (each for family in families.values() for each in reader.read(family))  # read only on demand
+        counters = (counter for family in families.values() for counter in reader.read(family))  # read only on demand
         for index, counter in enumerate(counters):
             self._counters.append(counter)
             if self._stops_early and index < len(before) and counter != before[index]:

@@ -68,4 +68,4 @@ def merged(failures: Iterable[Failure]) -> list[Failure]:
             is_announced=old.is_announced or new.is_announced,
             has_ended_job=old.has_ended_job or new.has_ended_job,
         )
-    return sorted(found.values(), key=lambda each: each.time)
+    return sorted(found.values(), key=lambda failure: failure.time)

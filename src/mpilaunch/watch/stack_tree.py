@@ -82,10 +82,10 @@ def _branches(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: 
     hidden = heads[_BRANCHES - 1 : -1]
     for head in heads:
         if hidden and head == hidden[0]:
-            yield f"{indent}{len(hidden)} more paths, of {sum(len(members[each]) for each in hidden)} ranks"
+            yield f"{indent}{len(hidden)} more paths, of {sum(len(members[path]) for path in hidden)} ranks"
         elif head not in hidden:
             own = members[head]
-            yield f"{indent}{numbered(rank.rank for rank in own)} on {folded(each.host for each in own)}"
+            yield f"{indent}{numbered(rank.rank for rank in own)} on {folded(rank.host for rank in own)}"
             if head:  # else these stacks end here
                 yield from _trunk(forks[head], depth, indent + "  ", run)
 

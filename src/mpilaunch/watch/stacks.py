@@ -112,8 +112,8 @@ def _is_mpi_or_beneath(library: str) -> bool:
 def read(pids: Sequence[int]) -> Stacks:
     caught = _catch(pids)
     unwound = _unwind(caught)
-    remarks = [remark for each in unwound.values() for remark in each["remarks"]]
-    lacks_ptrace = any(each.is_forbidden for each in caught.values())
+    remarks = [remark for stack in unwound.values() for remark in stack["remarks"]]
+    lacks_ptrace = any(sample.is_forbidden for sample in caught.values())
     if lacks_ptrace:
         remarks.append(_FORBIDDEN)
     found = {}
@@ -218,8 +218,8 @@ def _runs_python(pid: int) -> bool:
 
 
 def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
-    python = [Frame(*each) for each in unwound.get("python", ())]
-    native = [_NativeFrame(*each) for each in unwound.get("native", ())]
+    python = [Frame(*fields) for fields in unwound.get("python", ())]
+    native = [_NativeFrame(*fields) for fields in unwound.get("native", ())]
     depth, call = _communication_call(native, python)
     if python:
         frames = python

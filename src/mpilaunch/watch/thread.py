@@ -45,7 +45,6 @@ _SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of th
 # All else that an agent may need is loaded early, since the install may be another by the time that the job ends.
 _NEEDED_LATER = (
     "mpilaunch.explain.causes",
-    "mpilaunch.explain.causes",
     "mpilaunch.trial.other_nodes",
     "mpilaunch.watch.reach",
     "mpilaunch.facts.python_source",

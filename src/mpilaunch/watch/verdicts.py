@@ -47,7 +47,7 @@ class Leadership:
     def follows(self) -> bool:
         """Several launchers may start one launch between them. The one that has its rank 0 leads."""
         seen = self._tracker.seen.values()
-        return self.is_one_of_several and bool(seen) and not any(each.rank == 0 for each in seen)
+        return self.is_one_of_several and bool(seen) and not any(rank.rank == 0 for rank in seen)
 
     @property
     def leads(self) -> bool:

@@ -107,7 +107,7 @@ class ClusterView:
 
     def _include_allocations(self, known: Nodes) -> None:
         """Those that the job's own launcher has made may have ranks on this node."""
-        self._tracker.include(self._question._replace(allocation=each.id) for each, _ in known.allocations)
+        self._tracker.include(self._question._replace(allocation=allocation.id) for allocation, _ in known.allocations)
 
     def _ask_others(self, question: Question, known: Nodes) -> list[Answer]:
         self.questions += 1

@@ -56,7 +56,7 @@ COMMANDS = tuple(dict.fromkeys(command for launcher in ALL for command in launch
 PROCESS_NAMES = tuple(name for launcher in ALL for name in launcher.process_names)
 REMOTE_PROCESS_NAMES = tuple(name for launcher in ALL if launcher.is_remote for name in launcher.process_names)
 MPIRUN_NAMES = tuple(name for launcher in ALL if launcher.is_mpirun for name in launcher.process_names)
-DAEMON_NAMES = tuple(name for each in ALL for name in each.daemon_names)
+DAEMON_NAMES = tuple(name for launcher in ALL for name in launcher.daemon_names)
 RANK_IDENTITY = pmi.RANK_IDENTITY
 CONNECTION_VARIABLE = pmi.CONNECTION_VARIABLE
 may_connect = pmi.may_connect
@@ -108,7 +108,9 @@ def read_rank(environ: Mapping[str, str]) -> Rank:
 
 def is_identity(variable: str) -> bool:
     """Whether it tells a process which rank of which job it is."""
-    return any(variable in each.identity_variables or variable.startswith(each.identity_prefixes) for each in ALL)
+    return any(
+        variable in launcher.identity_variables or variable.startswith(launcher.identity_prefixes) for launcher in ALL
+    )
 
 
 def varies_by_rank(variable: str) -> bool:

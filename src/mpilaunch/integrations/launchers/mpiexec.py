@@ -35,15 +35,15 @@ class Mpiexec(Mpirun):
     name = "mpiexec"
     title = "mpiexec"
     commands = ("mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.openmpi")
-    syntax = _agreed(*(each.syntax for each in _KNOWN), _OTHERS)
+    syntax = _agreed(*(known.syntax for known in _KNOWN), _OTHERS)
     size_options = "n np c"
-    host_options = " ".join(each.host_options for each in _KNOWN)
-    program_file_options = " ".join(each.program_file_options for each in _KNOWN)
-    export_options = " ".join(each.export_options for each in _KNOWN)
-    start_up_options = " ".join(each.start_up_options for each in _KNOWN)
-    remote_options = " ".join(each.remote_options for each in _KNOWN)
-    binding_options = " ".join(each.binding_options for each in _KNOWN)
-    harmless_options = " ".join(each.harmless_options for each in _KNOWN)
+    host_options = " ".join(known.host_options for known in _KNOWN)
+    program_file_options = " ".join(known.program_file_options for known in _KNOWN)
+    export_options = " ".join(known.export_options for known in _KNOWN)
+    start_up_options = " ".join(known.start_up_options for known in _KNOWN)
+    remote_options = " ".join(known.remote_options for known in _KNOWN)
+    binding_options = " ".join(known.binding_options for known in _KNOWN)
+    harmless_options = " ".join(known.harmless_options for known in _KNOWN)
 
     def leads_off_node(self, variable: str) -> bool:
-        return any(each().leads_off_node(variable) for each in _KNOWN)
+        return any(known().leads_off_node(variable) for known in _KNOWN)

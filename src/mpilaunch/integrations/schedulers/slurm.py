@@ -177,7 +177,9 @@ class Slurm(Scheduler):
                 features = last(_values(line, "Features?")) or default
                 if nodes.upper() == "DEFAULT":
                     default = features
-                elif any(host_lists.matches_pattern(each, name) for each in (nodes, *_values(line, "NodeHostname"))):
+                elif any(
+                    host_lists.matches_pattern(pattern, name) for pattern in (nodes, *_values(line, "NodeHostname"))
+                ):
                     return tuple(features.split(","))
         return ()
 
