@@ -159,18 +159,18 @@ DEADLOCK = "srun --mpi=pmi2 -N1 -n2 -w n1 python $JOBS/faults.py deadlock"
 
 
 @pytest.mark.exhaustive
-def test_a_deadlock_beside_a_launch_without_the_jobs_variables_ends_the_job_after_that_launch(freezer):
+def test_a_deadlock_beside_a_launch_without_the_jobs_variables_is_ended_after_that_launch(freezer):
     script = f"srun --export=NONE -N1 -n2 -w n2 {WORK} & {DEADLOCK}; wait"
     line = f"{SLOTS} {WRAP} --set watch.deadlock=end sh -c '{script}'"
     job = Cluster(freezer).start_slurm().on("n1", line, "alice", "mpich").wait()
-    assert job.status == 124 and "[deadlock]" in job.err and job.out.count("done") == 2, job
+    assert job.status == 0 and "[deadlock]" in job.err and job.out.count("done") == 2, job
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("allocation", "script"),
     [
-        (SLOTS, f"{DEADLOCK} & {DEADLOCK} & wait"),
+        (SLOTS, f"{DEADLOCK} & first=$!; {DEADLOCK} & wait $! && exit; wait $first"),
         ("", f"srun --begin=now+1hour true & {DEADLOCK}"),
         (
             "salloc -N2",

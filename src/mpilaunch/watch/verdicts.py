@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 
 from mpilaunch.checks import launch as launch_rules
+from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import REFUSED, TIME_LIMIT
 from mpilaunch.model.enums import Position, Severity
 from mpilaunch.model.facts import Facts
@@ -21,7 +22,7 @@ from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Profile, Request
 from mpilaunch.model.watch import Failure
 from mpilaunch.output import messages
-from mpilaunch.system import linux
+from mpilaunch.system import linux, processes
 from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.view import ClusterView
 
@@ -97,7 +98,7 @@ class Verdicts:
             self._view.end(launches, status, grace)
             return
         if not self._view.is_only_launch():
-            self._end_inside(launches, status, grace)
+            self._end_inside(launches, status, grace, is_whole_job=bool(found and found.rule == "stalled"))
             return
         self.end_with = status
         if self._leadership.is_one_of_several:
@@ -113,13 +114,17 @@ class Verdicts:
         self._view.end_ranks_together([launch], status, self._request.profile["cleanup.grace"])
         self.end_with = status
 
-    def _end_inside(self, launches: Sequence[str], status: int, grace: float) -> None:
+    def _end_inside(self, launches: Sequence[str], status: int, grace: float, *, is_whole_job: bool) -> None:
         self.ended_launches.update(launches)
         self._last_ended = (status, time.monotonic())
         # --expect, --strict and --stall-timeout promise their status, whatever the script makes of the failure.
         if status == REFUSED or (status == TIME_LIMIT and self._request.stall_timeout):
             self._demanded_status = status
+        idle = self._view.started_launchers if is_whole_job else []
         self._view.end(launches, status, grace)
+        # A launch whose ranks lack the job's id has stalled with the others, and only its launcher can end it.
+        left = processes.wait_gone(idle, grace) if len(idle) > len(launches) else []
+        Remover().end([(launcher, "its job has stalled") for launcher in left], os.geteuid(), grace)
 
     def final_status(self, status: int) -> int:
         """Return the status to exit with, for a command that has ended with that one."""

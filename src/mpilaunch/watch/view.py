@@ -14,11 +14,12 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.watch import Answer, Failure, Question, RankView
 from mpilaunch.nodes import ask, finder
 from mpilaunch.nodes.ask import Nodes
-from mpilaunch.processes import ranks
+from mpilaunch.processes import ranks, roles
 from mpilaunch.processes.identity import launch_of
 from mpilaunch.processes.roles import Member
 from mpilaunch.state.record import Record, Unreadable
 from mpilaunch.system import processes
+from mpilaunch.system.processes import Process
 from mpilaunch.watch import answer, judging, rank_ends
 from mpilaunch.watch.judging import Look
 from mpilaunch.watch.tracker import Tracker
@@ -64,6 +65,17 @@ class ClusterView:
         """Their pids. One that carries a question of ours has ended before the tracker looks again."""
         members = self._tracker.members.items()
         return frozenset(pid for pid, member in members if member.process.name.startswith(launchers.PROCESS_NAMES))
+
+    @property
+    def started_launchers(self) -> list[Process]:
+        """Those that have a child. An srun that waits in the queue has none."""
+        known = [member.process for member in self.members]
+        parents = {process.ppid for process in known}
+        return [
+            process
+            for process in known
+            if roles.is_launcher(process) and not process.is_fork and process.pid in parents
+        ]
 
     @property
     def has_remote_launcher(self) -> bool:
