@@ -19,7 +19,7 @@ STEPS = (
     "system.disks:gather",
     "facts.programs:gather",
     "plan.planner:make",
-    "checks.launch:check",
+    "checks.preflight:check",
     "trial.verify:verify",
     "agent.prepare:prepare",
     "agent.cleanup_daemon:spawn",

@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from mpilaunch import units
-from mpilaunch.checks import launch
+from mpilaunch.checks import preflight
 from mpilaunch.facts import command, gather
 from mpilaunch.integrations import launchers
 from mpilaunch.integrations.gpus import nvidia
@@ -45,7 +45,9 @@ def alarms(line, machine, environ=None, **limits):
         facts = facts._replace(reach=launcher.reach(facts, LocalMachine(environ)), size=launcher.size(parsed, environ))
         facts = facts._replace(local_size=launcher.local_size(facts, environ))
     return [
-        each.rule for each in launch._check_node(facts, machine, Plan(parsed.argv, environ)) if each.severity != "info"
+        each.rule
+        for each in preflight._check_node(facts, machine, Plan(parsed.argv, environ))
+        if each.severity != "info"
     ]
 
 

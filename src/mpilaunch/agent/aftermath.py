@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from mpilaunch.agent.prepare import Prepared
-from mpilaunch.checks import launch
+from mpilaunch.checks import preflight
 from mpilaunch.clean import kinds
 from mpilaunch.errors import REFUSED, describe
 from mpilaunch.explain import postmortem
@@ -45,7 +45,7 @@ def guarded(step: str, work: Callable[[], Result], request: Request) -> Result |
 
 
 def tell_trouble(step: str, error: Exception, request: Request) -> None:
-    trouble = weigh([launch.own_trouble(step, describe(error))], request.profile.table("rules"))
+    trouble = weigh([preflight.own_trouble(step, describe(error))], request.profile.table("rules"))
     messages.plainly(trouble, request.verbosity)
 
 
@@ -88,7 +88,7 @@ class Job(NamedTuple):
             shortages = guarded(step, partial(postmortem.shortages, self.monitor), request) or []
             found = guarded(step, partial(self._causes, ending, shortages), request) or shortages
         found += [limit] if limit else []
-        found = weigh(launch.located(found, self.facts), request.profile.table("rules"))
+        found = weigh(preflight.located(found, self.facts), request.profile.table("rules"))
         messages.findings(found, self.facts, self.plan.state_dir, request.verbosity, afterwards=True)
         return found
 

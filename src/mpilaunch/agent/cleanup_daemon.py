@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from mpilaunch.agent import launch_end
 from mpilaunch.agent.prepare import Prepared
-from mpilaunch.checks import launch as rules
+from mpilaunch.checks import preflight
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import describe
@@ -170,4 +170,4 @@ def _start_watch(make_watch: Callable[[int], Watch], root: int, prepared: Prepar
     except Exception as error:
         members = ProcessSnapshot().marked(prepared.record.id, prepared.host.uid)
         with messages.on_stderr_of(member.pid for member in members):
-            say(*rules.own_trouble("watch the job", describe(error)).lines())
+            say(*preflight.own_trouble("watch the job", describe(error)).lines())

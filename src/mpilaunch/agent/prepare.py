@@ -5,9 +5,8 @@ from __future__ import annotations
 import fcntl
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpilaunch.clean import job, kinds, verdict
 from mpilaunch.clean.remove import Remover
@@ -16,18 +15,26 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.leftovers import Segment
 from mpilaunch.model.machine import Host
 from mpilaunch.model.plan import Directory, Plan
-from mpilaunch.model.request import DEFAULT_ORIGIN, Profile, Request
-from mpilaunch.model.watch import Question
+from mpilaunch.model.request import DEFAULT_ORIGIN, Profile
 from mpilaunch.plan import places
 from mpilaunch.state import state_dirs
 from mpilaunch.state.record import Launch, Record, Unreadable
 from mpilaunch.system import linux, processes
-from mpilaunch.system.processes import Process
 
 
-def prepare(facts: Facts, plan: Plan, profile: Profile, pid: int = 0) -> Prepared:
-    """For that process, or else for this one. If it raises, nothing of the job's own is left behind."""
-    launch = _describe(facts, plan, profile, pid or os.getpid())
+class Prepared(NamedTuple):
+    """What a launch hands to the agent that will clean up after its job."""
+
+    record: Record
+    launch: Launch
+    host: Host
+    segments: tuple[Segment, ...]
+    locks: list[int]  # descriptors of the job's directories
+
+
+def prepare(facts: Facts, plan: Plan, profile: Profile) -> Prepared:
+    """If it raises, nothing of the job's own is left behind."""
+    launch = _describe(facts, plan, profile)
     if plan.state_dir:
         state_dirs.make(plan.state_dir)
     held = Record.join(plan.state_dir, facts.job)
@@ -62,8 +69,8 @@ def _is_recorded(held: Record, launch: Launch) -> bool:
     return False
 
 
-def _describe(facts: Facts, plan: Plan, profile: Profile, pid: int) -> Launch:
-    us = processes.read(pid)
+def _describe(facts: Facts, plan: Plan, profile: Profile) -> Launch:
+    us = processes.read(os.getpid())
     assert us
     keep = profile["tmpdir.keep"]
     if keep != "always" and any(directory.stays_if_used for directory in plan.directories):
@@ -76,11 +83,11 @@ def _describe(facts: Facts, plan: Plan, profile: Profile, pid: int) -> Launch:
         allocation=facts.allocation.id,
         pid=us.pid,
         start=us.start,
-        ancestors=[ancestor.pid for ancestor in processes.ancestors(pid)],
+        ancestors=[ancestor.pid for ancestor in processes.ancestors()],
         time=time.time(),
         program=os.path.basename(program[0]),  # its arguments may hold secrets
         position=facts.position,
-        stderr=linux.read_link(f"/proc/{pid}/fd/2"),
+        stderr=linux.read_link("/proc/self/fd/2"),
         directories=[directory.path for directory in plan.directories if directory.kind is not DirectoryKind.LASTING],
         tmpdir=_real_tmpdir(facts, plan),
         keep=keep,
@@ -117,32 +124,3 @@ def _create(directory: Directory, locks: list[int]) -> None:
     locks.append(os.open(directory.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
     with suppress(OSError):  # not every shared file system has flock
         linux.lock(locks[-1], fcntl.LOCK_SH)
-
-
-class Prepared(NamedTuple):
-    record: Record
-    launch: Launch
-    host: Host
-    segments: tuple[Segment, ...]
-    locks: list[int]  # descriptors of the job's directories
-    offer: Offer | None = None
-
-
-class Admission(NamedTuple):
-    """A further rank's launch, as the first rank has planned and prepared it."""
-
-    request: Request
-    facts: Facts
-    plan: Plan
-    prepared: Prepared
-    has_parent: bool  # it stays as its command's parent
-    orders: dict[str, Any]  # what it is sent
-
-
-class Offer(NamedTuple):
-    """With this, a first rank's clean-up daemon serves the node's further ranks."""
-
-    seat: int
-    admit: Callable[[Process], Admission | None]
-    question: Question
-    state_dir: str

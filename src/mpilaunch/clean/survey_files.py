@@ -1,6 +1,6 @@
 """Finding segments and session directories, and the evidence of whether anything still uses them.
 
-A name counts only where it has fields that nobody would type, such as the owner's uid beside a long number.
+A segment's name counts only where it has fields that nobody would type, such as the owner's uid beside a long number.
 Any other file must have been made the way that all these libraries make a segment: with mode 0600, as a
 block of zeros into which they write counters and pointers. Neither sign is enough alone, since a person's
 umask may be 077 and a person's array may be full of zeros.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mpilaunch import units
-from mpilaunch.checks import launch
+from mpilaunch.checks import preflight
 from mpilaunch.clean import audit, clean_all
 from mpilaunch.clean.remove import Listener
 from mpilaunch.cli import nodes, options
@@ -62,7 +62,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     dry_run = "--dry-run" in given
     items = clean_all.clean(here, scope, dry_run=dry_run, listener=_listener(given.last("--log")))
     freed = sum(item.bytes for item in items if item.removed)
-    findings = [*profile.findings, *launch.stalled(mounts.stalled_paths())]
+    findings = [*profile.findings, *preflight.stalled(mounts.stalled_paths())]
     if "--json" in given:
         listed = list(map(documents.of_item, items))
         render.document(dry_run=dry_run, items=listed, bytes_freed=freed, findings=[f._asdict() for f in findings])

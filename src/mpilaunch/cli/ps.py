@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mpilaunch.checks import launch as launch_rules
+from mpilaunch.checks import preflight
 from mpilaunch.clean import kinds
 from mpilaunch.cli import nodes, options
 from mpilaunch.cli.options import Given, Option
@@ -69,7 +69,7 @@ def _show(given: Given, jobs: list[JobView], troubles: list[Item], here: Host, e
     if wanted is not None:
         jobs = [job for job in jobs if _is_named(job, wanted, here)]
     warnings = [_stuck(job, here) for job in jobs if job.waits and job.state is overview.State.LIVE]
-    warnings += [launch_rules.own_trouble(f"list {item.name}", item.reason) for item in troubles]
+    warnings += [preflight.own_trouble(f"list {item.name}", item.reason) for item in troubles]
     pictures, others = [], []
     if wanted is not None and not jobs:
         pictures = [_picture_of_name(wanted, environ, all_users=all_users)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mpilaunch import units
-from mpilaunch.checks import launch, values
+from mpilaunch.checks import preflight, values
 from mpilaunch.choose import topology
 from mpilaunch.clean import clean_all
 from mpilaunch.doctor import bare, site
@@ -92,13 +92,13 @@ def examine(argv: list[str], environ: dict[str, str], profile: Profile, tell: Ca
         misfit.finding._replace(severity=Severity.WARNING)
         for misfit in values.misfits(facts, here, facts.variables(plan.environ))
     ]
-    found = [*faults, *found, *launch._check_node(facts, here, plan)]
+    found = [*faults, *found, *preflight._check_node(facts, here, plan)]
     found += bare.check(facts, plan, profile, has_command=bool(argv))
     found += [*site.check(site.gather_services(facts.host.uid), here, layout, plan.environ), *_leftovers(dead)]
     distinct: dict[tuple[str, str], Finding] = {}
     for each in found:  # both trials may say the same
         distinct.setdefault((each.rule, each.message), each)
-    weighed = weigh(launch.located(distinct.values(), facts), profile.table("rules"))
+    weighed = weigh(preflight.located(distinct.values(), facts), profile.table("rules"))
     return Report(facts, here, layout, used, launcher, probes, dead, weighed)
 
 

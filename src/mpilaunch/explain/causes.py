@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from mpilaunch import masking, units
-from mpilaunch.checks import launch, values
+from mpilaunch.checks import preflight, values
 from mpilaunch.clean import kinds, survey_files
 from mpilaunch.explain import crash, logs, story
 from mpilaunch.explain.postmortem import ResourceMonitor
@@ -83,7 +83,7 @@ def _last_words(monitor: ResourceMonitor, ending: Ending) -> str:
 
 def _from_words(facts: Facts, plan: Plan, told: Sequence[Finding]) -> list[Finding]:
     """A phrase that has other causes too counts if the facts of this launch point the same way."""
-    suspected = {finding.rule: finding for finding in launch.check(facts, plan)} if told else {}
+    suspected = {finding.rule: finding for finding in preflight.check(facts, plan)} if told else {}
     for found in told:
         if found.severity is Severity.WARNING:
             return [_with_interfaces(found)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mpilaunch.checks import launch
+from mpilaunch.checks import preflight
 from mpilaunch.errors import Error
 from mpilaunch.facts import execute, gather
 from mpilaunch.model import finding
@@ -26,7 +26,7 @@ class Judged(NamedTuple):
         return bool(finding.errors(self.findings))
 
     def adding(self, request: Request, more: Iterable[Finding]) -> Judged:
-        found = launch.located([*self.findings, *more], self.facts)
+        found = preflight.located([*self.findings, *more], self.facts)
         return self._replace(findings=finding.weigh(found, request.profile.table("rules"), strict=request.strict))
 
 
@@ -42,4 +42,4 @@ def judge(request: Request, *, contested: bool = False) -> Judged:
 
 def from_facts(request: Request, facts: Facts) -> Judged:
     plan = planner.make(facts, request.profile)
-    return Judged(facts, plan, []).adding(request, [*request.profile.findings, *launch.check(facts, plan)])
+    return Judged(facts, plan, []).adding(request, [*request.profile.findings, *preflight.check(facts, plan)])

@@ -1,7 +1,7 @@
 """Lists of hosts with ranges, such as `gpu[001-128],login1`, and patterns with both ranges and wildcards.
 
-Brackets that hold numbers are a range. Those such as `[135]`, which the shell reads as single digits, are both.
-Nothing is expanded, since every rank may ask.
+In a pattern, brackets that hold numbers are a range. Those such as `[135]`, which the shell reads as single digits,
+are both. A pattern is never expanded, since every rank may ask.
 """
 
 from __future__ import annotations

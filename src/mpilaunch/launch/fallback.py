@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from mpilaunch.checks import launch
+from mpilaunch.checks import preflight
 from mpilaunch.errors import REFUSED, Error, describe
 from mpilaunch.facts import command, gather, judge
 from mpilaunch.facts.judge import Judged
@@ -31,7 +31,7 @@ class Trouble(Exception):
 
     def __init__(self, step: str, cause: BaseException) -> None:
         super().__init__(step)
-        self.finding = launch.own_trouble(step, describe(cause))
+        self.finding = preflight.own_trouble(step, describe(cause))
 
 
 def attempt(step: str, work: Callable[[], Result]) -> Result:
@@ -78,9 +78,9 @@ def give_up(request: Request, error: Exception) -> None:
     This must stay so simple that it shares next to no code with them.
     """
     if request.strict or request.expect:
-        refusal = launch.own_trouble("check this launch", describe(error))._replace(severity=Severity.ERROR)
+        refusal = preflight.own_trouble("check this launch", describe(error))._replace(severity=Severity.ERROR)
         raise Error(*refusal.lines(), status=REFUSED)
-    warning = launch.own_trouble("work at all, so the job runs untouched and without time limits", describe(error))
+    warning = preflight.own_trouble("work at all, so the job runs untouched and without time limits", describe(error))
     messages.plainly([warning], request.verbosity)
 
 

@@ -42,7 +42,7 @@ class Profile:
 
 
 class Delegated(NamedTuple):
-    """The options with which a job's first node has the wrappers of its ranks judge it, in its place."""
+    """The options with which a job's first node has the agents of its ranks judge it, in its place."""
 
     expect: Optional[int] = None
     strict: bool = False

@@ -1,4 +1,4 @@
-"""What a node offers to a job."""
+"""What `mpilaunch -n` is asked for, what it finds, the launch that it makes of both, and where its ranks run."""
 
 from typing import NamedTuple, Optional
 
@@ -9,6 +9,8 @@ from mpilaunch.model.program import InspectedProgram, Library, Plugins
 
 
 class Slots(NamedTuple):
+    """What a node offers to a job."""
+
     host: str
     tasks: int  # how many it is meant to run; 0 if nobody has said
     cpus: int  # how many it can run; 0 if that is unknown

@@ -117,7 +117,7 @@ class Question(NamedTuple):
     launches: tuple[str, ...] = ()
     allocation: str = ""  # if given, only ranks in it are meant, and without jobs or launches all of them
     stacks: bool = False
-    end_with: Optional[int] = None  # end the launches' ranks, and have their wrappers exit with this status
+    end_with: Optional[int] = None  # end the launches' ranks, and have their parents exit with this status
     grace: float = 5
     aborts: bool = False  # after that, have the launcher exit with it too; that kills the ranks of other nodes
     sweeps: bool = False  # the job has ended, perhaps with its agents killed, so clean up after dead jobs

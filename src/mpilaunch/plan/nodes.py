@@ -170,7 +170,7 @@ def _payload(role: Position, plan: Draft, facts: Facts, profile: Profile, carrie
         settings["env.unset"] = [*profile["env.unset"], carrier]
     recovery = launchers.of(facts).recovery(facts.command.argv[: facts.command.programs[0].at], {})
     if facts.command.is_remote and recovery is not Recovery.NONE and profile["watch.rank_failure"] == "end":
-        settings["watch.rank_failure"] = "warn"  # the ranks' wrappers judge the job, and cannot see these options
+        settings["watch.rank_failure"] = "warn"  # the ranks' agents judge the job, and cannot see these options
     if role is Position.DAEMON:
         # A daemon may detach, which must not look like the job's end.
         settings["tmpdir.mode"] = "auto"

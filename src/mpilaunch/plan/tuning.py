@@ -1,7 +1,4 @@
-"""Fitting a job to its node: hwloc's components, limits, threads, GPUs, and fabrics that are not there.
-
-A cluster job that falls back to TCP is far worse than a slow start, so any doubt leaves all as it is.
-"""
+"""Fitting a job to its node: hwloc's components, limits, threads, GPUs, and fabrics that are not there."""
 
 from __future__ import annotations
 
@@ -153,6 +150,10 @@ def assign_gpu(plan: Draft, facts: Facts, node: Node, profile: Profile) -> None:
 
 
 def skip_fabrics(plan: Draft, facts: Facts, node: Node, profile: Profile) -> None:
+    """Spare MPI its preparations for them, which take most of its start.
+
+    A cluster job that falls back to TCP is far worse than a slow start, so any doubt leaves all as it is.
+    """
     libraries = {program.library for program in facts.programs}
     library = libraries.pop() if len(libraries) == 1 else None
     if not (library and profile["mpi.skip_absent"] and facts.uses_mpi):

@@ -134,7 +134,7 @@ class FailureCheck:
 
     def _tell(self, first: Failure, known: Sequence[Failure]) -> None:
         if self._mode != "off" and judging.is_worth_telling(first) and self._tracker.claim(first):
-            # A scheduler would have killed a rank's wrapper with it.
+            # A scheduler would have killed a rank's parent with it.
             is_sure = not first.may_be_launchers or (self._facts.is_rank and launchers.of(self._facts).is_remote)
             doubts = [] if is_sure else [judging.MAY_BE_ABORT]
             self._verdicts.say(judging.rank_failed(first._replace(is_alive=False), known, (), *doubts))

@@ -14,7 +14,7 @@ import math
 import time
 from typing import NamedTuple
 
-from mpilaunch.checks import launch as launch_rules
+from mpilaunch.checks import preflight
 from mpilaunch.errors import TIME_LIMIT
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.request import Profile
@@ -226,7 +226,7 @@ class Silence:
         if self._has_warned_of_ptrace or not any(answer.lacks_ptrace for answer in look.answers):
             return None
         self._has_warned_of_ptrace = True
-        found = launch_rules.own_trouble("tell whether this silent job works or is deadlocked", "")
+        found = preflight.own_trouble("tell whether this silent job works or is deadlocked", "")
         return Verdict(found._replace(evidence=tuple(judging.picture(look))), None, [])
 
     def _halted(self, look: Look, launch: str, seconds: float) -> Verdict:

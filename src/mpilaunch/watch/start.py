@@ -1,7 +1,4 @@
-"""Whether the ranks that really run have formed one job, of the expected size.
-
-Its launcher ran here. So it gets the checks that it would have got with mpilaunch in front of it.
-"""
+"""Whether the ranks that really run have formed one job, of the expected size."""
 
 from __future__ import annotations
 
@@ -76,6 +73,11 @@ class _Launch(NamedTuple):
 
 
 class UnseenLaunches:
+    """Launches whose ranks ran on other nodes, and had ended before those could be asked.
+
+    Their launchers ran here. So they get the checks that they would have got with mpilaunch in front of them.
+    """
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._launches: dict[int, _Launch] = {}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from mpilaunch.checks import launch
+from mpilaunch.checks import preflight
 from mpilaunch.errors import TIME_LIMIT, describe
 from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers
@@ -229,7 +229,7 @@ class Watch:
                 self._silence.paused_for(time.monotonic() - before)
         except Exception as error:
             if not self._verdicts.is_too_late:
-                self._verdicts.say(launch.own_trouble("go on watching the job", describe(error)))
+                self._verdicts.say(preflight.own_trouble("go on watching the job", describe(error)))
 
     def _step(self) -> float:
         """Return how long the next step can wait."""

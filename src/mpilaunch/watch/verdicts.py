@@ -1,6 +1,6 @@
 """Acting on what the watch has found: which agent speaks for the job, saying it, and ending a launch.
 
-Each follows the ranks below it. One also leads: it looks for silence, asks the other nodes, and gives the verdicts.
+Each agent follows its own ranks. One also leads: it looks for silence, asks the other nodes, and gives the verdicts.
 
 Only the launch that cannot go on is ended. A script around it sees its launcher fail, and decides what comes next.
 """
@@ -12,7 +12,7 @@ import signal
 import time
 from collections.abc import Sequence
 
-from mpilaunch.checks import launch as launch_rules
+from mpilaunch.checks import preflight
 from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import REFUSED, TIME_LIMIT
 from mpilaunch.model.enums import Position, Severity
@@ -149,7 +149,7 @@ class Verdicts:
     def say(self, found: Finding, *, before_job: bool = False) -> None:
         """A finding that may also have been made before the job is printed only once."""
         levels = {} if found.severity is Severity.ERROR else self._request.profile.table("rules")
-        weighed = weigh(launch_rules.located([found], self._facts), levels)
+        weighed = weigh(preflight.located([found], self._facts), levels)
         self.findings += weighed
         if self.ended_launches:  # the script has gone on, and its next launch may fail in the same way
             messages.plainly(weighed, self._request.verbosity)
