@@ -286,3 +286,20 @@ def test_ranks_run_bare_where_the_install_is_broken_or_of_another_version(broken
     job = Job(["mpiexec", "-n", "3", *words, *program], "mpich").succeeds()
     assert sorted(job.out.splitlines()) == sorted(bare.out.splitlines())
     assert "Traceback" not in job.err and job.err.count("running without") <= 1, job
+
+
+def test_a_directory_that_is_named_after_the_rank_is_not_another_ranks():
+    shell("mkdir -m 777 /var/tmp/{0,1,2}").succeeds()
+    job = start("hydra", f"--set 'tmpdir.candidates=/var/tmp/$PMI_RANK' sh -c 'echo {RANK} has $TMPDIR; {WAITING}'")
+    job.ranks(3)
+    let_go(0, 1, 2)
+    assert all(f"{rank} has /var/tmp/{rank}\n" in job.succeeds().out for rank in range(3)), job
+
+
+def test_a_low_limit_on_descriptors_costs_neither_the_shared_agent_nor_a_file():
+    job = shell(f"ulimit -n 100; exec mpiexec -n 3 mpilaunch sh -c '{WAITING}'", "mpich", "alice")
+    job.ranks(3)
+    assert len(named("mpl-watcher")) == 1
+    let_go(0, 1, 2)
+    job.quietly_succeeds()
+    assert not list(Path("/tmp").glob("*/cache/*.plan"))

@@ -138,7 +138,7 @@ class PlanFile:
         while not self.is_locked and time.monotonic() < until:
             low = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
             os.fchmod(low, 0o600)
-            self.fd = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR)
+            self.fd = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, min(_FIRST_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") // 2))
             os.close(low)
             has_lock = self._wait_for_lock(until)
             found = os.fstat(self.fd)

@@ -19,6 +19,7 @@ from mpilaunch.model.enums import Verbosity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages
+from mpilaunch.plan import places
 from mpilaunch.state import marker, record
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import deadline, files, host
@@ -163,6 +164,7 @@ def _recipe(request: Request, judged: Judged, *, has_parent: bool) -> Recipe | N
     if any(facts.environ.get(source) != plan.environ[variable] for variable, source in sources.items()):
         return None
     the_same = (*launcher.job_variables, *launcher.node_variables, names.size, names.local_size)
+    the_same += tuple(places.named_variables(request.profile))  # as in /nvme$SLURM_LOCALID
     recipe: Recipe = {
         "assumed": 0,
         "varying": [name for name in facts.environ if launchers.varies_by_rank(name) and name not in the_same],

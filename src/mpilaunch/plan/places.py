@@ -69,9 +69,18 @@ def expand(candidate: str, environ: Mapping[str, str]) -> str:
     return path if os.path.isabs(path) else ""
 
 
+def _listed(profile: Profile) -> list[str]:
+    return [*profile["tmpdir.candidates"], *profile["session_dir.candidates"], profile["shm.dir"] or ""]
+
+
+def named_variables(profile: Profile) -> set[str]:
+    """Return the variables in the profile's directories."""
+    return {braced or bare for candidate in _listed(profile) for braced, bare in _VARIABLE.findall(candidate)}
+
+
 def all_candidates(profile: Profile, environ: Mapping[str, str]) -> list[str]:
     """Every directory that a job may have been given."""
-    named = [*profile["tmpdir.candidates"], *profile["session_dir.candidates"], profile["shm.dir"] or ""]
+    named = _listed(profile)
     paths = [environ.get(chosen(environ), ""), *(expand(name, environ) for name in named), SHM, *STATE_BASES]
     return [path for path in dict.fromkeys(paths) if path]
 
