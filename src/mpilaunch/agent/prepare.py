@@ -5,9 +5,8 @@ from __future__ import annotations
 import fcntl
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpilaunch.clean import job, kinds, verdict
 from mpilaunch.clean.remove import Remover
@@ -16,13 +15,11 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.leftovers import Segment
 from mpilaunch.model.machine import Host
 from mpilaunch.model.plan import Directory, Plan
-from mpilaunch.model.request import DEFAULT_ORIGIN, Profile, Request
-from mpilaunch.model.watch import Question
+from mpilaunch.model.request import DEFAULT_ORIGIN, Profile
 from mpilaunch.plan import places
 from mpilaunch.state import state_dirs
 from mpilaunch.state.record import Launch, Record, Unreadable
 from mpilaunch.system import linux, processes
-from mpilaunch.system.processes import Process
 
 
 def prepare(facts: Facts, plan: Plan, profile: Profile, pid: int = 0) -> Prepared:
@@ -125,24 +122,3 @@ class Prepared(NamedTuple):
     host: Host
     segments: tuple[Segment, ...]
     locks: list[int]  # descriptors of the job's directories
-    offer: Offer | None = None
-
-
-class Admission(NamedTuple):
-    """A further rank's launch, as the first rank has planned and prepared it."""
-
-    request: Request
-    facts: Facts
-    plan: Plan
-    prepared: Prepared
-    has_parent: bool  # it stays as its command's parent
-    orders: dict[str, Any]  # what it is sent
-
-
-class Offer(NamedTuple):
-    """With this, a first rank's clean-up daemon serves the node's further ranks."""
-
-    seat: int
-    admit: Callable[[Process], Admission | None]
-    question: Question
-    state_dir: str
