@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -303,3 +304,46 @@ def test_a_low_limit_on_descriptors_costs_neither_the_shared_agent_nor_a_file():
     let_go(0, 1, 2)
     job.quietly_succeeds()
     assert not list(Path("/tmp").glob("*/cache/*.plan"))
+
+
+def test_the_reader_of_a_pipe_sees_that_a_rank_has_closed_it():
+    write("task", "#!/bin/sh\nexec >&-; until test -e read; do sleep 0.05; done\n")
+    Job(["mpirun", "-n", "1", "sh", "-c", "mpilaunch ./task | { cat; touch read; }"]).quietly_succeeds()
+
+
+def test_a_segment_stays_for_a_process_that_the_last_rank_has_left_running():
+    reader = """python -c 'import signal; print("reads", flush=True); signal.pause()'"""
+    write("task", f"#!/bin/sh\necho x >/dev/shm/torch_$$_123_0\n({reader} 2>&1 </dev/null &) | head -1\n")
+    run("mpirun -n 1 mpilaunch ./task", user="alice").quietly_succeeds()
+    assert os.listdir("/dev/shm")
+    kill(named("python"))
+    becomes_clean()
+
+
+def test_a_rank_does_not_wait_for_anothers_leftovers():
+    script = f"""test {RANK} != 0 || {{ trap "" TERM; sleep 999 >/dev/null 2>&1 & }}; {WAITING}"""
+    job = start("ompi4", f"--grace 1h --set cleanup.processes=all sh -c '{script}'")
+    ranks = job.ranks(3)
+    parents = [psutil.Process(pid).ppid() for pid in ranks]
+    let_go(0)
+    until(lambda: not alive(ranks[0]))
+    let_go(1, 2)
+    began = time.monotonic()
+    until(lambda: not any(map(alive, parents[1:])))
+    assert time.monotonic() - began < 30, "they have only given up on the agent"
+    kill(named("sleep"))
+    job.succeeds()
+    becomes_clean()
+
+
+def test_a_stopped_agent_is_continued_and_mpirun_hears_of_the_first_failure_first():
+    job = start("ompi4", f"sh -c '{WAITING}; exit $((3 + {RANK}))'")
+    job.ranks(3)
+    (agent,) = named("mpl-watcher")
+    (record,) = Path("/tmp").glob("mpilaunch-*/*.job")
+    agent.suspend()
+    let_go(2)
+    until(lambda: not record.exists() or '"exit"' in record.read_text())
+    let_go(0)
+    assert job.wait(30).status == 5, job
+    becomes_clean()

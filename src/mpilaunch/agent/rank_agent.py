@@ -13,7 +13,7 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,7 @@ from mpilaunch.system import linux, mounts, processes
 
 Reporter = Callable[[Facts, Outcome], None]
 _POLL_SECONDS = 0.25  # only where there is no pidfd
+_EXIT_SECONDS = 0.25
 _DAY = 86400
 
 
@@ -55,9 +56,13 @@ class Member:
         self.ender: threading.Thread | None = None  # once it has reached a time limit
         self.status: int | None = None  # of its command, once its parent has told it
         self.was_interrupted = self.had_notice = False
+        self.has_leftovers = False  # a thread is still ending what its command has left
 
     def wake(self) -> None:
         remove.send(self.pid, self.start, WAKE)
+
+    def on_its_stderr(self) -> AbstractContextManager[None]:
+        return messages.on_stderr_of([] if self.status is None else [self.pid])
 
 
 def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, report: Reporter) -> job.Leftovers | None:
@@ -74,17 +79,28 @@ def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, report: Re
         return None
 
 
+def _in_background(work: Callable[[], object]) -> threading.Thread:
+    """Ending a rank's processes may take the whole grace period, and ranks end together."""
+    thread = threading.Thread(target=work)
+    try:
+        thread.start()
+    except RuntimeError:  # a limit on processes
+        work()
+    return thread
+
+
 class _RankAgent:
     def __init__(self, known: Job, prepared: Prepared, plan_file: PlanFile | None, report: Reporter) -> None:
         self._job, self._prepared, self._plan_file, self._report = known, prepared, plan_file, report
         self._request, self._monitor, self._watch = known.request, known.monitor, known.watch
         self._record, self._read_bytes = prepared.record, 0
-        self._members: dict[int, Member] = {}
+        self._members: dict[int, Member] = {}  # those that have ended are in that order
+        self._leaving: dict[Member, Outcome] = {}  # they have been concluded, but their parents still wait
         self._pids: list[int] = []  # of all the ranks that it has had
         self._explained: set[int] = set()  # statuses; all ranks of a job may fail alike
         self._left: job.Leftovers | None = None  # known once this agent has cleaned up, as the last on the node
         self._limit_findings: list[Finding] = []
-        self._is_closed = False
+        self._is_closed = self._has_let_failure_go = False
         self._events = select.epoll()
         self._signals = linux.signal_descriptor(WAKE)
         self._events.register(self._signals, select.EPOLLIN)
@@ -94,13 +110,16 @@ class _RankAgent:
             self._watch.start()
         gone: list[Member] = []
         while True:
-            self._read_record()
-            for member in [member for member in self._members.values() if member.status is not None or member in gone]:
-                with messages.on_stderr_of([] if member.status is None else [member.pid]):
-                    self._see_off(member)
+            self._let_go_in_turn()
             if self._is_closed:
                 return self._left
-            for member in list(self._members.values()):
+            self._read_record()  # after each rank, since one that has ended meanwhile has not reached a time limit
+            members = list(self._members.values())
+            if ended := next((member for member in members if member.status is not None or member in gone), None):
+                with ended.on_its_stderr():
+                    self._see_off(ended)
+                continue
+            for member in members:
                 self._check_time_limits(member)
             gone = self._wait()
 
@@ -111,7 +130,7 @@ class _RankAgent:
         pauses = [_POLL_SECONDS if unwatched else _DAY, *(member.time_limits.pause for member in members)]
         if any(member.has_parent for member in members):
             pauses.append(self._monitor.look())
-        if not members and not processes.is_alive(self._prepared.launch.pid, self._prepared.launch.start):
+        if not self._pids and not processes.is_alive(self._prepared.launch.pid, self._prepared.launch.start):
             self._close()  # the rank that started us was killed before it could join
             pauses.append(0)
         ready = {fd for fd, _ in self._events.poll(max(min(pauses) if members else min(_POLL_SECONDS, *pauses), 0))}
@@ -129,7 +148,8 @@ class _RankAgent:
                 member.family.command = event["pid"]
                 if self._watch:
                     self._watch.await_status(event["pid"])
-            elif event["event"] == "exit" and (member := self._members.get(event["pid"])):
+            elif event["event"] == "exit" and (member := self._members.pop(event["pid"], None)):
+                self._members[member.pid] = member
                 member.status, member.was_interrupted = event["status"], event["was_interrupted"]
                 member.had_notice = event["had_notice"]
 
@@ -152,36 +172,58 @@ class _RankAgent:
         if not self._limit_findings:
             ending = Ending(TIME_LIMIT, time.monotonic() - member.began, began=self._monitor.began)
             self._limit_findings = self._explain(member, ending, limit)
-        # Each rank may take the whole grace period, and their limits fall together.
         end = partial(guarded, "end the job", partial(member.family.end, whole=True), self._request)
-        member.ender = threading.Thread(target=end)
-        member.ender.start()
+        member.ender = _in_background(end)
 
     def _see_off(self, member: Member) -> None:
-        """Tell of its end, clean up after it, and let its parent exit."""
+        """Tell of its end, and begin to clean up after it."""
         is_waiting, seconds = member.status is not None, time.monotonic() - member.began
         own = member.status if is_waiting else launch_end.status(member.pid, member.start, member.pidfd)
         del self._members[member.pid]
         if member.pidfd is not None:
             os.close(member.pidfd)
         if member.ender:
-            member.ender.join()
+            if member.ender.is_alive():
+                member.ender.join()
             member.family.remover.items.clear()  # what was ended there did not leak
         mounts.refresh()
-        outcome = self._conclude(member, own, seconds)
+        self._leaving[member] = outcome = self._conclude(member, own, seconds)
         if not is_waiting:
             launch_end.close(self._record, member.pid, member.start, own)
         else:
             was_killed = launch_end.was_killed(own)
             self._record.note("end", pid=member.pid, success=outcome.status == 0, killed=was_killed)
             if processes.descendants(member.pid) != {member.pid}:
-                guarded("clean up", partial(member.family.end, was_killed=was_killed), self._request)
-        if not self._members:
+                member.has_leftovers = True
+                _in_background(partial(self._end_leftovers, member, was_killed=was_killed))
+
+    def _end_leftovers(self, member: Member, *, was_killed: bool) -> None:
+        try:
+            guarded("clean up", partial(member.family.end, was_killed=was_killed), self._request)
+        finally:
+            member.has_leftovers = False
+            os.kill(os.getpid(), WAKE)
+
+    def _let_go_in_turn(self) -> None:
+        """No rank overtakes one that has failed before it, since mpirun exits with the first status that it gets."""
+        for member, outcome in list(self._leaving.items()):
+            if not member.has_leftovers:
+                del self._leaving[member]
+                with member.on_its_stderr():
+                    self._let_go(member, outcome)
+                if outcome.status and not self._has_let_failure_go and (parent := processes.read(member.pid)):
+                    self._has_let_failure_go = True
+                    processes.wait_gone([parent], _EXIT_SECONDS)
+            elif outcome.status:
+                return
+
+    def _let_go(self, member: Member, outcome: Outcome) -> None:
+        if not (self._members or self._leaving):
             self._close(member.family.remover)
         outcome = aftermath.with_cleanup(outcome, member.family.remover.items, self._request)
-        if is_waiting:
+        if member.status is not None:
             self._write_report(member, outcome)
-            if outcome.status != own:
+            if outcome.status != member.status:
                 self._record.note("status", pid=member.pid, status=outcome.status)
             member.wake()
 

@@ -40,8 +40,8 @@ class Roots(NamedTuple):
 def marked_roots(snapshot: ProcessSnapshot, job: Job) -> Roots:
     """The marker alone proves nothing, since it travels with sbatch.
 
-    An orphan always passes to one of mpilaunch's ancestors, none of which can be the true parent of a
-    process of this job.
+    An orphan always passes to a rank's parent or to one of mpilaunch's ancestors, none of which can be the true
+    parent of a process of this job once its commands have ended.
     """
     first = min(launch.start for launch in job.launches)
     reapers = {1, *(pid for launch in job.launches for pid in launch.ancestors)}
@@ -50,6 +50,7 @@ def marked_roots(snapshot: ProcessSnapshot, job: Job) -> Roots:
 
     # hidepid hides other users' processes. A reaper's pid may have passed to a younger process.
     adopters = {pid for pid in reapers if pid not in snapshot.processes or snapshot.processes[pid].start <= latest}
+    adopters.update(_waiting_parents(snapshot, job))
     adopted = [process for pid in sorted({os.getpid(), *adopters}) for process in snapshot.children(pid)]
     us = {os.getpid(), *(ancestor.pid for ancestor in processes.ancestors())}
     marked = [
@@ -62,6 +63,16 @@ def marked_roots(snapshot: ProcessSnapshot, job: Job) -> Roots:
         [process for process in marked if process in orphans],
         [process for process in orphans if snapshot.uid(process.pid) in (job.uid, None) and snapshot.is_going(process)],
     )
+
+
+def _waiting_parents(snapshot: ProcessSnapshot, job: Job) -> list[int]:
+    """A rank's parent outlives its command until the agent has cleaned up, and has the command's orphans meanwhile."""
+    starts = {pid: process.start for pid, process in snapshot.processes.items()}
+    return [
+        parent
+        for parent, (command, start) in job.commands.items()
+        if parent in starts and starts[parent] <= start and starts.get(command) != start
+    ]
 
 
 def had_ended(snapshot: ProcessSnapshot, job: Job) -> bool:

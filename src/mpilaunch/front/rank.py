@@ -100,12 +100,25 @@ def start(argv: list[str], exec_job: Callable[[], int], agent: Agent | None, *, 
 
         own_process.block_signals()
         try:
+            pipes = _pipes()
             command = parent.Parent(argv, exec_job)
         except OSError:  # such as a limit on processes; the agent still cleans up
             return exec_job()
+        for fd in pipes:
+            os.close(fd)
+        inheritance.fill_standard_descriptors()
         own_process.leave(_stay(command, agent))
     agent.wake_and_wait(_JOINING_SECONDS)  # or a short command's status would be gone before the agent could ask for it
     return exec_job()
+
+
+def _pipes() -> list[int]:
+    """Return those that a parent must not hold: when the command closes one, its other end must see that.
+
+    The agent speaks on stderr. Sockets stay too, since Hydra kills all ranks as soon as a PMI connection closes.
+    """
+    paths = {int(name): f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd") if name != "2"}
+    return [fd for fd, path in paths.items() if os.path.islink(path) and os.readlink(path).startswith("pipe:")]
 
 
 def _stay(command: Parent, agent: Agent) -> int:
@@ -159,11 +172,11 @@ class Agent:
         except OSError:
             return False
 
-    def wake(self) -> bool:
+    def wake(self, number: int = WAKE) -> bool:
         """Return whether it is still there."""
         try:
             if node_plan.is_alive(self.pid, self._start):
-                os.kill(self.pid, WAKE)
+                os.kill(self.pid, number)
                 return True
         except ProcessLookupError:
             pass
@@ -175,6 +188,7 @@ class Agent:
             answer = signal.sigtimedwait([WAKE], _PATIENCE_SECONDS)
             if answer and answer.si_pid == self.pid:
                 return
+            self.wake(signal.SIGCONT)  # it may have been stopped with the job, and not continued with it
 
     def final_status(self, own: int) -> int:
         """Return the status that the agent has given this rank, as when it has ended the job, or else its own."""
