@@ -108,7 +108,7 @@ class Job:
         return self
 
     def count_glitch(self, helper, has_fired):
-        side = "wrapped" if re.search(r"mpilaunch ", " ".join(map(str, self.argv))) else "bare"
+        side = "wrapped" if re.search(r"mpilaunch |\./in-turn ", " ".join(map(str, self.argv))) else "bare"
         os.write(GLITCHES, f"{helper} {side} {int(has_fired)}\n".encode())
 
     def succeeds(self):

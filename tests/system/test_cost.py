@@ -8,7 +8,7 @@ from sandbox import STACKS
 
 SECOND_LOOK = """
 import os, subprocess, time
-from mpilaunch.clean.snapshot import ProcessSnapshot
+from mpilaunch.processes.snapshot import ProcessSnapshot
 
 time.monotonic = lambda: now
 now, first = 0, ProcessSnapshot()

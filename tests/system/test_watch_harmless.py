@@ -227,7 +227,8 @@ def test_lammps():
 
 GLANCES = """\
 import sys
-from mpilaunch.diagnose import progress, ranks
+from mpilaunch.processes import ranks
+from mpilaunch.watch import progress
 from mpilaunch.model.watch import Question
 
 members = ranks.members(Question(), map(int, sys.argv[1:]))
