@@ -81,3 +81,8 @@ signal.signal(signal.SIGUSR1, save); print("ready", flush=True); time.sleep(99)"
         run(f"scancel --signal=USR1 --batch {number}").succeeds()
         assert ended(number) == "FAILED" and Path(name).exists(), output(number)
     cluster.becomes_clean()
+
+
+def test_the_last_line_names_the_rank_that_died_first():
+    job = Job(f"mpilaunch mpiexec -n 2 {FAULTS} SIGSEGV", "mpich").wait()
+    assert "mpilaunch: warning: rank 1 on head died first: SIGSEGV" in job.err.splitlines()[-1], job

@@ -20,7 +20,7 @@ class Finding(NamedTuple):
         return [
             f"{self.severity}: {self.message} [{self.rule}]",
             *(f"  {line}" for line in self.evidence),
-            f"  fix: {self.fix}",
+            *([f"  fix: {self.fix}"] if self.fix else []),
         ]
 
 
