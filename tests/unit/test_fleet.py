@@ -3,7 +3,7 @@
 import pytest
 
 from mpilaunch.cli import nodes
-from mpilaunch.doctor import across, fleet, monitoring
+from mpilaunch.doctor import across, fleet, health
 from mpilaunch.integrations import host_lists, schedulers
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import finding
@@ -127,5 +127,5 @@ def test_equal_nodes_fold_into_one_line():
 
 
 def test_a_health_line_holds_nothing_that_a_shell_would_run():
-    line = monitoring.health_line([finding("hook-failed", Severity.ERROR, 'a\'; `b` $(c) "d" \\\n' + "e" * 999)])
+    line = health.health_line([finding("hook-failed", Severity.ERROR, 'a\'; `b` $(c) "d" \\\n' + "e" * 999)])
     assert line.startswith("ERROR: a; _b_ _(c) _d_ __e") and len(line) == 400

@@ -1,6 +1,6 @@
 """The picture of an invented node: two packages, each a NUMA node with four cores of two threads, and a GPU."""
 
-from mpilaunch.choose import picture as placement
+from mpilaunch.choose import placement
 from mpilaunch.model.machine import Gpu
 from mpilaunch.model.start import Core, Placed, Placement, Resources
 
@@ -10,7 +10,7 @@ NODE = Resources(CORES, (Gpu("0", NUMA[0]), Gpu("1", NUMA[1])))
 
 
 def picture(*ranks):
-    return "\n".join(placement.lines([Placement(("n1",), NODE, ranks, "as it is")]))
+    return "\n".join(placement.picture([Placement(("n1",), NODE, ranks, "as it is")]))
 
 
 def test_boxes_span_their_cores_and_crowding_is_marked():
@@ -36,5 +36,5 @@ def test_boxes_span_their_cores_and_crowding_is_marked():
 def test_a_large_node_stays_within_a_terminal():
     cores = tuple(Core(frozenset([cpu]), cpu // 64) for cpu in range(128))
     ranks = tuple(Placed(99_000 + rank, cores[rank % 128].cpus) for rank in range(130))
-    lines = placement.lines([Placement(("n1",), Resources(cores), ranks)])
+    lines = placement.picture([Placement(("n1",), Resources(cores), ranks)])
     assert max(map(len, lines)) <= 100 and sum("share 1 core" in line for line in lines) == 2

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from mpilaunch.errors import Error
-from mpilaunch.profile import editors, lookup, schema, sources
+from mpilaunch.profile import lookup, schema, sources
 from mpilaunch.state.cache import Cache
 from sandbox import REPOSITORY
 
@@ -98,7 +98,7 @@ def test_forms_that_mean_the_same(load, form):
 
 
 def test_durations_as_people_and_slurm_write_them(load):
-    validator = jsonschema.Draft7Validator(editors.json_schema())
+    validator = jsonschema.Draft7Validator(schema.json_schema())
     for text in ("5400", "90 min", "1.5H", "1h30m", "1 h 29 min 60 s", "1:30:00", "0-01:30:00"):
         assert load(f"cleanup.grace: {text}")["cleanup.grace"] == 5400, text
         validator.validate({"cleanup.grace": text})
@@ -109,7 +109,7 @@ def test_durations_as_people_and_slurm_write_them(load):
 
 
 def test_the_json_schema_agrees_with_the_reader(load):
-    validator = jsonschema.Draft7Validator(editors.json_schema())
+    validator = jsonschema.Draft7Validator(schema.json_schema())
     validator.check_schema(validator.schema)
     for text in (EXAMPLE, "", "tmpdir.mode: auto", *(path.read_text() for path in SHIPPED)):
         for form in (str, *(FORMS[name] for name in ("empty-sections", "spellings", "anchors") if "\n" in text)):

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mpilaunch.agent import launch_end
 from mpilaunch.agent.prepare import Prepared
 from mpilaunch.checks import preflight
 from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
@@ -26,6 +25,7 @@ from mpilaunch.integrations import launchers
 from mpilaunch.output import messages
 from mpilaunch.processes import roles
 from mpilaunch.processes.snapshot import ProcessSnapshot
+from mpilaunch.state.record import Record, Unreadable
 from mpilaunch.system import linux, mounts, processes
 from mpilaunch.system.processes import Process
 from mpilaunch.text import say
@@ -37,6 +37,8 @@ _USERS_POLL_MILLISECONDS = 1000
 _WATCHED = 32
 _PROXY_SECONDS = 10
 _LONGEST_PAUSE = 30  # between two looks at a worker that lives on
+_POLL_SECONDS = 0.25  # only where there is no pidfd
+_SIGNAL_BASE = 128
 
 
 def start(
@@ -48,7 +50,7 @@ def start(
     def after_launch() -> job.Leftovers | None:
         if make_watch:
             _start_watch(make_watch, launch.pid, prepared)
-        launch_end.close(prepared.record, launch.pid, launch.start, launch_end.status(launch.pid, launch.start, pidfd))
+        close_launch(prepared.record, launch.pid, launch.start, wait_for_status(launch.pid, launch.start, pidfd))
         return finish(prepared, Remover(), [launch.pid])
 
     kept = [fd for fd in (pidfd, 2 if keeps_stderr else None) if fd is not None]
@@ -171,3 +173,37 @@ def _start_watch(make_watch: Callable[[int], Watch], root: int, prepared: Prepar
         members = ProcessSnapshot().marked(prepared.record.id, prepared.host.uid)
         with messages.on_stderr_of(member.pid for member in members):
             say(*preflight.own_trouble("watch the job", describe(error)).lines())
+
+
+def wait_for_status(pid: int, start: int, pidfd: int | None) -> int | None:
+    """Wait for the process to end. Return its exit code or minus its signal, if the kernel still has that."""
+    if pidfd is not None and processes.is_alive(pid, start):
+        ended = select.poll()
+        ended.register(pidfd, select.POLLIN)
+        ended.poll()
+    pause = 0.005
+    while (found := processes.read(pid)) and found.start == start:
+        if not found.alive:
+            return os.waitstatus_to_exitcode(found.status)
+        time.sleep(pause)
+        pause = min(pause * 1.1, _POLL_SECONDS)
+    reaped = None if pidfd is None else linux.reaped_status(pidfd)
+    return None if reaped is None else os.waitstatus_to_exitcode(reaped)
+
+
+def was_killed(own_status: int | None) -> bool:
+    """Return whether a status tells of a signal. A shell or a launcher reports its child's as 128 + N."""
+    return own_status is not None and (own_status < 0 or own_status - _SIGNAL_BASE in range(1, 32))
+
+
+def close_launch(held: Record, pid: int, start: int, own_status: int | None) -> None:
+    """End its command, and note its end if it has not done so itself."""
+    with suppress(Unreadable):
+        recorded = held.read()
+        if pid in recorded.commands:  # a setuid program has lost its parent-death signal
+            remove.send(*recorded.commands[pid], signal.SIGKILL)
+            wait_for_status(*recorded.commands[pid], None)
+        if (pid, start) in recorded.unended:
+            # A parent that has not noted its end was killed, and its command with it.
+            killed = was_killed(own_status) or pid in recorded.commands
+            held.note("end", pid=pid, success=own_status == 0, killed=killed)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from mpilaunch.agent import aftermath, cleanup_daemon, launch_end
+from mpilaunch.agent import aftermath, cleanup_daemon
 from mpilaunch.agent.aftermath import guarded
 from mpilaunch.agent.family import Family
 from mpilaunch.agent.prepare import Prepared
@@ -94,7 +94,7 @@ class ParentAgent:
         items = self._family.remover.items
         items.clear()  # what was ended here did not leak
         command.reap()
-        was_killed = command.status is not None and launch_end.was_killed(os.waitstatus_to_exitcode(command.status))
+        was_killed = command.status is not None and cleanup_daemon.was_killed(os.waitstatus_to_exitcode(command.status))
         guarded("clean up", partial(self._clean_up, success=outcome.status == 0, was_killed=was_killed), request)
         command.reap()
         outcome = aftermath.with_cleanup(

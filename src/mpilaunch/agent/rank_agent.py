@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
-from mpilaunch.agent import aftermath, cleanup_daemon, launch_end
+from mpilaunch.agent import aftermath, cleanup_daemon
 from mpilaunch.agent.aftermath import Job, guarded
 from mpilaunch.agent.family import Family
 from mpilaunch.agent.prepare import Prepared
@@ -178,7 +178,7 @@ class _RankAgent:
     def _see_off(self, member: Member) -> None:
         """Tell of its end, and begin to clean up after it."""
         is_waiting, seconds = member.status is not None, time.monotonic() - member.began
-        own = member.status if is_waiting else launch_end.status(member.pid, member.start, member.pidfd)
+        own = member.status if is_waiting else cleanup_daemon.wait_for_status(member.pid, member.start, member.pidfd)
         del self._members[member.pid]
         if member.pidfd is not None:
             os.close(member.pidfd)
@@ -189,9 +189,9 @@ class _RankAgent:
         mounts.refresh()
         self._leaving[member] = outcome = self._conclude(member, own, seconds)
         if not is_waiting:
-            launch_end.close(self._record, member.pid, member.start, own)
+            cleanup_daemon.close_launch(self._record, member.pid, member.start, own)
         else:
-            was_killed = launch_end.was_killed(own)
+            was_killed = cleanup_daemon.was_killed(own)
             self._record.note("end", pid=member.pid, success=outcome.status == 0, killed=was_killed)
             if processes.descendants(member.pid) != {member.pid}:
                 member.has_leftovers = True

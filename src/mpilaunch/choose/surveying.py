@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from mpilaunch.errors import Error
-from mpilaunch.facts import command, packages, programs, resources
+from mpilaunch.facts import command, node, packages, programs
 from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
 from mpilaunch.model.program import Command, InspectedProgram
 from mpilaunch.model.request import Profile
@@ -46,7 +46,7 @@ def survey(wanted: Wanted, argv: Sequence[str], environ: dict[str, str], profile
         machine.hostname,
         program,
         "" if parsed.head.selectors else files.which(parsed.head.argv[0], given),
-        resources.gather(given),
+        node.gather_resources(given),
         allocation=allocation,
         has_chosen_tasks=bool(allocation) and scheduler.has_chosen_tasks(environ),
         is_batch_script=bool(allocation) and _is_batch_script(scheduler.task_parent, environ),

@@ -12,7 +12,7 @@ from mpilaunch.errors import Error
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import errors
 from mpilaunch.model.outcome import Item
-from mpilaunch.nodes import targets
+from mpilaunch.nodes import finder
 from mpilaunch.output import documents, render
 from mpilaunch.profile import lookup
 from mpilaunch.system import host, mounts
@@ -90,7 +90,7 @@ def _listener(path: str | None) -> Listener | None:
 
 
 def _on_nodes(given: Given, environ: dict[str, str]) -> int:
-    routes = targets.routes(given["--nodes"][-1], environ)
+    routes = finder.routes(given["--nodes"][-1], environ)
     answers = nodes.ask(["clean", *nodes.passed_on(given, OPTIONS)], _NODE_SECONDS, routes, environ)
     findings, dry_run = answers.findings(Severity.ERROR), "--dry-run" in given
     if "--json" in given:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from mpilaunch import __version__, units
-from mpilaunch.choose import picture
+from mpilaunch.choose import placement
 from mpilaunch.clean import audit
 from mpilaunch.cli import nodes, options
 from mpilaunch.cli.nodes import Answers, Document
 from mpilaunch.cli.options import Given, Option
-from mpilaunch.doctor import across, examination, fleet, health, monitoring, pictures
+from mpilaunch.doctor import across, examination, fleet, health
 from mpilaunch.doctor.examination import Probe, Report
 from mpilaunch.doctor.health import Health
 from mpilaunch.errors import Error
@@ -21,7 +21,7 @@ from mpilaunch.model.finding import Finding, errors, weigh
 from mpilaunch.model.machine import SHM, Allocation
 from mpilaunch.model.request import Profile
 from mpilaunch.model.site import Device
-from mpilaunch.nodes import targets
+from mpilaunch.nodes import finder
 from mpilaunch.output import documents, render
 from mpilaunch.plan import places
 from mpilaunch.profile import lookup
@@ -59,7 +59,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     inheritance.take_signals()
     profile = lookup.load(given.last("--profile"), environ, requested=lambda: fallback.requested(argv, environ))
     if "--nodes" in given:
-        routes, passed = targets.routes(given["--nodes"][-1], environ), nodes.passed_on(given, OPTIONS, ["--format"])
+        routes, passed = finder.routes(given["--nodes"][-1], environ), nodes.passed_on(given, OPTIONS, ["--format"])
         return _print_survey(_survey_nodes(routes, passed, argv, environ, profile), form, environ)
     try:
         report = examination.examine(argv, environ, profile, lambda step: render.progress(f"{step} ..."))
@@ -68,18 +68,18 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         render.progress("")
     found = checked.report
     if form == "json":
-        placed = list(map(picture.document, pictures.gather(found.facts, profile)))
+        placed = list(map(placement.document, examination.placements(found.facts, profile)))
         render.document(profile=profile.name, **_with_health(_fields(found), checked), placement=placed)
     elif form == "nhc":
-        render.lines([monitoring.health_line(found.findings)])
+        render.lines([health.health_line(found.findings)])
     elif form == "prometheus":
         fields = _with_health(_fields(found), checked)
-        render.lines(monitoring.metrics({here.name: fields}, found.findings, label_nodes=False))
+        render.lines(health.metrics({here.name: fields}, found.findings, label_nodes=False))
     else:
         render.lines(f"{label:10} {text}" for label, text in _rows(found, profile.name))
         if here.uid == 0 and not all_users:
             render.lines([f"{'':10} of root's own jobs; --all-users counts everyone's"])
-        render.lines(["", *picture.lines(pictures.gather(found.facts, profile))])
+        render.lines(["", *placement.picture(examination.placements(found.facts, profile))])
         render.lines([""] if found.findings else ["", "No findings."])
         render.findings(found.findings, environ)
     return 1 if errors(found.findings) else 0
@@ -103,10 +103,10 @@ def _print_survey(found: Survey, form: str, environ: dict[str, str]) -> int:
             findings=[finding._asdict() for finding in found.findings],
         )
     elif form == "nhc":
-        render.lines([monitoring.health_line(found.findings, "; ".join(found.summary()))])
+        render.lines([health.health_line(found.findings, "; ".join(found.summary()))])
     elif form == "prometheus":
         by_node = {name: found.answers.documents.get(name, {}) for name in found.hosts}
-        render.lines(monitoring.metrics(by_node, found.findings, label_nodes=True))
+        render.lines(health.metrics(by_node, found.findings, label_nodes=True))
     else:
         faults = [finding for finding in found.findings if finding.severity is not Severity.INFO]
         render.lines([*found.summary(), f"MPI {found.probe.name}: {_result(found.probe)}"])

@@ -12,7 +12,7 @@ from mpilaunch import masking
 from mpilaunch.cli import options
 from mpilaunch.errors import BAD_INPUT, Error
 from mpilaunch.output import render
-from mpilaunch.profile import editors, lookup, schema, sources
+from mpilaunch.profile import lookup, schema, sources
 from mpilaunch.text import say
 
 OPTIONS = (options.JSON, options.HELP)
@@ -36,7 +36,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     elif action == ["check"] and names and not given:
         return max((_check_directory if os.path.isdir(name) else _check)(name, environ) for name in names)
     elif action == ["schema"] and not names:
-        print(json.dumps(editors.json_schema(), indent=2))
+        print(json.dumps(schema.json_schema(), indent=2))
     else:
         raise Error(*USAGE.splitlines())
     return 0

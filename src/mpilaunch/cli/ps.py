@@ -12,11 +12,11 @@ from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import Allocation, Host
 from mpilaunch.model.outcome import Item
-from mpilaunch.nodes import targets
+from mpilaunch.nodes import finder
 from mpilaunch.output import render
 from mpilaunch.profile import lookup
-from mpilaunch.ps import as_user, overview, snapshot
 from mpilaunch.ps import jobs as listing
+from mpilaunch.ps import overview, snapshot
 from mpilaunch.ps.jobs import Entry
 from mpilaunch.ps.overview import JobView
 from mpilaunch.ps.snapshot import Picture
@@ -110,7 +110,7 @@ def _picture_of_name(name: str, environ: dict[str, str], *, all_users: bool) -> 
 
 def _ask_owner(job: JobView, given: Given, environ: dict[str, str]) -> str:
     form = ["--json"] if "--json" in given else []
-    return as_user.output_of(job.uid, ["ps", "--stacks", f"--job={job.pid}", *form], environ)
+    return overview.output_as_user(job.uid, ["ps", "--stacks", f"--job={job.pid}", *form], environ)
 
 
 def _picture_lines(picture: Picture, *, with_stacks: bool) -> list[str]:
@@ -129,7 +129,7 @@ def _stuck(job: JobView, here: Host) -> Finding:
 def _show_nodes(given: Given, passed: list[str], environ: dict[str, str]) -> None:
     """`passed` are the options for each node's own `ps`."""
     wanted, all_users = given.last("--job"), "--all-users" in given
-    routes = targets.routes(given["--nodes"][-1], environ, job=wanted or "", all_users=all_users)
+    routes = finder.routes(given["--nodes"][-1], environ, job=wanted or "", all_users=all_users)
     answers = nodes.ask(["ps", *passed], _NODE_SECONDS, routes, environ)
     jobs, findings = answers.joined("jobs"), answers.findings(Severity.WARNING)
     if wanted is not None:

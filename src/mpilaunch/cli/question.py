@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mpilaunch.errors import Error
-from mpilaunch.facts import resources
+from mpilaunch.facts import node
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model import codec
 from mpilaunch.model.remote_command import RemoteCommand, Reply
@@ -36,7 +36,7 @@ def _work_for(kind: str, body: Any, *, environ: Mapping[str, str]) -> Callable[[
     if kind == ask.COMMAND and (command := codec.decode(RemoteCommand, body)).words[0] in _COMMANDS:
         return lambda: codec.encode(_run_here(command, environ))
     if kind == ask.RESOURCES:
-        return lambda: codec.encode(resources.gather(environ))
+        return lambda: codec.encode(node.gather_resources(environ))
     raise ValueError(kind)
 
 

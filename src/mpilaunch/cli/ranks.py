@@ -6,7 +6,7 @@ import shlex
 from typing import NamedTuple, NoReturn
 
 from mpilaunch import masking
-from mpilaunch.choose import composing, picture, placement
+from mpilaunch.choose import composing, placement
 from mpilaunch.choose.composing import Composed
 from mpilaunch.cli.options import Given
 from mpilaunch.facts import execute
@@ -109,7 +109,7 @@ class Shown(NamedTuple):
         return [f"launch: {self.line()}", f"kind: {made.kind}, since {made.reason}"]
 
     def picture(self, facts: Facts) -> list[str]:
-        return picture.lines(self._placements(facts))
+        return placement.picture(self._placements(facts))
 
     def document(self, facts: Facts) -> dict[str, object]:
         made = self.composed.start
@@ -119,7 +119,7 @@ class Shown(NamedTuple):
             "kind": made.kind,
             "ranks": made.layout.ranks,
             "hosts": made.layout.counts,
-            "placement": list(map(picture.document, self._placements(facts))),
+            "placement": list(map(placement.document, self._placements(facts))),
         }
 
     def _placements(self, facts: Facts) -> list[Placement]:

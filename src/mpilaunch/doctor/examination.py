@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import string
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch import units
 from mpilaunch.checks import preflight, values
-from mpilaunch.choose import topology
+from mpilaunch.choose import placement, topology
 from mpilaunch.clean import clean_all
 from mpilaunch.doctor import bare, site
 from mpilaunch.facts import gather, judge, library, node
+from mpilaunch.facts import node as node_facts
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.enums import ItemKind, MpiUse, Severity, Word
 from mpilaunch.model.facts import Facts
@@ -21,11 +24,13 @@ from mpilaunch.model.outcome import Item
 from mpilaunch.model.program import Library
 from mpilaunch.model.request import Profile, Request
 from mpilaunch.model.site import Topology
+from mpilaunch.model.start import Placed, Placement, Resources
 from mpilaunch.model.trial import Trial
 from mpilaunch.plan import places
+from mpilaunch.processes import ranks
 from mpilaunch.state.cache import Cache
 from mpilaunch.state.machine import LocalMachine
-from mpilaunch.system import files, host, mounts
+from mpilaunch.system import files, host, mounts, processes
 from mpilaunch.trial import control, judging, other_nodes, running, trial_design
 
 _PYTHONS = ("python", "python3")
@@ -199,3 +204,30 @@ def _leftovers(dead: list[Item]) -> Iterator[Finding]:
         message = f"dead jobs' files take up {units.format_size(size)}"
         # Plain `clean` spares young files, which are counted here; 0 would take failed jobs' TMPDIRs too.
         yield finding("shm-leftovers", Severity.WARNING, message, fix="run `mpilaunch clean --older-than 1s`")
+
+
+def placements(facts: Facts, profile: Profile) -> list[Placement]:
+    here, host = node_facts.gather_resources(facts.environ), (facts.host.name,)
+    running = _running(here)
+    # They may well run on CPUs that we ourselves may not use.
+    cpus = frozenset[int]().union(*(placed.cpus for placed in running), *(core.cpus for core in here.cores))
+    found = [Placement(host, here._replace(cores=node_facts.cores(cpus)), running, "running now")]
+    if facts.command.launcher and facts.local_size and facts.local_size <= placement.MOST_RANKS:
+        policy = launchers.of(facts).binding(facts, facts.environ)
+        planned = placement.on_node(range(facts.local_size), here, policy, facts, profile)
+        found = [*(found if running else ()), Placement(host, here, planned, placement.describe(policy))]
+    return found
+
+
+def _running(here: Resources) -> tuple[Placed, ...]:
+    members = {process.pid: ranks.member(process) for process in processes.table().values() if ranks.is_ours(process)}
+    views = ranks.of(members.values())
+    launches = list(dict.fromkeys(rank.launch for rank in views))
+    placed = []
+    for rank in views:
+        letter = string.ascii_lowercase[launches.index(rank.launch) % 26] if len(launches) > 1 else ""
+        visible = node_facts.visible_gpus(members[rank.pid].environ) if here.gpus else ()
+        with suppress(OSError):  # it has ended
+            cpus = frozenset(os.sched_getaffinity(rank.pid))
+            placed.append(Placed(rank.rank, cpus, visible[0].name if len(visible) == 1 else "", letter))
+    return tuple(placed)

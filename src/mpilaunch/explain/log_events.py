@@ -1,20 +1,25 @@
-"""Who failed in a log: Python's tracebacks, and what launchers and MPI libraries report of a rank's end."""
+"""Who failed in a log: its lines without their prefixes, Python's tracebacks, and reports of a rank's end."""
 
 from __future__ import annotations
 
 import os
 import re
 import signal
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from mpilaunch import masking
-from mpilaunch.explain import log_lines
-from mpilaunch.explain.log_lines import Line
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.integrations.end_report import EndReport
 from mpilaunch.model.watch import UNKNOWN_RANK, Failure, Logged
 from mpilaunch.processes import blame
 
+_TIME = rb"\[?(?:\d{4}-\d\d-\d\d[T ]|[A-Z][a-z]{2} +\d+ )?\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-]\d\d:?\d\d)?\]?"
+_RANK = rb"\d+:(?= |$)|\[[\w@:,.-]*\d\](?:<std\w+>)?:?|[\w.-]+ +\||\(\w+ pid=\d+\)"
+_PREFIX = re.compile(rb"(?:\s*(?:%s|(?P<rank>%s)))*" % (_TIME, _RANK))
+# What a rank wrote may begin in the middle of a line, after another's progress bar.
+_LATE_PREFIX = re.compile(rb"\[(?:rank|default)\d+\]:|\[[\w@.-]+,\d+\]<std\w+>:")
+_NUMBER = re.compile(rb"(\d+):|\[(?:rank|default)?(\d+)\]:?|\[[\w@.-]+,(\d+)\].*")
 QUIET_LINES = 200  # after this many lines without a failure, the job has survived the last one
 _OPEN_TRACEBACKS = 1024
 _SHOWN = 200
@@ -67,6 +72,34 @@ _SIGNAL_NAMES = {
 _SUMMARY_LINES = 10
 
 
+class Line(NamedTuple):
+    number: int
+    speaker: bytes | None  # the prefix that tells one rank's lines from another's
+    text: bytes
+    whole: bytes
+
+
+def split_line(text: bytes, first_number: int) -> Iterator[Line]:
+    """A carriage return ends a progress bar, and does not count as a line."""
+    for number, line in enumerate(text.split(b"\n"), first_number):
+        for part in line.rstrip(b"\r").split(b"\r"):
+            prefix = _PREFIX.match(part)
+            assert prefix
+            late = _LATE_PREFIX.search(part, prefix.end()) if b"]" in part else None
+            if late:
+                yield Line(number, prefix["rank"], part[prefix.end() : late.start()], part)
+                yield Line(number, late[0], part[late.end() :], part[late.start() :])
+            else:
+                yield Line(number, prefix["rank"], part[prefix.end() :], part)
+
+
+def rank_of(speaker: bytes | None) -> int | None:
+    """Some prefixes hold a pid or a host instead."""
+    found = _NUMBER.fullmatch(speaker or b"")
+    digits = b"".join(filter(None, found.groups())) if found else b""
+    return int(digits) if 0 < len(digits) < 8 else None
+
+
 class Raised(NamedTuple):
     """An exception that ended a Python process."""
 
@@ -108,7 +141,7 @@ class Events:
     def read(self, text: bytes, first_line: int) -> None:
         """The text ends with a whole line, and may repeat lines that were read before."""
         last_line = first_line + text.count(b"\n")
-        for line in log_lines.split(text, first_line):
+        for line in split_line(text, first_line):
             if line.number >= self._next_line:
                 words = line.text[:2048].decode(errors="replace").rstrip()
                 self._read_traceback(line, words)
@@ -150,7 +183,7 @@ class Events:
             return
         if self.raised and not (ends_chain or is_new_story):
             return  # the first one stands
-        rank = log_lines.rank_of(line.speaker) if traceback.rank is None else traceback.rank
+        rank = rank_of(line.speaker) if traceback.rank is None else traceback.rank
         first_line = self.raised.first_line if self.raised and ends_chain else traceback.line
         shown = masking.masked(text)[:_SHOWN]
         self.raised, self._raiser = Raised(first_line, line.number, shown, traceback.where, rank), line.speaker

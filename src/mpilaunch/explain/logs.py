@@ -15,9 +15,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from mpilaunch import masking
-from mpilaunch.explain import log_lines, story
-from mpilaunch.explain.log_events import Events
-from mpilaunch.explain.log_lines import Line
+from mpilaunch.explain import log_events, story
+from mpilaunch.explain.log_events import Events, Line
 from mpilaunch.explain.story import Certainty, Log, Match
 from mpilaunch.model.catalogue import RULES
 from mpilaunch.model.finding import Finding
@@ -133,7 +132,7 @@ class Scanner:
         if not signs:
             return
         patterns = [sign.pattern for sign in signs]
-        for lines, parts in _streams(log_lines.split(text, first_line)):
+        for lines, parts in _streams(log_events.split_line(text, first_line)):
             joined = b"".join(parts)
             for sign, pattern in zip(signs, patterns):
                 if hit := pattern.search(joined):

@@ -306,9 +306,9 @@ class Follower:
             return
 
         def ask() -> tuple[object, list[str]]:
-            from mpilaunch.facts import python_modules  # a cached program does not pay for this import
+            from mpilaunch.facts import python_calls  # a cached program does not pay for this import
 
-            program, sources = python_modules.read(path, code, list(dict.fromkeys(roots)), self._words)
+            program, sources = python_calls.read_program(path, code, list(dict.fromkeys(roots)), self._words)
             return codec.encode(program), sources
 
         # Taking a large program apart would cost every launch, and every rank, more than all else.

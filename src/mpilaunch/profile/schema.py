@@ -16,6 +16,7 @@ VERSION = 1
 _MAX_KEY_LENGTH = 255
 _MAX_ITEMS = 1000
 RULE = choice(*catalogue.RULES, label="rule")
+_SCALAR = {"type": ["string", "number", "boolean", "null"]}
 
 
 class Key(NamedTuple):
@@ -220,3 +221,33 @@ def _unknown(dotted: str) -> str:
     moved = [key for key in KEYS if key.rpartition(".")[2] == last.lower()]
     hint = suggestion(dotted.lower(), [*KEYS, *SECTIONS]) or (f"; did you mean '{moved[0]}'?" if moved else "")
     return f"unknown key '{dotted}'{hint or '; `mpilaunch profile show` lists the keys'}"
+
+
+def json_schema() -> dict[str, Any]:
+    root: dict[str, Any] = _section() | {"patternProperties": {"^x-": {}}}
+    for dotted, key in KEYS.items():
+        *sections, name = dotted.split(".")
+        described = _value(key.kind)
+        if key.names:
+            described = {**_section(), "additionalProperties": described, "propertyNames": key.names.json or {}}
+        elif key.default is not None:
+            described["default"] = key.default
+        parent = root["properties"].setdefault(sections[0], _section()) if sections else root
+        # The reader takes `tmpdir.mode: auto` as well as the nested form.
+        parent["properties"][name] = root["properties"][dotted] = {**described, "description": key.help}
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "mpilaunch profile", **root}
+
+
+def _section() -> dict[str, Any]:
+    return {"type": ["object", "null"], "properties": {}, "additionalProperties": False}
+
+
+def _value(kind: Kind) -> dict[str, Any]:
+    """YAML 1.1 reads `off` as false and `64` as a number, so text is checked only where it is text."""
+    one = {**_SCALAR, **(kind.json or {})}
+    if "enum" in one:
+        # The reader takes any case, but a schema has to list each spelling.
+        words = [word for word in one["enum"] if isinstance(word, str) and word.islower()]
+        one["enum"] = [*one["enum"], *map(str.capitalize, words), *map(str.upper, words)]
+        one["enum"] = [*one["enum"], False, None] if "off" in one["enum"] else [*one["enum"], None]
+    return {"anyOf": [{"type": "array", "items": one}, _SCALAR]} if kind.many else one

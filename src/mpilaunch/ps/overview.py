@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import pwd
 import re
-from collections.abc import Callable, Iterable, Iterator
+import subprocess
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -22,10 +24,12 @@ from mpilaunch.model.outcome import Item
 from mpilaunch.processes import roles, waits
 from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.state import record, state_dirs
-from mpilaunch.system import hidden, mounts, processes, sockets
+from mpilaunch.system import files, hidden, mounts, processes, sockets
 from mpilaunch.system.processes import Process
 
 _Note = Callable[[Item], None]
+_SECONDS = 60
+_KEPT = ("PATH", "LANG", "SLURM_CONF")
 
 
 class State(Word):
@@ -177,3 +181,26 @@ def _memory(process: Process) -> int:
     with suppress(psutil.Error):
         return psutil.Process(process.pid).memory_info().rss
     return 0
+
+
+def output_as_user(uid: int, words: Sequence[str], environ: Mapping[str, str]) -> str:
+    """What mpilaunch prints for that user; empty if it fails. The user could have tampered with it.
+
+    A job's processes decide which files are read for their stacks, and which nodes are asked. Root must trust neither.
+    """
+    with suppress(KeyError, OSError, subprocess.SubprocessError):
+        user = pwd.getpwuid(uid)
+        done = subprocess.run(
+            [files.own_command(), *words],
+            env={**{name: environ[name] for name in _KEPT if name in environ}, "HOME": user.pw_dir},
+            user=uid,
+            group=user.pw_gid,
+            extra_groups=os.getgrouplist(user.pw_name, user.pw_gid),
+            cwd="/",
+            start_new_session=True,  # away from root's terminal
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_SECONDS,
+        )
+        return os.fsdecode(done.stdout)
+    return ""

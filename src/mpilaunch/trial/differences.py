@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mpilaunch.integrations import launchers
-from mpilaunch.model.comparison import Needs, NodeReport, Provided
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.trial import Needs, NodeReport, Provided
 from mpilaunch.watch import stack_tree
 
 _SHOWN = 6

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from mpilaunch.integrations import launchers, schedulers
-from mpilaunch.model.comparison import Needs, NodeReport, Provided
 from mpilaunch.model.facts import Facts
+from mpilaunch.model.trial import Needs, NodeReport, Provided
 from mpilaunch.system import files, linux
 
 SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")

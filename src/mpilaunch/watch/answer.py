@@ -22,7 +22,7 @@ from mpilaunch.system import host as host_facts
 from mpilaunch.system import linux, processes, traffic
 from mpilaunch.system.processes import Process
 from mpilaunch.text import whole_number
-from mpilaunch.watch import judging, progress, rank_ends, stacks, unseen_work
+from mpilaunch.watch import judging, progress, rank_ends, stacks
 from mpilaunch.watch.rank_ends import RankEnds
 
 _REAPING_SECONDS = 5
@@ -89,8 +89,8 @@ def _unseen_work(found: Sequence[RankView], members: Sequence[Member]) -> tuple[
     job = [member.process for member in members if member.process.pid != os.getpid()]
     with_gpu = [process for process in job if process.pid not in in_mpi and roles.is_program(process)]
     sentences = [
-        *map(unseen_work.on_gpu, with_gpu),
-        *(unseen_work.elsewhere(process, sees_ranks=True) for process in job),
+        *map(progress.work_on_gpu, with_gpu),
+        *(progress.work_elsewhere(process, sees_ranks=True) for process in job),
     ]
     return tuple(f"on {os.uname().nodename}, {sentence}" for sentence in sentences if sentence)
 

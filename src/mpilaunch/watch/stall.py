@@ -11,7 +11,7 @@ from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.system import linux
 from mpilaunch.system.processes import Process
-from mpilaunch.watch import judging, unseen_work
+from mpilaunch.watch import judging, progress
 
 _IDLE_SHARE = 0.02  # of one core
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -40,7 +40,7 @@ class Stall:
         doubts = [
             sentence
             for process in members
-            if (sentence := unseen_work.elsewhere(process, sees_ranks=False) or unseen_work.on_gpu(process))
+            if (sentence := progress.work_elsewhere(process, sees_ranks=False) or progress.work_on_gpu(process))
         ]
         if not doubts:
             message = f"the job has done nothing for {units.format_duration(self.seconds)}; ending it"
