@@ -14,7 +14,6 @@ from mpilaunch.choose import placement, topology
 from mpilaunch.clean import clean_all
 from mpilaunch.doctor import bare, site
 from mpilaunch.facts import gather, judge, library, node
-from mpilaunch.facts import node as node_facts
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.enums import ItemKind, MpiUse, Severity, Word
 from mpilaunch.model.facts import Facts
@@ -207,11 +206,11 @@ def _leftovers(dead: list[Item]) -> Iterator[Finding]:
 
 
 def placements(facts: Facts, profile: Profile) -> list[Placement]:
-    here, host = node_facts.gather_resources(facts.environ), (facts.host.name,)
+    here, host = node.gather_resources(facts.environ), (facts.host.name,)
     running = _running(here)
     # They may well run on CPUs that we ourselves may not use.
     cpus = frozenset[int]().union(*(placed.cpus for placed in running), *(core.cpus for core in here.cores))
-    found = [Placement(host, here._replace(cores=node_facts.cores(cpus)), running, "running now")]
+    found = [Placement(host, here._replace(cores=node.cores(cpus)), running, "running now")]
     if facts.command.launcher and facts.local_size and facts.local_size <= placement.MOST_RANKS:
         policy = launchers.of(facts).binding(facts, facts.environ)
         planned = placement.on_node(range(facts.local_size), here, policy, facts, profile)
@@ -226,7 +225,7 @@ def _running(here: Resources) -> tuple[Placed, ...]:
     placed = []
     for rank in views:
         letter = string.ascii_lowercase[launches.index(rank.launch) % 26] if len(launches) > 1 else ""
-        visible = node_facts.visible_gpus(members[rank.pid].environ) if here.gpus else ()
+        visible = node.visible_gpus(members[rank.pid].environ) if here.gpus else ()
         with suppress(OSError):  # it has ended
             cpus = frozenset(os.sched_getaffinity(rank.pid))
             placed.append(Placed(rank.rank, cpus, visible[0].name if len(visible) == 1 else "", letter))
