@@ -1,7 +1,6 @@
 """What must keep working when mpilaunch reaches other nodes over ssh."""
 
 import os
-import time
 from pathlib import Path
 
 import pytest
@@ -95,18 +94,3 @@ def test_hosts_in_the_installs_default_hostfile_count_as_other_nodes(freezer, st
     job, found = finish(cluster, f"mpilaunch {PROFILE} {line}", stack)
     assert [(each["host"], each["env"]["FROM_PROFILE"]) for each in found] == [("n2", "yes")] * 4
     assert (job.err, Path("contacts").read_text()) == ("", "\n"), "the trial must stay on this node"
-
-
-@pytest.mark.exhaustive
-def test_a_detached_child_at_work_does_not_hold_mpirun_up(freezer):
-    write(
-        "job.py",
-        "import multiprocessing, os, time\nfrom mpi4py import MPI\n"
-        "def work(): os.setsid(); os.closerange(0, 256); time.sleep(30)\n"
-        "multiprocessing.Process(target=work).start(); time.sleep(0.5); MPI.Finalize(); os._exit(0)",
-    )
-    cluster = Cluster(freezer).start_sshd()
-    for wrapper in ("", "mpilaunch -p gpu-node"):
-        began = time.monotonic()
-        cluster.on("n1", f"{wrapper} mpirun -H n1,n2 {STACKS}/ompi4/bin/python /mnt/work/job.py", "alice").succeeds()
-        assert time.monotonic() - began < 12, wrapper

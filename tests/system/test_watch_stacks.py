@@ -222,4 +222,4 @@ def test_ps_shows_a_job_once_where_srun_and_a_rank_share_a_node(freezer):
 def test_a_python_rank_that_sleeps_in_finalize_is_shown_there():
     write("job.py", "from mpi4py import MPI\nif MPI.COMM_WORLD.rank: raise SystemExit(1)\nMPI.COMM_WORLD.Barrier()")
     Job("mpilaunch --set watch.silence=1s mpiexec -n 2 python job.py", "mpich")
-    until(lambda: "rank 1 is in Finalize" in run("mpilaunch ps --stacks").out)
+    until(lambda: "rank 1 on head left early; it waits in MPI_Finalize" in run("mpilaunch ps --stacks").out)

@@ -128,9 +128,12 @@ def _why_ended(suspect: Suspect) -> str:
 
 
 def _wait_for(passing: list[Suspect], remover: Remover, ending: Ending) -> None:
-    seconds = max(_time_to_end(suspect, ending.launch.grace) for suspect in passing)
+    """Each gets its own time, or a helper that stays for a live process would cost as much as the slowest ssh."""
     # A sweep has little time, and keeps most of it for ending what does not go by itself.
-    processes.wait_gone([suspect.process for suspect in passing], min(seconds, remover.within(math.inf) / 4))
+    began, longest = time.monotonic(), remover.within(math.inf) / 4
+    for suspect in passing:
+        seconds = min(_time_to_end(suspect, ending.launch.grace), longest)
+        processes.wait_gone([suspect.process], began + seconds - time.monotonic())
 
 
 def _time_to_end(suspect: Suspect, grace: float) -> float:

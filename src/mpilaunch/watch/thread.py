@@ -60,6 +60,7 @@ class Watch:
         question = Question((facts.global_job, facts.job), allocation=facts.allocation.id)
         self._tracker = Tracker(roots, question, RankEnds(plan.state_dir))
         self._view = ClusterView(self._tracker, question, facts, plan.environ, record)
+        self._view.must_abort = facts.is_rank and not request.needs_parent
         self._leadership = Leadership(request, facts, plan, self._tracker)
         self._verdicts = Verdicts(request, facts, plan, self._view, self._leadership)
         self._start = StartCheck(request, facts, self._verdicts)

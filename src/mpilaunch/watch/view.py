@@ -40,6 +40,7 @@ class ClusterView:
         self._began = self._next_peers = time.monotonic()
         self.own_launch = launch_of(facts.rank)
         self.questions = 0
+        self.must_abort = False  # the ranks have no parent of ours that could give their launcher a status
         self._since = time.time() - _CLOCK_SLACK
 
     @property
@@ -212,9 +213,8 @@ class ClusterView:
             self._ask_others(self._order(launches, status, grace), self._nodes())
 
     def _order(self, launches: Sequence[str], status: int, grace: float) -> Question:
-        """From inside the ranks, the launcher's status is the only one that the user gets."""
         order = self._question._replace(launches=tuple(dict.fromkeys(launches)), end_with=status, grace=grace)
-        return order._replace(aborts=self._facts.is_rank)
+        return order._replace(aborts=self.must_abort)
 
     @property
     def pids(self) -> list[int]:
