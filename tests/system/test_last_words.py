@@ -1,6 +1,7 @@
 """What a failed job leaves behind for its user: the status, the report, the last line, and nothing else."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from batch import ended, output, prints, submit
 from cluster import Cluster
 from harness import Job, becomes_clean, run, until, write
-from sandbox import STACKS
+from sandbox import STACKS, forget_exit_statuses
 
 pytestmark = pytest.mark.slow
 FAULTS = "python $JOBS/faults.py"
@@ -86,3 +87,9 @@ signal.signal(signal.SIGUSR1, save); print("ready", flush=True); time.sleep(99)"
 def test_the_last_line_names_the_rank_that_died_first():
     job = Job(f"mpilaunch mpiexec -n 2 {FAULTS} SIGSEGV", "mpich").wait()
     assert "mpilaunch: warning: rank 1 on head died first: SIGSEGV" in job.err.splitlines()[-1], job
+
+
+def test_a_rank_that_hydra_has_killed_is_not_blamed_for_one_whose_status_is_lost():
+    forget_exit_statuses()
+    job = Job(f"mpiexec -n 3 mpilaunch {FAULTS} SIGSEGV", "mpich").says("ready", 3).wait()
+    assert job.status and set(re.findall(r"rank (\d) on head died first", job.err)) <= {"2"}, job

@@ -84,7 +84,7 @@ class FailureCheck:
         first = blame.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
             return status, None
-        if self._verdicts.has_ended_another_since(first):
+        if self._verdicts.has_ended_another_since(first) or self._may_follow_unseen(first):
             return status, None
         if not (first.is_announced or self._has_ended_of(first, known, status)):
             return status, None
@@ -126,11 +126,15 @@ class FailureCheck:
             own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
             self._tracker.ends.add_failure((launch, self._facts.global_job), own)
         first = blame.first_failure(rank_ends.merged([*known, own]))
-        if not first or first.rank != rank:
+        if not first or first.rank != rank or self._may_follow_unseen(first):
             return status, None
         if self._leadership.is_own_rank:
             self._tell(first, known)
         return status, first
+
+    def _may_follow_unseen(self, failure: Failure) -> bool:
+        """Return whether the launcher may have killed it for a rank whose status is lost, as before Linux 6.15."""
+        return failure.may_be_launchers and failure.launch in self._tracker.lost_statuses
 
     def _tell(self, first: Failure, known: Sequence[Failure]) -> None:
         if self._mode != "off" and judging.is_worth_telling(first) and self._tracker.claim(first):

@@ -40,6 +40,7 @@ _LAUNCH_SECONDS = 3
 _STOP_SECONDS = 1
 _EAGER_SECONDS = 0.05
 _BUSY_SHARE = 0.1  # of one core, while many ranks are starting
+_LONGEST_REST = 3  # a longer one would pass for a time in which we were stopped
 _QUESTION_SECONDS = 30
 _SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of the node nor for the imports below
 # All else that an agent may need is loaded early, since the install may be another by the time that the job ends.
@@ -239,7 +240,7 @@ class Watch:
         self._tracker.whole_node |= self._needs_whole_node()
         self._tracker.step()
         self._view.update()
-        pause = max(self._tracker.pause, (time.thread_time() - began) / _BUSY_SHARE)
+        pause = max(self._tracker.pause, min((time.thread_time() - began) / _BUSY_SHARE, _LONGEST_REST))
         self._judge()
         if time.monotonic() - self._began > _SHORT_JOB_SECONDS:
             for module in _NEEDED_LATER:

@@ -64,6 +64,7 @@ class Tracker:
         self._questions = {question}
         self.members: dict[int, Member] = {}
         self.failures: list[Failure] = []
+        self.lost_statuses: set[str] = set()  # launches with a rank that was reaped before we could look
         self.seen: dict[tuple[str, int], RankView] = {}  # the last view of every rank that there has been
         self._followed: dict[int, _Followed] = {}
         self._settled: dict[int, float] = {}  # until when each pid needs no further look to tell what it is
@@ -262,6 +263,8 @@ class Tracker:
         is_parallel_rank = followed.view.size != 1 and any(view.pid == pid for view in self.ranks)
         if note and code is None:
             code = notes.STATUS
+        if is_parallel_rank and code is None:
+            self.lost_statuses.add(followed.view.launch)
         has_failed = code not in (0, None)
         has_recovered = followed.has_raised and code == 0  # recording status 0 withdraws its failure
         if has_recovered or (is_parallel_rank and has_failed):
