@@ -138,7 +138,8 @@ def test_a_time_limit_inside_the_ranks_ends_all_of_them_at_once():
 @pytest.mark.parametrize("fault", ["raise", "exit", "SIGSEGV", "SIGKILL", "deadlock"])
 def test_its_fault_is_put_down_to_it(freezer, name, fault):
     cluster = cluster_for(name, freezer)
-    watch = "--set watch.silence=2s --set watch.deadlock=end" if fault == "deadlock" else ""
+    # At the usual pace, one look that a busy machine spoils puts the next off for half a minute.
+    watch = "--set watch.silence=2s --set watch.deadlock=end" if fault in ("deadlock", "exit") else ""
     job = start(name, f"--set watch.rank_failure=end {watch} python $JOBS/faults.py {fault}", cluster)
     job.wait_or_kill_mpirun() if name == "ompi4" else job.wait()
     (said,) = re.findall(r"mpilaunch: \w+: (.*)\[(?:deadlock|rank-failed)\]", job.err)

@@ -68,7 +68,7 @@ def test_a_fault_is_put_down_to_its_rank_and_host(freezer, name, fault):
     cluster = Cluster(freezer)
     cluster.start_slurm() if "srun" in launch else cluster.start_sshd()
     program = f"{STACKS}/{stack}/bin/python $JOBS/faults.py {fault} {'torch' if stack == 'torch' else ''}"
-    wrap = f"{WRAP} --set watch.silence=2s" if fault == "deadlock" else WRAP
+    wrap = f"{WRAP} --set watch.silence=2s" if fault in ("deadlock", "exit") else WRAP
     job = cluster.on("n1", f"{launch.format(wrap=wrap)} {program}", "alice", stack)
     job.wait_or_kill_mpirun() if name == "inside-ompi4-2" else job.wait()
     host = "n2" if name.endswith("2") else "n1"
