@@ -21,8 +21,9 @@ MPIS = ("ompi4", "ompi5", "mpich")
 OPEN_MPIS = MPIS[:2]
 MODES = pytest.mark.parametrize("mode", ["", "--exec"], ids=["parent", "exec"])
 PATIENCE = 60
-# A test's machine shares no file with pytest, so it notes the launchers' own glitches here.
-GLITCHES = os.memfd_create("glitches")
+# A test's machine shares no directory with pytest, so it notes the launchers' own glitches in this open file.
+_GLITCH_FILE = tempfile.TemporaryFile()  # noqa: SIM115
+GLITCHES = _GLITCH_FILE.fileno()
 # What launchers say now and then of a healthy job, bare too. Each is a whole line, written at once.
 _NOISE = re.compile(
     # Open MPI and its child both set the child's process group, and the parent is refused if ssh has started by then.
