@@ -113,11 +113,8 @@ def _node_plan(prepared: Prepared) -> tuple[PlanFile | None, NodePlan | None]:
 def _start_agent(
     request: Request, judged: Judged, prepared: Prepared, plan_file: PlanFile | None, report: Reporter
 ) -> tuple[int, int]:
-    from mpilaunch.agent import (
-        aftermath,
-        cleanup_daemon,
-        rank_agent,  # a supervised rank needs none of these
-    )
+    # A supervised rank does not pay for these imports.
+    from mpilaunch.agent import aftermath, cleanup_daemon, rank_agent
 
     prepared.record.make_shareable()
     monitor = ResourceMonitor(aftermath.watched_directories(judged.facts, prepared))
