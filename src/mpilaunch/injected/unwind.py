@@ -1,8 +1,8 @@
 """Turns copies of threads' stacks into frames. mpilaunch's own Python runs this file, in a process of its own.
 
-It reads a JSON list of samples, and prints one line of JSON for each. Python frames come from pystack, which
-reads them without stopping the process. Native frames come from elfutils' libdw, of which pystack brings a copy.
-No variable's value is ever read.
+It reads a JSON list of processes with samples of their threads, and prints one line of JSON for each. Python frames
+come from pystack, which reads them without stopping the process. Native frames come from elfutils' libdw, of which
+pystack brings a copy. No variable's value is passed on, except the path of a lock file that a library is polling.
 """
 
 import base64
@@ -11,10 +11,12 @@ import json
 import mmap
 import re
 import sys
+from contextlib import suppress
 from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_char_p, c_int, c_uint64, c_void_p
 from typing import Any
 
 MAX_FRAMES = 200
+TRIES = 3
 FINALIZE = re.compile("P?MPI_Finalize")
 NEXT_THREAD = CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p))
 READ_WORD = CFUNCTYPE(c_bool, c_void_p, c_uint64, POINTER(c_uint64), c_void_p)
@@ -23,17 +25,42 @@ ON_FRAME = CFUNCTYPE(c_int, c_void_p, c_void_p)
 
 
 def python_frames(pid: int) -> "dict[int, list[list[Any]]]":
-    """Of each thread, the outermost first."""
+    """Of each thread, the outermost first. A running interpreter may change them while they are read."""
+    for _ in range(TRIES):
+        try:
+            return {
+                thread: [[frame.code.scope, frame.code.filename, frame.code.location.lineno] for frame in frames]
+                for thread, frames in pystack_frames(pid, with_locals=False).items()
+            }
+        except ImportError:
+            raise
+        except Exception:  # or it has gone, or is not ours to read
+            continue
+    return {}
+
+
+def pystack_frames(pid: int, *, with_locals: bool) -> "dict[int, list[Any]]":
     from pystack.engine import get_process_threads
 
-    found: dict[int, list[list[Any]]] = {}
-    for thread in get_process_threads(pid, stop_process=False):
+    found: dict[int, list[Any]] = {}
+    for thread in get_process_threads(pid, stop_process=False, locals=with_locals):
         frame, frames = thread.first_frame, found.setdefault(thread.tid, [])
         while frame:
             if not frame.is_shim:
-                frames.append([frame.code.scope, frame.code.filename, frame.code.location.lineno])
+                frames.append(frame)
             frame = frame.next
     return found
+
+
+def polled_lock(pid: int, frames: "list[list[Any]]", locks: "dict[str, str]") -> str:
+    """Return the path of the lock that those frames poll. `locks` has the variable with it, by a part of the library's path."""
+    variable = next((name for part, name in locks.items() if frames and part in frames[-1][1]), "")
+    if variable:
+        with suppress(Exception):
+            for frame in reversed(pystack_frames(pid, with_locals=True)[pid]):
+                if value := frame.locals.get(variable) or frame.arguments.get(variable):
+                    return str(value).strip('"')
+    return ""
 
 
 def load_libdw() -> ctypes.CDLL:
@@ -45,9 +72,9 @@ def load_libdw() -> ctypes.CDLL:
         return ctypes.CDLL(next((line[line.index("/") :].strip() for line in maps if "/libdw" in line), "libdw.so.1"))
 
 
-def native_frames(libdw: ctypes.CDLL, sample: "dict[str, Any]") -> "list[list[Any]]":
-    """Function, source file, line and library; the outermost first."""
-    pid, pages = sample["pid"], {int(address): base64.b64decode(text) for address, text in sample["stack"].items()}
+def native_frames(libdw: ctypes.CDLL, pid: int, sample: "dict[str, Any]", wanted: "list[int]") -> "list[list[Any]]":
+    """Function, source file, line, library and the wanted registers' values; the outermost first."""
+    pages = {int(address): base64.b64decode(text) for address, text in sample["stack"].items()}
     for name in ("dwfl_begin", "dwfl_addrmodule", "dwfl_module_getsrc"):
         getattr(libdw, name).restype = c_void_p
     for name in ("dwfl_module_addrname", "dwfl_module_info", "dwfl_lineinfo"):
@@ -56,6 +83,7 @@ def native_frames(libdw: ctypes.CDLL, sample: "dict[str, Any]") -> "list[list[An
     settings = (c_void_p * 4)(*(ctypes.cast(finder, c_void_p) for finder in finders))
     session = c_void_p(libdw.dwfl_begin(settings))
     addresses: list[int] = []
+    registers: list[list[int]] = []
 
     def next_thread(_session: int, _argument: int, thread: Any) -> int:
         is_first, thread[0] = not thread[0], 1
@@ -78,6 +106,7 @@ def native_frames(libdw: ctypes.CDLL, sample: "dict[str, Any]") -> "list[list[An
         if libdw.dwfl_frame_pc(c_void_p(frame), byref(address), byref(is_innermost)):
             # An outer frame holds the address after its call, which may belong to the next line.
             addresses.append(address.value if is_innermost.value else address.value - 1)
+            registers.append([register(libdw, frame, number) for number in wanted])
         return int(len(addresses) >= MAX_FRAMES)
 
     kept = (NEXT_THREAD(next_thread), None, READ_WORD(read_word), SET_REGISTERS(set_registers), None, None)
@@ -87,11 +116,18 @@ def native_frames(libdw: ctypes.CDLL, sample: "dict[str, Any]") -> "list[list[An
         libdw.dwfl_report_end(session, None, None)
         if libdw.dwfl_attach_state(session, None, pid, callbacks, None):
             libdw.dwfl_getthread_frames(session, pid, ON_FRAME(on_frame), None)
-        frames = [describe(libdw, session, address) for address in reversed(addresses)]
+        frames = [[*describe(libdw, session, address), values] for address, values in zip(addresses, registers)][::-1]
         is_whole = any(frame[0] == "_start" or FINALIZE.fullmatch(frame[0]) for frame in frames)
         return frames if is_whole or not frames else [*lost_finalize(libdw, session, pid, pages), *frames]
     finally:
         libdw.dwfl_end(session)
+
+
+def register(libdw: ctypes.CDLL, frame: int, number: int) -> int:
+    """Return 0 if it is not known. Before version 0.188, libdw tells none."""
+    value = c_uint64()
+    is_known = hasattr(libdw, "dwfl_frame_reg") and not libdw.dwfl_frame_reg(c_void_p(frame), number, byref(value))
+    return value.value if is_known else 0
 
 
 def lost_finalize(libdw: ctypes.CDLL, session: c_void_p, pid: int, pages: "dict[int, bytes]") -> "list[list[Any]]":
@@ -149,19 +185,19 @@ def main() -> None:
         libdw: ctypes.CDLL | None = load_libdw()
     except OSError:
         libdw = None
-    for sample in json.load(sys.stdin):
-        found: dict[str, Any] = {"pid": sample["pid"], "python": [], "native": [], "remarks": []}
-        if not libdw:
+    request = json.load(sys.stdin)
+    for process in request["processes"]:
+        pid = process["pid"]
+        found: dict[str, Any] = {"pid": pid, "python": {}, "native": {}, "lock": "", "remarks": []}
+        if libdw:
+            for thread, sample in process["samples"].items():
+                found["native"][thread] = native_frames(libdw, pid, sample, request["registers"])
+        else:
             found["remarks"].append("native frames need pystack or elfutils' libdw, and neither is installed")
-        elif sample["stack"]:
-            found["native"] = native_frames(libdw, sample)
         try:
-            if sample["is_python"]:
-                threads = python_frames(sample["pid"])
-                found["python"] = threads.pop(sample["pid"], [])
-                found["threads"] = {tid: [frame[1] for frame in frames] for tid, frames in threads.items()}
+            if process["is_python"]:
+                found["python"] = python_frames(pid)
+                found["lock"] = polled_lock(pid, found["python"].get(pid, []), request["locks"])
         except ImportError:
             found["remarks"].append("Python frames need pystack, which is not installed beside mpilaunch")
-        except Exception:  # the interpreter has gone, is changing its frames, or is not ours to read
-            pass
         print(json.dumps(found), flush=True)

@@ -16,26 +16,77 @@ class Bond(Word):
 
 
 class Activity(Word):
-    WAITING = "waiting"  # in a call that waits for other ranks
+    WAITING = "waiting"  # in a call that waits for other ranks, or for its GPU
     WORKING = "working"
     SLEEPING = "sleeping"  # outside communication
     STOPPED = "stopped"  # by a signal or a debugger
     UNKNOWN = "unknown"
 
 
+class Blocker(Word):
+    """What a thread sleeps on."""
+
+    NONE = "none"  # it runs
+    TIMER = "timer"
+    LOCK = "lock"  # a lock or a queue, without a time limit
+    TIMED_LOCK = "timed-lock"
+    FILE_LOCK = "file-lock"
+    FILE = "file"  # a file system or a named pipe that does not answer
+    CHILD = "child"
+    TERMINAL = "terminal"  # or whatever else its standard input is
+    SOCKET = "socket"  # or several descriptors
+    STOP = "stop"  # a signal has stopped it
+    DEBUGGER = "debugger"
+    OTHER = "other"
+
+
+class Wait(NamedTuple):
+    on: Blocker = Blocker.NONE
+    is_short: bool = False  # it wakes by itself within seconds, so that waking is no sign of progress
+    path: str = ""
+    mount: str = ""  # the file system that the path is on, with its type
+    holder: int = 0  # the pid that has the file's lock
+
+
 class Frame(NamedTuple):
     function: str
     file: str = ""
     line: int = 0
+    name: str = ""  # as much of the file's path as it takes to find it, if that is more than its last part
+    is_library: bool = False  # it has a line, which is not one of the program's own
 
     @property
     def place(self) -> str:
-        name = self.file.rpartition("/")[2]
+        name = self.name or self.file.rpartition("/")[2]
         return f"{name}:{self.line}" if self.line else name
 
     @property
     def label(self) -> str:
         return f"{self.function} ({self.place})" if self.place else self.function
+
+
+class Task(NamedTuple):
+    """One of a rank's further threads or of its workers, or the process that has a lock which it wants."""
+
+    id: int
+    name: str
+    cpu: float = 0  # seconds
+    wakeups: int = 0
+    transferred: int = 0  # bytes that a process has read and written
+    wait: Wait = Wait()
+    frames: tuple[Frame, ...] = ()  # those of a thread are cut down to the innermost
+    runs_program: bool = False  # it is in the program's code, or may call it; a pool's idle worker does neither
+    only_spins: bool = False  # in a library's polling loop, so its CPU time is no work
+
+
+class Counters(NamedTuple):
+    """Of a rank's process, without its workers. They are hints: real nodes never stand still."""
+
+    cpu: float = 0  # seconds, of all its threads
+    transferred: int = 0  # bytes that it has read and written
+    tcp: Optional[int] = 0  # bytes; None if the kernel does not tell
+    segments: int = 0  # a checksum of its shared memory
+    memory: int = 0  # resident bytes
 
 
 class RankView(NamedTuple):
@@ -53,11 +104,24 @@ class RankView(NamedTuple):
     call: str = ""  # the communication call that it is in
     where: str = ""  # the program's own line that made the call
     frames: tuple[Frame, ...] = ()  # the outermost first
-    traffic: str = ""  # a digest of all that changes when it sends, receives, reads or writes
-    own_traffic: str = ""  # the same without its children
-    cpu: float = 0  # seconds, with those of its children
-    side_cpu: float = 0  # the part of that which is not its main thread's
-    may_wake: bool = False  # another of its threads sleeps on a timer, a disk or a child, and may send afterwards
+    mark: str = ""  # a digest of the program's state, which changes if that call returns
+    is_on_gpu: bool = False  # the call waits for its GPU, which may be running a long kernel
+    polls: bool = False  # it is in a call such as MPI_Test, or on a line next to one
+    wait: Wait = Wait()  # of its main thread
+    threads: tuple[Task, ...] = ()  # those that may do some of the program's work
+    workers: tuple[Task, ...] = ()
+    holder: Optional[Task] = None  # of the file lock that it, or its worker, waits for
+    counters: Counters = Counters()
+    still_since: Optional[float] = None  # when the leading agent last saw it move, if that agent samples it
+    waiting_share: Optional[float] = None  # of the time for which it was sampled, if that was asked for
+
+
+class Collectives(NamedTuple):
+    """NCCL's own counts of the collectives that each rank has launched."""
+
+    digest: str  # of all the counts that it has told
+    are_uneven: bool = False
+    behind: tuple[int, ...] = ()  # the pids of those that have launched fewer than another
 
 
 UNKNOWN_RANK = -1
@@ -117,6 +181,7 @@ class Question(NamedTuple):
     launches: tuple[str, ...] = ()
     allocation: str = ""  # if given, only ranks in it are meant, and without jobs or launches all of them
     stacks: bool = False
+    sample_seconds: float = 0  # if given, sample the ranks for so long, to tell how much of it each one waits
     end_with: Optional[int] = None  # end the launches' ranks, and have their parents exit with this status
     grace: float = 5
     aborts: bool = False  # after that, have the launcher exit with it too; that kills the ranks of other nodes
@@ -133,9 +198,51 @@ class Answer(NamedTuple):
     remarks: tuple[str, ...] = ()  # such as why a stack could not be read
     problem: str = ""  # why the node gave no answer; it is then unknown
     other_cpu: float = 0  # seconds, of the job's processes that belong to no rank and no launcher
+    other_traffic: str = ""  # a digest of which those are, and of the bytes that they have read and written
     has_partners: bool = False  # one of those has initialised MPI, as a manager or a spawned worker has
-    unmarked_bytes: int = 0  # read and written by ranks without a job's id, which also count in the two above
     has_nameless: bool = False  # a launcher's process has lost its variables, so it may be a rank that is missing
-    lacks_ptrace: bool = False  # so no stack could be read
     recovery: Recovery = Recovery.NONE  # the most that any of the job's launchers here would do about a dead rank
     unseen_work: tuple[str, ...] = ()  # a sentence for each process that may be waiting for work that no counter shows
+    gpu_users: tuple[str, ...] = ()  # a sentence for each rank, and each process above or below one, that has a GPU
+    fabric_bytes: Optional[int] = 0  # of all ports, so other jobs' traffic counts too; None if a fabric has no counters
+    collectives: Optional[Collectives] = None
+
+
+class Look(NamedTuple):
+    """All nodes' answers at one time."""
+
+    time: float
+    answers: tuple[Answer, ...]
+    is_of_allocation: bool = False  # every node of the job's allocation was asked
+    is_partial: bool = False  # the job may have nodes that we do not know of
+    wall_time: float = 0
+    launcher_count: int = 1  # of the launchers that the job is running
+
+    @property
+    def launches(self) -> dict[str, list[RankView]]:
+        found: dict[str, list[RankView]] = {}
+        for answer in self.answers:
+            for rank in answer.ranks:
+                found.setdefault(rank.launch, []).append(rank)
+        return found
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [failure for answer in self.answers for failure in answer.failures]
+
+    @property
+    def unknown_hosts(self) -> list[str]:
+        return [answer.host for answer in self.answers if answer.problem]
+
+    @property
+    def lacks_nodes(self) -> bool:
+        return self.is_partial or bool(self.unknown_hosts)
+
+    @property
+    def may_hide_ranks(self) -> bool:
+        """Whether a rank that nobody has found may be alive all the same."""
+        return self.lacks_nodes or any(answer.has_nameless for answer in self.answers)
+
+    @property
+    def collectives(self) -> Optional[Collectives]:
+        return next((answer.collectives for answer in self.answers if answer.collectives), None)

@@ -6,6 +6,7 @@ pages that the process's page table has are read.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import mmap
 import os
@@ -43,6 +44,32 @@ def mappings(pid: int, containing: str = "") -> list[Mapping]:
         start, end = (int(address, 16) for address in span.split("-"))
         found.append(Mapping(start, end, permissions, int(offset, 16), f"{device}/{inode}", "".join(path)))
     return found
+
+
+class AddressSpace:
+    """A process's mappings, as they were when this was made."""
+
+    def __init__(self, pid: int) -> None:
+        self._mappings = mappings(pid)
+        self._starts = [mapping.start for mapping in self._mappings]
+
+    def mapping_at(self, address: int) -> Mapping | None:
+        index = bisect.bisect_right(self._starts, address) - 1
+        return self._mappings[index] if index >= 0 and address < self._mappings[index].end else None
+
+    def code_at(self, address: int) -> str:
+        """Return the path of the program or library whose code is there, or nothing."""
+        mapping = self.mapping_at(address)
+        return mapping.path if mapping and "x" in mapping.permissions else ""
+
+
+def read(pid: int, start: int, size: int) -> bytes:
+    """Only for pages that are known to be resident. Returns nothing if the process has gone."""
+    try:
+        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+            return os.pread(memory.fileno(), size, start)
+    except OSError:
+        return b""
 
 
 def resident(pid: int, start: int, end: int) -> Iterator[tuple[int, bytes]]:

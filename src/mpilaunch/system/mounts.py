@@ -68,7 +68,7 @@ def _may_any_stall() -> bool:
 
 def refresh() -> None:
     """Forget all that is known. A process that has waited for a job must do so before it looks at files again."""
-    for cached in (table, _may_any_stall, _link_target, _holding):
+    for cached in (table, _may_any_stall, _link_target, holding):
         cached.cache_clear()
     _answered.clear()
     _stalled.clear()
@@ -106,11 +106,12 @@ def is_local(path: str) -> bool:
 
 def mount_of(path: str) -> Mount:
     """Of a path that answers."""
-    return _holding(os.path.realpath(path))
+    return holding(os.path.realpath(path))
 
 
 @lru_cache(maxsize=1024)
-def _holding(path: str) -> Mount:
+def holding(path: str) -> Mount:
+    """Going by the path's text alone, so that nothing is touched."""
     # The last match, because a later mount hides whatever was mounted at or below its point.
     inside = path + "/"
     return next((mount for mount in reversed(table()) if inside.startswith(mount.point.rstrip("/") + "/")), _UNKNOWN)
@@ -130,8 +131,8 @@ def _steps(path: str) -> Iterator[tuple[str, Mount]]:
         if step == here:
             continue
         # A layer that holds the whole system, as in some containers, cannot be avoided anyway.
-        if _holding(step).point != "/":
-            yield step, _holding(step)
+        if holding(step).point != "/":
+            yield step, holding(step)
         if target := _link_target(step):
             rest = target.split("/") + rest
             links += 1

@@ -78,7 +78,7 @@ class Wait(NamedTuple):
 def waits(pid: int) -> list[Wait]:
     """Return one for each thread, the main one first."""
     threads = sorted(map(int, files.entries(f"/proc/{pid}/task")), key=lambda thread: (thread != pid, thread))
-    return [_wait(pid, thread) for thread in threads]
+    return [wait_of(pid, thread) for thread in threads]
 
 
 def catches_alarm(pid: int) -> bool:
@@ -87,7 +87,7 @@ def catches_alarm(pid: int) -> bool:
     return bool(caught and int(caught[1], 16) >> (signal.SIGALRM - 1) & 1)
 
 
-def _wait(pid: int, thread: int) -> Wait:
+def wait_of(pid: int, thread: int) -> Wait:
     task = f"/proc/{pid}/task/{thread}"
     status = linux.read(f"{task}/status")
     switches = sum(map(int, re.findall(rb"ctxt_switches:\s*(\d+)", status)))

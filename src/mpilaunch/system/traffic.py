@@ -15,6 +15,14 @@ _ESTABLISHED, _TCP_INFO = 1 << 1, 2
 _HEADER, _MESSAGE = struct.Struct("IHHII"), struct.Struct("68xI")  # the second ends in the socket's inode
 _BYTE_COUNTS = struct.Struct("120xQQ")  # of struct tcp_info: acknowledged, and received
 _RDMA = "/sys/class/infiniband"
+_RDMA_COUNTERS = {  # each with the bytes that it counts as one; for a packet, that is a guess
+    "counters/port_xmit_data": 4,
+    "counters/port_rcv_data": 4,
+    "hw_counters/tx_bytes": 1,
+    "hw_counters/rx_bytes": 1,
+    "hw_counters/sent_pkts": 1024,
+    "hw_counters/rcvd_pkts": 1024,
+}
 
 
 def tcp_bytes() -> dict[int, int]:
@@ -62,22 +70,23 @@ def remote_addresses(pids: Iterable[int]) -> tuple[str, ...]:
         for socket in sockets.table()
         if f"socket:[{socket.inode}]" in held and socket.state == sockets.ESTABLISHED
     ]
-    peers = [_address(socket.peer_address) for socket in links if socket.peer_address != socket.address]
+    peers = [address_of(socket.peer_address) for socket in links if socket.peer_address != socket.address]
     return tuple(dict.fromkeys(str(peer) for peer in peers if not peer.is_loopback))
 
 
-def _address(written: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def address_of(written: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     words = [int(written[at : at + 8], 16) for at in range(0, len(written), 8)]
     address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
     return getattr(address, "ipv4_mapped", None) or address
 
 
-def rdma_counters() -> list[bytes]:
-    """Of all ports of this node, so other jobs' traffic counts too."""
+def rdma_bytes() -> int | None:
+    """Return the bytes that all ports of this node have carried, other jobs' too. None if no port has a counter."""
     ports = [
         f"{_RDMA}/{card}/ports/{port}"
         for card in files.entries(_RDMA)
         for port in files.entries(f"{_RDMA}/{card}/ports")
     ]
-    names = ("counters/port_xmit_data", "counters/port_rcv_data", "hw_counters/tx_bytes", "hw_counters/rx_bytes")
-    return [value for port in sorted(ports) for name in names if (value := linux.read(f"{port}/{name}"))]
+    values = [(linux.read(f"{port}/{name}").strip(), unit) for port in ports for name, unit in _RDMA_COUNTERS.items()]
+    counts = [int(value) * unit for value, unit in values if value.isdigit()]
+    return sum(counts) if counts else None

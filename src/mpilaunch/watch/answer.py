@@ -9,12 +9,13 @@ import struct
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.clean.remove import Remover
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery
-from mpilaunch.model.watch import Answer, Bond, Failure, Question, RankView
+from mpilaunch.model.watch import Activity, Answer, Bond, Failure, Question, RankView
 from mpilaunch.processes import notes, ranks, roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state import marker, record, state_dirs
@@ -22,20 +23,26 @@ from mpilaunch.system import host as host_facts
 from mpilaunch.system import linux, processes, traffic
 from mpilaunch.system.processes import Process
 from mpilaunch.text import whole_number
-from mpilaunch.watch import judging, progress, rank_ends, stacks
+from mpilaunch.watch import calls, judging, nccl, progress, rank_ends, shares, stacks
 from mpilaunch.watch.rank_ends import RankEnds
 
 _REAPING_SECONDS = 5
+_ASKING_RANKS = 2
 
 
 def to(question: Question, also: Iterable[int] = ()) -> Answer:
     """The pids are those of further processes that are known to be the job's."""
     wrapped = [member.process.pid for own in in_local_terms(question) for member in ranks.members(own)]
     members = ranks.members(question, [*also, *wrapped])
-    return about(ranks.of(members), members, question)
+    return about(ranks.of(members), members, question).answer
 
 
-def about(found: Sequence[RankView], members: Sequence[Member], question: Question) -> Answer:
+class Seen(NamedTuple):
+    answer: Answer
+    anchors: Sequence[stacks.Anchor] = ()  # they are of use only on this node
+
+
+def about(found: Sequence[RankView], members: Sequence[Member], question: Question) -> Seen:
     """The answer for ranks that have been found already. Only a question for stacks gets the costly parts."""
     ends, host = RankEnds(), os.uname().nodename
     if question.end_with is not None:
@@ -44,33 +51,46 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         sweep.run(host_facts.gather(), kinds.SEGMENTS)
     if question.job_seconds:
         sweep.recent_segments(question.job_seconds)
-    working = ranks.with_descendants(members)
-    found = progress.measure(found, working, thorough=question.stacks)
     launches = {*question.launches, *(rank.launch for rank in found)}
-    ids = {*question.jobs, *launches}
+    recorded = ends.failures({*question.jobs, *launches})
     if not question.stacks:
-        return Answer(host, tuple(found), tuple(ends.failures(ids)), peers(members))
+        return Seen(Answer(host, tuple(progress.measure(found, thorough=False)), tuple(recorded), peers(members)))
 
+    working = ranks.with_descendants(members)
     unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []
-    other_cpu, has_partners = progress.of_other_processes(found, [*working, *unmarked])
-    stack_of, remarks, lacks_ptrace = stacks.read([rank.pid for rank in found])
-    found = [rank._replace(**stack_of[rank.pid]._asdict()) for rank in found]
-    remarks += stacks.flight_recorder_remarks(found)
-    recorded = ends.failures(ids)
+    found, anchors, remarks = _with_stacks(found, working)
+    if question.sample_seconds:
+        found = shares.measure(found, question.sample_seconds)
+    others = progress.of_others(found, [*working, *unmarked])
     failed = rank_ends.merged([*_noted(found), *recorded]) + ends.departures(launches)
     nameless = None if judging.is_all_here(found) else ranks.nameless({rank.pid for rank in found})
     if nameless:
         remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
-    answer = Answer(host, tuple(found), tuple(failed), peers(members), tuple(remarks))
-    return answer._replace(
-        other_cpu=other_cpu,
-        unmarked_bytes=progress.bytes_moved(unmarked),
-        has_partners=has_partners,
+    is_waiting = any(rank.activity is Activity.WAITING for rank in found)
+    answer = Answer(
+        host,
+        tuple(progress.measure(found, thorough=True)),
+        tuple(failed),
+        peers(members),
+        (*remarks, *nccl.flight_recorder_remarks(found)),
+        other_cpu=others.cpu,
+        other_traffic=others.traffic,
+        has_partners=others.has_partners,
         has_nameless=bool(nameless),
-        lacks_ptrace=lacks_ptrace,
         recovery=_recovery(found, members),
-        unseen_work=_unseen_work(found, working),
+        fabric_bytes=progress.fabric_bytes(),
+        # Any one rank answers for the whole job, so few nodes ask.
+        collectives=nccl.ask(found) if is_waiting and found[0].rank < _ASKING_RANKS else None,
     )
+    return Seen(_with_unseen_work(answer, working), anchors)
+
+
+def _with_stacks(found: Sequence[RankView], members: Sequence[Member]) -> stacks.Stacks:
+    """Where rank 0 has not come to meet the others, only their stacks show that a program's children are ranks."""
+    read = stacks.read(found, progress.workers_of(found, members))
+    joining = [worker.id for rank in read.ranks if rank.size == 1 for worker in rank.workers if calls.is_joining(worker.frames)]
+    started = [rank for rank in ranks.of(members, joining=joining) if rank.size != 1] if joining else []
+    return stacks.read(started, progress.workers_of(started, members)) if started else read
 
 
 def _recovery(found: Sequence[RankView], members: Sequence[Member]) -> Recovery:
@@ -83,16 +103,26 @@ def _recovery(found: Sequence[RankView], members: Sequence[Member]) -> Recovery:
     return max(told, key=list(Recovery).index, default=Recovery.NONE)
 
 
-def _unseen_work(found: Sequence[RankView], members: Sequence[Member]) -> tuple[str, ...]:
-    """A rank that is in one of MPI's calls is not waiting for its GPU, and a launcher only looks at the devices."""
-    in_mpi = {rank.pid for rank in found if rank.frames and rank.frames[-1].function.startswith("MPI")}
+def _with_unseen_work(answer: Answer, members: Sequence[Member]) -> Answer:
+    """A rank's stack shows whether it waits for its GPU, and its parents and forks only have the driver loaded.
+
+    A launcher only looks at the devices. Where the job has no ranks, its launcher stands for work elsewhere.
+    """
+    pids = {rank.pid for rank in answer.ranks}
+    in_mpi = {rank.pid for rank in answer.ranks if rank.frames and rank.frames[-1].function.startswith("MPI") and not rank.is_on_gpu}
+    relatives = processes.descendants(*pids) | {above.pid for pid in pids for above in processes.ancestors(pid)}
     job = [member.process for member in members if member.process.pid != os.getpid()]
-    with_gpu = [process for process in job if process.pid not in in_mpi and roles.is_program(process)]
-    sentences = [
-        *map(progress.work_on_gpu, with_gpu),
-        *(progress.work_elsewhere(process, sees_ranks=True) for process in job),
-    ]
-    return tuple(f"on {os.uname().nodename}, {sentence}" for sentence in sentences if sentence)
+    with_gpu = {process.pid: progress.work_on_gpu(process) for process in job if roles.is_program(process) and process.pid not in in_mpi}
+    sees_ranks = not (answer.ranks and all(rank.launcher == "" for rank in answer.ranks))
+    elsewhere = [progress.work_elsewhere(process, sees_ranks=sees_ranks) for process in job]
+
+    def located(sentences: Iterable[str]) -> tuple[str, ...]:
+        return tuple(f"on {answer.host}, {sentence}" for sentence in sentences if sentence)
+
+    return answer._replace(
+        unseen_work=located([*elsewhere, *(sentence for pid, sentence in with_gpu.items() if pid not in relatives)]),
+        gpu_users=located(sentence for pid, sentence in with_gpu.items() if pid in relatives),
+    )
 
 
 def _noted(found: Sequence[RankView]) -> Iterator[Failure]:

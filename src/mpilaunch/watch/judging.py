@@ -1,76 +1,35 @@
-"""Judging a running job from its nodes' answers. A node that gave none is unknown, and unknown accuses nobody."""
+"""What one look at a job shows: whether its ranks are one job, which are missing, and which has failed.
+
+A node that gave no answer is unknown, and unknown accuses nobody. timeline.py compares one look with another.
+"""
 
 from __future__ import annotations
 
 import signal
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from mpilaunch import units
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
-from mpilaunch.model.watch import Activity, Answer, Bond, Failure, RankView
+from mpilaunch.model.watch import Activity, Answer, Blocker, Bond, Failure, Look, RankView
 from mpilaunch.processes import blame
 from mpilaunch.text import plural
 from mpilaunch.watch import stack_tree
 
-_IDLE_SHARE = 0.02  # of one core
-_MOST_DOUBTS = 4  # in a message
-_TICK = 0.02  # the kernel counts CPU time no finer than this
 _LAST_CALL = "Finalize"
 _LEFT_EARLY = "it left early"
 # A rank that waits for a client, or for a server, may do so for as long as it likes.
 _OPEN_ENDED_CALLS = ("Comm_accept", "Comm_connect", "Comm_join", "Lookup_name")
-_SLOW_CALLS = ("Init", "init_process_group", "Comm_spawn", "MPI")
+_JOINING_CALLS = ("Init", "init_process_group")
+_SLOW_CALLS = (*_JOINING_CALLS, "Comm_spawn", "MPI")
 # A launcher that has lost a rank to a KILL exits with one of these. After MPI_Abort it exits with the code given there.
 _AFTER_KILL = (signal.SIGKILL, -signal.SIGKILL, 128 + signal.SIGKILL, 255)
 MAY_BE_ABORT = "if the job's output shows an MPI_Abort, the rank named there is the cause, and the launcher killed all"
 
 
-class Look(NamedTuple):
-    """All nodes' answers at one time."""
-
-    time: float
-    answers: Sequence[Answer]
-    is_of_allocation: bool = False  # every node of the job's allocation was asked
-    is_partial: bool = False  # the job may have nodes that we do not know of
-    wall_time: float = 0
-    launcher_count: int = 1  # of the launchers that the job is running
-
-    @property
-    def launches(self) -> dict[str, list[RankView]]:
-        found: dict[str, list[RankView]] = {}
-        for answer in self.answers:
-            for rank in answer.ranks:
-                found.setdefault(rank.launch, []).append(rank)
-        return found
-
-    @property
-    def failures(self) -> list[Failure]:
-        return [failure for answer in self.answers for failure in answer.failures]
-
-    @property
-    def unknown_hosts(self) -> list[str]:
-        return [answer.host for answer in self.answers if answer.problem]
-
-    @property
-    def lacks_nodes(self) -> bool:
-        return self.is_partial or bool(self.unknown_hosts)
-
-    @property
-    def unseen_work(self) -> list[str]:
-        return [sentence for answer in self.answers for sentence in answer.unseen_work]
-
-    @property
-    def may_hide_ranks(self) -> bool:
-        """Whether a rank that nobody has found may be alive all the same."""
-        return self.lacks_nodes or any(answer.has_nameless for answer in self.answers)
-
-
-def _placed(found: Finding, ranks: Iterable[RankView | Failure]) -> Finding:
+def placed(found: Finding, ranks: Iterable[RankView | Failure]) -> Finding:
     own = list(ranks)
     return found._replace(hosts=tuple(sorted({e.host for e in own})), ranks=tuple(sorted({e.rank for e in own})))
 
@@ -87,7 +46,7 @@ def singletons(ranks: Sequence[RankView]) -> Finding | None:
     evidence = (
         f"seen in {stack_tree.numbered(rank.rank for rank in alone)} on {stack_tree.folded(e.host for e in alone)}"
     )
-    return _placed(finding(launcher.mismatch_rule, Severity.WARNING, message, evidence), alone)
+    return placed(finding(launcher.mismatch_rule, Severity.WARNING, message, evidence), alone)
 
 
 def wrong_size(ranks: Sequence[RankView], expect: int) -> Finding | None:
@@ -96,7 +55,7 @@ def wrong_size(ranks: Sequence[RankView], expect: int) -> Finding | None:
         return None
     launcher = launchers.get(others[0].launcher)
     message = f"expected {plural(expect, 'rank')}, but {launcher.title} has started {others[0].size}"
-    return _placed(finding("unexpected-size", Severity.ERROR, message), others)
+    return placed(finding("unexpected-size", Severity.ERROR, message), others)
 
 
 def unseen(ranks: Sequence[RankView], facts: Facts, expect: int) -> Finding | None:
@@ -130,19 +89,25 @@ def is_open_ended(look: Look, launch: str) -> bool:
     return any(rank.call in _OPEN_ENDED_CALLS for rank in look.launches[launch])
 
 
-def may_go_on(look: Look, launch: str) -> bool:
-    """Whether what looks like a deadlock could yet pass by itself. That is worth a warning, and no more."""
-    ranks = look.launches[launch]
-    # At a large scale, starting takes minutes, and its traffic is the daemons'. "MPI" is a call without a name.
-    is_slow = any(rank.call.startswith(_SLOW_CALLS) for rank in ranks)
-    return is_slow or is_open_ended(look, launch) or any(rank.may_wake for rank in ranks)
+def is_in_slow_call(rank: RankView) -> bool:
+    """At a large scale, starting takes minutes, and its traffic is the daemons'. "MPI" is a call without a name."""
+    return rank.call.startswith(_SLOW_CALLS)
+
+
+def is_joining(rank: RankView) -> bool:
+    return rank.call.startswith(_JOINING_CALLS)
+
+
+def may_wake(rank: RankView) -> bool:
+    """Whether another of its threads may yet send something. One that waits for a lock without a time limit cannot."""
+    return any(thread.runs_program and thread.wait.on is not Blocker.LOCK for thread in rank.threads)
 
 
 def is_doomed(look: Look, failure: Failure) -> bool:
     """For a launch whose ranks all wait: whether it provably cannot get past that failure."""
     ranks = look.launches.get(failure.launch, [])
     others = [rank for rank in ranks if rank.rank != failure.rank]
-    if is_open_ended(look, failure.launch) or any(rank.may_wake or rank.call == "MPI" for rank in others):
+    if is_open_ended(look, failure.launch) or any(may_wake(rank) or rank.call == "MPI" for rank in others):
         return False
     # They may be waiting for processes that they have spawned, or that have spawned them.
     has_spawned = len(look.launches) > look.launcher_count and not all(
@@ -165,11 +130,11 @@ def is_whole(look: Look, launch: str) -> bool:
     """Whether every rank of the launch is accounted for, alive or failed."""
     ranks = look.launches.get(launch, [])
     numbers = {rank.rank for rank in ranks} | {failure.rank for failure in look.failures if failure.launch == launch}
-    numbers |= _vanished(look, launch)
+    numbers |= vanished(look, launch)
     return bool(ranks) and all(rank.size == len(numbers) for rank in ranks)
 
 
-def _vanished(look: Look, launch: str) -> set[int]:
+def vanished(look: Look, launch: str) -> set[int]:
     """The ranks that have ended where nobody followed them. A scheduler's tasks can only be in its allocation."""
     ranks = look.launches.get(launch, [])
     if not (ranks and look.is_of_allocation and launchers.get(ranks[0].launcher).is_remote) or look.may_hide_ranks:
@@ -181,7 +146,7 @@ def _vanished(look: Look, launch: str) -> set[int]:
     return set(range(ranks[0].size or 0)) - {rank.rank for rank in ranks} - failed
 
 
-def _departed(look: Look, launch: str) -> set[int]:
+def departed(look: Look, launch: str) -> set[int]:
     """The ranks that have exited with status 0."""
     own = [failure for failure in look.failures if failure.launch == launch]
     others = {failure.rank for failure in own if failure.status != 0} | {
@@ -193,82 +158,16 @@ def _departed(look: Look, launch: str) -> set[int]:
 def all_wait(look: Look, launch: str) -> bool:
     ranks = look.launches.get(launch, [])
     are_waiting = {rank.activity for rank in ranks} == {Activity.WAITING}
-    return are_waiting and is_whole(look, launch) and not _is_ending(look, launch)
+    return are_waiting and is_whole(look, launch) and not is_ending(look, launch)
 
 
-def _is_ending(look: Look, launch: str) -> bool:
+def is_ending(look: Look, launch: str) -> bool:
     """Whether every rank is in its last call, or has left."""
     ranks = look.launches[launch]
     if any(rank.call != _LAST_CALL for rank in ranks):
         return False
-    numbers = {rank.rank for rank in ranks} | _departed(look, launch) | _vanished(look, launch)
+    numbers = {rank.rank for rank in ranks} | departed(look, launch) | vanished(look, launch)
     return all(rank.size == len(numbers) for rank in ranks)
-
-
-def _pairs(before: Look, after: Look, launch: str) -> list[tuple[RankView, RankView]] | None:
-    """Each rank as it was and as it is. None if the two looks have not found the same processes."""
-    earlier = {(rank.host, rank.pid): rank for rank in before.launches.get(launch, [])}
-    later = {(rank.host, rank.pid): rank for rank in after.launches.get(launch, [])}
-    return [(earlier[key], later[key]) for key in later] if earlier.keys() == later.keys() else None
-
-
-def _idle_cpu(before: Look, after: Look) -> float:
-    """The CPU seconds that a process may use between two looks, and still count as idle."""
-    return max(_TICK, _IDLE_SHARE * (after.time - before.time))
-
-
-def stays_waiting(before: Look, after: Look, launch: str) -> bool:
-    """Whether every rank has waited in the same place from one look to the other, and nothing has moved."""
-    pairs = _pairs(before, after, launch)
-    if not (pairs and all_wait(before, launch) and all_wait(after, launch)):
-        return False
-    # Another thread or a child may be working, and may send what the main one waits for.
-    allowed = 2 * _idle_cpu(before, after)
-    return all(
-        (old.traffic, old.call, old.where) == (new.traffic, new.call, new.where)
-        and abs(new.side_cpu - old.side_cpu) <= allowed
-        for old, new in pairs
-    )
-
-
-def _rest_is_idle(before: Look, after: Look) -> bool:
-    """Of the job's processes that are no ranks, such as a script that prepares their input."""
-    if sum(answer.unmarked_bytes for answer in before.answers) != sum(
-        answer.unmarked_bytes for answer in after.answers
-    ):
-        return False
-    earlier = {answer.host: answer.other_cpu for answer in before.answers}
-    return all(
-        abs(answer.other_cpu - earlier.get(answer.host, 0)) <= 2 * _idle_cpu(before, after) for answer in after.answers
-    )
-
-
-def deadlocked(before: Look, after: Look) -> list[str]:
-    """The launches that stay waiting, unless it could be for another part of the job, such as a spawned one."""
-    if after.unknown_hosts or any(answer.has_partners for answer in after.answers) or not _rest_is_idle(before, after):
-        return []
-    waiting = [launch for launch in after.launches if stays_waiting(before, after, launch)]
-    others = [rank for launch, own in after.launches.items() if launch not in waiting for rank in own]
-    return [] if any(rank.bond is Bond.JOINED and rank.size != 1 for rank in others) else waiting
-
-
-def stays_idle(before: Look, after: Look) -> bool:
-    """Whether no rank on any node has done anything from one look to the other."""
-    if before.lacks_nodes or after.lacks_nodes or before.launches.keys() != after.launches.keys():
-        return False
-    for launch in after.launches:
-        pairs = _pairs(before, after, launch)
-        if not pairs or any(new.activity is Activity.STOPPED for _, new in pairs):
-            return False
-        has_waiting = any(new.activity is Activity.WAITING for _, new in pairs)
-        if not is_whole(after, launch) and (has_waiting or after.may_hide_ranks):
-            return False  # a rank that we have not found may be at work, perhaps on a node that we do not know of
-        for old, new in pairs:
-            spins = old.activity is new.activity is Activity.WAITING
-            used = new.side_cpu - old.side_cpu if spins else new.cpu - old.cpu
-            if old.traffic != new.traffic or used > _idle_cpu(before, after):
-                return False
-    return bool(after.launches) and _rest_is_idle(before, after)
 
 
 def picture(look: Look, launch: str | None = None) -> list[str]:
@@ -281,29 +180,14 @@ def picture(look: Look, launch: str | None = None) -> list[str]:
     return lines + list(dict.fromkeys(remark for answer in look.answers for remark in answer.remarks))
 
 
-def sentence(ranks: Sequence[RankView]) -> str:
-    return stack_tree.sentence(ranks)
-
-
-def stalled(look: Look, seconds: float) -> Finding:
-    ranks = [rank for own in look.launches.values() for rank in own]
-    message = f"no rank has done anything for {units.format_duration(seconds)}: {sentence(ranks)}"
-    return _placed(finding("stalled", Severity.ERROR, message, *picture(look)), ranks)
-
-
-def unseen_stall(seconds: float, unseen_work: Sequence[str]) -> Finding:
-    message = f"the job has shown no work for {units.format_duration(seconds)}, but is not ended: some may not show"
-    return finding("watch-incomplete", Severity.WARNING, message, *unseen_work[:_MOST_DOUBTS])
-
-
 def awaited_failure(look: Look, launch: str) -> Failure | None:
     """For a launch whose ranks all wait: the rank that has failed or left early. Without one, it is a deadlock."""
-    failed = _current_failures(look, launch)
+    failed = current_failures(look, launch)
     # Since the other ranks live, a TERM was not the launcher's.
     ended = (failure for failure in failed if failure.status != 0 and not failure.cause)
     if first := blame.first_failure(failed) or min(ended, key=lambda failure: failure.time, default=None):
         return first
-    if any(rank.may_wake for rank in look.launches[launch]):  # they may be waiting for that thread
+    if any(may_wake(rank) for rank in look.launches[launch]):  # they may be waiting for that thread
         return None
     for rank in sorted(look.launches[launch], key=lambda rank: rank.rank):
         if rank.call == _LAST_CALL:
@@ -312,43 +196,13 @@ def awaited_failure(look: Look, launch: str) -> Failure | None:
     return None
 
 
-def failure_behind_children(before: Look, after: Look) -> Failure | None:
-    """Return the rank that the others have waited for from one look to the other, whatever their children wrote."""
-
-    def own(look: Look) -> Look:
-        ranks = (tuple(rank._replace(traffic=rank.own_traffic) for rank in answer.ranks) for answer in look.answers)
-        return look._replace(answers=[answer._replace(ranks=some) for answer, some in zip(look.answers, ranks)])
-
-    return next(filter(None, (awaited_failure(after, launch) for launch in deadlocked(own(before), own(after)))), None)
-
-
-def _current_failures(look: Look, launch: str) -> list[Failure]:
+def current_failures(look: Look, launch: str) -> list[Failure]:
     """Those of an earlier attempt are left out."""
     ranks = look.launches[launch]
     alive = {(rank.host, rank.pid) for rank in ranks}
     gone = set(range(ranks[0].size or 0)) - {rank.rank for rank in ranks}
     own = (failure for failure in look.failures if failure.launch == launch)
     return [failure for failure in own if (failure.host, failure.pid) in alive or failure.rank in gone]
-
-
-def halted(look: Look, launch: str, seconds: float) -> tuple[Finding, Failure | None]:
-    """For a launch whose ranks all wait: a deadlock, unless it is a failed rank that they wait for."""
-    first = awaited_failure(look, launch)
-    if not first:
-        return deadlock(look, launch, seconds), None
-    return rank_failed(first, _current_failures(look, launch), look.launches[launch], *picture(look, launch)), first
-
-
-def deadlock(look: Look, launch: str, seconds: float) -> Finding:
-    ranks = look.launches[launch]
-    message = (
-        f"every rank waits, and nothing has moved for {units.format_duration(seconds)}: {stack_tree.sentence(ranks)}"
-    )
-    if departed := _departed(look, launch):
-        message += f"; {stack_tree.numbered(departed)} {'has' if len(departed) == 1 else 'have'} exited with status 0"
-    if vanished := _vanished(look, launch):
-        message += f"; {stack_tree.numbered(vanished)} {'is' if len(vanished) == 1 else 'are'} gone"
-    return _placed(finding("deadlock", Severity.WARNING, message, *picture(look, launch)), ranks)
 
 
 def explains(failure: Failure, status: int) -> bool:
@@ -394,13 +248,16 @@ def rank_failed(
         first.rank
     }
     others = [rank for rank in waiting if rank.rank != first.rank]
+    if blame.has_timed_out(first):
+        message += "; it had been waiting for another rank"
     if first.is_alive:
         message += "; it waits in MPI_Finalize"
     if followers:
         message += f"; {plural(len(followers), 'other')} followed"
     if others:
         message += f"; {stack_tree.sentence(others)}"
-    return _placed(finding("rank-failed", Severity.WARNING, message, *evidence), [first])
+    found = placed(finding("rank-failed", Severity.WARNING, message, *evidence), [first])
+    return found._replace(fix="") if blame.has_timed_out(first) else found
 
 
 def _ending(status: int | None) -> str:

@@ -1,26 +1,29 @@
-"""Counters that show whether ranks move. Waiting MPI ranks spin, so CPU time alone would say nothing."""
+"""Counters of a job's processes, and signs of work that no counter shows."""
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 import time
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from typing import NamedTuple
 
 from mpilaunch import text
 from mpilaunch.clean import kinds
 from mpilaunch.facts import node
 from mpilaunch.integrations import gpus, launchers, mpi, prefixes, schedulers
-from mpilaunch.model.watch import RankView
+from mpilaunch.model.watch import Counters, RankView, Task
 from mpilaunch.processes import roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state.machine import LocalMachine
-from mpilaunch.system import linux, memory, processes, sockets, traffic
+from mpilaunch.system import blockers, linux, memory, processes, sockets, threads, traffic
 from mpilaunch.system.processes import Process
 
-_TICKS = os.sysconf("SC_CLK_TCK")
+TICKS = os.sysconf("SC_CLK_TCK")
 _GLANCED_RANKS = 2
 _REMOTE_LAUNCHERS = tuple(
     command.split()[0] for launcher in launchers.ALL if launcher.is_remote for command in launcher.commands
@@ -30,125 +33,107 @@ _DAEMON = re.compile(rf"\b(?:{'|'.join(map(re.escape, kinds.DAEMONS))})\b")  # "
 _SSH_PORT = 22
 _GPU_DEVICES = tuple(device for vendor in gpus.ALL for device in vendor.devices)
 _GPU_DRIVERS = re.compile("|".join(re.escape(f"/{vendor.driver}") for vendor in gpus.ALL).encode())
+_MONITORS = ("wandb-core", "wandb-service", "wandb-xpu", "gpu_stats", "nvidia-smi", "rocm-smi")  # they never rest
 
 
-class Glance:
-    """Whether ranks have moved since the last time. It may miss traffic, so only a thorough look proves silence."""
+class Others(NamedTuple):
+    """The job's processes that belong to no rank. Ranks may be waiting for them."""
 
-    def __init__(self, *, stops_early: bool) -> None:
-        """If it stops at the first counter that has changed, a busy job costs little even with many ranks.
-
-        The next glance then has nothing to compare the later counters with, and misses a change in those alone.
-        """
-        self._stops_early = stops_early
-        self._counters: list[object] = []
-
-    def sees_movement(self, ranks: Sequence[RankView], members: Iterable[Member]) -> bool:
-        before, self._counters = self._counters, []
-        reader, families = _CounterReader(thorough=False), _families(ranks, members)
-        counters = (counter for family in families.values() for counter in reader.read(family))  # read only on demand
-        for index, counter in enumerate(counters):
-            self._counters.append(counter)
-            if self._stops_early and index < len(before) and counter != before[index]:
-                return True
-        return not before if self._stops_early else self._counters != before
+    cpu: float
+    traffic: str
+    has_partners: bool
 
 
-class _CounterReader:
-    """For one look at a node. What the ranks have in common is read once, and only if it is needed."""
-
-    def __init__(self, *, thorough: bool) -> None:
-        self._thorough, self._ranks_read = thorough, 0
-        self._seen_pages: set[tuple[str, int]] = set()
-
-    def read(self, family: list[int]) -> Iterator[object]:
-        """The counters of a rank, which comes first in its family. The cheap ones come first."""
-        self._ranks_read += 1
-        yield family
-        yield from map(_transferred, family)
-        yield self._fabric
-        if self._thorough or self._ranks_read <= _GLANCED_RANKS:
-            with suppress(OSError):  # without the right to look, no stack is read either
-                yield from memory.shared_checksums(family[0], self._seen_pages, thorough=self._thorough)
-            yield self._tcp_bytes(family[0])
-
-    def _tcp_bytes(self, pid: int) -> float:
-        if self._connections is None:
-            return _unknown()
-        sockets = [target for target in processes.descriptors(pid).values() if target.startswith("socket:")]
-        return sum(self._connections.get(int(socket[len("socket:[") : -1]), 0) for socket in sockets)
-
-    @cached_property
-    def _connections(self) -> dict[int, int] | None:
-        try:
-            return traffic.tcp_bytes()
-        except OSError:
-            return None
-
-    @cached_property
-    def _fabric(self) -> object:
-        counters = traffic.rdma_counters()
-        if not counters and self._thorough and node.gather_hardware(LocalMachine({}), list_gpus=False).has_fabric:
-            return _unknown()
-        return counters
-
-
-def measure(ranks: Sequence[RankView], members: Iterable[Member], *, thorough: bool) -> list[RankView]:
-    """The ranks with their counters: all that there are, or those of a glance."""
-    reader, families = _CounterReader(thorough=thorough), _families(ranks, members)
+def measure(ranks: Sequence[RankView], *, thorough: bool) -> list[RankView]:
+    """Return the ranks with their counters. Unless it is thorough, only a sample of the shared memory is read."""
+    seen_pages: set[tuple[str, int]] = set()
+    connections = tcp_connections() if ranks else None
     measured = []
-    for rank in ranks:
-        family = families[rank.pid]
-        counters = list(reader.read(family))
-        main = _cpu(f"/proc/{rank.pid}/task/{rank.pid}/stat")
-        cpu = sum(_cpu(f"/proc/{pid}/stat") for pid in family)
-        own = [counters[1], *counters[1 + len(family) :]]  # all but the family, and its other members' bytes
-        digests = rank._replace(traffic=text.digest(repr(counters)), own_traffic=text.digest(repr(own)))
-        measured.append(digests._replace(cpu=cpu, side_cpu=cpu - main))
+    for index, rank in enumerate(ranks):
+        process = processes.read(rank.pid)
+        is_read = thorough or index < _GLANCED_RANKS
+        checksums = segment_checksums(rank.pid, seen_pages, thorough=thorough) if is_read else ()
+        counters = Counters(
+            cpu=process.cpu / TICKS if process else 0,
+            transferred=transferred(rank.pid),
+            tcp=tcp_bytes(rank.pid, connections),
+            segments=zlib.crc32(repr(list(checksums)).encode()),
+            memory=int((linux.read(f"/proc/{rank.pid}/statm").split() or [0, 0])[1]) * mmap.PAGESIZE,
+        )
+        measured.append(rank._replace(counters=counters))
     return measured
 
 
-def of_other_processes(ranks: Sequence[RankView], members: Sequence[Member]) -> tuple[float, bool]:
-    """Ranks may be waiting for the job's other processes: their CPU time, and whether one has initialised MPI."""
-    parallel = [rank for rank in ranks if rank.size != 1]
-    families = _families(parallel, members)
-    counted = {os.getpid(), *(pid for family in families.values() for pid in family)}
-    programs = [member.process for member in members if roles.is_program(member.process)]
-    programs = [process for process in programs if not process.name.startswith(roles.CARRIERS)]
-    maps = (processes.maps(process.pid) for process in programs if process.pid not in families and not process.is_fork)
-    has_partners = any(mpi.mapped(each).name and mpi.is_initialised(each) for each in maps)
-    return sum(_cpu(f"/proc/{process.pid}/stat") for process in programs if process.pid not in counted), has_partners
+def segment_checksums(pid: int, seen_pages: set[tuple[str, int]], *, thorough: bool) -> Iterator[int]:
+    with suppress(OSError):  # without the right to look, no stack is read either
+        yield from memory.shared_checksums(pid, seen_pages, thorough=thorough)
 
 
-def bytes_moved(members: Iterable[Member]) -> int:
-    return sum(int(count) for member in members for count in _transferred(member.process.pid)[1::2])
+def tcp_connections() -> dict[int, int] | None:
+    with suppress(OSError):
+        return traffic.tcp_bytes()
+    return None
 
 
-def _families(ranks: Sequence[RankView], members: Iterable[Member]) -> dict[int, list[int]]:
-    """Each rank with its workers, but not the wrappers above it, such as mpilaunch itself."""
+def tcp_bytes(pid: int, connections: dict[int, int] | None) -> int | None:
+    if connections is None:
+        return None
+    held = [target for target in processes.descriptors(pid).values() if target.startswith("socket:")]
+    return sum(connections.get(int(socket[len("socket:[") : -1]), 0) for socket in held)
+
+
+def fabric_bytes() -> int | None:
+    counted = traffic.rdma_bytes()
+    is_uncounted = counted is None and node.gather_hardware(LocalMachine({}), list_gpus=False).has_fabric
+    return None if is_uncounted else counted or 0
+
+
+def transferred(pid: int, thread: int = 0) -> int:
+    """Return the bytes that it has read and written. The numbers of calls also grow while a library polls."""
+    return sum(map(int, linux.read(f"/proc/{pid}/task/{thread}/io" if thread else f"/proc/{pid}/io").split()[1:4:2]))
+
+
+def of_thread(pid: int, thread: int, name: str) -> Task:
+    cpu = sum(threads.ticks(thread)) / TICKS
+    return Task(thread, name, cpu, threads.status(thread).sleeps, wait=blockers.wait_of(pid, thread))
+
+
+def of_process(pid: int) -> Task | None:
+    process = processes.read(pid)
+    if not (process and process.alive):
+        return None
+    return of_thread(pid, pid, process.name)._replace(cpu=process.cpu / TICKS, transferred=transferred(pid))
+
+
+def workers_of(ranks: Sequence[RankView], members: Iterable[Member]) -> dict[int, list[int]]:
+    """Return the pids of the processes below each rank, by its own. A rank may be another's parent."""
+    rank_pids = {rank.pid for rank in ranks}
     children: dict[int, list[int]] = {}
-    for member in members:
-        children.setdefault(member.process.ppid, []).append(member.process.pid)
-    families = {rank.pid: [rank.pid] for rank in ranks}
-    for family in families.values():
-        for pid in family:  # it grows as we go, so grandchildren are reached too
-            family += sorted(children.pop(pid, ()))
-    return families
+    for process in (member.process for member in members):
+        if process.pid not in rank_pids and _may_work(process):
+            children.setdefault(process.ppid, []).append(process.pid)
+    workers = {pid: sorted(children.pop(pid, ())) for pid in rank_pids}
+    for found in workers.values():
+        for pid in found:  # it grows as we go, so grandchildren are reached too
+            found += sorted(children.pop(pid, ()))
+    return workers
 
 
-def _unknown() -> float:
-    """A counter that cannot be read must never look as if it stood still."""
-    return time.monotonic()
+def _may_work(process: Process) -> bool:
+    return process.pid != os.getpid() and process.name not in (*_MONITORS, *roles.HELPER_NAMES)
 
 
-def _transferred(pid: int) -> list[bytes]:
-    """The bytes read and written. The numbers of calls also grow while a library polls."""
-    return linux.read(f"/proc/{pid}/io").split()[:4]
-
-
-def _cpu(path: str) -> float:
-    """Seconds: utime and stime of a `stat` file in /proc."""
-    return sum(map(int, linux.read(path).rpartition(b")")[2].split()[11:13])) / _TICKS
+def of_others(ranks: Sequence[RankView], members: Sequence[Member]) -> Others:
+    counted = {pid for rank, workers in workers_of(ranks, members).items() for pid in (rank, *workers)}
+    programs = [member.process for member in members if roles.is_program(member.process)]
+    programs = [process for process in programs if _may_work(process) and not process.name.startswith(roles.CARRIERS)]
+    rank_pids = {rank.pid for rank in ranks}
+    maps = (processes.maps(process.pid) for process in programs if process.pid not in rank_pids and not process.is_fork)
+    has_partners = any(mpi.mapped(mapped).name and mpi.is_initialised(mapped) for mapped in maps)
+    others = filter(None, (processes.read(process.pid) for process in programs if process.pid not in counted))
+    counters = sorted((process.pid, transferred(process.pid), process.cpu) for process in others)
+    bytes_moved = text.digest(repr([(pid, count) for pid, count, _ in counters]))
+    return Others(sum(cpu for _, _, cpu in counters) / TICKS, bytes_moved, has_partners)
 
 
 def work_on_gpu(process: Process) -> str:

@@ -19,6 +19,8 @@ _DOING = {
     Activity.STOPPED: "stopped",
     Activity.UNKNOWN: "in an unknown state",
 }
+_IN_CALLS = {"backward": "waiting for gradients in backward()", "GPU": "waiting for the GPU"}
+_OWN_MARK = "> "
 
 _Path = tuple[Frame, ...]
 
@@ -44,11 +46,23 @@ def _shortened(listed: str) -> str:
     return listed if len(listed) <= _WIDTH else listed[:_WIDTH].rpartition(",")[0] + ",..."
 
 
+def _doing(rank: RankView) -> str:
+    if rank.activity is Activity.WAITING:
+        return _IN_CALLS.get(rank.call, f"in {rank.call}")
+    return "polling" if rank.polls and rank.activity is not Activity.STOPPED else _DOING[rank.activity]
+
+
+def labels(frames: Sequence[Frame]) -> list[str]:
+    """Return a line for each, the outermost first. Among a library's frames, the program's own are marked."""
+    has_library = any(frame.is_library for frame in frames)
+    return [_OWN_MARK + frame.label if has_library and frame.line and not frame.is_library else frame.label for frame in frames]
+
+
 def sentence(ranks: Sequence[RankView]) -> str:
     """Such as "rank 511 is in Recv (io.py:88); the other 511 are in Barrier (main.py:40)"."""
     groups: dict[str, list[int]] = {}
     for rank in ranks:
-        doing = f"in {rank.call}" if rank.activity is Activity.WAITING else _DOING[rank.activity]
+        doing = _doing(rank)
         groups.setdefault(f"{doing} ({rank.where})" if rank.where else doing, []).append(rank.rank)
     ordered = sorted(groups.items(), key=lambda group: (len(group[1]), min(group[1])))
     parts = [f"{numbered(own)} {'is' if len(own) == 1 else 'are'} {doing}" for doing, own in ordered]
@@ -92,11 +106,13 @@ def _branches(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: 
 
 def _trunk(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: int) -> Iterator[str]:
     first, common = next(iter(paths)), []
+    shown = labels(first)
     while depth < len(first) and all(path[depth : depth + 1] == first[depth : depth + 1] for path in paths):
-        common.append(first[depth].label)
+        common.append(shown[depth])
         depth += 1
     if len(common) > run:
-        common = ["...", *common[-(run - 1) :]]
+        own = [line for line in common[: -(run - 1)] if line.startswith(_OWN_MARK)]
+        common = [*own[-1:], "...", *common[-(run - 1) :]]
     yield from (indent + line for line in common)
     if len(paths) > 1:
         yield from _branches(paths, depth, indent, run)

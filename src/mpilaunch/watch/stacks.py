@@ -1,275 +1,331 @@
-"""Where ranks are: from samples of their main threads to frames, and the call that each one waits in."""
+"""Where ranks are: from samples of their threads to frames, the call that each one waits in, and what blocks it."""
 
 from __future__ import annotations
 
 import base64
 import json
 import os
-import re
+import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mpilaunch.model.watch import Activity, Frame, RankView
-from mpilaunch.processes import waits
-from mpilaunch.processes.notes import INSTALLED_FILES, LIBRARY_ROOT
-from mpilaunch.state.cache import Cache
-from mpilaunch.system import commands, files, linux, memory, processes, threads
+from mpilaunch import text
+from mpilaunch.model.watch import Activity, Blocker, Frame, RankView, Task, Wait
+from mpilaunch.processes import roles, waits
+from mpilaunch.system import blockers, commands, files, linux, memory, processes, threads
+from mpilaunch.system.memory import AddressSpace
+from mpilaunch.watch import calls, catching, progress
+from mpilaunch.watch.calls import Call, NativeFrame
+from mpilaunch.watch.catching import Caught
 
-_SPIN_SECONDS = 0.05
-_TURN_SECONDS = 3
-_KERNEL_LOOKS, _KERNEL_TICKS = 40, 25
 _HELPER_SECONDS, _HELPER_SECONDS_EACH = 20, 1
-_FRAMES = 24
-_MPI_CALL = re.compile(r"(?:P?MPIX?_|p?mpi_(?=\w+_$)|ompi_mpi_(?=finalize))([A-Za-z]\w*?)(?:_c|_f08(?:ts)?)?_*")
-# The calls that wait for other ranks. In any other, such as Test, Get or File_write, a rank may well be working.
-_WAITING = re.compile(
-    r"(?:Send|[SR]send|Recv|Mrecv)(?!_init)|Probe|Mprobe|Wait|Barrier|Bcast|All(?!oc)|Gather|Scatter|Reduce(?!_local)"
-    r"|Scan|Exscan|Neighbor_|Comm_(?:accept|connect|join|spawn|dup|split|create|disconnect|free)|Intercomm_"
-    r"|Cart_(?:create|sub)|(?:Dist_g|G)raph_create|Win_(?:fence|wait|start|lock|create|allocate|free)"
-    r"|Lookup_name|Init(?:_thread)?$|Finalize$|MPI$"
-)
-_MPI_LIBRARIES = re.compile(r"/(?:libmpi|libopen-pal|libopen-rte|mca_|libpmi|libuc[pts]\b|libfabric|libpsm)[^/]*$")
-# What MPI calls while it waits: the system's libraries, libfabric's providers, UCX's modules and the fabrics' drivers.
-_BENEATH_MPI = re.compile(
-    r"/(?:libc[.-]|libpthread|librt[.-]|libevent|ld-linux|lib[\w.-]+-fi[.-]|libuc[ctsm][._-]|libibverbs|librdmacm"
-    r"|libmlx\d|libefa|libcxi|libhfi|libhcoll|libocoms|hmca_|libsharp|libxpmem|libportals)[^/]*$|^\[vdso"
-)
-_FINALIZING = re.compile(r"^(?:Py_FinalizeEx|Py_Exit|MPI\w*_[Ff]inalize\w*)$")
-_INTERPRETER = re.compile(r"/(?:lib)?python\d[^/]*$")
-_FRAMEWORK_FILES = re.compile(r"/torch/(?:distributed/(?!checkpoint/|elastic/)|nn/parallel/)")
-_FRAMEWORK_WAITS = re.compile(r"c10d.*(?:Work|Reducer).*(?:wait|finalize_backward)")
-_FRAMEWORK_START = "init_process_group"
-# What comes before a module's own path says nothing of it: an environment may well be called "torch".
-_BEFORE_MODULE = re.compile(f"^.*(?:{LIBRARY_ROOT})")
-# These run a thread's function for whoever has started it.
-_THREAD_RUNNERS = re.compile(
-    r"threading\.py|concurrent/futures/thread\.py|multiprocessing/pool\.py|decorator(?:\.py|/)|<decorator-gen"
-    r"|ipykernel/ipkernel\.py|sentry_sdk/integrations/|debugpy/.*/pydev_monkey\.py"
-)
-# These libraries' threads log, monitor or pass data on. They never call the program to send a message.
-_BACKGROUND_FILES = re.compile(
-    r"(?:IPython|clearml|comet_ml|debugpy|ipykernel|logging|loguru|(?:joblib/externals/)?loky|mlflow|multiprocessing"
-    r"|neptune|opentelemetry|rich|sentry_sdk|tensorboardX?|torch/(?:_inductor|profiler|utils)|tqdm|wandb)/"
-    r"|concurrent/futures/process\.py"
-)
-_STARTS = ("_start", "__libc_start_main", "__libc_start_call_main")
+_MOST_STAND_INS, _MOST_WORKERS = 2, 16  # whose stacks are read, for each rank
+_MOST_RUNNING_THREADS = 4  # each has to be stopped for a moment; a pool of them is all alike
+_WORD, _ANCHOR_BYTES = 8, 4096
+_PEEKS, _PEEK_SECONDS, _PEEKED_RANKS = 100, 0.001, 2
+_SOURCE_BYTES, _NEAR_LINES = 2**20, 3
+_CALLED_ONCE = ("Init", calls.FINALIZE, calls.FRAMEWORK_START)
 _FORBIDDEN = "stacks cannot be read: ptrace is forbidden by seccomp or Yama (for its mode 1, see watch.any_tracer)"
-_NCCL_THREADS = "pt_nccl"  # how PyTorch names its watchdogs
-_BUFFER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")  # the first one that is set counts
-_ON = "PyTorch's flight recorder knows NCCL's collectives: once NCCL times out, give its dumps to torchfrtrace"
-_OFF = "PyTorch's flight recorder would know NCCL's collectives, but {}=0 switches it off"
 
 
-class Stack(NamedTuple):
-    activity: Activity
-    call: str = ""
-    where: str = ""
-    frames: tuple[Frame, ...] = ()
-    may_wake: bool = False
+class Anchor(NamedTuple):
+    """The part of a thread's stack that stays as it is until its call returns.
+
+    That is the caller's frames, the return address, and the caller's registers, where the call has pushed them.
+    The frames below belong to the library, whose polling changes them all the time.
+    """
+
+    pid: int
+    thread: int
+    start: int
+    size: int
+    slot: int  # where the return address is
+    return_address: bytes
+
+    def read(self) -> bytes:
+        return memory.read(self.pid, self.start, self.size)
+
+    def fits(self, sample: threads.Sample) -> bool:
+        """Return whether that sample is of a call from the same place."""
+        return sample.stack_pointer <= self.slot and sample.contents(self.slot, _WORD) == self.return_address
 
 
 class Stacks(NamedTuple):
-    by_pid: dict[int, Stack]
+    ranks: list[RankView]
+    anchors: list[Anchor]
     remarks: list[str]  # on what could not be had
-    lacks_ptrace: bool
 
 
-class _NativeFrame(NamedTuple):
-    """As injected/unwind.py prints it."""
+class _Unwound(NamedTuple):
+    """One process's frames, by thread."""
 
-    function: str
-    source: str
-    line: int
-    library: str
-
-
-class _Caught(NamedTuple):
-    activity: Activity  # as far as the scheduler shows it
-    sample: threads.Sample | None = None
-    stays_asleep: bool = False
-    is_forbidden: bool = False
+    python: dict[int, list[Frame]] = {}  # noqa: RUF012
+    native: dict[int, list[NativeFrame]] = {}  # noqa: RUF012
+    lock: str = ""  # the path of a lock file that its main thread polls
+    remarks: Sequence[str] = ()
 
 
-def may_all_wait(pids: Sequence[int]) -> bool:
-    """A look that costs next to nothing: false if one of them is seen to run code that is not MPI's."""
-    for pid in pids:
-        caught = _catch([pid])[pid]
-        if caught.activity is Activity.STOPPED:
-            return False
-        if caught.activity is Activity.WORKING and not caught.is_forbidden:
-            at = caught.sample.program_counter if caught.sample else 0
-            path = next((mapping.path for mapping in memory.mappings(pid) if mapping.start <= at < mapping.end), "")
-            if not _is_mpi_or_beneath(path):
-                return False
-    return True
+class _Family:
+    """A rank's threads and workers, as they were caught."""
+
+    def __init__(self, rank: RankView, workers: Sequence[int], main: Caught) -> None:
+        self.rank, self.pid, self.main = rank, rank.pid, main
+        self.wait = blockers.wait_of(rank.pid, rank.pid)
+        self.wakeups = threads.status(rank.pid).sleeps
+        names = threads.others(rank.pid)
+        self.threads = [progress.of_thread(rank.pid, thread, name) for thread, name in names.items() if not name.startswith(calls.BACKGROUND_THREADS)]
+        self.workers = list(filter(None, map(progress.of_process, workers)))
+        self.others: dict[int, Caught] = {}
+
+    @property
+    def is_in_own_code(self) -> bool:
+        return self.main.activity is Activity.WORKING and not self.main.only_spins
+
+    def threads_to_catch(self) -> list[int]:
+        if self.is_in_own_code or not self.main.sample:
+            return []
+        running = [thread.id for thread in self.threads if thread.wait.on is Blocker.NONE]
+        is_team = calls.is_openmp(self.main.library)  # any one of which may be in MPI
+        return [thread.id for thread in self.threads if is_team or thread.id not in running[_MOST_RUNNING_THREADS:]]
+
+    def is_started_by_program(self, thread: Task) -> bool:
+        program, caught = linux.read_link(f"/proc/{self.pid}/exe"), self.others.get(thread.id)
+        return thread.name.startswith(calls.AUTOGRAD_THREADS) or any(
+            library == program or calls.is_interpreter(library) or calls.is_openmp(library)
+            for library in (caught.libraries() if caught else ())
+        )
+
+    def samples(self) -> dict[int, threads.Sample]:
+        """Return the main thread's, and those of the threads that may be communicating in its place."""
+        candidates = [
+            thread.id
+            for thread in self.threads
+            if (caught := self.others.get(thread.id)) and not calls.is_communication(self.main.library)
+            if calls.is_communication(caught.library) or calls.is_framework(caught.library)
+            if self.is_started_by_program(thread)
+        ]
+        chosen = {self.pid: self.main} | {thread: self.others[thread] for thread in candidates[:_MOST_STAND_INS]}
+        return {thread: caught.sample for thread, caught in chosen.items() if caught.sample}
+
+    def workers_to_read(self) -> list[int]:
+        """A loader's idle workers poll their queue, and have nothing to show."""
+        if self.main.activity is not Activity.SLEEPING or calls.is_communication(self.main.library):
+            return []
+        busy = [worker for worker in self.workers if worker.wait != Wait(Blocker.SOCKET, is_short=True)]
+        busy.sort(key=lambda worker: worker.wait.on in (Blocker.NONE, Blocker.SOCKET, Blocker.OTHER))
+        return [worker.id for worker in busy[:_MOST_WORKERS]]
 
 
-def _is_mpi_or_beneath(library: str) -> bool:
-    return bool(_MPI_LIBRARIES.search(library) or _BENEATH_MPI.search(library))
+def read(ranks: Sequence[RankView], workers: Mapping[int, Sequence[int]]) -> Stacks:
+    """Return the ranks with all that their stacks show. `workers` has the pids of each one's, by its own."""
+    mains = catching.catch({rank.pid: AddressSpace(rank.pid) for rank in ranks})
+    families = [_Family(rank, workers.get(rank.pid, ()), mains[rank.pid]) for rank in ranks]
+    others = catching.catch({thread: family.main.space for family in families for thread in family.threads_to_catch()})
+    wanted: dict[int, dict[int, threads.Sample]] = {}
+    for family in families:
+        family.others = {thread.id: others[thread.id] for thread in family.threads if thread.id in others}
+        wanted[family.pid] = family.samples()
+        wanted |= {worker: {} for worker in family.workers_to_read() if _has_interpreter(worker)}
+    unwound = _unwind(wanted)
 
-
-def read(pids: Sequence[int]) -> Stacks:
-    caught = _catch(pids)
-    unwound = _unwind(caught)
-    remarks = [remark for stack in unwound.values() for remark in stack["remarks"]]
-    lacks_ptrace = any(sample.is_forbidden for sample in caught.values())
-    if lacks_ptrace:
-        remarks.append(_FORBIDDEN)
-    found = {}
-    for pid in pids:
-        own = unwound.get(pid, {})
-        stack = _interpret(pid, caught[pid], own)
-        found[pid] = stack._replace(may_wake=_may_wake(pid, stack, own))
-    return Stacks(found, list(dict.fromkeys(remarks)), lacks_ptrace)
-
-
-def _may_wake(pid: int, stack: Stack, unwound: Mapping[str, Any]) -> bool:
-    # mpi4py finalizes after the interpreter has shut down. Its daemon threads are still there, but never run again.
-    if stack.call == "Finalize" and not unwound.get("python") and _has_interpreter(pid):
-        return False
-    theirs = _programs_threads(unwound["threads"]) if "threads" in unwound else threads.in_executable(pid)
-    return threads.one_will_wake(pid, theirs)
+    found, anchors = [], {}
+    for family in families:
+        rank, anchor = _interpret(family, unwound)
+        found.append(rank)
+        if anchor and (sample := wanted[family.pid][anchor.thread]):
+            anchors[anchor] = sample.contents(anchor.start, anchor.size)
+    have_returned = _returning(anchors)
+    found = [rank._replace(mark=str(time.monotonic())) if rank.pid in have_returned else rank for rank in found]
+    remarks = [remark for process in unwound.values() for remark in process.remarks]
+    remarks += [_FORBIDDEN] if any(caught.is_forbidden for caught in mains.values()) else []
+    return Stacks(found, list(anchors), list(dict.fromkeys(remarks)))
 
 
 def python_frames(pids: Sequence[int]) -> dict[int, tuple[Frame, ...]]:
     """Return the main threads' frames of those that run Python. None of them is stopped."""
-    unwound = _unwind({pid: _Caught(Activity.UNKNOWN) for pid in pids if _has_interpreter(pid)})
-    return {pid: tuple(_shortened([Frame(*frame) for frame in found["python"]])) for pid, found in unwound.items()}
+    unwound = _unwind({pid: {} for pid in pids if _has_interpreter(pid)})
+    return {pid: calls.shown(calls.after_fork(found.python.get(pid, []))) for pid, found in unwound.items()}
 
 
-def _shortened(frames: list[Frame]) -> list[Frame]:
-    return frames if len(frames) <= _FRAMES else [*frames[: _FRAMES // 2], Frame("..."), *frames[-_FRAMES // 2 :]]
-
-
-def _programs_threads(files_of: Mapping[str, Sequence[str]]) -> list[str]:
-    """Return the Python threads that run the program's code, or may call it, as a timer or an event loop does."""
-    return [tid for tid, names in files_of.items() if names and not _is_background(names)]
-
-
-def _is_background(names: Sequence[str]) -> bool:
-    """A thread belongs to its outermost function. Any thread may be passing through a logger or a queue."""
-    modules = [_BEFORE_MODULE.sub("", name) for name in names]
-    owner = next((module for module in modules if not _THREAD_RUNNERS.match(module)), "")
-    return all(map(INSTALLED_FILES.search, names)) and bool(_BACKGROUND_FILES.match(owner))
-
-
-def _catch(pids: Sequence[int]) -> dict[int, _Caught]:
-    """Watchers take turns: to one of them, a rank that another stops for a moment would seem to sleep."""
-    with Cache.existing().turn(["catching ranks"], _TURN_SECONDS):
-        return _catch_alone(pids)
-
-
-def _catch_alone(pids: Sequence[int]) -> dict[int, _Caught]:
-    before = {pid: threads.status(pid) for pid in pids}
-    in_kernel = _working_in_kernel(pids)
-    caught = {}
-    for pid in pids:
-        now = threads.status(pid)
-        is_steady = now.sleeps == before[pid].sleeps and now.state == before[pid].state
-        spins = is_steady and now.state == "R"
-        activity = Activity.WORKING if spins or now.state == "D" else Activity.SLEEPING
-        if now.state in "Tt" or now.is_traced:
-            caught[pid] = _Caught(Activity.STOPPED)
-        elif spins and pid in in_kernel:
-            caught[pid] = _Caught(activity)
-        else:
-            try:
-                caught[pid] = _Caught(activity, threads.sample(pid, spins=spins), is_steady and now.state == "S")
-            except OSError:
-                caught[pid] = _Caught(activity, is_forbidden=True)
-    return caught
-
-
-def _working_in_kernel(pids: Sequence[int]) -> set[int]:
-    """Those whose time all goes into long system calls. A stop would make such a read or write return early."""
-    before = {pid: threads.ticks(pid) for pid in pids}
-    left, system = set(pids), dict[int, int]()
-    for _ in range(_KERNEL_LOOKS):
-        time.sleep(_SPIN_SECONDS)
-        left = {pid for pid in left if threads.status(pid).state == "R" and threads.ticks(pid).user == before[pid].user}
-        system = {pid: threads.ticks(pid).system - before[pid].system for pid in left}
-        if all(ticks >= _KERNEL_TICKS for ticks in system.values()):
+def _returning(anchors: Mapping[Anchor, bytes]) -> set[int]:
+    """Return the pids of those that are seen to leave their call. One that makes it again and again soon is."""
+    left = {anchor.pid for anchor, contents in anchors.items() if anchor.read() != contents}
+    watched = list(anchors)[:_PEEKED_RANKS]
+    for _ in range(_PEEKS if watched else 0):
+        if left:
             break
-    return {pid for pid, ticks in system.items() if ticks > 2}  # with fewer, it has hardly been given the CPU
+        time.sleep(_PEEK_SECONDS)
+        left = {anchor.pid for anchor in watched if anchor.read() != anchors[anchor]}
+    return left
 
 
-def _unwind(caught: Mapping[int, _Caught]) -> dict[int, dict[str, Any]]:
+def _unwind(wanted: Mapping[int, Mapping[int, threads.Sample]]) -> dict[int, _Unwound]:
     """A helper does it, since a crash in a library that reads debug information must not take the job with it."""
-    samples = []
-    for pid, each in caught.items():
-        sample = each.sample or threads.Sample(0, {}, {})
-        stack = {address: base64.b64encode(page).decode() for address, page in sample.stack.items()}
-        samples.append({**sample._asdict(), "pid": pid, "stack": stack, "is_python": _has_interpreter(pid)})
+    if not wanted:
+        return {}
+    architecture = threads.ARCHITECTURE
+    request = {
+        "processes": [
+            {"pid": pid, "is_python": _has_interpreter(pid), "samples": {thread: _encoded(sample) for thread, sample in samples.items()}}
+            for pid, samples in wanted.items()
+        ],
+        "registers": [architecture.stack_pointer, *architecture.saved] if architecture else [],
+        "locks": calls.POLLED_LOCKS,
+    }
     # Without the user's variables, it cannot be told to fetch debug information over the network.
     argv = files.own_python("from mpilaunch.injected import unwind; unwind.main()")
-    timeout = _HELPER_SECONDS + _HELPER_SECONDS_EACH * len(samples)
-    output = commands.output_of(argv, {}, timeout, json.dumps(samples).encode()) if samples else ""
+    output = commands.output_of(argv, {}, _HELPER_SECONDS + _HELPER_SECONDS_EACH * len(wanted), json.dumps(request).encode())
     lines = [json.loads(line) for line in (output or "").splitlines() if line.startswith('{"pid"')]
-    return {line["pid"]: line for line in lines}
+    return {line["pid"]: _decoded(line) for line in lines}
+
+
+def _encoded(sample: threads.Sample) -> dict[str, Any]:
+    return {**sample._asdict(), "stack": {address: base64.b64encode(page).decode() for address, page in sample.stack.items()}}
+
+
+def _decoded(line: Mapping[str, Any]) -> _Unwound:
+    python = {int(thread): [Frame(*frame) for frame in frames] for thread, frames in line["python"].items()}
+    native = {int(thread): [NativeFrame(*frame) for frame in frames] for thread, frames in line["native"].items()}
+    return _Unwound(python, native, line["lock"], line["remarks"])
 
 
 def _has_interpreter(pid: int) -> bool:
-    return _runs_python(pid) or b"/libpython" in processes.maps(pid)
+    return "python" in os.path.basename(linux.read_link(f"/proc/{pid}/exe")) or b"/libpython" in processes.maps(pid)
 
 
-def _runs_python(pid: int) -> bool:
-    return "python" in os.path.basename(linux.read_link(f"/proc/{pid}/exe"))
+def _interpret(family: _Family, unwound: Mapping[int, _Unwound]) -> tuple[RankView, Anchor | None]:
+    pid, own = family.pid, unwound.get(family.pid, _Unwound())
+    thread, call = _communicating_thread(family, own)
+    caught = family.others.get(thread, family.main)
+    python, native = own.python.get(thread) or own.python.get(pid, []), own.native.get(thread, [])
+    frames = calls.shown(python or calls.program_frames(native, call))
+    line = calls.own_line(frames)
+    rank = family.rank._replace(
+        activity=caught.activity if native or python or not caught.sample else Activity.UNKNOWN,
+        where=line.place if line else "",
+        frames=frames,
+        wait=_wait_of_main(family, own),
+        threads=tuple(_threads(family, own, call, besides=thread)),
+        workers=tuple(_worker(worker, unwound.get(worker.id), calls.root_of(python)) for worker in family.workers),
+        polls=call.polls or bool(line and not call.waits and _is_near_poll(line)),
+    )
+    holders = [wait.holder for wait in (rank.wait, *(worker.wait for worker in rank.workers)) if wait.holder]
+    rank = rank._replace(holder=progress.of_process(holders[0]) if holders else None)
+    # A thread that sleeps without a short time limit is woken only by what it waits for.
+    wait, wakeups = next(((task.wait, task.wakeups) for task in family.threads if task.id == thread), (family.wait, family.wakeups))
+    sleep = None if wait.is_short or caught.activity is Activity.WORKING else wakeups
+    if not call.waits:
+        if not python and caught.activity is Activity.SLEEPING and (process := processes.read(pid)):
+            frames = (*frames, Frame(waits.kernel_function(process) or "asleep"))
+        return rank._replace(frames=frames, mark="" if sleep is None or rank.wait.is_short else str(sleep)), None
+
+    is_on_file = rank.wait.on in (Blocker.FILE, Blocker.FILE_LOCK) and call.name.startswith("File_")
+    rank = rank._replace(
+        activity=Activity.SLEEPING if is_on_file else Activity.WAITING,
+        call=call.name,
+        is_on_gpu=call.is_on_gpu,
+        frames=(*frames, *_last_frame(call, native)),
+    )
+    if call.name.startswith(_CALLED_ONCE) or not caught.sample:
+        return rank, None
+    anchor = _anchor(pid, thread, caught.sample, native, call)
+    state = (caught.sample.contents(anchor.start, anchor.size), native[call.depth - 1].registers) if anchor else None
+    return rank._replace(mark=text.digest(repr((state, sleep)))), anchor
 
 
-def _interpret(pid: int, caught: _Caught, unwound: Mapping[str, Any]) -> Stack:
-    python = [Frame(*fields) for fields in unwound.get("python", ())]
-    native = [_NativeFrame(*fields) for fields in unwound.get("native", ())]
-    depth, call = _communication_call(native, python)
-    if python:
-        frames = python
-    elif call:
-        # A Python rank that waits in MPI_Finalize has left its program, and the interpreter's frames say nothing.
-        frames = _from_main([frame for frame in native[:depth] if not _INTERPRETER.search(frame.library)])
-    else:
-        frames = _from_main(native)
-    programs_own = [frame for frame in frames if frame.line and not INSTALLED_FILES.search(frame.file)]
-    where = programs_own[-1].place if programs_own else ""
-    frames = _shortened(frames)
-    if caught.activity is Activity.STOPPED:
-        return Stack(Activity.STOPPED, "", where, tuple(frames))
-    if call and _WAITING.match(call):
-        return Stack(Activity.WAITING, call, where, (*frames, Frame(f"MPI_{call}" if call != "MPI" else call)))
-    # A framework's call returns at once unless it sleeps, so only a thread that stays asleep there is waiting.
-    in_framework = bool(python and _FRAMEWORK_FILES.search(python[-1].file))
-    if caught.stays_asleep and (in_framework or any(_FRAMEWORK_WAITS.search(frame.function) for frame in native)):
-        call = python[-1].function if in_framework else "wait"
-        is_starting = any(frame.function == _FRAMEWORK_START for frame in python)
-        return Stack(Activity.WAITING, _FRAMEWORK_START if is_starting else call, where, tuple(frames))
-    if not python and caught.activity is Activity.SLEEPING and (process := processes.read(pid)):
-        frames.append(Frame(waits.kernel_function(process) or "asleep"))
-    return Stack(Activity.UNKNOWN if caught.is_forbidden else caught.activity, "", where, tuple(frames))
+def _communicating_thread(family: _Family, own: _Unwound) -> tuple[int, Call]:
+    """That is the main one, unless it only waits for another which is in a call."""
+
+    def call_of(thread: int) -> Call:
+        is_asleep = family.others.get(thread, family.main).activity is Activity.SLEEPING
+        return calls.call_in(own.native.get(thread, []), own.python.get(thread) or main_python, is_asleep=is_asleep)
+
+    main, main_python = family.pid, own.python.get(family.pid, [])
+    call = call_of(main) if main in own.native else Call()
+    if call.name or not calls.leaves_work_to_thread(own.native.get(main, []), main_python):
+        return main, call
+    return next(((thread, call_of(thread)) for thread in own.native if call_of(thread).waits), (main, call))
 
 
-def _from_main(native: Sequence[_NativeFrame]) -> list[Frame]:
-    """Without the C library's start-up code."""
-    after_starts = [index + 1 for index, frame in enumerate(native) if frame.function in _STARTS]
-    own = native[max(after_starts, default=0) :]
-    return [Frame(frame.function or "?", frame.source or frame.library, frame.line) for frame in own]
+def _last_frame(call: Call, native: Sequence[NativeFrame]) -> list[Frame]:
+    if call.is_mpi:
+        return [Frame(call.name if call.name == calls.UNNAMED else f"MPI_{call.name}")]
+    is_in_library = call.is_on_gpu and calls.is_communication(native[call.depth].library)
+    return [Frame(native[call.depth].function or "?", native[call.depth].library)] if is_in_library else []
 
 
-def _communication_call(native: Sequence[_NativeFrame], python: Sequence[Frame]) -> tuple[int, str]:
-    """How deep the outermost frame of MPI's is, and the name of that call, such as "Barrier"."""
-    depth = next((index for index, frame in enumerate(native) if _MPI_LIBRARIES.search(frame.library)), None)
-    if depth is None or not all(_is_mpi_or_beneath(frame.library) for frame in native[depth:]):
-        return 0, ""  # MPI may have called back into the program, as for a reduction of its own
-    names = (_MPI_CALL.fullmatch(frame.function) for frame in native[depth:])
-    # A call that ends in a jump leaves no frame, and a sleeping thread's outer frames may be lost.
-    is_finalizing = any(_FINALIZING.search(frame.function) for frame in native)
-    call = next((name[1].capitalize() for name in names if name), "Finalize" if is_finalizing else "MPI")
-    # This is how mpi4py's recv() waits.
-    return depth, "Recv" if call == "Mprobe" and python else call
+def _anchor(pid: int, thread: int, sample: threads.Sample, native: Sequence[NativeFrame], call: Call) -> Anchor | None:
+    registers = native[call.depth - 1].registers if call.depth else ()
+    if not (registers and registers[0]):
+        return None
+    start = slot = registers[0] - _WORD
+    saved = registers[1:]
+    for address in range(slot - _WORD, slot - _WORD * (len(saved) + 1), -_WORD):
+        word = sample.contents(address, _WORD)
+        if len(word) < _WORD or address < sample.stack_pointer or struct.unpack("Q", word)[0] not in saved:
+            break
+        if any(word):  # a zero may just as well be the library's own variable
+            start = address
+    size = len(sample.contents(start, _ANCHOR_BYTES))
+    return Anchor(pid, thread, start, size, slot, sample.contents(slot, _WORD)) if size else None
 
 
-def flight_recorder_remarks(ranks: Sequence[RankView]) -> list[str]:
-    for rank in ranks:
-        if any(name.startswith(_NCCL_THREADS) for name in threads.names(rank.pid)):
-            environ = processes.environ(rank.pid)
-            setting = next((name for name in _BUFFER_SIZES if name in environ), "")
-            return [_OFF.format(setting) if environ.get(setting) == "0" else _ON]
-    return []
+def _wait_of_main(family: _Family, own: _Unwound) -> Wait:
+    wait, python = family.wait, own.python.get(family.pid, [])
+    native = own.native.get(family.pid, [])
+    if wait.on in (Blocker.STOP, Blocker.DEBUGGER, Blocker.FILE_LOCK):
+        return wait
+    if calls.polls_lock(python) and family.main.activity is Activity.SLEEPING:
+        return _on_polled_lock(own.lock)
+    if wait.on not in (Blocker.NONE, Blocker.FILE) and family.workers and calls.waits_for_workers(python):
+        return wait._replace(on=Blocker.CHILD)
+    if wait.on is Blocker.LOCK and (calls.leaves_work_to_thread(native, []) or (python and calls.waits_on_condition(native))):
+        return wait._replace(on=Blocker.OTHER)
+    return wait
+
+
+def _on_polled_lock(path: str) -> Wait:
+    return Wait(Blocker.FILE_LOCK, is_short=True, path=path, holder=blockers.holder_of(path) if path else 0)
+
+
+def _threads(family: _Family, own: _Unwound, call: Call, *, besides: int) -> Iterable[Task]:
+    """Leave out those that are known to do none of the program's work, and a library's that have done next to none."""
+    # mpi4py finalizes after the interpreter has shut down. Its daemon threads are still there, but never run again.
+    if call.name == calls.FINALIZE and not own.python.get(family.pid) and _has_interpreter(family.pid):
+        return
+    for thread in family.threads:
+        python, caught = own.python.get(thread.id, []), family.others.get(thread.id)
+        if thread.id == besides or (python and calls.is_background(python)):
+            continue
+        only_spins = bool(caught and caught.only_spins)
+        is_programs = bool(python) if own.python else not only_spins and family.is_started_by_program(thread)
+        will_wake = thread.wait.on in (Blocker.CHILD, Blocker.FILE, Blocker.TIMER) and not only_spins
+        if is_programs or (not only_spins and (will_wake or thread.cpu)):
+            shown = calls.shown(python, calls.root_of(own.python.get(family.pid, [])))
+            frames = tuple(filter(None, [calls.own_line(shown)])) or shown[-1:]
+            yield thread._replace(frames=frames, runs_program=is_programs or will_wake, only_spins=only_spins)
+
+
+def _worker(worker: Task, unwound: _Unwound | None, root: str) -> Task:
+    if not unwound or not unwound.python.get(worker.id):
+        process = processes.read(worker.id)
+        is_plain = process is not None and not _has_interpreter(worker.id) and roles.is_program(process)
+        # Go and Java keep their main thread on a lock, whatever the others do.
+        is_unclear = process is not None and process.threads > 1 and worker.wait.on is Blocker.LOCK
+        return worker._replace(runs_program=is_plain, wait=Wait(Blocker.OTHER) if is_unclear else worker.wait)
+    python = calls.after_fork(unwound.python[worker.id])
+    wait = _on_polled_lock(unwound.lock) if calls.polls_lock(python) and worker.wait.is_short else worker.wait
+    if wait.on not in (Blocker.NONE, Blocker.STOP) and calls.waits_for_workers(python) and processes.descendants(worker.id) != {worker.id}:
+        wait = wait._replace(on=Blocker.CHILD)
+    threads_own = [frames for thread, frames in unwound.python.items() if thread != worker.id and frames]
+    if wait.on is Blocker.LOCK and not all(map(calls.is_background, threads_own)):
+        wait = Wait(Blocker.OTHER)  # it may be waiting for that thread
+    has_task = calls.has_task(python)
+    return worker._replace(wait=wait, frames=calls.shown(python, root) if has_task else (), runs_program=has_task)
+
+
+def _is_near_poll(line: Frame) -> bool:
+    """A loop that sleeps between its polls is hardly ever caught in one, so its source is taken as a hint."""
+    lines = files.head(line.file, _SOURCE_BYTES).splitlines()
+    return any(map(calls.POLLING_SOURCE.search, lines[max(line.line - 1 - _NEAR_LINES, 0) : line.line + _NEAR_LINES]))

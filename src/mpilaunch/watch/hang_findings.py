@@ -1,0 +1,212 @@
+"""What is said of a launch that does not get on: who waits for whom, and what that one waits on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from mpilaunch import units
+from mpilaunch.model.enums import Severity
+from mpilaunch.model.finding import Finding, finding
+from mpilaunch.model.watch import Activity, Blocker, Failure, Frame, Look, RankView, Task, Wait
+from mpilaunch.watch import calls, judging, stack_tree
+from mpilaunch.watch.timeline import Judged, RankState, Standstill, State
+
+_MOST_DOUBTS, _MOST_CULPRITS = 4, 3  # in a message
+_BLOCKED = {
+    Blocker.NONE: "computes",
+    Blocker.TIMER: "sleeps",
+    Blocker.LOCK: "waits on a lock or queue",
+    Blocker.TIMED_LOCK: "waits on a lock or queue, with a time limit,",
+    Blocker.FILE_LOCK: "waits for a lock file",
+    Blocker.FILE: "waits for a file system",
+    Blocker.CHILD: "waits for a child process",
+    Blocker.TERMINAL: "waits for the terminal or its standard input",
+    Blocker.SOCKET: "waits for a connection",
+    Blocker.STOP: "has been stopped",
+    Blocker.DEBUGGER: "is held by a debugger",
+    Blocker.OTHER: "waits",
+}
+_FIXES = {
+    Blocker.LOCK: "find what should release that lock or fill that queue",
+    Blocker.FILE_LOCK: "end the process that has the lock; if none has it, remove the stale lock file",
+    Blocker.FILE: "see whether that path answers on that node, and tell your administrators if it does not",
+    Blocker.STOP: "send that process SIGCONT",
+    Blocker.TERMINAL: "take the input() or breakpoint() out of the program",
+}
+_FORKED_LOCK = (
+    "a lock that another thread had when the worker was forked is never released; "
+    "start the workers with multiprocessing_context='spawn' or 'forkserver'"
+)
+_IF_MEANT = "if that is meant to take so long, raise watch.patience"
+_SAME_CALL = "the ranks' calls match, so look at the network between their nodes, or for a peer that is missing"
+_ALL_RECEIVE = "every rank waits for a message, or for one to be received; one has to go first, or use Sendrecv"
+_UNEVEN_STEPS = "the ranks may have different numbers of batches; give each the same number, or use DDP's join()"
+_POINT_TO_POINT = ("Send", "Ssend", "Rsend", "Recv", "Mrecv", "Probe", "Wait", "send", "recv")
+
+
+def of(look: Look, found: Standstill) -> Finding:
+    if found.failure:
+        failures = judging.current_failures(look, found.launch)
+        return judging.rank_failed(found.failure, failures, found.waiting, *judging.picture(look, found.launch))
+    if found.state is State.UNSEEN:
+        return _incomplete(look, found)
+    return _deadlock(look, found) if found.state is State.DEADLOCKED else _stuck(look, found)
+
+
+def with_doubts(found: Finding, doubts: Sequence[str]) -> Finding:
+    """For a job that the user wants ended, and that is not."""
+    reasons = (f"it is not ended, since {doubt}" for doubt in doubts[:_MOST_DOUBTS])
+    return found._replace(evidence=(*found.evidence, *reasons))
+
+
+def culprit(look: Look, found: Standstill) -> Failure | None:
+    """Return the rank that the others wait for, in the form of a failure, if there is one."""
+    if found.failure or not found.culprits:
+        return found.failure
+    first = found.culprits[0]
+    rank, line = first.rank, calls.own_line(first.cause.frames if first.cause else ())
+    where = line.place if line else rank.where
+    return Failure(rank.launch, rank.rank, rank.host, rank.pid, look.wall_time - found.seconds, None, _doing(first), where, rank.bond, is_alive=True)
+
+
+def _deadlock(look: Look, found: Standstill) -> Finding:
+    ranks, launch = found.waiting, found.launch
+    message = f"every rank waits, and nothing has moved for {units.format_duration(found.seconds)}: {stack_tree.sentence(ranks)}"
+    departed, vanished = judging.departed(look, launch), judging.vanished(look, launch)
+    if departed:
+        message += f"; {stack_tree.numbered(departed)} {'has' if len(departed) == 1 else 'have'} exited with status 0"
+    if vanished:
+        message += f"; {stack_tree.numbered(vanished)} {'is' if len(vanished) == 1 else 'are'} gone"
+    fix = "" if departed or vanished else _deadlock_fix(look, ranks)
+    evidence = (*judging.picture(look, launch), *_nccl_lines(look, launch))
+    return judging.placed(finding("deadlock", Severity.WARNING, message, *evidence, fix=fix), ranks)
+
+
+def _deadlock_fix(look: Look, ranks: Sequence[RankView]) -> str:
+    """Return nothing where the rule's own is right."""
+    places = {(rank.call, rank.where) for rank in ranks}
+    if len(places) > 1:
+        return _UNEVEN_STEPS if any(call == calls.BACKWARD for call, _ in places) else ""
+    if ranks[0].call.startswith(_POINT_TO_POINT):
+        return _ALL_RECEIVE
+    is_uneven = look.collectives and look.collectives.are_uneven
+    if is_uneven or len({rank.host for rank in ranks}) == 1:
+        return "the ranks are in the same call; check that they have made it equally often, with the same group and root"
+    return _SAME_CALL
+
+
+def _nccl_lines(look: Look, launch: str) -> Iterator[str]:
+    """NCCL names processes by pid and address. Two nodes may have the same pid, which then names neither."""
+    if not (look.collectives and look.collectives.are_uneven):
+        return
+    by_pid: dict[int, list[RankView]] = {}
+    for rank in look.launches[launch]:
+        by_pid.setdefault(rank.pid, []).append(rank)
+    behind = [by_pid[pid][0].rank for pid in look.collectives.behind if len(by_pid.get(pid, ())) == 1]
+    if len(behind) == len(look.launches[launch]):
+        yield "by NCCL's own counts, each rank has launched a collective that another has not"
+    else:
+        who = stack_tree.numbered(behind) if behind else "some ranks"
+        yield f"by NCCL's own counts, {who} {'has' if len(behind) == 1 else 'have'} launched fewer collectives than the others"
+
+
+def _stuck(look: Look, found: Standstill) -> Finding:
+    lasted, culprits = units.format_duration(found.seconds), [judged.rank for judged in found.culprits]
+    waiting = stack_tree.sentence(found.waiting)
+    if not culprits:
+        message = f"no rank has got past its line for {lasted}: {waiting}"
+    elif found.waiting and all(map(judging.is_joining, found.waiting)):
+        late = "; ".join(f"{_who([judged.rank])} is in {_place(judged.rank.frames)}, and {_doing(judged)}" for judged in found.culprits[:_MOST_CULPRITS])
+        size = found.waiting[0].size or len(found.waiting) + len(culprits)
+        message = f"{len(found.waiting)} of {size} {'has' if len(found.waiting) == 1 else 'have'} joined; {late}; that has lasted {lasted}"
+    else:
+        holds = f"{_who(culprits)} {'holds' if len(culprits) == 1 else 'hold'} up the job: {_deeds(found.culprits)}"
+        message = "; ".join(filter(None, [holds, waiting, f"that has lasted {lasted}"]))
+    evidence = (*judging.picture(look, found.launch), *_worker_lines(found.culprits), *_nccl_lines(look, found.launch))
+    fix = _fix(found.culprits[0]) if found.state is State.STUCK else _IF_MEANT
+    return judging.placed(finding("rank-stuck", Severity.WARNING, message, *evidence, fix=fix), culprits or found.waiting)
+
+
+def _who(ranks: Sequence[RankView]) -> str:
+    return f"{stack_tree.numbered(rank.rank for rank in ranks)} on {stack_tree.folded(rank.host for rank in ranks)}"
+
+
+def _deeds(culprits: Sequence[Judged]) -> str:
+    """Such as "it sleeps in load (data.py:12)". Ranks that do the same are named together."""
+    groups: dict[str, list[int]] = {}
+    for judged in culprits:
+        is_in_cause = judged.cause and judged.cause.frames
+        deed = _doing(judged) if is_in_cause or not judged.rank.frames else f"{_doing(judged)} in {_place(judged.rank.frames)}"
+        groups.setdefault(deed, []).append(judged.rank.rank)
+    if len(groups) == 1:
+        return f"{'it' if len(culprits) == 1 else 'each'} {next(iter(groups))}"
+    named = (f"{'each of ' if len(own) > 1 else ''}{stack_tree.numbered(own)} {deed}" for deed, own in groups.items())
+    return "; ".join(list(named)[:_MOST_CULPRITS])
+
+
+def _place(frames: Sequence[Frame]) -> str:
+    frame = calls.own_line(frames) or (frames[-1] if frames else None)
+    return frame.label if frame else "an unknown place"
+
+
+def _doing(judged: Judged) -> str:
+    rank, cause = judged.rank, judged.cause
+    if not cause:
+        if judged.state is RankState.POLLS:
+            return "polls"
+        if rank.activity is Activity.WAITING:
+            return "waits for its GPU"
+        return "computes" if judged.state is RankState.COMPUTES else _blocked(rank.wait, rank.holder)
+    deed = "computes" if judged.state is RankState.COMPUTES else _blocked(cause.wait, rank.holder)
+    deed += f" in {_place(cause.frames)}" if cause.frames else ""
+    if cause in rank.threads:
+        return f"has a thread that {deed}"
+    return f"waits for its worker {cause.name} (pid {cause.id}), which {deed}"
+
+
+def _blocked(wait: Wait, holder: Task | None) -> str:
+    path = f"{wait.path} on {wait.mount}" if wait.mount else wait.path
+    if wait.on is Blocker.FILE_LOCK and path:
+        held = f"which {holder.name} (pid {holder.id}) has" if holder else "which no process on its node is seen to have"
+        return f"waits for the lock on {path}, {held},"
+    return f"waits for {path}" if wait.on is Blocker.FILE and path else _BLOCKED[wait.on]
+
+
+def _worker_lines(culprits: Sequence[Judged]) -> Iterator[str]:
+    for judged in culprits[:_MOST_CULPRITS]:
+        if (worker := judged.cause) and worker.frames and worker in judged.rank.workers:
+            yield f"{worker.name} (pid {worker.id}), a worker of rank {judged.rank.rank}"
+            yield from (f"  {line}" for line in stack_tree.labels(worker.frames))
+
+
+def _fix(judged: Judged) -> str:
+    if judged.cause and judged.cause.wait.on is Blocker.LOCK and judged.cause.is_fork:
+        return _FORKED_LOCK
+    return _FIXES.get((judged.cause or judged.rank).wait.on, "")
+
+
+def _incomplete(look: Look, found: Standstill) -> Finding:
+    ranks = look.launches[found.launch]
+    seen = {rank.rank for rank in ranks} | {failure.rank for failure in look.failures if failure.launch == found.launch}
+    missing = set(range(ranks[0].size or 0)) - seen
+    part = stack_tree.numbered(missing) if missing else "a part of it"
+    message = f"the job has stood still for {units.format_duration(found.seconds)}, and {part} cannot be seen"
+    if any(rank.activity is Activity.UNKNOWN for rank in ranks):
+        message = f"the job has been silent for {units.format_duration(found.seconds)}, and it cannot be seen whether it works"
+    message += f": {stack_tree.sentence(ranks)}"
+    return judging.placed(finding("watch-incomplete", Severity.WARNING, message, *judging.picture(look, found.launch)), ranks)
+
+
+def stalled(look: Look, seconds: float) -> Finding:
+    ranks = [rank for own in look.launches.values() for rank in own]
+    who = "the job has done nothing" if all(rank.size == 1 for rank in ranks) else "no rank has done anything"
+    message = f"{who} for {units.format_duration(seconds)}: {stack_tree.sentence(ranks)}"
+    blocked = (f"rank {rank.rank} {_blocked(rank.wait, rank.holder)}".rstrip(",") for rank in ranks if rank.wait.path)
+    workers = _worker_lines([Judged(rank, RankState.SLEEPS, worker) for rank in ranks for worker in rank.workers if worker.frames])
+    evidence = (*judging.picture(look), *list(blocked)[:_MOST_CULPRITS], *workers)
+    return judging.placed(finding("stalled", Severity.ERROR, message, *evidence), ranks)
+
+
+def unseen_stall(seconds: float, unseen_work: Sequence[str]) -> Finding:
+    message = f"the job has shown no work for {units.format_duration(seconds)}, but is not ended: some may not show"
+    return finding("watch-incomplete", Severity.WARNING, message, *unseen_work[:_MOST_DOUBTS])

@@ -1,0 +1,159 @@
+"""What the judge's findings lead to under the user's limits: when each is told of, and when it ends a launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from mpilaunch.errors import TIME_LIMIT
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.watch import Failure, Look
+from mpilaunch.watch import hang_findings, judging, timeline
+from mpilaunch.watch.timeline import Standstill, State
+
+_MOST_TOLD = 3  # places, of which one job hears
+_FAILURE_SECONDS = 10  # for so long, ranks must have waited for one that has failed
+USUAL_SILENCE = 60  # it sets the pace where no limit does
+
+Place = tuple[object, ...]
+
+
+class Limits(NamedTuple):
+    """In seconds, and infinite for never. The modes are warn, end or off."""
+
+    silence: float = USUAL_SILENCE
+    patience: float = 5 * USUAL_SILENCE
+    stall: float = math.inf
+    on_deadlock: str = "warn"
+    on_stuck: str = "warn"
+    on_failure: str = "warn"
+
+    def of(self, state: State) -> float:
+        """Return how long a launch must have been in that state to be told of."""
+        if state is State.FAILED and self.on_failure != "off":
+            return min(self.silence, _FAILURE_SECONDS)
+        if self.mode(state) == "off":
+            return math.inf
+        return self.patience if state is State.HELD_UP else self.silence
+
+    def mode(self, state: State) -> str:
+        if state is State.FAILED and self.on_failure != "off":
+            return self.on_failure
+        if state is State.UNSEEN:
+            return "off" if self.on_deadlock == self.on_stuck == "off" else "warn"
+        return self.on_stuck if state in (State.STUCK, State.HELD_UP) else self.on_deadlock
+
+    @property
+    def shortest(self) -> float:
+        return min(self.stall, *map(self.of, State))
+
+    @property
+    def pace(self) -> float:
+        """The time by which the watch's pauses are measured."""
+        pace = min(self.silence, self.stall, self.patience)
+        return USUAL_SILENCE if pace == math.inf else pace
+
+    def span(self, state: State) -> float:
+        """Return how much of that time must lie between equal looks. For the rest, the ranks' pulses are enough."""
+        return min(self.of(state), self.pace) / 2
+
+
+class Verdict(NamedTuple):
+    finding: Finding
+    status: int | None  # to end the job with
+    launches: list[str]  # that stand still; empty if that cannot be told
+    place: Place = ()
+    failure: Failure | None = None  # of the rank that the others wait for
+
+
+class Decision(NamedTuple):
+    verdict: Verdict | None
+    pause: float  # until a further look could bring one; infinite if none is in sight
+
+
+def decide(looks: Sequence[Look], limits: Limits, told: Collection[Place] = ()) -> Decision:
+    """`told` has the places of the verdicts that the job has heard of."""
+    pauses = [math.inf]
+    for decision in (*_by_stall_timeout(looks, limits, told), *_by_profile(looks, limits, told)):
+        if decision.verdict:
+            return decision
+        pauses.append(decision.pause)
+    return Decision(None, min(pauses))
+
+
+def _time_left(found: Standstill, limit: float, span: float) -> float:
+    return max(limit - found.seconds, span - found.span)
+
+
+def _by_profile(looks: Sequence[Look], limits: Limits, told: Collection[Place]) -> Iterator[Decision]:
+    look = looks[-1]
+    for span in sorted({limits.span(state) for state in State}):
+        for found in timeline.judge(looks, span):
+            limit = limits.of(found.state)
+            if limits.span(found.state) != span or limit == math.inf:
+                continue
+            if found.failure and any(rank.is_on_gpu for rank in found.waiting):
+                limit = limits.pace  # they may be finishing their own work, to save it
+            if found.failure and limits.on_failure == "off":
+                found = found._replace(state=State.DEADLOCKED, failure=None)
+            status, doubts = _ending(look, found, limits)
+            place = _place(found)
+            is_news = place not in told and (len(told) < _MOST_TOLD or found.failure)
+            if (left := _time_left(found, limit, span)) > 0:
+                yield Decision(None, left if is_news or status else math.inf)
+            elif is_news or status:
+                said = hang_findings.with_doubts(hang_findings.of(look, found), doubts)
+                launches = [] if found.state in (State.UNSEEN, State.HELD_UP) else [found.launch]
+                yield Decision(Verdict(said, status, launches, place, found.failure), 0)
+
+
+def _ending(look: Look, found: Standstill, limits: Limits) -> tuple[int | None, Sequence[str]]:
+    """Return the status if the profile has that launch ended, and else the doubts that keep it from that."""
+    if found.state in (State.UNSEEN, State.HELD_UP):
+        return None, ()
+    if found.failure and limits.on_failure == "end" and judging.is_doomed(look, found.failure) and not found.doubts:
+        return judging.exit_status(found.failure), ()
+    if (limits.on_stuck if found.state is State.STUCK else limits.on_deadlock) != "end":
+        return None, found.doubts if found.failure and limits.on_failure == "end" else ()
+    elsewhere = [sentence for answer in look.answers for sentence in answer.unseen_work]
+    doubts = list(dict.fromkeys([*found.doubts, *found.may_pass, *elsewhere]))
+    return None if doubts else TIME_LIMIT, doubts
+
+
+def _place(found: Standstill) -> Place:
+    if found.failure:
+        return found.state, found.launch, found.failure.rank, found.failure.pid
+    ranks = [judged.rank for judged in found.culprits] if found.state is State.STUCK else found.waiting
+    return found.state, *sorted({(rank.call, rank.where) for rank in ranks})
+
+
+def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Place]) -> Iterator[Decision]:
+    """It ends the whole job: once no launch can go on, or once no process has done anything."""
+    if limits.stall == math.inf:
+        return
+    look, limit = looks[-1], limits.stall
+    elsewhere = [sentence for answer in look.answers for sentence in answer.unseen_work]
+    halted = [found for found in timeline.judge(looks, limit / 2) if found.state not in (State.UNSEEN, State.HELD_UP)]
+    if halted and len(halted) == len(look.launches):
+        left = max(_time_left(found, limit, limit / 2) for found in halted)
+        if left > 0:
+            yield Decision(None, left)
+        elif not (elsewhere or any(found.doubts for found in halted)):
+            first = halted[0]
+            if first.failure and limits.on_failure == "off":
+                first = first._replace(state=State.DEADLOCKED, failure=None)
+            yield Decision(Verdict(hang_findings.of(look, first), TIME_LIMIT, list(look.launches), (), first.failure), 0)
+
+    idle = timeline.idle_seconds(looks)
+    is_resting = len(looks) == 1 or idle
+    if not is_resting or judging.awaits_restart(look) or any(judging.is_open_ended(look, launch) for launch in look.launches):
+        return
+    unseen = [*(sentence for answer in look.answers for sentence in answer.gpu_users), *elsewhere]
+    if not unseen:
+        verdict = Verdict(hang_findings.stalled(look, limit), TIME_LIMIT, list(look.launches))
+        yield Decision(verdict, 0) if idle >= limit else Decision(None, limit - idle)
+    elif ("idle",) not in told and not halted:
+        verdict = Verdict(hang_findings.unseen_stall(idle, unseen), None, [], ("idle",))
+        left = max(limit, limits.silence) - idle
+        yield Decision(None, left) if left > 0 else Decision(verdict, 0)

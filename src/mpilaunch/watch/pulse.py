@@ -1,0 +1,201 @@
+"""Which of this node's ranks rest, and since when. This runs all through a healthy job, so it reads no frames.
+
+A rank rests if its main thread stays in one sleep, only naps, or spins in a library that may be waiting. That is a
+reason to look at its stack, and no more. What shows that it does not rest, the cheapest first:
+
+1. Its shared memory has changed, or TCP has carried a lot. A hung job's other threads can cause that too, so now and
+   then this is passed over.
+2. Its main thread has woken from a long sleep, or is at work and has read or written.
+3. It is caught in other code.
+4. A call that an earlier look has found it in has returned. One that is made again and again may take nearly all of
+   the time, so its anchor is read many times a second until that is seen.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from mpilaunch.model.watch import Activity, Blocker, RankView
+from mpilaunch.system import blockers, processes, threads
+from mpilaunch.system.memory import AddressSpace
+from mpilaunch.watch import catching, progress, timeline
+from mpilaunch.watch.stacks import Anchor
+
+_FIRST_RANKS = 4  # if most of these work, the rest are not asked
+_HINTING_RANKS = 2
+_MOST_ANCHORS = 32  # for each rank
+_SPINNING_SHARE = 0.5
+
+
+class _Reading(NamedTuple):
+    time: float
+    cpu: float  # of its main thread
+    workers_cpu: float
+    transferred: int  # by its main thread
+    wakeups: int
+
+
+class _Pulse:
+    """What is known of one rank."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.since: float | None = None  # it has rested since then
+        self.anchors: deque[Anchor] = deque(maxlen=_MOST_ANCHORS)
+        self.watched: tuple[Anchor, bytes] | None = None
+        self._reading: _Reading | None = None
+        self._space: AddressSpace | None = None
+        self._is_blocked = self._is_idle = False
+
+    def moves(self) -> None:
+        self.since = self.watched = None
+
+    def has_returned(self) -> bool:
+        return self.watched is not None and self.watched[0].read() != self.watched[1]
+
+    def needs_catching(self, workers: Iterable[int], *, heeds_hints: bool) -> bool:
+        """Judge it by its counters, or return that they do not tell."""
+        pid, old, was_idle, was_blocked = self.pid, self._reading, self._is_idle, self._is_blocked
+        new = self._reading = _Reading(
+            time.monotonic(),
+            sum(threads.ticks(pid)) / progress.TICKS,
+            sum(worker.cpu for worker in map(processes.read, workers) if worker) / progress.TICKS,
+            progress.transferred(pid, pid),
+            threads.status(pid).sleeps,
+        )
+        wait = blockers.wait_of(pid, pid)
+        self._is_blocked = wait.on is not Blocker.NONE and not wait.is_short
+        if not old:
+            return False
+        seconds, cpu = new.time - old.time, new.cpu - old.cpu
+        self._is_idle = not timeline.is_busy(cpu, seconds)
+        if (was_blocked and new.wakeups != old.wakeups) or (was_idle and cpu > _SPINNING_SHARE * seconds):
+            self.moves()
+        if self._is_blocked:
+            self._rests(new.wakeups == old.wakeups, old.time)
+        elif self._is_idle and wait.is_short:
+            self._rests(not timeline.is_busy(new.workers_cpu - old.workers_cpu, seconds), new.time)
+        elif heeds_hints and not self._is_idle and new.transferred != old.transferred:
+            self.moves()
+        else:
+            return True
+        return False
+
+    def space(self) -> AddressSpace:
+        """A rank that has only just come to rest may have loaded libraries since the last time."""
+        if not self._space or self.since is None:
+            self._space = AddressSpace(self.pid)
+        return self._space
+
+    def note(self, caught: catching.Caught) -> None:
+        is_elsewhere = caught.sample and not caught.only_spins and not self._is_idle
+        self._rests(not is_elsewhere and (caught.sample is not None or caught.activity is not Activity.WORKING), time.monotonic())
+        if self.since is not None and caught.sample and not self.watched:
+            anchor = next((anchor for anchor in self.anchors if anchor.fits(caught.sample)), None)
+            self.watched = anchor and (anchor, caught.sample.contents(anchor.start, anchor.size))
+
+    def _rests(self, does: bool, since: float) -> None:
+        if not does:
+            self.moves()
+        elif self.since is None:
+            self.since = since
+
+
+class Pulses:
+    def __init__(self, hint_seconds: float) -> None:
+        """For so long at most, traffic is taken for progress without a look at the ranks."""
+        self._hint_seconds = hint_seconds
+        self._pulses: dict[int, _Pulse] = {}
+        self._counters: dict[object, tuple[float, int]] = {}
+        self._trusted_until = time.monotonic() + hint_seconds
+        self.has_traffic = False
+        self._taken = time.monotonic()
+        self.quiet_since = time.monotonic()  # when most ranks were last seen to get on together
+
+    def since(self, pid: int) -> float | None:
+        return self._pulses[pid].since if pid in self._pulses else None
+
+    @property
+    def all_rest_since(self) -> float:
+        """Infinite unless all do."""
+        return max((math.inf if pulse.since is None else pulse.since for pulse in self._pulses.values()), default=math.inf)
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether `peek` has anything to read."""
+        return any(pulse.watched for pulse in self._pulses.values())
+
+    def start_again(self) -> None:
+        for pulse in self._pulses.values():
+            pulse.moves()
+        self.quiet_since = time.monotonic()
+        self._trusted_until = self.quiet_since + self._hint_seconds
+
+    def take(self, ranks: Sequence[RankView], workers: Mapping[int, Sequence[int]]) -> None:
+        if self._pulses.keys() != {rank.pid for rank in ranks}:
+            self._pulses = {rank.pid: self._pulses.get(rank.pid) or _Pulse(rank.pid) for rank in ranks}
+            self.start_again()
+        pulses = list(self._pulses.values())
+        heeds_hints = time.monotonic() < self._trusted_until
+        self.has_traffic = self._sees_traffic(list(self._pulses)[:_HINTING_RANKS])
+        if self.has_traffic and heeds_hints:
+            trusted_until = self._trusted_until
+            self.start_again()
+            self._trusted_until = trusted_until
+            return
+        had_rested = [pulse for pulse in pulses if pulse.since is not None]
+        for part in (pulses[:_FIRST_RANKS], pulses[_FIRST_RANKS:]):
+            unclear = [pulse for pulse in part if pulse.needs_catching(workers.get(pulse.pid, ()), heeds_hints=heeds_hints)]
+            # A process that works alone waits for nobody, so there is no reason to stop it.
+            caught = catching.catch({pulse.pid: pulse.space() for pulse in unclear if ranks[0].size != 1})
+            for pulse in unclear:
+                pulse.note(caught[pulse.pid]) if pulse.pid in caught else pulse.moves()
+            if not _most_rest(pulses[:_FIRST_RANKS]):
+                for pulse in pulses[_FIRST_RANKS:]:
+                    pulse.moves()
+                break
+        has_woken = any(pulse.since is None or pulse.since > self._taken for pulse in had_rested)
+        self._taken = time.monotonic()
+        if has_woken and not _most_rest([pulse for pulse in pulses if pulse in had_rested or pulse.since is None]):
+            self.quiet_since = self._taken
+        if self.has_traffic and not _most_rest(pulses):
+            self.start_again()
+        self.peek(every=True)
+
+    def peek(self, *, every: bool = False) -> None:
+        """Between glances one rank is enough, since the others wait for it or with it."""
+        watched = [pulse for pulse in self._pulses.values() if pulse.watched]
+        if any(pulse.has_returned() for pulse in (watched if every else watched[:1])):
+            self.start_again()
+
+    def learn(self, anchors: Iterable[Anchor]) -> None:
+        """A look has just found the ranks in those calls."""
+        for anchor in anchors:
+            if pulse := self._pulses.get(anchor.pid):
+                if anchor not in pulse.anchors:
+                    pulse.anchors.append(anchor)
+                if pulse.since is not None and not pulse.watched:
+                    pulse.watched = (anchor, anchor.read())
+
+    def _sees_traffic(self, pids: Sequence[int]) -> bool:
+        """It stops at the first counter that has changed, so that a busy job costs little."""
+        now, seen_pages = time.monotonic(), set[tuple[str, int]]()
+        before, self._counters = self._counters, {}
+        for pid in pids:
+            for index, checksum in enumerate(progress.segment_checksums(pid, seen_pages, thorough=False)):
+                self._counters[pid, index] = (now, checksum)
+                if checksum != before.get((pid, index), (now, checksum))[1]:
+                    return True
+        connections = progress.tcp_connections() if pids else None
+        total = sum(progress.tcp_bytes(pid, connections) or 0 for pid in pids)
+        self._counters["tcp"] = (now, total)
+        then, earlier = before.get("tcp", (now, total))
+        return timeline.is_bulk(total - earlier, now - then)
+
+
+def _most_rest(pulses: Sequence[_Pulse]) -> bool:
+    return 2 * sum(pulse.since is not None for pulse in pulses) >= len(pulses)
