@@ -23,6 +23,19 @@ class Rank(NamedTuple):
     is_disconnected: bool = False  # PMI_FD was inherited without the descriptor that it names
 
 
+class Place(NamedTuple):
+    """Of a rank that the program has started itself, or of a process that belongs to one."""
+
+    launch: str
+    rank: int
+    size: Optional[int]  # None if there may be ranks that have not been found
+    local_rank: int = 0
+    task_launch: str = ""  # with the next, the launcher's rank below which it runs
+    task_rank: int = 0
+    is_settled: bool = False  # its group has met, so it will not change
+    is_rank: bool = True
+
+
 class Ancestor(NamedTuple):
     """A process above ours."""
 

@@ -24,6 +24,8 @@ _VARIABLES = "memfd:mpilaunch-variables"
 _BYTES = 2**18
 _LONGEST_CAUSE = 300
 _NOTE = re.compile(rb"^note (.*)\n", re.MULTILINE)
+_SPAWNED = re.compile(r"ProcessRaisedException: -- Process (\d+) terminated")
+_TRACEBACK_LINE = re.compile(r'^  File "(.*)", line (\d+).*\n(?:  .*\n)*?(?=  File |\S)', re.MULTILINE)
 _LIFELINE = re.compile(rb"lifeline (\d+) (\d+)\n")
 
 
@@ -70,6 +72,16 @@ def passed_up() -> list[Note]:
     """Return the notes that processes below this mpilaunch have left with it, the oldest first."""
     own = [fd for fd, target in processes.descriptors(os.getpid()).items() if _PASSED_UP in target]
     return [note for fd in own for note in _parse(linux.read(f"/proc/self/fd/{fd}"))]
+
+
+def of_spawned(note: Note) -> tuple[int, Note] | None:
+    """Return a child's index and exception, if the note is of torch.multiprocessing.spawn and has its traceback."""
+    child = _SPAWNED.match(note.text)
+    lines = list(_TRACEBACK_LINE.finditer(note.text.rpartition("Traceback (most recent call last)")[2]))
+    if not (child and lines):
+        return None
+    where = _programs_own([(line[1], int(line[2])) for line in reversed(lines)])
+    return int(child[1]), note._replace(text=lines[-1].string[lines[-1].end() :], where=where)
 
 
 def _parse(data: bytes) -> list[Note]:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping
 from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
 from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.watch import Bond, Question, RankView
-from mpilaunch.processes import identity, notes, roles
+from mpilaunch.processes import identity, notes, own_ranks, roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state import marker
 from mpilaunch.system import linux, processes, sockets, threads
@@ -76,7 +76,15 @@ def _all_ours() -> list[Member]:
 def members(question: Question, also: Iterable[int] = ()) -> list[Member]:
     """One look at all of the user's processes."""
     pids = set(also)
-    return [member for member in _all_ours() if member.process.pid in pids or is_meant(member, question)]
+    return placed([member for member in _all_ours() if member.process.pid in pids or is_meant(member, question)])
+
+
+def placed(found: Collection[Member], joining: Collection[int] = ()) -> list[Member]:
+    """Return them with the launches of the ranks that their program has started itself.
+
+    `joining` are the pids that have been seen in init_process_group. Before rank 0 is there, nothing else shows that.
+    """
+    return own_ranks.placed(found, own_ranks.OwnRanks().find(found, joining))
 
 
 def launcher_names(found: Iterable[Member]) -> list[str]:
@@ -104,10 +112,10 @@ def with_descendants(found: Collection[Member]) -> list[Member]:
 
 def view(each: Member) -> RankView:
     """Which library it has loaded, and whether it has joined the others."""
-    pid, info = each.process.pid, each.rank.info
+    pid, info = each.process.pid, each.place or each.rank.info
     maps = processes.maps(pid)
     library, bond = mpi.mapped(maps), Bond.UNKNOWN
-    launcher = launchers.get(each.rank.launcher)
+    launcher = launchers.OWN_PROGRAM if each.place else launchers.get(each.rank.launcher)
     if library.name and launcher.starts_mpi:
         bond = library.bond(maps, each.environ, _child_names(pid))
         # MPI_Finalize hangs up too, but only after it has unmapped its segments. Hence the second look.
@@ -153,6 +161,9 @@ def representatives(views: Mapping[int, RankView], found: Mapping[int, Member]) 
     return [best[key] for key in sorted(best)]
 
 
-def of(found: Iterable[Member]) -> list[RankView]:
-    candidates = {member.process.pid: member for member in found if member.may_be_rank}
+def of(found: Iterable[Member], joining: Collection[int] = ()) -> list[RankView]:
+    known = list(found)
+    if joining or not any(member.place for member in known):
+        known = placed(known, joining)
+    candidates = {member.process.pid: member for member in known if member.may_be_rank}
     return representatives({pid: view(member) for pid, member in candidates.items()}, candidates)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers, prefixes
 from mpilaunch.model.enums import ProcessRole
-from mpilaunch.model.rank import Rank
+from mpilaunch.model.rank import Place, Rank
 from mpilaunch.system import linux, processes
 from mpilaunch.system.processes import Process
 
@@ -39,7 +39,8 @@ class Member(NamedTuple):
     process: Process
     environ: dict[str, str]
     rank: Rank
-    launch: str  # empty unless it has a rank's variables
+    launch: str  # empty unless it has a rank's variables, or a place
+    place: Place | None = None  # it counts for more than the variables
 
     @property
     def looks_like_rank(self) -> bool:
@@ -49,7 +50,7 @@ class Member(NamedTuple):
     @property
     def may_be_rank(self) -> bool:
         """Whether it may be the one that communicates for its rank. A spawned worker may, and our own wrapper not."""
-        return self.looks_like_rank and is_program(self.process)
+        return self.place.is_rank if self.place else self.looks_like_rank and is_program(self.process)
 
 
 def role(member: Member) -> ProcessRole:

@@ -21,7 +21,8 @@ from mpilaunch.model.enums import ItemKind, Position, ProcessRole, Word
 from mpilaunch.model.leftovers import Segment, Whereabouts
 from mpilaunch.model.machine import STATE_BASES, Host
 from mpilaunch.model.outcome import Item
-from mpilaunch.processes import roles, waits
+from mpilaunch.processes import ranks, roles, waits
+from mpilaunch.processes.roles import Member
 from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.state import record, state_dirs
 from mpilaunch.system import files, hidden, mounts, processes, sockets
@@ -29,6 +30,7 @@ from mpilaunch.system.processes import Process
 
 _Note = Callable[[Item], None]
 _SECONDS = 60
+_TORCH_MAPPING = rb"/libtorch_cpu\.so"
 _KEPT = ("PATH", "LANG", "SLURM_CONF")
 
 
@@ -83,15 +85,29 @@ def _unwrapped(
     own = snapshot.owned_by(here.uid)
     named = [p for p in own if roles.is_launcher(p) or roles.is_daemon(p)]
     named = [p for p in named if "--question" not in processes.argv(p.pid)]  # our own way to other nodes
-    ranks = [p for p in own if survey_processes.looks_adopted(snapshot, p) and _is_rank(snapshot, p)]
+    adopted = [p for p in own if survey_processes.looks_adopted(snapshot, p) and _is_rank(snapshot, p)]
     with_mpi = snapshot.having_loaded(mpi.LIBRARY_MAPPING, here.uid)
-    seeds = {p.pid: p for p in named + ranks + with_mpi if p.pid not in taken}
+    seeds = {p.pid: p for p in named + adopted + with_mpi if p.pid not in taken}
+    groups = _own_groups(snapshot, here.uid, taken | {p.pid for p in snapshot.with_descendants(seeds.values())})
+    for group in groups:
+        with guarded(note, ItemKind.PROCESS, group[0].name, here.uid, group[0].pid):
+            yield _view(snapshot, [p for p in group if p.pid not in taken], State.LIVE, sizes)
     below = {p.pid for seed in seeds.values() for p in snapshot.with_descendants(snapshot.children(seed.pid))}
     for root in (seed for seed in seeds.values() if seed.pid not in below):
         with guarded(note, ItemKind.PROCESS, root.name, here.uid, root.pid):
             members = [process for process in snapshot.with_descendants([root]) if process.pid not in taken]
             is_orphan = _is_orphan(snapshot, root, adopted=survey_processes.looks_adopted(snapshot, root))
             yield _view(snapshot, members, State.ORPHANED if is_orphan else State.LIVE, sizes)
+
+
+def _own_groups(snapshot: ProcessSnapshot, uid: int, taken: set[int]) -> list[list[Process]]:
+    """Return the processes of each launch whose ranks a program has started itself."""
+    with_torch = [snapshot.member(p) for p in snapshot.having_loaded(_TORCH_MAPPING, uid) if p.pid not in taken]
+    launches: dict[str, list[Process]] = {}
+    for member in sorted(ranks.placed(with_torch), key=lambda member: member.process.start):
+        if member.place and member.place.is_rank:
+            launches.setdefault(member.launch, []).append(member.process)
+    return list(map(snapshot.with_descendants, launches.values()))
 
 
 def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], note: _Note) -> Iterator[JobView]:
@@ -144,7 +160,8 @@ def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes
     daemons = list(filter(roles.is_daemon, members))
     others = [process for process in members if not (roles.is_daemon(process) or roles.is_launcher(process))]
     # A rank counts for as long as any of its processes lives, even a worker.
-    rank_numbers = {member.rank.info.rank for member in map(snapshot.member, others) if member.launch}
+    placed = ranks.placed(list(map(snapshot.member, others)))
+    rank_numbers = {_rank_key(member) for member in placed if member.launch}
     singletons = [
         process for process in others if not process.is_fork and re.search(mpi.LIBRARY_MAPPING, maps[process.pid])
     ]
@@ -165,6 +182,10 @@ def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes
         allocation=schedulers.allocation(snapshot.environ(members[0].pid)).id if members else "",
         waits=_x_server_waits(members, others, maps),
     )
+
+
+def _rank_key(member: Member) -> tuple[str, int]:
+    return (member.launch, member.place.rank) if member.place else ("", member.rank.info.rank)
 
 
 def _x_server_waits(members: list[Process], programs: list[Process], maps: dict[int, bytes]) -> list[waits.Wait]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from mpilaunch.front.rank import SAVING_SECONDS
 from mpilaunch.integrations import launchers
@@ -20,7 +20,7 @@ from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.verdicts import Leadership, Verdicts, mode_of
 from mpilaunch.watch.view import ClusterView
 
-_SETTLE_SECONDS = 1  # after a failure, for the launcher to act by itself
+_SETTLE_SECONDS = 1
 _LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
 _LONGEST_PAUSE, _QUESTION_SECONDS = 30, 30
 _RECENT_SECONDS = 60  # an older failure is not why the job has ended
@@ -45,11 +45,15 @@ class FailureCheck:
     def step(self) -> None:
         """A rank has failed and the job goes on: the rank hangs in MPI_Finalize, or srun has let it die."""
         here = os.uname().nodename  # a pid of another node means nothing here
-        running_launches = {rank.launch for rank in self._tracker.ranks}
+        running_launches = {rank.launch: launchers.get(rank.launcher) for rank in self._tracker.ranks}
         known = [failure for failure in self._tracker.failures if failure.launch in running_launches]
         joined = [failure for failure in known if failure.bond is Bond.JOINED and failure.host == here]
         first = blame.first_failure(failure for failure in joined if failure.is_alive or self._leadership.leads)
-        if self._mode == "off" or not first or time.time() < first.time + _SETTLE_SECONDS:
+        if (
+            self._mode == "off"
+            or not first
+            or time.time() < first.time + running_launches[first.launch].reaction_seconds
+        ):
             return
         if time.time() < self._next_looks.get(first.pid, 0):
             return
@@ -116,7 +120,11 @@ class FailureCheck:
         known = self._view.failures_here(launch)
         if (ordered := self._view.ordered_status) is not None and status:
             return ordered, blame.first_failure(failure for failure in known if failure.is_announced)
-        if not status or was_interrupted or (info.size or 2) < 2:  # an unknown size may mean several ranks
+        if not status or was_interrupted:
+            return status, None
+        if started := self._tracker.started_by_program(launch, rank):
+            return status, self._conclude_own_ranks(started)
+        if (info.size or 2) < 2:  # an unknown size may mean several ranks
             return status, None
         own = next((failure for failure in (*self._tracker.failures, *known) if failure.rank == rank), None)
         if not own:  # it was too short-lived to be seen
@@ -131,6 +139,19 @@ class FailureCheck:
         if self._leadership.is_own_rank:
             self._tell(first, known)
         return status, first
+
+    def _conclude_own_ranks(self, started: Collection[int]) -> Failure | None:
+        """Return the first failure, if it is among those pids: the ranks that a failed task has started itself."""
+        own = judging.latest_failures(failure for failure in self._tracker.failures if failure.pid in started)
+        if not own or own[-1].time < time.time() - _RECENT_SECONDS:
+            return None
+        known = rank_ends.merged([*self._view.failures_here(own[0].launch), *own])
+        first = blame.first_failure(known)
+        if not first or first.pid not in started:
+            return None
+        if self._leadership.is_own_rank:
+            self._tell(first, known)
+        return first
 
     def _may_follow_unseen(self, failure: Failure) -> bool:
         """Return whether the launcher may have killed it for a rank whose status is lost, as before Linux 6.15."""

@@ -23,7 +23,8 @@ _KEPT_SECONDS = 86400  # the other ranks may go on for hours before they wait fo
 class RankEnds:
     def __init__(self, state_dir: str | None = None) -> None:
         """By default they are in the user's state directory, if there is one."""
-        self._lists = Cache(state_dirs.own() if state_dir is None else state_dir, "cache/ends", _MOST_LISTS)
+        self.state_dir = state_dirs.own() if state_dir is None else state_dir
+        self._lists = Cache(self.state_dir, "cache/ends", _MOST_LISTS)
 
     def add_failure(self, ids: Iterable[str], failure: Failure) -> None:
         """Add it under each id by which it may be asked for: its launch's and its job's."""

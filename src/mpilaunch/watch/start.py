@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mpilaunch.checks import startup
 from mpilaunch.errors import REFUSED
 from mpilaunch.facts import gather
+from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, errors, weigh
@@ -32,6 +33,7 @@ class StartCheck:
             self._unseen.note(remote_launchers)
 
     def step(self, ranks: Sequence[RankView]) -> None:
+        ranks = self._judged(ranks)
         for launch in dict.fromkeys(rank.launch for rank in ranks):
             found = self._weighed(self._fault([rank for rank in ranks if rank.launch == launch]))
             if found and launch not in self._verdicts.ended_launches:
@@ -41,6 +43,7 @@ class StartCheck:
 
     def conclude(self, seen: Sequence[RankView]) -> None:
         """A short job may end between two looks. --expect takes what was seen of it, and never passes on nothing."""
+        seen = self._judged(seen)
         found, expect = self._fault(seen), self._request.expect
         if expect and not found:
             found = judging.unseen(seen, self._facts, expect)
@@ -50,6 +53,11 @@ class StartCheck:
             self._verdicts.say(found, before_job=found.severity is not Severity.ERROR)
             if found.severity is Severity.ERROR:
                 self._verdicts.end_with = REFUSED
+
+    def _judged(self, ranks: Sequence[RankView]) -> list[RankView]:
+        """Ranks that the program has started itself can meet --expect, but not fail it: it may count the tasks."""
+        own = launchers.OWN_PROGRAM.name
+        return [rank for rank in ranks if rank.launcher != own or rank.size == self._request.expect]
 
     def _fault(self, ranks: Sequence[RankView]) -> Finding | None:
         expect = self._request.expect
@@ -82,8 +90,8 @@ class UnseenLaunches:
         self._request = request
         self._launches: dict[int, _Launch] = {}
 
-    def note(self, launchers: Iterable[Member]) -> None:
-        for member in launchers:
+    def note(self, running: Iterable[Member]) -> None:
+        for member in running:
             pid = member.process.pid
             if pid not in self._launches and len(self._launches) < _MOST_LAUNCHES and not member.process.is_fork:
                 self._launches[pid] = _Launch(processes.argv(pid), member.environ, linux.read_link(f"/proc/{pid}/cwd"))

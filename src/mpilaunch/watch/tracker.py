@@ -12,8 +12,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from mpilaunch.integrations import launchers
+from mpilaunch.model.rank import Place
 from mpilaunch.model.watch import Bond, Failure, Question, RankView
-from mpilaunch.processes import notes, ranks
+from mpilaunch.processes import notes, own_ranks, ranks
 from mpilaunch.processes.roles import Member
 from mpilaunch.system import cgroups, linux, processes
 from mpilaunch.watch import rank_ends
@@ -27,6 +28,9 @@ _DESCRIPTORS_EACH = 4  # three for each rank, and some to spare
 _TICK = 0.02  # the kernel rounds a process's start down
 _YOUNG_SECONDS = 2  # a process this young is likely to exec, and so get another name and other variables
 _RECHECK_SHARE = 0.25  # an older process may still exec, so it is read again after this share of its age
+# The search for ranks that the program starts itself gets this share of a core, and may save up so many CPU seconds.
+_SEARCH_SHARE, _SEARCH_SAVINGS = 0.0005, 0.5
+_PARENT_SECONDS = 60  # after a rank's death, its parent may take so long to raise the rank's exception
 _OOM_CAUSE = "the kernel killed it for want of memory"
 
 
@@ -37,7 +41,7 @@ class _Followed:
         self.member = member
         self.view = ranks.view(member)
         self.pidfd = linux.open_pidfd(member.process.pid)
-        self.notes = notes.open_for(member.process.pid)
+        self.notes = _open_notes(member)
         self.is_task = _is_task(member)
         self.threads = member.process.threads
         self.looked = time.monotonic()
@@ -72,6 +76,12 @@ class Tracker:
         self._searched: tuple[int, bool] | None = None  # the node's last pid and `whole_node` at the last search
         self._changed = time.monotonic()  # the longer ago this is, the longer `wait` pauses
         self._oom_kills = cgroups.oom_kills()
+        self.joining: set[int] = set()  # the pids that have been seen in init_process_group
+        self._own_ranks = own_ranks.OwnRanks(ends.state_dir, is_agent=True)
+        self._places: dict[int, Place] = {}
+        self._next_search = -math.inf
+        self._failed_in: dict[int, tuple[str, int]] = {}  # the task of each such rank that has failed
+        self._unexplained: dict[tuple[int, int], Failure] = {}  # by the rank's parent, and its index there
 
     @property
     def ranks(self) -> list[RankView]:
@@ -93,6 +103,8 @@ class Tracker:
     def step(self, known_statuses: dict[int, int] | None = None) -> None:
         self.note_ends(known_statuses)
         self._discover()
+        self._place()
+        self._explain_from_parents()
         for followed in self._followed.values():
             self._note_exception(followed)
             self._look_again(followed)
@@ -165,6 +177,10 @@ class Tracker:
         if new := set(questions) - self._questions:
             self._questions, self._settled, self._searched = self._questions | new, {}, None
 
+    def started_by_program(self, launch: str, rank: int) -> set[int]:
+        """Return the pids of the failed ranks that the program has started itself, in that task of a launcher."""
+        return {pid for pid, task in self._failed_in.items() if task == (launch, rank)}
+
     def claim(self, failure: Failure) -> bool:
         """Whether it falls to us to tell of it. Several of a node's watchers may know of one failure."""
         with self.ends.turn(failure.launch):
@@ -207,7 +223,7 @@ class Tracker:
             member = known._replace(process=process)
         if not (is_below or any(ranks.is_meant(member, question) for question in self._questions)):
             return
-        self.members[pid] = member
+        self.members[pid] = member._replace(place=None)
         self._forget(pid)
         if process.ppid not in self._followed:
             self._settled.pop(process.ppid, None)  # it may be a script that has just become a launcher
@@ -216,9 +232,40 @@ class Tracker:
         elif not self._followed:
             self._changed = max(self._changed, time.monotonic() - _YOUNG_SECONDS)
 
+    def _place(self) -> None:
+        """Follow the ranks that the program has started itself. Any process may become one, at any age."""
+        now, began = time.monotonic(), time.thread_time()
+        if now >= self._next_search:
+            self._places = self._own_ranks.find(self.members.values(), self.joining)
+            saved_since = max(self._next_search, now - _SEARCH_SAVINGS / _SEARCH_SHARE)
+            self._next_search = saved_since + (time.thread_time() - began) / _SEARCH_SHARE
+        self._places = {pid: place for pid, place in self._places.items() if pid in self.members}
+        for member in own_ranks.placed(self.members.values(), self._places):
+            pid = member.process.pid
+            if member.place == self.members[pid].place:
+                continue
+            self.members[pid] = member
+            if not member.may_be_rank:
+                self._forget(pid)
+            elif followed := self._followed.get(pid):
+                followed.member, followed.view, followed.is_task = member, ranks.view(member), _is_task(member)
+            else:
+                self._follow(member)
+
+    def _explain_from_parents(self) -> None:
+        """`spawn` catches a rank's exception, and raises it in the parent, which may have the hook."""
+        recent = time.time() - _PARENT_SECONDS
+        self._unexplained = {key: failure for key, failure in self._unexplained.items() if failure.time > recent}
+        for note in notes.passed_up() if self._unexplained else ():
+            index, raised = notes.of_spawned(note) or (-1, note)
+            failure = self._unexplained.get((note.pid, index))
+            if failure and note.time > failure.time - _DYING_SECONDS:
+                del self._unexplained[note.pid, index]
+                self._record(failure._replace(cause=raised.cause, where=raised.where))
+
     def _follow(self, member: Member) -> None:
         # A loader's workers come and go all the time, and are no reason to look more often.
-        if (member.launch, member.rank.info.rank) not in self.seen or not self._followed:
+        if (member.launch, (member.place or member.rank.info).rank) not in self.seen or not self._followed:
             self._changed = time.monotonic()
         followed = self._followed[member.process.pid] = _Followed(member)
         if followed.pidfd is not None:
@@ -253,7 +300,7 @@ class Tracker:
                 followed.view = view
             followed.threads, followed.looked = process.threads, time.monotonic()
             if followed.notes is None:
-                followed.notes = notes.open_for(process.pid)
+                followed.notes = _open_notes(followed.member)
 
     def _ended(self, pid: int, code: int | None) -> None:
         followed = self._followed[pid]
@@ -268,7 +315,12 @@ class Tracker:
         has_failed = code not in (0, None)
         has_recovered = followed.has_raised and code == 0  # recording status 0 withdraws its failure
         if has_recovered or (is_parallel_rank and has_failed):
-            self._record(self._failure(followed, code, note))
+            failure = self._failure(followed, code, note)
+            self._record(failure)
+            if place := followed.member.place:
+                self._failed_in[pid] = (place.task_launch, place.task_rank)
+            if place and code == notes.STATUS and not note:
+                self._unexplained[followed.member.process.ppid, place.local_rank] = failure
         elif is_parallel_rank and code == 0 and followed.view.bond is Bond.JOINED:
             self.ends.add_departure(self._failure(followed, code, None))
         self._forget(pid)
@@ -291,8 +343,15 @@ class Tracker:
         self.ends.add_failure((failure.launch, *self._question.jobs), failure)
 
 
+def _open_notes(member: Member) -> int | None:
+    """A fork has only its parent's."""
+    return None if member.process.is_fork else notes.open_for(member.process.pid)
+
+
 def _is_task(member: Member) -> bool:
     """Return whether its launcher has started it, with at most mpilaunch in between."""
+    if member.place:
+        return False
     above = (process.name for process in processes.ancestors(member.process.pid) if process.name != "mpilaunch")
     return next(above, "") in launchers.get(member.rank.launcher).daemon_names
 

@@ -22,6 +22,7 @@ AGENT = "agent="  # before the pid of an agent that is not among this process's 
 DIRECTORY = os.path.dirname(os.path.abspath(__file__))
 _FIRST_DESCRIPTOR = 200  # clear of the job's own numbers
 _LONGEST_TEXT, _MOST_CAUSES, _MOST_FRAMES = 2000, 4, 40
+_LONGEST_TRACEBACK = 16000
 _SHORTEST_SECRET = 4
 _PASSED_UP_BYTES = 2**18
 _PR_SET_PTRACER = 0x59616D61
@@ -75,7 +76,11 @@ def _fatal_exception():  # type: () -> Any
 
 def _describe(error):  # type: (BaseException) -> str
     text = str(error).strip()
-    if len(text) > _LONGEST_TEXT:  # half of a secret would not be recognised, so only whole words stay
+    # Half of a secret would not be recognised, so only whole words stay.
+    if type(error).__name__ == "ProcessRaisedException":  # PyTorch's, with a child's traceback, whose end matters most
+        first, _, rest = text.partition("\n")
+        text = first + "\n" + (rest[-_LONGEST_TRACEBACK:].partition("\n")[2])
+    elif len(text) > _LONGEST_TEXT:
         text = text[:_LONGEST_TEXT].rpartition(" ")[0]
     return type(error).__name__ + (": " + text if text else "")
 

@@ -18,6 +18,7 @@ from mpilaunch.integrations.launchers import (
     open_mpi,
     pals,
     pmi,
+    program,
     srun,
     torchrun,
 )
@@ -27,6 +28,7 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.program import Command, Program
 from mpilaunch.model.rank import Rank
 
+OWN_PROGRAM = program.OwnProgram()
 # A process has the variables of every launcher above it, and counts as a rank of the first one here.
 # So the innermost come first: torchrun runs under srun, and mpirun starts its daemons through srun.
 ALL: tuple[Launcher, ...] = (
@@ -48,6 +50,7 @@ ALL: tuple[Launcher, ...] = (
     srun.Srun(),
     pmi.Pmi(),
     pmi.Pmix(),
+    OWN_PROGRAM,
 )
 _BY_NAME = {launcher.name: launcher for launcher in ALL}
 _NONE = Launcher()
