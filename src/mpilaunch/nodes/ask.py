@@ -19,6 +19,7 @@ from mpilaunch.model.remote_command import RemoteCommand, Reply
 from mpilaunch.model.start import Resources
 from mpilaunch.model.watch import Answer, Frame, Question
 from mpilaunch.nodes.remote import Call, short
+from mpilaunch.nodes.shells import RemoteShell
 from mpilaunch.system import linux, network
 from mpilaunch.text import shortened
 
@@ -33,17 +34,18 @@ class Nodes(NamedTuple):
     """Where a job's other nodes are, as far as is known before asking."""
 
     allocations: tuple[tuple[Allocation, str], ...] = ()  # each with its hosts, as ranges
-    hosts: tuple[str, ...] = ()  # addresses, to be reached with ssh
+    hosts: tuple[str, ...] = ()  # the addresses that the launchers are connected to
     is_partial: bool = False  # the scheduler has not told where a launcher's ranks are
+    shells: tuple[RemoteShell, ...] = ()  # with which the launchers have reached those hosts
 
     def __bool__(self) -> bool:
-        return bool(self.allocations or self.hosts)
+        return bool(self.allocations or self.hosts or self.shells)
 
 
 def everyone(question: Question, nodes: Nodes, environ: Mapping[str, str]) -> list[Answer]:
     """Return the answers of all nodes but this one. A node that gives none gets one that says so."""
     if not nodes.allocations:
-        return _hop_by_hop(question, nodes.hosts, environ)
+        return _hop_by_hop(question, nodes, environ)
     answers: list[Answer] = []
     for allocation, ranges in nodes.allocations:
         answers += _in_allocation(question._replace(allocation=allocation.id), allocation, ranges, environ)
@@ -55,21 +57,32 @@ def _call(question: Question, environ: Mapping[str, str]) -> Call[Answer]:
     return Call([QUESTION, codec.encode(question)], decode_answer, environ, seconds)
 
 
-def _hop_by_hop(question: Question, addresses: Sequence[str], environ: Mapping[str, str]) -> list[Answer]:
-    """Ask those nodes over ssh, then the peers that they name, and so on."""
+def _hop_by_hop(question: Question, nodes: Nodes, environ: Mapping[str, str]) -> list[Answer]:
+    """Ask the nodes that the launcher has reached, in its way, then the peers that they name, and so on."""
     answers = []
-    asked = {short(os.uname().nodename)}
+    asked, addresses = {short(os.uname().nodename)}, list(nodes.hosts)
+    shells = {shell.host: shell for shell in nodes.shells}
+    pattern = next((shell for shell in nodes.shells if shell.ends_in_host), None)
+    # An address need not have the name that the launcher has used. If each has a shell, none is asked for itself.
+    known = set(addresses) if len(addresses) <= len(shells) else set()
+    hosts = list(shells)
     for _ in range(_MAX_HOPS):
-        hosts = [host for host in dict.fromkeys(map(network.host_name, addresses)) if short(host) not in asked]
+        if not hosts:
+            new = [address for address in dict.fromkeys(addresses) if address not in known]
+            known.update(new)
+            names = (network.host_name(address) for address in new if not network.is_own_address(address))
+            hosts = [host for host in dict.fromkeys(names) if short(host) not in asked]
+            shells = {host: pattern.to(host) for host in hosts} if pattern else {}
         if not hosts:
             break
-        replies = _call(question, environ).once(hosts)
+        replies = _call(question, environ).once(hosts, shells=shells)
         for answer in (*replies.values(), *_unknown(hosts - replies.keys())):
             if short(answer.host) not in asked:  # a node may go by several names
                 answers.append(answer)
                 asked.add(short(answer.host))
         asked.update(map(short, hosts))
-        addresses = [peer for answer in replies.values() for peer in answer.peers]
+        addresses += [peer for answer in replies.values() for peer in answer.peers]
+        hosts = []
     return answers
 
 

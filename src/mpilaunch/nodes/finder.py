@@ -10,7 +10,9 @@ from mpilaunch.errors import Error
 from mpilaunch.integrations import host_lists, launchers, schedulers
 from mpilaunch.integrations.schedulers.base import RunningJob, Scheduler
 from mpilaunch.model.machine import Allocation
+from mpilaunch.nodes import shells
 from mpilaunch.nodes.ask import Nodes
+from mpilaunch.nodes.shells import RemoteShell
 from mpilaunch.state import marker
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import processes
@@ -22,14 +24,19 @@ _REUSE_FACTOR = 10
 
 
 class Finder:
-    """For one job. It remembers what the scheduler has said of the job's launchers."""
+    """For one job. It remembers what the scheduler has said of the job's launchers, and their remote shells."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._proven: dict[tuple[int, int], str] = {}  # a launcher's job, by its pid and start
         self._found, self._found_for, self._found_until = Nodes(), set[tuple[int, int]](), 0.0
+        self._shells: dict[str, RemoteShell] = {}  # by host
 
-    def find(self, job: Mapping[str, str], members: Iterable[Process], peers: Iterable[str]) -> Nodes:
+    def note_shells(self, members: Iterable[Process]) -> None:
+        """Call it while the launcher runs. Its nodes are also asked after it has ended."""
+        self._shells |= {shell.host: shell for shell in shells.among(members)}
+
+    def find(self, job: Mapping[str, str], members: Sequence[Process], peers: Iterable[str]) -> Nodes:
         """From the job's variables, its processes, and the addresses that its launchers here are connected to."""
         allocation = schedulers.allocation(job)
         scheduler = schedulers.get(allocation.scheduler)
@@ -42,7 +49,9 @@ class Finder:
         remote = [
             process for process in members if process.name in launchers.REMOTE_PROCESS_NAMES and not process.is_fork
         ]
-        return (self._of_launchers(remote) if remote else Nodes())._replace(hosts=tuple(peers))
+        self.note_shells(members)
+        found = self._of_launchers(remote) if remote else Nodes()
+        return found._replace(hosts=tuple(dict.fromkeys(peers)), shells=tuple(self._shells.values()))
 
     def _of_launchers(self, remote: Sequence[Process]) -> Nodes:
         began, keys = time.monotonic(), {(process.pid, process.start) for process in remote}

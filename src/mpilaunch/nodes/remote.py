@@ -1,8 +1,8 @@
 """Sending one request to other nodes, and collecting their replies. ask.py has the kinds of request.
 
-A carrier is the local process that reaches the nodes: a step of the scheduler's, or ClusterShell's fan-out over ssh.
-It runs `mpilaunch --question WORD` on each, so there is no daemon, and no port of ours. The request travels as one
-word of hex digits, which no shell can misread.
+A carrier is the local process that reaches the nodes: a step of the scheduler's, ClusterShell's fan-out over ssh, or
+the launcher's own remote shell. It runs `mpilaunch --question WORD` on each, so there is no daemon, and no port of
+ours. The request travels as one word of hex digits, which no shell can misread.
 
 A node says at once that it has begun, and later sends its reply in numbered lines. So a dead node costs a short wait
 even where the work itself may take long. A node that is slow, lacks mpilaunch or cannot read the request has no reply.
@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.machine import Allocation
+from mpilaunch.nodes.shells import RemoteShell
 from mpilaunch.system import commands, deadline, files
 
 if TYPE_CHECKING:
@@ -110,6 +111,11 @@ def _listed_as(name: str, hosts: Collection[str]) -> str:
     return name if name in hosts else next((host for host in hosts if short(host) == short(name)), name)
 
 
+def _without_rank(environ: Mapping[str, str]) -> dict[str, str]:
+    """With a rank's variables, a carrier would pass for a rank, and its end for a failure."""
+    return {name: value for name, value in environ.items() if not launchers.varies_by_rank(name)}
+
+
 class _Carrier(NamedTuple):
     hosts: frozenset[str]
     allocation: Allocation | None  # of a step
@@ -124,28 +130,35 @@ class Call(Generic[Value]):
     ) -> None:
         self._words = [files.own_command() or "mpilaunch", OPTION, _pack(request)]
         self._environ, self._seconds = environ, seconds
-        # With a rank's variables, a carrier would pass for a rank, and its end for a failure.
-        self._carrier_environ = {name: value for name, value in environ.items() if not launchers.varies_by_rank(name)}
+        self._carrier_environ = _without_rank(environ)
         self._timeout = seconds + _SILENT_SECONDS
         self._started: list[Popen[bytes]] = []
         self._open: dict[int, _Carrier] = {}  # by the descriptor of its output
         self.inbox = Inbox(decode)
 
-    def once(self, hosts: Sequence[str], allocation: Allocation | None = None) -> dict[str, Value]:
-        """Return the replies that one carrier brings within a fixed time: a step in the allocation, or else ssh.
+    def once(
+        self, hosts: Sequence[str], allocation: Allocation | None = None, shells: Mapping[str, RemoteShell] = {}
+    ) -> dict[str, Value]:
+        """Return the replies that come within a fixed time: by a step in the allocation, a host's shell, or else ssh.
 
         For a step, the hosts are all of the allocation's, or any of those in a part of a heterogeneous one.
         """
+        waiting = {host: shell for host, shell in shells.items() if not shell.is_plain_ssh}
         try:
             if allocation:
                 self._start_step(hosts, allocation, is_on_all=allocation.part is None)
                 seconds = self._timeout
             else:
-                self._start_ssh(hosts)
+                if plain := [host for host in hosts if host not in waiting]:
+                    self._start_ssh(plain)
                 seconds = min(math.ceil(len(hosts) / _FAN_OUT), _MAX_WAVES) * self._timeout + _CLUSH_SECONDS
             until = time.monotonic() + seconds
-            while self._open and (left := until - time.monotonic()) > 0:
-                self._receive(left)
+            while (self._open or waiting) and (left := until - time.monotonic()) > 0:
+                if waiting and len(self._open) < _FAN_OUT:
+                    host, shell = waiting.popitem()
+                    self._start(shell.running(shlex.join(self._words)), _without_rank(shell.environ), [host])
+                else:
+                    self._receive(left)
         finally:
             self._end(patience=0 if self._open else _EXIT_SECONDS)
         return self.inbox.replies

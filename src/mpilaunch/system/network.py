@@ -59,10 +59,13 @@ def reserve_port() -> int:
 
 def is_own(host: str) -> bool:
     """Whether a name or an address leads to this host."""
-    for address in addresses(host) or ():
-        with suppress(OSError), socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
-            trial.bind((address, 0))
-            return True
+    return any(map(is_own_address, addresses(host) or ()))
+
+
+def is_own_address(address: str) -> bool:
+    with suppress(OSError), socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
+        trial.bind((address, 0))
+        return True
     return False
 
 
