@@ -104,6 +104,7 @@ class ClusterView:
             return
         if not judging.is_all_here(self.local_ranks):
             self._peers |= dict.fromkeys(answer.peers(self.members))
+            self._finder.note_shells(member.process for member in self.members)
             self._next_peers = now + max(_PEER_SECONDS, min((now - self._began) / 10, 30))
 
     def _nodes(self) -> Nodes:
