@@ -21,6 +21,14 @@ LOST_PEER = re.compile(
 )
 # How a communication library raises those. Python's own sockets and pipes may lead anywhere, such as to a download.
 _LIBRARY_ERROR = re.compile(r"\w*RuntimeError|Dist\w*Error|Exception|SignalException")
+# How PyTorch gives up waiting for other ranks. DistBackendError and DistStoreError alone may be any other error.
+TIMED_OUT = re.compile(
+    r"Timed out waiting \d+ ?ms for \w+ operation"  # Gloo
+    r"|collective operation timeout|ran for \d+ milliseconds before timing out"  # NCCL's watchdog, or a blocking wait
+    r"|failed to pass monitoredBarrier"
+    r"|Timed out after \d+ seconds waiting for clients|Timed out initializing process group"  # at the start
+    r"|wait timeout after \d+ ?ms|Socket Timeout"  # for a key that another rank should have put in the store
+)
 _NETWORK_ERROR = "DistNetworkError"  # also for a port that is taken, which `explain` has to name
 _REQUESTS_TO_END = (signal.SIGTERM, signal.SIGINT)
 _SENT_BY_LAUNCHERS = (*_REQUESTS_TO_END, signal.SIGHUP, signal.SIGPIPE)
@@ -58,6 +66,11 @@ def first_failure(failures: Iterable[Failure]) -> Failure | None:
     """Return the likeliest cause, or None if all of them only followed."""
     first = min((failure for failure in failures if failure.status != 0), key=order, default=None)
     return first if first and of(first) is not Blame.FOLLOWED else None
+
+
+def has_timed_out(failure: Failure) -> bool:
+    """Return whether it gave up waiting for other ranks. Then it is a victim, even if it died first."""
+    return bool(TIMED_OUT.search(failure.cause))
 
 
 def may_be_by(failure: Failure, number: int) -> bool:
