@@ -418,6 +418,11 @@ RULES = {
         "Every rank waits for another, as when they call different collectives.",
         "change the program so that the ranks' calls match; the smallest group of ranks is shown first",
     ),
+    "rank-stuck": Rule(
+        "The job hangs, or ends in a timeout, because its ranks wait for one of them.",
+        "That rank is held up in its own code, as on a lock, a queue or a stalled file.",
+        "look at what that rank waits on, at the line that is named",
+    ),
     "watch-incomplete": Rule(
         "The job seems to stand still, and --stall-timeout does not end it.",
         "A part of it may be at work where mpilaunch cannot see, such as on a GPU or behind ssh.",
