@@ -12,6 +12,7 @@ from mpilaunch import units
 from mpilaunch.cli import options
 from mpilaunch.errors import Error
 from mpilaunch.explain import logs
+from mpilaunch.explain.culprit import Culprit
 from mpilaunch.model.catalogue import RULES
 from mpilaunch.output import render
 from mpilaunch.text import say, suggestion
@@ -46,14 +47,25 @@ def main(words: list[str], environ: dict[str, str]) -> int:
             raise Error(f"cannot read {name}: {error.strerror}{hint}") from None
         finally:
             render.progress("")
-    found = scanner.findings()
+    found, culprit = scanner.story()
     if "--json" in given:
-        render.document(findings=[finding._asdict() for finding in found])
+        render.document(findings=[finding._asdict() for finding in found], culprit=culprit and _fields(culprit))
     elif found:
         render.findings(found, environ)
     else:
         render.lines(["No known cause. If the job hung without a word, try: mpilaunch doctor -- COMMAND"])
     return 0 if found else 1
+
+
+def _fields(culprit: Culprit) -> dict[str, object]:
+    """As in a report, as far as a log tells. Of several candidates, none is the rank."""
+    is_one = len(culprit.ranks) == 1
+    return {
+        "rank": culprit.ranks[0] if is_one else None,
+        "host": culprit.hosts[0] if len(culprit.hosts) == 1 else None,
+        "where": culprit.where or None,
+        "candidates": culprit.ranks,
+    }
 
 
 def _blocks(name: str, file: io.BufferedReader) -> Iterator[bytes]:

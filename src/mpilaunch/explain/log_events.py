@@ -179,8 +179,8 @@ class Events:
         is_same_chain = traceback.is_chained and line.speaker == self._raiser
         ends_chain = self.raised and is_same_chain and traceback.line - self.raised.line < _SUMMARY_LINES
         self.last_raised = line.number
-        if blame.LOST_PEER.search(text) or _RELAYED.search(text):
-            return
+        if blame.LOST_PEER.search(text) or blame.TIMED_OUT.search(text) or _RELAYED.search(text):
+            return  # the fault is another process's
         if self.raised and not (ends_chain or is_new_story):
             return  # the first one stands
         rank = rank_of(line.speaker) if traceback.rank is None else traceback.rank

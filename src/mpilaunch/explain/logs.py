@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from mpilaunch import masking
 from mpilaunch.explain import log_events, story
+from mpilaunch.explain.culprit import Waits
 from mpilaunch.explain.log_events import Events, Line
-from mpilaunch.explain.story import Certainty, Log, Match
+from mpilaunch.explain.story import Certainty, Log, Match, Story
 from mpilaunch.model.catalogue import RULES
 from mpilaunch.model.finding import Finding
 
@@ -109,23 +110,28 @@ class Scanner:
         self._signs, self._sieve = _prepared(own=own)
         self._best: dict[str, Match] = {}
         self._logs: list[Log] = []
+        self._waits = Waits()
 
     def read(self, name: str, blocks: Iterable[bytes]) -> None:
         log = Log(len(self._logs), name, Events())
         self._logs.append(log)
         tail, line = b"", 1
+        words: set[bytes] = set()
         for block in blocks:
             text = tail + block.replace(b"\0", b"")
             plain = _plain(text)
             words = set(plain.translate(_LETTERS).split())
             self._search(log, plain, line, self._sieve.passing(self._signs, plain, words))
-            if log.events.may_be_in(plain, words) and (end := plain.rfind(b"\n")) >= 0:
-                log.events.read(plain[:end], line)
+            if (end := plain.rfind(b"\n")) >= 0:
+                self._waits.read(log.number, name, plain[:end], line, words)
+                if log.events.may_be_in(plain, words):
+                    log.events.read(plain[:end], line)
             # The block's end is searched again with the next, from the start of a line if one is near.
             cut = max(0, len(text) - _OVERLAP)
             if cut and (newline := text.find(b"\n", cut, cut + _OVERLAP // 2)) >= 0:
                 cut = newline + 1
             tail, line = text[cut:], line + text.count(b"\n", 0, cut)
+        self._waits.read(log.number, name, _plain(tail), line, words)
         log.events.read(_plain(tail), line)
 
     def _search(self, log: Log, text: bytes, first_line: int, signs: Sequence[_Sign]) -> None:
@@ -145,8 +151,11 @@ class Scanner:
         # Later blocks are searched only for what could be more certain than a rule's match so far.
         self._signs = [s for s in self._signs if s.rule not in self._best or s.certainty < self._best[s.rule].certainty]
 
+    def story(self, evidence: str = _PLACE) -> Story:
+        return story.tell(list(self._best.values()), self._logs, self._waits, evidence)
+
     def findings(self, evidence: str = _PLACE) -> list[Finding]:
-        return story.tell(list(self._best.values()), self._logs, evidence)
+        return self.story(evidence).findings
 
 
 def _plain(text: bytes) -> bytes:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 import signal
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from mpilaunch.explain.culprit import Culprit, Stuck, Waits
 from mpilaunch.explain.log_events import QUIET_LINES, Events, Raised, source
 from mpilaunch.model.catalogue import RULES, Role
 from mpilaunch.model.enums import Severity
@@ -17,6 +19,9 @@ from mpilaunch.processes import blame
 
 PROGRAM_ERROR = "program-error"
 _KILLED, _CRASHED, _FAILED = "oom-kill", "fatal-signal", "rank-failed"
+_ENDED, _DEADLOCK, _STUCK = "ended-from-outside", "deadlock", "rank-stuck"
+_TIMED_OUT, _NOT_JOINED = "collective-timeout", "rendezvous-failed"
+_SILENT_DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
 _MESSAGE_LINES = 6  # an exception's message may go on below its first line
 _LONG_MESSAGE = re.compile(r"NCCL|MPI|:$")  # these tell the cause on a later line
 _KILL_FIX = "look for an OOM kill in `dmesg` or `sacct`; if there is one, ask for more memory"
@@ -46,6 +51,11 @@ class Log(NamedTuple):
     events: Events
 
 
+class Story(NamedTuple):
+    findings: list[Finding]
+    culprit: Culprit | None  # if ranks waited for another
+
+
 class _Place(IntEnum):
     FIRST_CAUSE = 0
     FIRST_FAILURE = 1
@@ -59,12 +69,14 @@ class _Place(IntEnum):
 _Placed = dict[str, tuple[_Place, Finding]]
 
 
-def tell(matches: Sequence[Match], logs: Sequence[Log], template: str) -> list[Finding]:
+def tell(matches: Sequence[Match], logs: Sequence[Log], waits: Waits, template: str) -> Story:
     """Most likely first. A log is no proof, so a sure sign is a warning, and all else is an info."""
-    raising = next((log for log in logs if log.events.raised), None)
-    dying = raising if raising and raising.events.death else next((log for log in logs if log.events.death), None)
+    raising = next((log for log in logs if _own_exception(log, waits)), None)
+    dying = next((log for log in (raising, *logs) if log and _own_death(log, waits)), None)
     death = dying.events.death if dying else None
     raised = raising.events.raised if raising else None
+    if waits.timeout and not (raised or death):
+        matches = [match for match in matches if not _is_about_victim(match)]
     if death and raised and _has_come_first(death, raised):
         raised = None
     ordered = _best_first(_without_false_leads(matches, raised, death))
@@ -75,7 +87,89 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], template: str) -> list[F
         _add_exception(placed, own, raised, death, raising.events.last_raised, evidence)
     elif dying and death:
         _add_death(placed, death, template.format(name=dying.name, **source(death)._asdict()))
-    return [found for _, found in sorted(placed.values(), key=lambda pair: pair[0])]
+    failed = (_rank(raised, death),) if raised else (death.rank,) if death else ()
+    culprit = _add_waits(placed, waits, failed, template)
+    findings = [found for _, found in sorted(placed.values(), key=lambda pair: pair[0])]
+    return Story(findings, culprit)
+
+
+def _own_exception(log: Log, waits: Waits) -> bool:
+    """Return whether the log has an exception that is neither a victim's, nor from long before the timeout."""
+    raised, timeout = log.events.raised, waits.first_lines.get(log.number)
+    if not (raised and timeout):
+        return bool(raised)
+    if raised.line >= timeout:
+        return raised.rank is not None and raised.rank not in waits.victims()
+    return raised.line > timeout - QUIET_LINES and raised.rank not in waits.victims()
+
+
+def _own_death(log: Log, waits: Waits) -> bool:
+    """Return whether the log tells of a rank's end that the waiting does not account for."""
+    death = log.events.death
+    if not (death and (waits.timeout or waits.stuck)):
+        return bool(death)
+    if death.rank in waits.victims() or blame.was_told_to_end(death):
+        return False
+    if waits.stuck and (waits.stuck.has_ended_job or death.may_be_launchers):
+        return False
+    # After a timeout, ranks exit or abort, and the launcher kills the rest.
+    is_earlier = source(death).line < waits.first_lines.get(log.number, math.inf)
+    return is_earlier or (source(death).is_root and death.signal in _SILENT_DEATHS)
+
+
+def _is_about_victim(match: Match) -> bool:
+    """NCCL's watchdog ends its rank with a C++ exception and SIGABRT, and the launcher then ends the others."""
+    is_guess = match.certainty is Certainty.HINT and match.rule in (_KILLED, _ENDED)
+    return is_guess or match.rule in (PROGRAM_ERROR, _CRASHED, _FAILED)
+
+
+def _add_waits(placed: _Placed, waits: Waits, failed: Sequence[int | None], template: str) -> Culprit | None:
+    """Return whom the ranks waited for. What the watch saw counts for more than what the timeouts suggest.
+
+    `failed` holds the rank that failed by itself, if one did, or None if its number is unknown.
+    """
+    stuck = waits.stuck
+    if stuck and _is_outdated(stuck, failed, waits):
+        placed[_STUCK] = _demoted(_of_stuck(stuck, template), "the job failed in another way")
+        stuck = None
+    if stuck:
+        others = {rule: pair for rule, pair in placed.items() if rule != _STUCK}
+        placed.clear()  # among equals, the earlier entry comes first
+        placed.update({_STUCK: (_Place.FIRST_CAUSE, _of_stuck(stuck, template)), **others})
+    if not waits.timeout:
+        return stuck.culprit if stuck else None
+    rule, evidence = _NOT_JOINED if waits.is_at_start else _TIMED_OUT, template.format(**waits.timeout._asdict())
+    if stuck or failed or _DEADLOCK in placed:
+        message = f"{waits.opening()}, which is only a consequence."
+        placed[rule] = (_Place.SEQUEL, finding(rule, Severity.INFO, message, evidence)._replace(fix=""))
+        return stuck.culprit if stuck else _failed_rank(placed, waits)
+    verdict = waits.verdict()
+    if waits.is_at_start and not verdict.culprit:
+        return None  # the rule's own advice, on addresses and counts, is the best there is
+    found = finding(rule, Severity.INFO, verdict.message, evidence, *verdict.remarks, fix=verdict.fix)
+    if verdict.culprit:
+        found = found._replace(ranks=verdict.culprit.ranks, hosts=verdict.culprit.hosts)
+    # It keeps the place of its phrase, so that a fabric's error above it still comes first.
+    place, phrase = placed.get(rule, (_Place.POSSIBLE_CAUSE, found))
+    placed[rule] = (place, found._replace(severity=phrase.severity))
+    return verdict.culprit
+
+
+def _is_outdated(stuck: Stuck, failed: Sequence[int | None], waits: Waits) -> bool:
+    """A rank may hold up the job for a while, as with a checkpoint, and then go on."""
+    has_other_failed = any(rank not in stuck.culprit.ranks for rank in failed)
+    return not stuck.has_ended_job and (has_other_failed or waits.victims().issuperset(stuck.culprit.ranks))
+
+
+def _of_stuck(stuck: Stuck, template: str) -> Finding:
+    evidence = template.format(**stuck.quote._replace(excerpt="mpilaunch saw this while the job ran")._asdict())
+    found = finding(_STUCK, Severity.WARNING, stuck.message, evidence)
+    return found._replace(ranks=stuck.culprit.ranks, hosts=stuck.culprit.hosts)
+
+
+def _failed_rank(placed: _Placed, waits: Waits) -> Culprit | None:
+    first = min(placed.values(), key=lambda pair: pair[0])[1]
+    return Culprit(first.ranks, first.hosts) if first.ranks and waits.victims().isdisjoint(first.ranks) else None
 
 
 def _without_false_leads(matches: Sequence[Match], raised: Raised | None, death: Failure | None) -> list[Match]:
@@ -120,7 +214,7 @@ def _demoted(found: Finding, why: str) -> tuple[_Place, Finding]:
 def _has_come_first(death: Failure, raised: Raised) -> bool:
     """A rank that is killed says nothing, so another's exception can stand above it in the log."""
     is_another = raised.rank is None or raised.rank != death.rank
-    return source(death).is_root and is_another and death.signal in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
+    return source(death).is_root and is_another and death.signal in _SILENT_DEATHS
 
 
 def _names(match: Match, raised: Raised) -> bool:
@@ -180,7 +274,7 @@ def _add_death(placed: _Placed, death: Failure, evidence: str) -> None:
         return  # by its launcher, after another rank's failure
     elif blame.was_told_to_end(death):
         message = f"Nothing failed first: {who} was told to end, by a person, a scheduler or a script."
-        found, place = finding("ended-from-outside", Severity.INFO, message, evidence), _Place.SYMPTOM
+        found, place = finding(_ENDED, Severity.INFO, message, evidence), _Place.SYMPTOM
     else:
         ending = f"died of signal {death.signal}" if death.signal else f"exited with status {death.status}"
         message = f"The first to fail was {who}: it {death.cause or ending}."

@@ -25,7 +25,7 @@ _LIBRARY_ERROR = re.compile(r"\w*RuntimeError|Dist\w*Error|Exception|SignalExcep
 TIMED_OUT = re.compile(
     r"Timed out waiting \d+ ?ms for \w+ operation"  # Gloo
     r"|collective operation timeout|ran for \d+ milliseconds before timing out"  # NCCL's watchdog, or a blocking wait
-    r"|failed to pass monitoredBarrier"
+    r"|(?:failed to pass|successfully reached) monitoredBarrier"
     r"|Timed out after \d+ seconds waiting for clients|Timed out initializing process group"  # at the start
     r"|wait timeout after \d+ ?ms|Socket Timeout"  # for a key that another rank should have put in the store
 )

@@ -145,7 +145,7 @@ RULES = {
     "collective-timeout": Rule(
         "PyTorch gives up waiting for a collective.",
         "One rank never made the call: it is slow, stuck or dead, or took another path through the program.",
-        "look at the rank that did not report the timeout; `mpilaunch ps --stacks` shows where each one waits",
+        "look at the ranks that did not report the timeout; `mpilaunch ps --stacks` shows where each one waits",
         hints=(
             "Watchdog caught collective operation timeout",
             "Timed out waiting...ms for recv operation to complete",
