@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mpilaunch import __version__, units
@@ -10,7 +11,7 @@ from mpilaunch.clean import audit
 from mpilaunch.cli import nodes, options
 from mpilaunch.cli.nodes import Answers, Document
 from mpilaunch.cli.options import Given, Option
-from mpilaunch.doctor import across, examination, fleet, health
+from mpilaunch.doctor import across, drill, examination, fleet, health
 from mpilaunch.doctor.examination import Probe, Report
 from mpilaunch.doctor.health import Health
 from mpilaunch.errors import Error
@@ -31,6 +32,7 @@ from mpilaunch.text import plural
 _FORMATS = ("nhc", "prometheus")
 OPTIONS = (
     Option("--all-users", "", "as root, count everyone's leftovers"),
+    Option("--drill", "", "plant faults in small jobs, and show which are seen"),
     nodes.OPTION,
     Option("--format", "|".join(_FORMATS), "one line for a health check, or metrics"),
     options.JSON,
@@ -39,11 +41,14 @@ OPTIONS = (
 )
 USAGE = f"""\
 usage: mpilaunch doctor [OPTIONS] [-- COMMAND...]
+       mpilaunch doctor --drill [--nodes LIST] [--profile NAME] [--json]
 
 Check this node and its MPI, with real trial runs. A command is looked at,
-but never run. The exit status is 1 if there is an error.
+but never run. The exit status is 1 if there is an error, or if
+the drill has planted a fault that was not seen.
 
 {options.describe(OPTIONS)}"""
+_CHECKS = {True: "right", False: "missed", None: "-"}
 _OTHER_SECONDS = 30  # for all of a node's checks but its two trials
 
 
@@ -58,6 +63,8 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     all_users = nodes.wants_all_users(given, here, "doctor")
     inheritance.take_signals()
     profile = lookup.load(given.last("--profile"), environ, requested=lambda: fallback.requested(argv, environ))
+    if "--drill" in given:
+        return _drill(given, argv, environ)
     if "--nodes" in given:
         routes, passed = finder.routes(given["--nodes"][-1], environ), nodes.passed_on(given, OPTIONS, ["--format"])
         return _print_survey(_survey_nodes(routes, passed, argv, environ, profile), form, environ)
@@ -83,6 +90,44 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         render.lines([""] if found.findings else ["", "No findings."])
         render.findings(found.findings, environ)
     return 1 if errors(found.findings) else 0
+
+
+def _drill(given: Given, argv: list[str], environ: dict[str, str]) -> int:
+    if argv or "--format" in given or "--all-users" in given:
+        raise Error("--drill runs programs of its own, and takes only --nodes, --profile and --json")
+    passed = [f"--profile={name}" for name in given.get("--profile", [])]
+    try:
+        results = drill.run(_drill_hosts(given, environ), passed, environ, lambda step: render.progress(f"{step} ..."))
+    except drill.Interrupted as interrupted:
+        return -interrupted.number
+    finally:
+        render.progress("")
+    missed = [row for row in results.rows if not row.seen.is_complete]
+    if "--json" in given:
+        rows = [{**row._asdict(), **row.seen._asdict(), "seen": row.seen.is_complete} for row in results.rows]
+        render.document(system={label.lower(): text for label, text in results.system.items()}, drills=rows)
+    else:
+        render.lines([*(f"{label:10} {text}" for label, text in results.system.items()), ""])
+        render.table(("FAULT", "STACK", "NODES", "TOLD", "RANK", "LINE", "SECONDS"), map(_drill_cells, results.rows))
+        reasons = [f"{row.fault}, with {row.stack}: {row.seen.reason}" for row in missed]
+        render.lines(["", *(reasons or ["Every fault was seen."])])
+    return 1 if missed else 0
+
+
+def _drill_hosts(given: Given, environ: dict[str, str]) -> list[str]:
+    """Return two of the nodes at hand, the one that was named, or none to leave the choice to -n."""
+    if "--nodes" in given:
+        return list(finder.routes(given["--nodes"][-1], environ))[:2]
+    with suppress(Error):  # outside an allocation
+        hosts = list(finder.routes("all", environ))
+        return hosts[:2] if len(hosts) > 1 else []
+    return []
+
+
+def _drill_cells(row: drill.Row) -> list[str]:
+    checks = [_CHECKS[check] for check in (row.seen.right_rank, row.seen.right_line)]
+    seconds = "-" if row.seconds is None else f"{row.seconds:.1f}"
+    return [row.fault, row.stack, str(row.nodes), "yes" if row.seen.told else "no", *checks, seconds]
 
 
 def _format(given: Given) -> str:

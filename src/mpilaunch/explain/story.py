@@ -130,7 +130,8 @@ def _add_waits(placed: _Placed, waits: Waits, failed: Sequence[int | None], temp
     """
     stuck = waits.stuck
     if stuck and _is_outdated(stuck, failed, waits):
-        placed[_STUCK] = _demoted(_of_stuck(stuck, template), "the job failed in another way")
+        _, aside = _demoted(_of_stuck(stuck, template), "the job failed in another way")
+        placed[_STUCK] = (_Place.ASIDE, aside)
         stuck = None
     if stuck:
         others = {rule: pair for rule, pair in placed.items() if rule != _STUCK}
