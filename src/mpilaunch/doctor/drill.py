@@ -185,10 +185,10 @@ class _Drill:
         except (OSError, ValueError):
             return row._replace(seen=Seen(told=False, reason=f"mpilaunch wrote no report: {output.last_words}"))
         if _PLANTED not in output.text:
-            why = drill_score.obstacle(report) or output.last_words
+            why = drill_score.obstacle(output.text) or output.last_words
             return row._replace(seen=Seen(told=False, reason=f"the job did not get as far as the fault: {why}"))
         places = drill_score.marked_places(stack.source.name, stack.source.read_text(), fault)
-        return row._replace(seen=drill_score.score(fault, places, report), seconds=output.seconds)
+        return row._replace(seen=drill_score.score(fault, places, output.text, report), seconds=output.seconds)
 
     def _run(self, argv: Sequence[str], seconds: float, awaited: str = "") -> _Output:
         """Return when the command has ended. It gets SIGTERM after that time, or soon after it has said `awaited`."""

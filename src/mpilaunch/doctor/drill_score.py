@@ -1,4 +1,8 @@
-"""What mpilaunch saw of a planted fault, from the report of that job."""
+"""What mpilaunch saw of a planted fault, from that job's output and report.
+
+Whether it told of the fault is read from the output, by the rule's id: the report lacks the findings that were
+printed on another node, or under srun.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,8 @@ from mpilaunch.text import shortened
 
 CULPRIT = 1  # the rank that is stuck, or crashes
 _MARK = re.compile(r"(?:#|/\*) (\w+): rank (\d)")
+_OWN_LINE = re.compile(r"mpilaunch: (.*)")
+_HEADING = re.compile(r"(?:warning|error): (?P<message>.* \[(?P<rule>[a-z-]+)\])")
 _BLIND_SPOTS = ("watch-incomplete", "own-trouble", "nodes-unwrapped")
 Report = Mapping[str, Any]
 
@@ -49,27 +55,39 @@ def marked_places(name: str, source: str, fault: Fault) -> dict[int, set[str]]:
     return places
 
 
-def score(fault: Fault, places: Mapping[int, set[str]], report: Report) -> Seen:
-    told = [finding for finding in report["findings"] if finding["rule"] == fault.rule]
+def score(fault: Fault, places: Mapping[int, set[str]], output: str, report: Report) -> Seen:
+    told = _printed(output).get(fault.rule)
     if not told:
-        return Seen(told=False, reason=obstacle(report) or "mpilaunch said nothing of it")
+        return Seen(told=False, reason=obstacle(output) or "mpilaunch said nothing of it")
     if fault.field:
         blamed = report.get(fault.field) or {}
         right_rank, shown = blamed.get("rank") == CULPRIT, blamed.get("where") or ""
     else:  # no field has each rank's line
-        right_rank, shown = None, " ".join([told[0]["message"], *told[0]["evidence"]])
+        right_rank, shown = None, " ".join(told)
     named = set(re.findall(r"[\w.]+:\d+", shown))
     seen = Seen(True, right_rank, all(own & named for own in places.values()) if places else None)
-    return seen if seen.is_complete else seen._replace(reason=f"it said: {_words(told[0])}")
+    if seen.is_complete:
+        return seen
+    lack = f"the report has no {fault.field}; " if fault.field and not report.get(fault.field) else ""
+    return seen._replace(reason=f"{lack}mpilaunch said: {shortened(told[0])}")
 
 
-def obstacle(report: Report) -> str:
+def obstacle(output: str) -> str:
     """Return the finding that best says why the job did not start, or why the watch could not see it."""
-    findings = [finding for finding in report["findings"] if finding["rule"] != "time-limit"]
-    blind = [finding for finding in findings if finding["rule"] in _BLIND_SPOTS]
-    grave = [finding for finding in findings if finding["severity"] != "info"]
-    return next(map(_words, blind + grave), "")
+    printed = _printed(output)
+    printed.pop("time-limit", None)  # the drill's own
+    rules = sorted(printed, key=lambda rule: rule not in _BLIND_SPOTS)
+    return shortened("; ".join(printed[rules[0]][:2])) if rules else ""
 
 
-def _words(finding: Mapping[str, Any]) -> str:
-    return f"{shortened('; '.join([finding['message'], *finding['evidence'][:1]]))} [{finding['rule']}]"
+def _printed(output: str) -> dict[str, list[str]]:
+    """Return the lines of each rule's first finding."""
+    findings: dict[str, list[str]] = {}
+    lines: list[str] = []
+    for text in _OWN_LINE.findall(output):
+        if heading := _HEADING.fullmatch(text):
+            lines = [heading["message"]]
+            findings.setdefault(heading["rule"], lines)
+        elif text.startswith(" "):
+            lines.append(text.strip())
+    return findings
