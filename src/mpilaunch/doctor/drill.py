@@ -29,10 +29,10 @@ from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import commands, files, linux
 from mpilaunch.text import shortened
 
-_SECONDS = 110  # for the whole drill; the rest of two minutes is for ending its last job
+_SECONDS = 105  # for the whole drill; the rest of two minutes is for ending its last job
 _JOB_SECONDS = 40
 _LEAST_SECONDS = 5  # no job is started with less
-_LINGER_SECONDS = 4  # mpilaunch only warns of some hangs, so the drill ends a job this long after it was told of
+_LINGER_SECONDS = 10  # mpilaunch only warns of some hangs, so the drill ends a job this long after it was told of
 _END_SECONDS = 10
 _SETTINGS = (
     "watch.silence=3s",
@@ -155,8 +155,8 @@ class _Drill:
         output = self._run([*launch, *command, "describe"], _JOB_SECONDS)
         found = [json.loads(text, strict=False) for text in _DESCRIPTION.findall(output.text)]
         if not found:
-            why = "it is not installed" if _NOT_INSTALLED.search(output.text) else output.last_words
-            self._note_absent(label, f"{name}: {why}")
+            is_missing = _NOT_INSTALLED.search(output.text)
+            self._note_absent(label, f"{name} is not installed" if is_missing else f"{name}: {output.last_words}")
         for description in found:
             self.system |= {key: " ".join(text.split()) for key, text in description.items() if key in self.system}
         return found
