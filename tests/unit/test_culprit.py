@@ -27,6 +27,23 @@ def timeouts(*ranks):
     return "".join(raised(GLOO, f"[rank{rank}]: ") for rank in ranks)
 
 
+def watchdog(rank, group=0):
+    prefix = f"[rank{rank}]:[E101 ProcessGroupNCCL.cpp:688] "
+    return (
+        f"{prefix}[Rank {rank}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5)\n"
+        f"{prefix}[PG ID {group} PG GUID 0 Rank {rank}] PG status: last enqueued work: 5, last completed work: 4\n"
+        "terminate called after throwing an instance of 'c10::DistBackendError'\n"
+        f"  what():  [PG ID {group} Rank {rank}] terminated: Watchdog caught collective operation timeout\n"
+    )
+
+
+def dump_signal(rank, enqueued):
+    return (
+        f"[rank{rank}]:[PG ID 0 PG GUID 0(default_pg) Rank {rank}] Received a dump signal due to a collective timeout "
+        f"from  rank 0. Last enqueued NCCL work: {enqueued}, last completed NCCL work: 4.This is most likely\n"
+    )
+
+
 def summary(host, codes):
     """The first rank is the root cause."""
     root, *others = (f"  host : {host}\n  rank : {rank}\n  exitcode  : {code}\n" for rank, code in codes.items())
@@ -56,6 +73,11 @@ JOBS = {
     "Gloo": ([recorded("gloo-rank-1-stuck")], TIMEOUT, (1,), "Ranks 0,2 timed out waiting"),
     "Gloo's start": ([recorded("gloo-rank-2-never-joins")], "rendezvous-failed", (2,), "for rank 2"),
     "ended before its own timeout": ([recorded("gloo-monitored-barrier")], TIMEOUT, (0, 1), "one of them"),
+    "NCCL's abort": ([watchdog(0) + summary("n1", {0: -6, 1: -15})], TIMEOUT, (1,), "likely"),
+    "NCCL's abort under srun": ([watchdog(1) + "srun: error: n2: task 1: Aborted\n"], TIMEOUT, (0,), "likely"),
+    "NCCL's counts": ([watchdog(0) + dump_signal(1, 5) + dump_signal(2, 4)], TIMEOUT, (2,), "number 5"),
+    "counts of another group": ([watchdog(0, 7) + dump_signal(1, 4) + dump_signal(2, 4)], TIMEOUT, (1, 2), "likely"),
+    "the timeout is in another log": ([dump_signal(2, 5) + dump_signal(3, 4)], TIMEOUT, (3,), "Rank 0 timed out"),
     "named by PyTorch": ([raised(NAMING)], TIMEOUT, (1, 3), "as PyTorch says"),
     "a gap in the prefixes": ([timeouts(0, 1, 3)], TIMEOUT, (2,), "likely"),
     "a rank that spoke earlier": (["[rank1]: hello\n" + STEPS + timeouts(0)], TIMEOUT, (1,), "likely"),

@@ -35,9 +35,12 @@ _TORCH_PREFIX = re.compile(rb"\[rank(\d{1,6})\]:")
 _RANK_IN_GROUP = re.compile(r"\bRank (\d{1,6})(?:\]| successfully reached)")
 _WORLD_SIZE = re.compile(r"(?:\d/(?=\d+ clients joined)|world_size=)(\d{1,6})")
 _AT_START = re.compile(r"waiting for clients|initializing process group|wait timeout after|Socket Timeout")
-# A rank that says this passes on another's timeout.
-_HEARSAY = re.compile(r"dump signal")
-_COUNTS = re.compile(r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18}), last completed (?:NCCL )?work: (-?\d{1,18})")
+# At a timeout, NCCL's other ranks say whose it was, and how far they have come in one process group.
+_PASSED_ON = re.compile(r"due to a collective timeout from +rank (\d{1,6})")
+_COUNTS = re.compile(
+    r"\[PG (?:ID )?(?P<group>\d+) .*[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,18})"
+    r", last completed (?:NCCL )?work: (?P<completed>-?\d{1,18})"
+)
 _RANKS = r"(?P<ranks>\d{1,6}(?:(?:-|, ?)\d{1,6}){0,99})"
 _NAMED_BY_TORCH = (
     re.compile(rf"Ranks? {_RANKS} failed to pass monitoredBarrier"),
@@ -84,6 +87,17 @@ class Verdict(NamedTuple):
     remarks: tuple[str, ...] = ()
 
 
+class _Counts(NamedTuple):
+    """The numbers of a rank's latest calls of NCCL."""
+
+    enqueued: int
+    completed: int
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.enqueued > self.completed
+
+
 class Waits:
     """What all logs of one job say of its ranks' waiting. Reading a line twice changes nothing."""
 
@@ -98,7 +112,7 @@ class Waits:
         self._has_unprefixed = False
         self._lost_peer: set[int] = set()
         self._named: set[int] = set()
-        self._counts: dict[int, tuple[int, int]] = {}  # NCCL's last enqueued and last completed call
+        self._counts: dict[str, dict[int, _Counts]] = {}  # by process group and rank
         self._hosts: dict[int, str] = {}  # of the ranks in torchrun's summary
         self._ended_by_itself: set[int] = set()
 
@@ -135,19 +149,19 @@ class Waits:
 
     def _read_rank(self, log: int, name: str, line: Line, said: str) -> None:
         prefixed = rank_of(line.speaker) if _TORCH_PREFIX.match(line.speaker or b"") else None
-        is_timeout = bool(blame.TIMED_OUT.search(said)) and not _HEARSAY.search(said)
-        counts = _COUNTS.search(said)
-        if not (is_timeout or counts):
+        in_group = _RANK_IN_GROUP.search(said)
+        rank = int(in_group[1]) if prefixed is None and in_group else prefixed
+        if rank is not None and (counts := _COUNTS.search(said)):
+            self._counts.setdefault(counts["group"], {})[rank] = _Counts(
+                *map(int, counts.group("enqueued", "completed"))
+            )
+        if passed_on := _PASSED_ON.search(said):
+            rank = int(passed_on[1])
+        elif not blame.TIMED_OUT.search(said):
             if prefixed is not None and blame.LOST_PEER.search(said) and "SignalException" not in said:
                 self._lost_peer.add(prefixed)
             return
         self.first_lines.setdefault(log, line.number)
-        in_group = _RANK_IN_GROUP.search(said)
-        rank = int(in_group[1]) if prefixed is None and in_group else prefixed
-        if counts and rank is not None:
-            self._counts[rank] = (int(counts[1]), int(counts[2]))
-        if not is_timeout:
-            return
         if not self.timeout:
             self.timeout, self.is_at_start = _quote(log, name, line, said), bool(_AT_START.search(said))
         if rank is not None:
@@ -174,13 +188,13 @@ class Waits:
     def verdict(self) -> Verdict:
         """Return what the timeouts show by themselves."""
         victims = self.victims()
-        waiting = victims | {rank for rank, (enqueued, completed) in self._counts.items() if enqueued > completed}
+        waiting = victims | {rank for group in self._counts.values() for rank in group if group[rank].is_waiting}
         opening = self.opening()
         if named := self._named - waiting:
             return self._blaming(named, f"{opening} for {numbered(named)}, as PyTorch says.")
         if not victims:
             return Verdict(None, f"{opening} for another. The log does not say which ranks they were.", _LOOK_NEXT_TIME)
-        seen = {*self._hosts, *self._counts}
+        seen = set(self._hosts).union(*self._counts.values())
         others = set(range(max(self._size, *(rank + 1 for rank in seen | victims)))) - waiting
         # A rank that then lost its peer was in a call too, unless it had only come late.
         others = others - self._lost_peer or others
@@ -188,10 +202,10 @@ class Waits:
             reasons = "Their calls may not match, the network may have failed, or the rank at fault is in another log."
             message = f"{opening}, and the log shows no rank that did not wait. {reasons}"
             return Verdict(None, message, "give explain the logs of all nodes at once; " + _LOOK_NEXT_TIME)
-        if idle := others & self._counts.keys():
-            behind = min(idle, key=self._counts.__getitem__)
-            remark = f"rank {behind} had enqueued {max(self._counts[behind][0], 0)} of NCCL's calls, and completed all"
-            return self._blaming(idle, f"{opening}, while {numbered(idle)} had no call under way.", remark)
+        for group in self._counts.values():
+            awaited = [counts.completed + 1 for counts in group.values() if counts.is_waiting]
+            if awaited and (behind := others & group.keys()):
+                return self._blaming(behind, f"{opening}, and {numbered(behind)} had not made {_call(min(awaited))}.")
         candidates = others & seen or others
         remarks = [f"the log does not tell how {numbered(others - candidates)} ended"] if others - candidates else []
         which = "it is" if len(candidates) == 1 else "one of them is"
@@ -210,6 +224,11 @@ def _quote(log: int, name: str, line: Line, said: str) -> Quote:
     found = blame.TIMED_OUT.search(text)
     start = found.start() if found and found.end() > _SHOWN else 0
     return Quote(log, line.number, name, text[start : start + _SHOWN])
+
+
+def _call(number: int) -> str:
+    """NCCL's calls count from 1, and the last completed one is -1 until there is one."""
+    return f"that call, which is number {max(number, 1)} in its process group"
 
 
 def _ranks(listed: str) -> set[int]:
