@@ -152,9 +152,8 @@ class Waits:
         in_group = _RANK_IN_GROUP.search(said)
         rank = int(in_group[1]) if prefixed is None and in_group else prefixed
         if rank is not None and (counts := _COUNTS.search(said)):
-            self._counts.setdefault(counts["group"], {})[rank] = _Counts(
-                *map(int, counts.group("enqueued", "completed"))
-            )
+            group = self._counts.setdefault(counts["group"], {})
+            group[rank] = _Counts(int(counts["enqueued"]), int(counts["completed"]))
         if passed_on := _PASSED_ON.search(said):
             rank = int(passed_on[1])
         elif not blame.TIMED_OUT.search(said):
