@@ -14,7 +14,7 @@ from mpilaunch.agent.aftermath import guarded
 from mpilaunch.agent.family import Family
 from mpilaunch.agent.prepare import Prepared
 from mpilaunch.agent.signals import Supervisor
-from mpilaunch.agent.time_limits import TimeLimits
+from mpilaunch.agent.time_limit import TimeLimit
 from mpilaunch.errors import TIME_LIMIT
 from mpilaunch.explain.postmortem import ResourceMonitor
 from mpilaunch.facts import execute
@@ -117,11 +117,11 @@ class ParentAgent:
 
     def _wait(self) -> Finding | None:
         """Until the job has ended, or has to be. Return the limit that it has reached, if that is the reason."""
-        time_limits = TimeLimits(self._request)
-        while self._job.wait(min(self._monitor.look(), time_limits.pause)) is None:
+        time_limit = TimeLimit(self._request.timeout)
+        while self._job.wait(min(self._monitor.look(), time_limit.pause)) is None:
             if self._watch and self._watch.orders_end:
                 return None
-            if limit := time_limits.reached(self._watch, self._family.current):
+            if limit := time_limit.reached():
                 return limit
         return None
 
@@ -135,14 +135,23 @@ class ParentAgent:
         reaped = {pid: os.waitstatus_to_exitcode(status) for pid, status in self._job.reaped.items()}
         conclude = partial(watch.conclude, outcome.status, reaped, was_interrupted=was_interrupted)
         status, first = guarded("tell which rank failed first", conclude, self._request) or (outcome.status, None)
+        if not limit:
+            last_words = partial(watch.say_last_words, status, first, was_interrupted=was_interrupted)
+            guarded("tell where the job stood", last_words, self._request)
         return outcome._replace(
-            status=status, findings=tuple(watch.findings), first_failure=first, samples=watch.samples
+            status=status,
+            findings=tuple(watch.findings),
+            first_failure=first,
+            culprit=watch.culprit,
+            samples=watch.samples,
         )
 
     def _explain(self, outcome: Outcome, limit: Finding | None, compare_nodes: NodeComparison | None) -> Outcome:
         rules = tuple(finding.rule for finding in outcome.findings)
         was_interrupted, began = self._job.was_interrupted, self._monitor.began
-        ending = Ending(outcome.status, outcome.seconds, outcome.first_failure, rules, was_interrupted, began)
+        # A victim's abort is no crash that needs explaining.
+        first = None if outcome.culprit and outcome.culprit != outcome.first_failure else outcome.first_failure
+        ending = Ending(outcome.status, outcome.seconds, first, rules, was_interrupted, began)
         failed = aftermath.Job(self._request, self._facts, self._plan, self._monitor, self._watch, compare_nodes)
         return outcome._replace(findings=(*outcome.findings, *failed.explain(ending, limit, self._family.current)))
 

@@ -21,7 +21,7 @@ from mpilaunch.agent import aftermath, cleanup_daemon
 from mpilaunch.agent.aftermath import Job, guarded
 from mpilaunch.agent.family import Family
 from mpilaunch.agent.prepare import Prepared
-from mpilaunch.agent.time_limits import TimeLimits
+from mpilaunch.agent.time_limit import TimeLimit
 from mpilaunch.clean import job, remove
 from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import TIME_LIMIT
@@ -52,7 +52,7 @@ class Member:
         self.pidfd = linux.open_pidfd(self.pid)
         self.family = Family(prepared, self.pid)
         self.began = time.monotonic()
-        self.time_limits = TimeLimits(request)
+        self.time_limit = TimeLimit(request.timeout)
         self.ender: threading.Thread | None = None  # once it has reached a time limit
         self.status: int | None = None  # of its command, once its parent has told it
         self.was_interrupted = self.had_notice = False
@@ -120,14 +120,14 @@ class _RankAgent:
                     self._see_off(ended)
                 continue
             for member in members:
-                self._check_time_limits(member)
+                self._check_time_limit(member)
             gone = self._wait()
 
     def _wait(self) -> list[Member]:
         """Until there is news, or something is due. Return the members that have died."""
         members = self._members.values()
         unwatched = [member for member in members if member.pidfd is None]
-        pauses = [_POLL_SECONDS if unwatched else _DAY, *(member.time_limits.pause for member in members)]
+        pauses = [_POLL_SECONDS if unwatched else _DAY, *(member.time_limit.pause for member in members)]
         if any(member.has_parent for member in members):
             pauses.append(self._monitor.look())
         if not self._pids and not processes.is_alive(self._prepared.launch.pid, self._prepared.launch.start):
@@ -164,11 +164,11 @@ class _RankAgent:
         if not member.has_parent:
             member.wake()
 
-    def _check_time_limits(self, member: Member) -> None:
-        limit = member.time_limits.reached(self._watch, member.family.current)
+    def _check_time_limit(self, member: Member) -> None:
+        limit = member.time_limit.reached()
         if not limit:
             return
-        member.time_limits.lift()
+        member.time_limit.lift()
         if not self._limit_findings:
             ending = Ending(TIME_LIMIT, time.monotonic() - member.began, began=self._monitor.began)
             self._limit_findings = self._explain(member, ending, limit)
@@ -229,7 +229,7 @@ class _RankAgent:
 
     def _conclude(self, member: Member, own: int | None, seconds: float) -> Outcome:
         """Its own status is None where the kernel has not kept it."""
-        status, first_failure, found = own or 0, None, []
+        status, first_failure, culprit, found = own or 0, None, None, []
         if watch := self._watch:
             was_interrupted = member.was_interrupted or bool(member.ender)
             end = RankEnd(
@@ -237,11 +237,14 @@ class _RankAgent:
             )
             concluded = guarded("tell which rank failed first", partial(watch.conclude_rank, end), self._request)
             status, first_failure = concluded or (status, None)
-            found += watch.findings
+            if not member.ender:
+                last_words = partial(watch.say_last_words, status, first_failure, was_interrupted=was_interrupted)
+                guarded("tell where the job stood", last_words, self._request)
+            found, culprit = list(watch.findings), watch.culprit
             if first_failure and first_failure.rank == member.rank:
                 # A scheduler may kill the whole step, and us with it, at any moment from now on.
                 if documents.report_descriptor(self._request.report) is None:  # a stream would have it twice
-                    early = Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure)
+                    early = Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure, culprit=culprit)
                     self._write_report(member, early)
                 guarded("end the ranks that wait", partial(watch.end_those_who_wait, first_failure), self._request)
             if status and member.had_notice:
@@ -254,7 +257,7 @@ class _RankAgent:
             rules = tuple(finding.rule for finding in found)
             ending = Ending(status, seconds, first_failure, rules, member.was_interrupted, self._monitor.began)
             found += self._explain(member, ending, None)
-        return Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure)
+        return Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure, culprit=culprit)
 
     def _explain(self, member: Member, ending: Ending, limit: Finding | None) -> list[Finding]:
         streams = {f"/proc/{member.pid}/fd/{fd}": size for fd, size in member.output_bytes.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mpilaunch import units
 from mpilaunch.checks import preflight
 from mpilaunch.clean import kinds
 from mpilaunch.cli import nodes, options
@@ -16,15 +17,16 @@ from mpilaunch.nodes import finder
 from mpilaunch.output import render
 from mpilaunch.profile import lookup
 from mpilaunch.ps import jobs as listing
-from mpilaunch.ps import overview, snapshot
+from mpilaunch.ps import overview, shares, snapshot
 from mpilaunch.ps.jobs import Entry
 from mpilaunch.ps.overview import JobView
 from mpilaunch.ps.snapshot import Picture
 from mpilaunch.system import host
-from mpilaunch.watch import judging
+from mpilaunch.watch import judging, stack_tree
 
 OPTIONS = (
     Option("--stacks", "", "show where every rank is, on all of its nodes"),
+    Option("--sample", "D", "with --stacks, sample for D, and show each rank's share of waiting"),
     Option("--job", "ID|PID", "only this job: its id, the scheduler's, or a pid"),
     Option("--all-users", "", "as root, everyone's jobs"),
     nodes.OPTION,
@@ -42,6 +44,7 @@ With --job, it also works from a login node. The jobs go on running.
 {options.describe(OPTIONS)}"""
 _NODE_SECONDS = 15
 _STACK_SECONDS = 90
+_LONGEST_SAMPLE = 600
 _SUMMED = ("ranks", "daemons", "memory_bytes", "segment_bytes")
 
 
@@ -53,15 +56,31 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     if "--help" in given:
         print(USAGE)
         return 0
+    _sample_seconds(given)
     profile, here = lookup.load(given.last("--profile"), environ), host.supervised("ps")
     all_users = nodes.wants_all_users(given, here, "ps")
     if "--nodes" in given:
-        _show_nodes(given, nodes.passed_on(given, OPTIONS, ["--job", "--stacks"]), environ)
+        _show_nodes(given, nodes.passed_on(given, OPTIONS, ["--job", "--stacks", "--sample"]), environ)
     else:
         troubles: list[Item] = []
         jobs = overview.jobs(here, kinds.segments(profile), troubles.append, all_users=all_users)
         _show(given, jobs, troubles, here, environ)
     return 0
+
+
+def _sample_seconds(given: Given) -> float:
+    if "--sample" not in given:
+        return 0
+    if "--stacks" not in given:
+        raise Error("--sample goes with --stacks", "write: mpilaunch ps --stacks --sample 10s")
+    seconds = given.parsed("--sample", units.parse_duration) or 0
+    if not 1 <= seconds <= _LONGEST_SAMPLE:
+        raise Error(f"--sample takes from 1s to {units.format_duration(_LONGEST_SAMPLE)}")
+    return seconds
+
+
+def _sample_words(given: Given) -> list[str]:
+    return [f"--sample={_sample_seconds(given):g}s"] if "--sample" in given else []
 
 
 def _show(given: Given, jobs: list[JobView], troubles: list[Item], here: Host, environ: dict[str, str]) -> None:
@@ -72,9 +91,9 @@ def _show(given: Given, jobs: list[JobView], troubles: list[Item], here: Host, e
     warnings += [preflight.own_trouble(f"list {item.name}", item.reason) for item in troubles]
     pictures, others = [], []
     if wanted is not None and not jobs:
-        pictures = [_picture_of_name(wanted, environ, all_users=all_users)]
+        pictures = [_picture_of_name(wanted, environ, _sample_seconds(given), all_users=all_users)]
     elif "--stacks" in given:
-        pictures = snapshot.of_jobs([job for job in jobs if job.uid == here.uid], environ)
+        pictures = snapshot.of_jobs([job for job in jobs if job.uid == here.uid], environ, _sample_seconds(given))
         others = [_ask_owner(job, given, environ) for job in jobs if job.uid != here.uid and job.pid]
     entries = list(map(listing.entry, jobs))
     if "--json" in given:
@@ -100,8 +119,8 @@ def _is_named(job: JobView, name: str, here: Host) -> bool:
     return is_others_batch_job or name in (job.id, *map(str, job.pids), *map(str, job.wrappers))
 
 
-def _picture_of_name(name: str, environ: dict[str, str], *, all_users: bool) -> Picture:
-    picture = snapshot.of_name(name, environ)
+def _picture_of_name(name: str, environ: dict[str, str], sample_seconds: float, *, all_users: bool) -> Picture:
+    picture = snapshot.of_name(name, environ, sample_seconds)
     if not (picture.look.launches or picture.look.unknown_hosts):
         whose = "on this node" if all_users else "of yours"
         raise Error(f"no running job {whose} has the id or pid '{name}'", _IF_NOT_RUNNING)
@@ -110,14 +129,17 @@ def _picture_of_name(name: str, environ: dict[str, str], *, all_users: bool) -> 
 
 def _ask_owner(job: JobView, given: Given, environ: dict[str, str]) -> str:
     form = ["--json"] if "--json" in given else []
-    return overview.output_as_user(job.uid, ["ps", "--stacks", f"--job={job.pid}", *form], environ)
+    words = ["ps", "--stacks", f"--job={job.pid}", *form, *_sample_words(given)]
+    return overview.output_as_user(job.uid, words, environ, _sample_seconds(given))
 
 
 def _picture_lines(picture: Picture, *, with_stacks: bool) -> list[str]:
     if picture.findings and with_stacks:
         return [f"{picture.name}:", *(line for finding in picture.findings for line in finding.lines())]
-    summary = "; ".join(map(judging.sentence, picture.look.launches.values())) or "no rank was found"
-    return [f"{picture.name}: {summary}", *(f"  {line}" for line in judging.picture(picture.look) if with_stacks)]
+    summary = "; ".join(map(stack_tree.sentence, picture.look.launches.values())) or "no rank was found"
+    bars = [line for ranks in picture.look.launches.values() for line in shares.lines(ranks)]
+    details = [*judging.picture(picture.look), *bars] if with_stacks else []
+    return [f"{picture.name}: {summary}", *(f"  {line}" for line in details)]
 
 
 def _stuck(job: JobView, here: Host) -> Finding:
@@ -135,7 +157,11 @@ def _show_nodes(given: Given, passed: list[str], environ: dict[str, str]) -> Non
     if wanted is not None:
         jobs = [job for job in jobs if wanted in (job["id"], job["allocation"], *map(str, job["pids"]))]
     form = ["--json"] if "--json" in given else []
-    outputs = _stacks(jobs, [*passed, *form], routes, environ) if "--stacks" in given else []
+    outputs = (
+        _stacks(jobs, [*passed, *form, *_sample_words(given)], routes, environ, _STACK_SECONDS + _sample_seconds(given))
+        if "--stacks" in given
+        else []
+    )
     if "--json" in given:
         listing.print_document(jobs, [], answers.problems, findings, outputs)
         return
@@ -152,7 +178,9 @@ def _name(job: Entry) -> object:
     return job["id"] or job["allocation"] or (job["host"], job["pid"])
 
 
-def _stacks(jobs: list[Entry], passed: list[str], routes: dict[str, Allocation], environ: dict[str, str]) -> list[str]:
+def _stacks(
+    jobs: list[Entry], passed: list[str], routes: dict[str, Allocation], environ: dict[str, str], seconds: float
+) -> list[str]:
     """Any one of a job's nodes shows the stacks of all of them. One that has ranks knows best which those are."""
     asked = {_name(job): job for job in sorted(jobs, key=lambda job: job["ranks"]) if job["pid"]}
     outputs = []
@@ -161,7 +189,7 @@ def _stacks(jobs: list[Entry], passed: list[str], routes: dict[str, Allocation],
         route = routes[host]
         # The scheduler's id stands for all of the job's steps.
         which = route.id if route.id and route.id == job["allocation"] and not job["id"] else job["pid"]
-        replies = nodes.run(["ps", *passed, "--stacks", f"--job={which}"], _STACK_SECONDS, {host: route}, environ)
+        replies = nodes.run(["ps", *passed, "--stacks", f"--job={which}"], seconds, {host: route}, environ)
         outputs.append(replies[host].output)
     return outputs
 

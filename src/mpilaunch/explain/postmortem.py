@@ -123,7 +123,7 @@ def _unbacked(since: float) -> list[str]:
 
 def whereabouts(members: list[Process]) -> list[str]:
     """Processes with the same stack are listed together, so that a hundred ranks fit on a screen."""
-    from mpilaunch.watch import stacks  # a job that meets no limit does not pay for this import
+    from mpilaunch.watch import stack_tree, stacks  # a job that meets no limit does not pay for this import
 
     lines = [connection.text for connection in waits.connections(members)]
     frames = stacks.python_frames([process.pid for process in members])
@@ -135,7 +135,7 @@ def whereabouts(members: list[Process]) -> list[str]:
         lines += [_ranked(process) + waits.sleeping_place(process) for process in group[:_NAMED]]
         if len(group) > _NAMED:
             lines.append(f"and {len(group) - _NAMED} more")
-        lines += [f"  {frame.label}" for frame in stack]
+        lines += [f"  {label}" for label in stack_tree.labels(stack)]
     return lines
 
 

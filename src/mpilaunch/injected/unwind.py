@@ -53,7 +53,7 @@ def pystack_frames(pid: int, *, with_locals: bool) -> "dict[int, list[Any]]":
 
 
 def polled_lock(pid: int, frames: "list[list[Any]]", locks: "dict[str, str]") -> str:
-    """Return the path of the lock that those frames poll. `locks` has the variable with it, by a part of the library's path."""
+    """Return the path of the lock that those frames poll. `locks` names the variable that has it, for each library."""
     variable = next((name for part, name in locks.items() if frames and part in frames[-1][1]), "")
     if variable:
         with suppress(Exception):
@@ -116,7 +116,9 @@ def native_frames(libdw: ctypes.CDLL, pid: int, sample: "dict[str, Any]", wanted
         libdw.dwfl_report_end(session, None, None)
         if libdw.dwfl_attach_state(session, None, pid, callbacks, None):
             libdw.dwfl_getthread_frames(session, pid, ON_FRAME(on_frame), None)
-        frames = [[*describe(libdw, session, address), values] for address, values in zip(addresses, registers)][::-1]
+        frames: list[list[Any]] = [
+            [*describe(libdw, session, address), values] for address, values in zip(addresses, registers)
+        ][::-1]
         is_whole = any(frame[0] == "_start" or FINALIZE.fullmatch(frame[0]) for frame in frames)
         return frames if is_whole or not frames else [*lost_finalize(libdw, session, pid, pages), *frames]
     finally:

@@ -58,9 +58,10 @@ def run(request: Request) -> int:
 def _report(request: Request, judged: Judged, began: float, ready: float, facts: Facts, outcome: Outcome) -> None:
     """The facts are those of the rank whose outcome it is."""
     _, plan, findings = judged
-    # Of several ranks, the first to fail writes the report, and else rank 0. A forwarded one only tells its failure.
+    # Of several ranks, the first to fail writes the report, and else rank 0. A forwarded one only tells of a fault.
     speaks_for_job = not facts.is_rank or (facts.rank.info.rank == 0 and not request.role)
-    if request.report and (speaks_for_job or outcome.first_failure):
+    hangs = any(found.rule in documents.HANG_RULES for found in outcome.findings)
+    if request.report and (speaks_for_job or outcome.first_failure or outcome.culprit or hangs):
         timings = {"launch": ready - began, "job": outcome.seconds, "total": time.monotonic() - began}
         fields = documents.of_plan(facts, plan, request.profile.name, [*outcome.findings, *findings])
         fields |= {"command": masking.masked_words(request.argv), "refused": judged.refused, "timings": timings}

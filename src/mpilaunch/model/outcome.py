@@ -44,4 +44,5 @@ class Outcome(NamedTuple):
     items: tuple[Item, ...] = ()
     seconds: float = 0  # from the command's start to its end
     first_failure: Optional[Failure] = None
+    culprit: Optional[Failure] = None  # the rank that the others waited for, or else the first failure
     samples: int = 0  # how often the watch has looked at its ranks for progress

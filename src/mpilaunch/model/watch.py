@@ -1,8 +1,12 @@
 """What is seen of a running job, and what its nodes tell each other."""
 
+import re
 from typing import NamedTuple, Optional
 
 from mpilaunch.model.enums import Recovery, Word
+
+LIBRARY_ROOT = r"(?:site|dist)-packages/|/lib(?:64)?/python\d[^/]*/"
+INSTALLED_FILES = re.compile(f"{LIBRARY_ROOT}|^<")  # not the program's own
 
 
 class Bond(Word):
@@ -77,6 +81,7 @@ class Task(NamedTuple):
     frames: tuple[Frame, ...] = ()  # those of a thread are cut down to the innermost
     runs_program: bool = False  # it is in the program's code, or may call it; a pool's idle worker does neither
     only_spins: bool = False  # in a library's polling loop, so its CPU time is no work
+    is_fork: bool = False
 
 
 class Counters(NamedTuple):
@@ -181,6 +186,7 @@ class Question(NamedTuple):
     launches: tuple[str, ...] = ()
     allocation: str = ""  # if given, only ranks in it are meant, and without jobs or launches all of them
     stacks: bool = False
+    takes_lone: bool = False  # where the job has no ranks, take each of its programs for a job of one rank
     sample_seconds: float = 0  # if given, sample the ranks for so long, to tell how much of it each one waits
     end_with: Optional[int] = None  # end the launches' ranks, and have their parents exit with this status
     grace: float = 5

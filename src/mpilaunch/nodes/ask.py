@@ -24,6 +24,7 @@ from mpilaunch.system import linux, network
 from mpilaunch.text import shortened
 
 QUESTION, COMMAND, RESOURCES = "question", "command", "resources"
+_STRAGGLER_SECONDS = 10  # after a sample, to find where a node's busiest rank works
 _MAX_HOPS = 4  # daemons start each other in a tree, and each knows only its neighbours
 # These decide which MPI and which profile a node looks at. None is a secret, since anyone can read a command line.
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "MPILAUNCH_PROFILE", "MPILAUNCH_PROFILE_PATH")
@@ -53,7 +54,11 @@ def everyone(question: Question, nodes: Nodes, environ: Mapping[str, str]) -> li
 
 
 def _call(question: Question, environ: Mapping[str, str]) -> Call[Answer]:
-    seconds = question.grace if question.end_with is not None else 0
+    seconds = (
+        question.grace
+        if question.end_with is not None
+        else question.sample_seconds and question.sample_seconds + _STRAGGLER_SECONDS
+    )
     return Call([QUESTION, codec.encode(question)], decode_answer, environ, seconds)
 
 

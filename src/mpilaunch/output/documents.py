@@ -22,6 +22,7 @@ from mpilaunch.state import marker
 from mpilaunch.system import files, linux
 from mpilaunch.text import say
 
+HANG_RULES = ("deadlock", "rank-stuck", "stalled", "watch-incomplete")  # only one agent of a job sees these
 _LOCK_SECONDS = 5
 _REPORT_BYTES = 2**24
 _DESCRIPTOR = r"(?:/dev|/proc/self)/fd/([0-9]{1,9})"
@@ -55,6 +56,7 @@ def of_outcome(outcome: Outcome) -> dict[str, Any]:
     return {
         **_of_status(outcome.status),
         "first_failure": outcome.first_failure and _of_failure(outcome.first_failure),
+        "culprit": outcome.culprit and _of_failure(outcome.culprit),
         "watch_samples": outcome.samples,
         "cleanup": list(map(of_item, outcome.items)),
     }
@@ -80,12 +82,21 @@ def _of_failure(failure: Failure) -> dict[str, Any]:
 
 
 def _with_earlier(fields: dict[str, Any], text: str, *, is_rank: bool) -> dict[str, Any]:
-    """Another rank of this job may have written the same file, since it failed first."""
+    """Another rank of this job may have written the same file, since it failed first or its agent saw a hang."""
     with suppress(KeyError, TypeError, ValueError):
-        theirs, ours = json.loads(text), fields["first_failure"]
-        other = theirs["first_failure"] if theirs["job"] == fields["job"] else None
-        if other and (not ours or other["time"] < ours["time"]):
-            return dict(theirs) if is_rank else fields | {"first_failure": other}
+        theirs = json.loads(text)
+        if theirs["job"] != fields["job"]:
+            return fields
+        earliest = {
+            name: min(filter(None, [fields[name], theirs[name]]), key=lambda rank: rank["time"], default=None)
+            for name in ("first_failure", "culprit")
+        }
+        base, other = (
+            (theirs, fields) if is_rank and earliest["first_failure"] != fields["first_failure"] else (fields, theirs)
+        )
+        rules = {finding["rule"] for finding in base["findings"]}
+        hangs = [finding for finding in other["findings"] if finding["rule"] in set(HANG_RULES) - rules]
+        return {**base, **earliest, "findings": [*hangs, *base["findings"]]}
     return fields
 
 

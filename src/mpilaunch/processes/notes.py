@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 from mpilaunch import masking
 from mpilaunch.front import inheritance
+from mpilaunch.model.watch import INSTALLED_FILES
 from mpilaunch.system import linux, processes
 
 STATUS = 1  # with which Python exits after an exception
-LIBRARY_ROOT = r"(?:site|dist)-packages/|/lib(?:64)?/python\d[^/]*/"
-INSTALLED_FILES = re.compile(f"{LIBRARY_ROOT}|^<")  # not the program's own
 _NAME = "memfd:mpilaunch-notes"
 _PASSED_UP = "memfd:mpilaunch-exceptions"
 _VARIABLES = "memfd:mpilaunch-variables"

@@ -21,6 +21,8 @@ from mpilaunch.system.processes import Process
 
 _FRAMEWORK_THREADS = ("gloo_", "pt_gloo", "pt_nccl")  # how the names of torch.distributed's own threads begin
 _STARTING_SECONDS = 3
+_MOST_LONE = 8
+_OURS = (*roles.HELPER_NAMES, "mpilaunch")
 _TASK_PARENTS = tuple(scheduler.task_parent for scheduler in schedulers.ALL if scheduler.task_parent)
 
 
@@ -167,3 +169,25 @@ def of(found: Iterable[Member], joining: Collection[int] = ()) -> list[RankView]
         known = placed(known, joining)
     candidates = {member.process.pid: member for member in known if member.may_be_rank}
     return representatives({pid: view(member) for pid, member in candidates.items()}, candidates)
+
+
+def lone(found: Collection[Member]) -> list[RankView]:
+    """For a job without ranks: each of its programs, as the only rank of a launch of its own.
+
+    A process that is no Python and has children, such as a shell or `timeout`, only stands above them.
+    """
+    current = filter(None, (processes.read(member.process.pid) for member in found))
+    alive = {process.pid: process for process in current if process.alive and process.name not in _OURS}
+    children: dict[int, list[Process]] = {}
+    for process in alive.values():
+        children.setdefault(process.ppid, []).append(process)
+    queue, programs = [process for process in alive.values() if process.ppid not in alive], []
+    for process in queue:
+        if process.pid in children and "python" not in os.path.basename(linux.read_link(f"/proc/{process.pid}/exe")):
+            queue += children[process.pid]
+        else:
+            programs.append(process)
+    host = os.uname().nodename
+    return [
+        RankView(f"{process.pid}@{process.start}", 0, 1, host, process.pid, "") for process in programs[:_MOST_LONE]
+    ]

@@ -114,8 +114,15 @@ KEYS = {
     "watch.silence": Key(
         DURATION,
         60.0,
-        "Ranks that all wait for this long, while nothing moves, are deadlocked. The least is 1s, and 0 means never.",
+        "After this long, a deadlock or a frozen rank is told of. The least is 1s, and 0 means never.",
     ),
+    "watch.patience": Key(
+        DURATION,
+        None,
+        "After this long, a rank is named that computes or sleeps while the others wait. "
+        "By default it is five times watch.silence, and 0 means never.",
+    ),
+    "watch.stuck": Key(choice("warn", "end", "off"), "warn", "What a frozen rank leads to, if others wait for it."),
     "watch.deadlock": Key(choice("warn", "end", "off"), "warn", "What a deadlock leads to."),
     "watch.rank_failure": Key(
         choice("warn", "end", "off"), "warn", "What a failed rank leads to, if others wait for it."

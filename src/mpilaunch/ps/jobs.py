@@ -64,7 +64,8 @@ def print_stacks(outputs: Iterable[str]) -> None:
 
 def _rank_entry(rank: RankView) -> dict[str, object]:
     fields = {name: getattr(rank, name) for name in _RANK_FIELDS}
-    return {**fields, "stack": [frame._asdict() for frame in rank.frames]}
+    stack = [{"function": frame.function, "file": frame.file, "line": frame.line} for frame in rank.frames]
+    return {**fields, "memory_bytes": rank.counters.memory, "waiting_share": rank.waiting_share, "stack": stack}
 
 
 def _row(job: Entry) -> list[str]:

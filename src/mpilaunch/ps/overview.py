@@ -204,7 +204,7 @@ def _memory(process: Process) -> int:
     return 0
 
 
-def output_as_user(uid: int, words: Sequence[str], environ: Mapping[str, str]) -> str:
+def output_as_user(uid: int, words: Sequence[str], environ: Mapping[str, str], more_seconds: float) -> str:
     """What mpilaunch prints for that user; empty if it fails. The user could have tampered with it.
 
     A job's processes decide which files are read for their stacks, and which nodes are asked. Root must trust neither.
@@ -221,7 +221,7 @@ def output_as_user(uid: int, words: Sequence[str], environ: Mapping[str, str]) -
             start_new_session=True,  # away from root's terminal
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_SECONDS,
+            timeout=_SECONDS + more_seconds,
         )
         return os.fsdecode(done.stdout)
     return ""

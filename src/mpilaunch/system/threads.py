@@ -183,8 +183,13 @@ def _while_stopped(pid: int, space: AddressSpace, architecture: _Architecture) -
         if not intercepted and _mark_for_restart(values, architecture):
             _ptrace(_SET_REGISTERS, pid, _GENERAL_REGISTERS, vector)
         registers = {dwarf: values[place] for dwarf, place in enumerate(architecture.order)}
-        pointer, is_yielding = registers[architecture.stack_pointer], values[architecture.call_number] == architecture.sched_yield
-        return Sample(values[architecture.program_counter], registers, _stack(pid, pointer, space), pointer, is_yielding)
+        pointer, is_yielding = (
+            registers[architecture.stack_pointer],
+            values[architecture.call_number] == architecture.sched_yield,
+        )
+        return Sample(
+            values[architecture.program_counter], registers, _stack(pid, pointer, space), pointer, is_yielding
+        )
     finally:
         try:
             _ptrace(_DETACH, pid, 0, ctypes.c_void_p(intercepted))

@@ -79,6 +79,7 @@ def _profile(profile: Profile, *, is_local: bool) -> Profile:
         "verify.mode": "never",
         "frameworks.env": [],
         "watch.deadlock": "off",
+        "watch.stuck": "off",
         "watch.rank_failure": "off",
         **{f"rules.{rule}": "off" for rule in catalogue.RULES},
     }

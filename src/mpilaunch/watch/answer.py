@@ -34,7 +34,8 @@ def to(question: Question, also: Iterable[int] = ()) -> Answer:
     """The pids are those of further processes that are known to be the job's."""
     wrapped = [member.process.pid for own in in_local_terms(question) for member in ranks.members(own)]
     members = ranks.members(question, [*also, *wrapped])
-    return about(ranks.of(members), members, question).answer
+    found = ranks.of(members) or (ranks.lone(members) if question.takes_lone else [])
+    return about(found, members, question).answer
 
 
 class Seen(NamedTuple):
@@ -61,7 +62,8 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     found, anchors, remarks = _with_stacks(found, working)
     if question.sample_seconds:
         found = shares.measure(found, question.sample_seconds)
-    others = progress.of_others(found, [*working, *unmarked])
+    parallel = [rank for rank in found if rank.size != 1]
+    others = progress.of_others(parallel or (found if question.takes_lone else []), [*working, *unmarked])
     failed = rank_ends.merged([*_noted(found), *recorded]) + ends.departures(launches)
     nameless = None if judging.is_all_here(found) else ranks.nameless({rank.pid for rank in found})
     if nameless:
@@ -88,7 +90,9 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
 def _with_stacks(found: Sequence[RankView], members: Sequence[Member]) -> stacks.Stacks:
     """Where rank 0 has not come to meet the others, only their stacks show that a program's children are ranks."""
     read = stacks.read(found, progress.workers_of(found, members))
-    joining = [worker.id for rank in read.ranks if rank.size == 1 for worker in rank.workers if calls.is_joining(worker.frames)]
+    joining = [
+        worker.id for rank in read.ranks if rank.size == 1 for worker in rank.workers if calls.is_joining(worker.frames)
+    ]
     started = [rank for rank in ranks.of(members, joining=joining) if rank.size != 1] if joining else []
     return stacks.read(started, progress.workers_of(started, members)) if started else read
 
@@ -109,11 +113,19 @@ def _with_unseen_work(answer: Answer, members: Sequence[Member]) -> Answer:
     A launcher only looks at the devices. Where the job has no ranks, its launcher stands for work elsewhere.
     """
     pids = {rank.pid for rank in answer.ranks}
-    in_mpi = {rank.pid for rank in answer.ranks if rank.frames and rank.frames[-1].function.startswith("MPI") and not rank.is_on_gpu}
+    in_mpi = {
+        rank.pid
+        for rank in answer.ranks
+        if rank.frames and rank.frames[-1].function.startswith("MPI") and not rank.is_on_gpu
+    }
     relatives = processes.descendants(*pids) | {above.pid for pid in pids for above in processes.ancestors(pid)}
     job = [member.process for member in members if member.process.pid != os.getpid()]
-    with_gpu = {process.pid: progress.work_on_gpu(process) for process in job if roles.is_program(process) and process.pid not in in_mpi}
-    sees_ranks = not (answer.ranks and all(rank.launcher == "" for rank in answer.ranks))
+    with_gpu = {
+        process.pid: progress.work_on_gpu(process)
+        for process in job
+        if roles.is_program(process) and process.pid not in in_mpi
+    }
+    sees_ranks = not (answer.ranks and all(not rank.launcher for rank in answer.ranks))
     elsewhere = [progress.work_elsewhere(process, sees_ranks=sees_ranks) for process in job]
 
     def located(sentences: Iterable[str]) -> tuple[str, ...]:

@@ -7,8 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mpilaunch.model.watch import Frame
-from mpilaunch.processes.notes import INSTALLED_FILES, LIBRARY_ROOT
+from mpilaunch.model.watch import INSTALLED_FILES, LIBRARY_ROOT, Frame
 
 BACKWARD, GPU, FINALIZE, UNNAMED, FRAMEWORK_START = "backward", "GPU", "Finalize", "MPI", "init_process_group"
 _MOST_FRAMES = 24
@@ -118,13 +117,20 @@ def is_interpreter(library: str) -> bool:
 
 def call_in(native: Sequence[NativeFrame], python: Sequence[Frame], *, is_asleep: bool) -> Call:
     """A framework's call returns at once unless it sleeps, so only a thread that sleeps there is waiting."""
-    return _mpi_call(native, python) or _gpu_call(native, python) or (is_asleep and _framework_call(native, python)) or Call()
+    return (
+        _mpi_call(native, python)
+        or _gpu_call(native, python)
+        or (is_asleep and _framework_call(native, python))
+        or Call()
+    )
 
 
 def _outermost(native: Sequence[NativeFrame], libraries: re.Pattern[str]) -> int | None:
     """None also if the library has called back into the program, as MPI does for a reduction of the user's."""
     depth = next((index for index, frame in enumerate(native) if libraries.search(frame.library)), None)
-    is_inside = depth is not None and all(is_communication(frame.library) or is_system(frame.library) for frame in native[depth:])
+    is_inside = depth is not None and all(
+        is_communication(frame.library) or is_system(frame.library) for frame in native[depth:]
+    )
     return depth if is_inside else None
 
 
@@ -221,7 +227,10 @@ def after_fork(python: Sequence[Frame]) -> Sequence[Frame]:
 
 def has_task(python: Sequence[Frame]) -> bool:
     """Return whether a worker is in anything but its pool's loop."""
-    return not all(_is_installed(frame) and (_POOL_FILES.match(_module(frame)) or _WAITING_FILES.match(_module(frame))) for frame in python)
+    return not all(
+        _is_installed(frame) and (_POOL_FILES.match(_module(frame)) or _WAITING_FILES.match(_module(frame)))
+        for frame in python
+    )
 
 
 def program_frames(native: Sequence[NativeFrame], call: Call) -> list[Frame]:
@@ -254,7 +263,9 @@ def root_of(frames: Sequence[Frame]) -> str:
 
 
 def _is_plumbing(frame: Frame) -> bool:
-    return _is_installed(frame) and bool(_UNSHOWN_FILES.match(_module(frame)) or _UNSHOWN_FUNCTIONS.search(frame.function))
+    return _is_installed(frame) and bool(
+        _UNSHOWN_FILES.match(_module(frame)) or _UNSHOWN_FUNCTIONS.search(frame.function)
+    )
 
 
 def _named(frame: Frame, root: str) -> Frame:

@@ -41,7 +41,9 @@ class Caught(NamedTuple):
     def only_spins(self) -> bool:
         """Whether it is in a library's polling loop."""
         library = self.library
-        return bool(self.sample and self.sample.is_yielding) or calls.is_communication(library) or calls.is_openmp(library)
+        return (
+            bool(self.sample and self.sample.is_yielding) or calls.is_communication(library) or calls.is_openmp(library)
+        )
 
 
 def catch(spaces: Mapping[int, AddressSpace]) -> dict[int, Caught]:

@@ -11,11 +11,10 @@ from mpilaunch.front.rank import SAVING_SECONDS
 from mpilaunch.integrations import launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Activity, Bond, Failure
+from mpilaunch.model.watch import Activity, Bond, Failure, Look
 from mpilaunch.processes import blame
 from mpilaunch.system import deadline
-from mpilaunch.watch import judging, rank_ends, stacks
-from mpilaunch.watch.judging import Look
+from mpilaunch.watch import judging, rank_ends, stacks, timeline
 from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.verdicts import Leadership, Verdicts, mode_of
 from mpilaunch.watch.view import ClusterView
@@ -62,7 +61,8 @@ class FailureCheck:
         is_replaced = any(rank.rank == first.rank and rank.pid != first.pid for rank in self._tracker.ranks)
         if is_replaced or (is_announced and self._mode != "end"):
             return
-        if first.is_alive and stacks.read([first.pid]).by_pid[first.pid].activity is not Activity.WAITING:
+        own = [rank for rank in self._tracker.ranks if rank.pid == first.pid and first.is_alive]
+        if first.is_alive and not any(rank.activity is Activity.WAITING for rank in stacks.read(own, {}).ranks):
             return
         look = self._view.look([first.launch])
         is_announced |= any(failure.is_announced for failure in look.failures if failure.launch == first.launch)
@@ -169,7 +169,7 @@ class FailureCheck:
         if not judging.all_wait(look, launch):
             return False
         time.sleep(_SETTLE_SECONDS / 2)
-        return judging.stays_waiting(look, self._view.look([launch]), launch)
+        return timeline.stays_waiting(look, self._view.look([launch]), launch)
 
     def end_those_who_wait(self, first: Failure) -> None:
         """After one of this agent's ranks has died first. A scheduler's launcher lets the others wait for ever."""

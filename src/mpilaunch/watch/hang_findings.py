@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 
 from mpilaunch import units
 from mpilaunch.model.enums import Severity
@@ -66,15 +66,27 @@ def culprit(look: Look, found: Standstill) -> Failure | None:
     first = found.culprits[0]
     rank, line = first.rank, calls.own_line(first.cause.frames if first.cause else ())
     where = line.place if line else rank.where
-    return Failure(rank.launch, rank.rank, rank.host, rank.pid, look.wall_time - found.seconds, None, _doing(first), where, rank.bond, is_alive=True)
+    return Failure(
+        rank.launch,
+        rank.rank,
+        rank.host,
+        rank.pid,
+        look.wall_time - found.seconds,
+        None,
+        _doing(first),
+        where,
+        rank.bond,
+        is_alive=True,
+    )
 
 
 def _deadlock(look: Look, found: Standstill) -> Finding:
     ranks, launch = found.waiting, found.launch
-    message = f"every rank waits, and nothing has moved for {units.format_duration(found.seconds)}: {stack_tree.sentence(ranks)}"
+    lasted = units.format_duration(found.seconds)
+    message = f"every rank waits, and nothing has moved for {lasted}: {stack_tree.sentence(ranks)}"
     departed, vanished = judging.departed(look, launch), judging.vanished(look, launch)
     if departed:
-        message += f"; {stack_tree.numbered(departed)} {'has' if len(departed) == 1 else 'have'} exited with status 0"
+        message += f"; {stack_tree.numbered(departed)} {_has(departed)} exited with status 0"
     if vanished:
         message += f"; {stack_tree.numbered(vanished)} {'is' if len(vanished) == 1 else 'are'} gone"
     fix = "" if departed or vanished else _deadlock_fix(look, ranks)
@@ -91,7 +103,9 @@ def _deadlock_fix(look: Look, ranks: Sequence[RankView]) -> str:
         return _ALL_RECEIVE
     is_uneven = look.collectives and look.collectives.are_uneven
     if is_uneven or len({rank.host for rank in ranks}) == 1:
-        return "the ranks are in the same call; check that they have made it equally often, with the same group and root"
+        return (
+            "the ranks are in the same call; check that they have made it equally often, with the same group and root"
+        )
     return _SAME_CALL
 
 
@@ -107,7 +121,7 @@ def _nccl_lines(look: Look, launch: str) -> Iterator[str]:
         yield "by NCCL's own counts, each rank has launched a collective that another has not"
     else:
         who = stack_tree.numbered(behind) if behind else "some ranks"
-        yield f"by NCCL's own counts, {who} {'has' if len(behind) == 1 else 'have'} launched fewer collectives than the others"
+        yield f"by NCCL's own counts, {who} {_has(behind)} launched fewer collectives than the others"
 
 
 def _stuck(look: Look, found: Standstill) -> Finding:
@@ -116,15 +130,24 @@ def _stuck(look: Look, found: Standstill) -> Finding:
     if not culprits:
         message = f"no rank has got past its line for {lasted}: {waiting}"
     elif found.waiting and all(map(judging.is_joining, found.waiting)):
-        late = "; ".join(f"{_who([judged.rank])} is in {_place(judged.rank.frames)}, and {_doing(judged)}" for judged in found.culprits[:_MOST_CULPRITS])
+        late = "; ".join(
+            f"{_who([judged.rank])} is in {_place(judged.rank.frames)}, and {_doing(judged)}"
+            for judged in found.culprits[:_MOST_CULPRITS]
+        )
         size = found.waiting[0].size or len(found.waiting) + len(culprits)
-        message = f"{len(found.waiting)} of {size} {'has' if len(found.waiting) == 1 else 'have'} joined; {late}; that has lasted {lasted}"
+        message = f"{len(found.waiting)} of {size} {_has(found.waiting)} joined; {late}; that has lasted {lasted}"
     else:
         holds = f"{_who(culprits)} {'holds' if len(culprits) == 1 else 'hold'} up the job: {_deeds(found.culprits)}"
         message = "; ".join(filter(None, [holds, waiting, f"that has lasted {lasted}"]))
     evidence = (*judging.picture(look, found.launch), *_worker_lines(found.culprits), *_nccl_lines(look, found.launch))
     fix = _fix(found.culprits[0]) if found.state is State.STUCK else _IF_MEANT
-    return judging.placed(finding("rank-stuck", Severity.WARNING, message, *evidence, fix=fix), culprits or found.waiting)
+    return judging.placed(
+        finding("rank-stuck", Severity.WARNING, message, *evidence, fix=fix), culprits or found.waiting
+    )
+
+
+def _has(ranks: Sized) -> str:
+    return "has" if len(ranks) == 1 else "have"
 
 
 def _who(ranks: Sequence[RankView]) -> str:
@@ -136,7 +159,11 @@ def _deeds(culprits: Sequence[Judged]) -> str:
     groups: dict[str, list[int]] = {}
     for judged in culprits:
         is_in_cause = judged.cause and judged.cause.frames
-        deed = _doing(judged) if is_in_cause or not judged.rank.frames else f"{_doing(judged)} in {_place(judged.rank.frames)}"
+        deed = (
+            _doing(judged)
+            if is_in_cause or not judged.rank.frames
+            else f"{_doing(judged)} in {_place(judged.rank.frames)}"
+        )
         groups.setdefault(deed, []).append(judged.rank.rank)
     if len(groups) == 1:
         return f"{'it' if len(culprits) == 1 else 'each'} {next(iter(groups))}"
@@ -167,7 +194,9 @@ def _doing(judged: Judged) -> str:
 def _blocked(wait: Wait, holder: Task | None) -> str:
     path = f"{wait.path} on {wait.mount}" if wait.mount else wait.path
     if wait.on is Blocker.FILE_LOCK and path:
-        held = f"which {holder.name} (pid {holder.id}) has" if holder else "which no process on its node is seen to have"
+        held = (
+            f"which {holder.name} (pid {holder.id}) has" if holder else "which no process on its node is seen to have"
+        )
         return f"waits for the lock on {path}, {held},"
     return f"waits for {path}" if wait.on is Blocker.FILE and path else _BLOCKED[wait.on]
 
@@ -190,11 +219,14 @@ def _incomplete(look: Look, found: Standstill) -> Finding:
     seen = {rank.rank for rank in ranks} | {failure.rank for failure in look.failures if failure.launch == found.launch}
     missing = set(range(ranks[0].size or 0)) - seen
     part = stack_tree.numbered(missing) if missing else "a part of it"
-    message = f"the job has stood still for {units.format_duration(found.seconds)}, and {part} cannot be seen"
+    lasted = units.format_duration(found.seconds)
+    message = f"the job has stood still for {lasted}, and {part} cannot be seen"
     if any(rank.activity is Activity.UNKNOWN for rank in ranks):
-        message = f"the job has been silent for {units.format_duration(found.seconds)}, and it cannot be seen whether it works"
+        message = f"the job has been silent for {lasted}, and it cannot be seen whether it works"
     message += f": {stack_tree.sentence(ranks)}"
-    return judging.placed(finding("watch-incomplete", Severity.WARNING, message, *judging.picture(look, found.launch)), ranks)
+    return judging.placed(
+        finding("watch-incomplete", Severity.WARNING, message, *judging.picture(look, found.launch)), ranks
+    )
 
 
 def stalled(look: Look, seconds: float) -> Finding:
@@ -202,7 +234,9 @@ def stalled(look: Look, seconds: float) -> Finding:
     who = "the job has done nothing" if all(rank.size == 1 for rank in ranks) else "no rank has done anything"
     message = f"{who} for {units.format_duration(seconds)}: {stack_tree.sentence(ranks)}"
     blocked = (f"rank {rank.rank} {_blocked(rank.wait, rank.holder)}".rstrip(",") for rank in ranks if rank.wait.path)
-    workers = _worker_lines([Judged(rank, RankState.SLEEPS, worker) for rank in ranks for worker in rank.workers if worker.frames])
+    workers = _worker_lines(
+        [Judged(rank, RankState.SLEEPS, worker) for rank in ranks for worker in rank.workers if worker.frames]
+    )
     evidence = (*judging.picture(look), *list(blocked)[:_MOST_CULPRITS], *workers)
     return judging.placed(finding("stalled", Severity.ERROR, message, *evidence), ranks)
 

@@ -41,7 +41,11 @@ def limits_of(profile: Profile, stall_timeout: float | None) -> Limits:
     patience = profile["watch.patience"]
     return Limits(
         silence=silence,
-        patience=_PATIENCE_FACTOR * silence if patience is None else max(patience, _SHORTEST_SILENCE) if patience else math.inf,
+        patience=_PATIENCE_FACTOR * silence
+        if patience is None
+        else max(patience, _SHORTEST_SILENCE)
+        if patience
+        else math.inf,
         stall=stall_timeout or math.inf,
         on_deadlock=mode_of(profile, "deadlock"),
         on_stuck=mode_of(profile, "rank-stuck"),
@@ -55,6 +59,7 @@ class Stood(NamedTuple):
     look: Look
     standstill: Standstill
     until: float  # it was still there then
+    woke: float = math.inf  # when it was first seen to have moved
 
     @property
     def seconds(self) -> float:
@@ -63,7 +68,8 @@ class Stood(NamedTuple):
 
 class HangCheck:
     def __init__(self, view: ClusterView, limits: Limits) -> None:
-        self._view, self._limits, pace = view, limits, limits.pace
+        self._view, self._limits = view, limits
+        self.pace = pace = limits.pace
         self._pulses = Pulses(hint_seconds=_PATIENCE_FACTOR * pace)
         self._remote = _RemoteGlances(view, limits)
         self._launchers, self._launched = frozenset[int](), time.monotonic()
@@ -75,6 +81,7 @@ class HangCheck:
         self._first_rest = self._early_rest = min(limits.shortest, pace) / 4
         self._first_quiet = limits.of(State.HELD_UP) - limits.span(State.HELD_UP)
         self._rest = self._quiet = self._next_look = math.inf
+        self._last_rest = (math.inf, math.inf)  # from when to when all ranks have last rested for long
         self._back_off = pace / 2
         self.samples = 0  # how often it has looked at ranks for progress
         self.stood: Stood | None = None
@@ -83,6 +90,12 @@ class HangCheck:
     def remote_ranks(self) -> list[RankView]:
         """As last seen, where this node has none."""
         return self._remote.ranks
+
+    @property
+    def pause(self) -> float:
+        """How long the next step can wait. One that is overdue is not being asked for."""
+        left = min(self._next_glance, self._next_look) - time.monotonic()
+        return left if left > 0 else _SHORTEST_PAUSE if left > -_LOST_SECONDS else math.inf
 
     @property
     def peek_pause(self) -> float:
@@ -99,6 +112,11 @@ class HangCheck:
             self._remote.start_again()
             self._looks = []
 
+    def rested_before(self, moment: float) -> float:
+        """Return for how long all ranks had rested by then. What has happened since may have woken them."""
+        began, ended = self._last_rest
+        return moment - began if began < moment <= ended + _LOST_SECONDS + self._pause() else 0
+
     def has_resumed(self) -> bool:
         """True once, when a job that was warned of has moved again."""
         answer, self._has_resumed = self._has_resumed, False
@@ -113,8 +131,10 @@ class HangCheck:
         self.samples += bool(ranks)
         if time.monotonic() < self._next_look:
             return None
-        if not (self._limits.stall < math.inf or any(rank.bond is not Bond.UNKNOWN or rank.size == 1 for rank in ranks)):
-            self._next_look = time.monotonic() + self._limits.pace / 2  # a farm's tasks wait for nobody
+        if not (
+            self._limits.stall < math.inf or any(rank.bond is not Bond.UNKNOWN or rank.size == 1 for rank in ranks)
+        ):
+            self._next_look = time.monotonic() + self.pace / 2  # a farm's tasks wait for nobody
             return None
         return self._look(ranks)
 
@@ -146,22 +166,25 @@ class HangCheck:
     def _pause(self) -> float:
         """Most failures come soon after the start, and a week's job must not pay for that."""
         young = max(self._early_rest / 2, _YOUNG_SHARE * (time.monotonic() - self._launched))
-        return max(min(young, self._limits.pace / 6, _LONGEST_PAUSE), _SHORTEST_PAUSE)
+        return max(min(young, self.pace / 6, _LONGEST_PAUSE), _SHORTEST_PAUSE)
 
     def _note_periods(self, rest: float, quiet: float, *, is_alone: bool) -> None:
-        """All ranks have rested since the one time, and most have been quiet since the other. Either may be infinite."""
+        """All ranks have rested since the one time, and most have been quiet since the other, or never."""
         quiet = math.inf if is_alone else quiet
         has_woken = quiet != self._quiet or (rest != self._rest and (quiet == math.inf or self._has_stood_at_rest))
         if has_woken:
             self._looks, self._asks_everywhere = [], False
+            self.stood = self.stood and self.stood._replace(woke=min(self.stood.woke, time.monotonic()))
             self._has_resumed, self._has_warned = self._has_resumed or self._has_warned, False
             self._next_look = quiet + self._first_quiet
         elif self.stood and self._looks and self.stood.look is self._looks[-1]:
             self.stood = self.stood._replace(until=time.monotonic())
         if has_woken or rest != self._rest:
-            self._back_off = self._limits.pace / 2
-            self._next_look = min(self._next_look, rest + (self._limits.pace / 4 if is_alone else self._first_rest))
+            self._back_off = self.pace / 2
+            self._next_look = min(self._next_look, rest + (self.pace / 4 if is_alone else self._first_rest))
         self._rest, self._quiet = rest, quiet
+        if time.monotonic() - rest >= self.pace:
+            self._last_rest = (rest, time.monotonic())
 
     @property
     def _has_stood_at_rest(self) -> bool:
@@ -169,9 +192,9 @@ class HangCheck:
         return bool(self._looks and self.stood and self.stood.standstill.state is not State.HELD_UP)
 
     def _look(self, ranks: list[RankView]) -> Verdict | None:
-        """While there is traffic, the other nodes are asked only once this one's ranks have been seen to stand still."""
+        """While there is traffic, other nodes are asked only once this one's ranks are seen to stand still."""
         is_everywhere = self._asks_everywhere or not self._pulses.has_traffic
-        look = self._view.look([rank.launch for rank in ranks], is_everywhere=is_everywhere, with_lone_ranks=True)
+        look = self._view.look([rank.launch for rank in ranks], is_everywhere=is_everywhere)
         self._pulses.learn(self._view.anchors)
         look = self._with_rests(look)
         self._looks = [*self._looks, look]
@@ -180,8 +203,10 @@ class HangCheck:
         decision = policy.decide(self._looks, self._limits, self._told)
         if decision.verdict and look.is_partial and not is_everywhere:
             self._asks_everywhere, self._looks, decision = True, [], policy.Decision(None, 0)
-        elif found := timeline.judge(self._looks, self._limits.pace / 2):
+        elif found := timeline.judge(self._looks, self.pace / 2):
             self.stood = Stood(look, found[0], look.time)
+        else:
+            self.stood = self.stood and self.stood._replace(woke=min(self.stood.woke, look.time))
         self._next_look = time.monotonic() + self._pause_after(look, decision)
         if decision.verdict:
             self._told.add(decision.verdict.place)
@@ -196,7 +221,10 @@ class HangCheck:
                 return self._remote.since(rank)
             return self._quiet if rank.polls and self._quiet < math.inf else self._pulses.since(rank.pid)
 
-        answers = (answer._replace(ranks=tuple(rank._replace(still_since=still_since(rank)) for rank in answer.ranks)) for answer in look.answers)
+        answers = (
+            answer._replace(ranks=tuple(rank._replace(still_since=still_since(rank)) for rank in answer.ranks))
+            for answer in look.answers
+        )
         return look._replace(answers=tuple(answers))
 
     def _pause_after(self, look: Look, decision: policy.Decision) -> float:
@@ -243,7 +271,9 @@ class _RemoteGlances:
         before = {(rank.host, rank.pid): rank.counters for rank in self.ranks}
         self.ranks, then, self._taken = self._view.glance_elsewhere(), self._taken, time.monotonic()
         is_same = bool(before) and before.keys() == {(rank.host, rank.pid) for rank in self.ranks}
-        has_moved = not is_same or any(_has_moved(before[rank.host, rank.pid], rank.counters, self._taken - then) for rank in self.ranks)
+        has_moved = not is_same or any(
+            _has_moved(before[rank.host, rank.pid], rank.counters, self._taken - then) for rank in self.ranks
+        )
         self.rest_since = math.inf if has_moved else min(self.rest_since, self._taken)
 
         is_costly = self._view.asks_scheduler and self._limits.stall == math.inf

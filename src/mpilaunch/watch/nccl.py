@@ -21,7 +21,9 @@ _DEFAULT_PORT = 28028
 _SECONDS, _MOST_BYTES = 6, 2**26
 # Before version 2.28.7 the second line gets an error, and the report is text.
 _REQUESTS = (b"TIMEOUT 2\n", b"SET FORMAT json\n", b"VERBOSE STATUS\n")
-_UNEVEN = re.compile(r"^ *Communicator ranks have different \w+ operation counts\n((?: *(?:Rank \d+|\d+ ranks) .*\n)+)", re.MULTILINE)
+_UNEVEN = re.compile(
+    r"^ *Communicator ranks have different \w+ operation counts\n((?: *(?:Rank \d+|\d+ ranks) .*\n)+)", re.MULTILINE
+)
 _COUNT = re.compile(r"launched up to operation (\d+)|not launched any operations")
 _PROCESS = re.compile(r"managed by process (\d+)")
 
@@ -39,7 +41,11 @@ def ask(ranks: Sequence[RankView]) -> Collectives | None:
     """Return None if those ranks have no such service, or it does not answer."""
     if not (address := _own_address(ranks)):
         return None
-    with suppress(OSError), socket.create_connection(address, _SECONDS) as connection, connection.makefile("rb") as replies:
+    with (
+        suppress(OSError),
+        socket.create_connection(address, _SECONDS) as connection,
+        connection.makefile("rb") as replies,
+    ):
         for request in _REQUESTS[:-1]:
             connection.sendall(request)
             replies.readline(1024)

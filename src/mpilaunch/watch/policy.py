@@ -143,11 +143,17 @@ def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Pl
             first = halted[0]
             if first.failure and limits.on_failure == "off":
                 first = first._replace(state=State.DEADLOCKED, failure=None)
-            yield Decision(Verdict(hang_findings.of(look, first), TIME_LIMIT, list(look.launches), (), first.failure), 0)
+            yield Decision(
+                Verdict(hang_findings.of(look, first), TIME_LIMIT, list(look.launches), (), first.failure), 0
+            )
 
     idle = timeline.idle_seconds(looks)
     is_resting = len(looks) == 1 or idle
-    if not is_resting or judging.awaits_restart(look) or any(judging.is_open_ended(look, launch) for launch in look.launches):
+    if (
+        not is_resting
+        or judging.awaits_restart(look)
+        or any(judging.is_open_ended(look, launch) for launch in look.launches)
+    ):
         return
     unseen = [*(sentence for answer in look.answers for sentence in answer.gpu_users), *elsewhere]
     if not unseen:

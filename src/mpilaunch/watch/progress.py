@@ -58,7 +58,7 @@ def measure(ranks: Sequence[RankView], *, thorough: bool) -> list[RankView]:
             transferred=transferred(rank.pid),
             tcp=tcp_bytes(rank.pid, connections),
             segments=zlib.crc32(repr(list(checksums)).encode()),
-            memory=int((linux.read(f"/proc/{rank.pid}/statm").split() or [0, 0])[1]) * mmap.PAGESIZE,
+            memory=int((linux.read(f"/proc/{rank.pid}/statm") or b"0 0").split()[1]) * mmap.PAGESIZE,
         )
         measured.append(rank._replace(counters=counters))
     return measured
@@ -102,7 +102,9 @@ def of_process(pid: int) -> Task | None:
     process = processes.read(pid)
     if not (process and process.alive):
         return None
-    return of_thread(pid, pid, process.name)._replace(cpu=process.cpu / TICKS, transferred=transferred(pid))
+    return of_thread(pid, pid, process.name)._replace(
+        cpu=process.cpu / TICKS, transferred=transferred(pid), is_fork=process.is_fork
+    )
 
 
 def workers_of(ranks: Sequence[RankView], members: Iterable[Member]) -> dict[int, list[int]]:

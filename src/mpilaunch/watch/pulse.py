@@ -93,7 +93,10 @@ class _Pulse:
 
     def note(self, caught: catching.Caught) -> None:
         is_elsewhere = caught.sample and not caught.only_spins and not self._is_idle
-        self._rests(not is_elsewhere and (caught.sample is not None or caught.activity is not Activity.WORKING), time.monotonic())
+        self._rests(
+            not is_elsewhere and (caught.sample is not None or caught.activity is not Activity.WORKING),
+            time.monotonic(),
+        )
         if self.since is not None and caught.sample and not self.watched:
             anchor = next((anchor for anchor in self.anchors if anchor.fits(caught.sample)), None)
             self.watched = anchor and (anchor, caught.sample.contents(anchor.start, anchor.size))
@@ -122,7 +125,9 @@ class Pulses:
     @property
     def all_rest_since(self) -> float:
         """Infinite unless all do."""
-        return max((math.inf if pulse.since is None else pulse.since for pulse in self._pulses.values()), default=math.inf)
+        return max(
+            (math.inf if pulse.since is None else pulse.since for pulse in self._pulses.values()), default=math.inf
+        )
 
     @property
     def is_watching(self) -> bool:
@@ -149,7 +154,9 @@ class Pulses:
             return
         had_rested = [pulse for pulse in pulses if pulse.since is not None]
         for part in (pulses[:_FIRST_RANKS], pulses[_FIRST_RANKS:]):
-            unclear = [pulse for pulse in part if pulse.needs_catching(workers.get(pulse.pid, ()), heeds_hints=heeds_hints)]
+            unclear = [
+                pulse for pulse in part if pulse.needs_catching(workers.get(pulse.pid, ()), heeds_hints=heeds_hints)
+            ]
             # A process that works alone waits for nobody, so there is no reason to stop it.
             caught = catching.catch({pulse.pid: pulse.space() for pulse in unclear if ranks[0].size != 1})
             for pulse in unclear:

@@ -55,7 +55,10 @@ def _doing(rank: RankView) -> str:
 def labels(frames: Sequence[Frame]) -> list[str]:
     """Return a line for each, the outermost first. Among a library's frames, the program's own are marked."""
     has_library = any(frame.is_library for frame in frames)
-    return [_OWN_MARK + frame.label if has_library and frame.line and not frame.is_library else frame.label for frame in frames]
+    return [
+        _OWN_MARK + frame.label if has_library and frame.line and not frame.is_library else frame.label
+        for frame in frames
+    ]
 
 
 def sentence(ranks: Sequence[RankView]) -> str:

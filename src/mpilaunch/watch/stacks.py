@@ -74,7 +74,11 @@ class _Family:
         self.wait = blockers.wait_of(rank.pid, rank.pid)
         self.wakeups = threads.status(rank.pid).sleeps
         names = threads.others(rank.pid)
-        self.threads = [progress.of_thread(rank.pid, thread, name) for thread, name in names.items() if not name.startswith(calls.BACKGROUND_THREADS)]
+        self.threads = [
+            progress.of_thread(rank.pid, thread, name)
+            for thread, name in names.items()
+            if not name.startswith(calls.BACKGROUND_THREADS)
+        ]
         self.workers = list(filter(None, map(progress.of_process, workers)))
         self.others: dict[int, Caught] = {}
 
@@ -167,7 +171,11 @@ def _unwind(wanted: Mapping[int, Mapping[int, threads.Sample]]) -> dict[int, _Un
     architecture = threads.ARCHITECTURE
     request = {
         "processes": [
-            {"pid": pid, "is_python": _has_interpreter(pid), "samples": {thread: _encoded(sample) for thread, sample in samples.items()}}
+            {
+                "pid": pid,
+                "is_python": _has_interpreter(pid),
+                "samples": {thread: _encoded(sample) for thread, sample in samples.items()},
+            }
             for pid, samples in wanted.items()
         ],
         "registers": [architecture.stack_pointer, *architecture.saved] if architecture else [],
@@ -175,13 +183,18 @@ def _unwind(wanted: Mapping[int, Mapping[int, threads.Sample]]) -> dict[int, _Un
     }
     # Without the user's variables, it cannot be told to fetch debug information over the network.
     argv = files.own_python("from mpilaunch.injected import unwind; unwind.main()")
-    output = commands.output_of(argv, {}, _HELPER_SECONDS + _HELPER_SECONDS_EACH * len(wanted), json.dumps(request).encode())
+    output = commands.output_of(
+        argv, {}, _HELPER_SECONDS + _HELPER_SECONDS_EACH * len(wanted), json.dumps(request).encode()
+    )
     lines = [json.loads(line) for line in (output or "").splitlines() if line.startswith('{"pid"')]
     return {line["pid"]: _decoded(line) for line in lines}
 
 
 def _encoded(sample: threads.Sample) -> dict[str, Any]:
-    return {**sample._asdict(), "stack": {address: base64.b64encode(page).decode() for address, page in sample.stack.items()}}
+    return {
+        **sample._asdict(),
+        "stack": {address: base64.b64encode(page).decode() for address, page in sample.stack.items()},
+    }
 
 
 def _decoded(line: Mapping[str, Any]) -> _Unwound:
@@ -213,7 +226,9 @@ def _interpret(family: _Family, unwound: Mapping[int, _Unwound]) -> tuple[RankVi
     holders = [wait.holder for wait in (rank.wait, *(worker.wait for worker in rank.workers)) if wait.holder]
     rank = rank._replace(holder=progress.of_process(holders[0]) if holders else None)
     # A thread that sleeps without a short time limit is woken only by what it waits for.
-    wait, wakeups = next(((task.wait, task.wakeups) for task in family.threads if task.id == thread), (family.wait, family.wakeups))
+    wait, wakeups = next(
+        ((task.wait, task.wakeups) for task in family.threads if task.id == thread), (family.wait, family.wakeups)
+    )
     sleep = None if wait.is_short or caught.activity is Activity.WORKING else wakeups
     if not call.waits:
         if not python and caught.activity is Activity.SLEEPING and (process := processes.read(pid)):
@@ -280,7 +295,9 @@ def _wait_of_main(family: _Family, own: _Unwound) -> Wait:
         return _on_polled_lock(own.lock)
     if wait.on not in (Blocker.NONE, Blocker.FILE) and family.workers and calls.waits_for_workers(python):
         return wait._replace(on=Blocker.CHILD)
-    if wait.on is Blocker.LOCK and (calls.leaves_work_to_thread(native, []) or (python and calls.waits_on_condition(native))):
+    if wait.on is Blocker.LOCK and (
+        calls.leaves_work_to_thread(native, []) or (python and calls.waits_on_condition(native))
+    ):
         return wait._replace(on=Blocker.OTHER)
     return wait
 
@@ -316,7 +333,11 @@ def _worker(worker: Task, unwound: _Unwound | None, root: str) -> Task:
         return worker._replace(runs_program=is_plain, wait=Wait(Blocker.OTHER) if is_unclear else worker.wait)
     python = calls.after_fork(unwound.python[worker.id])
     wait = _on_polled_lock(unwound.lock) if calls.polls_lock(python) and worker.wait.is_short else worker.wait
-    if wait.on not in (Blocker.NONE, Blocker.STOP) and calls.waits_for_workers(python) and processes.descendants(worker.id) != {worker.id}:
+    if (
+        wait.on not in (Blocker.NONE, Blocker.STOP)
+        and calls.waits_for_workers(python)
+        and processes.descendants(worker.id) != {worker.id}
+    ):
         wait = wait._replace(on=Blocker.CHILD)
     threads_own = [frames for thread, frames in unwound.python.items() if thread != worker.id and frames]
     if wait.on is Blocker.LOCK and not all(map(calls.is_background, threads_own)):

@@ -23,14 +23,16 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Failure, Question, RankEnd, RankView
+from mpilaunch.processes import blame
 from mpilaunch.state.record import Record
 from mpilaunch.system import commands, deadline
-from mpilaunch.watch import judging
+from mpilaunch.watch import judging, stack_tree
 from mpilaunch.watch.exits import ExitCheck
 from mpilaunch.watch.failure import FailureCheck
+from mpilaunch.watch.hangs import HangCheck, limits_of
+from mpilaunch.watch.last_words import LastWords
 from mpilaunch.watch.launches import LaunchCheck
 from mpilaunch.watch.rank_ends import RankEnds
-from mpilaunch.watch.silence import Silence
 from mpilaunch.watch.start import StartCheck
 from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.verdicts import Leadership, Verdicts
@@ -67,7 +69,8 @@ class Watch:
         self._start = StartCheck(request, facts, self._verdicts)
         self._failure = FailureCheck(request, facts, self._tracker, self._view, self._leadership, self._verdicts)
         self._exits = ExitCheck(self._tracker, self._view, self._verdicts) if request.ends_on_failure else None
-        self._silence = Silence(self._view, request.profile, request.stall_timeout)
+        self._hangs = HangCheck(self._view, limits_of(request.profile, request.stall_timeout))
+        self._last_words = LastWords(facts, plan.environ, self._hangs, self._verdicts)
         self._launches = LaunchCheck(request, facts, self._tracker, self._verdicts)
         self._lock = threading.Lock()  # the thread holds it unless it sleeps
         self._news: deque[Callable[[], None]] = deque()  # from an agent that must not wait for the lock
@@ -83,7 +86,7 @@ class Watch:
 
     @property
     def samples(self) -> int:
-        return self._silence.samples
+        return self._hangs.samples
 
     @property
     def orders_end(self) -> bool:
@@ -94,11 +97,9 @@ class Watch:
         return bool(self._verdicts.ended_launches)
 
     @property
-    def judges_stalls(self) -> bool:
-        """Whether --stall-timeout is seen to by a watch of ranks, here or on another node."""
-        facts = self._facts
-        is_elsewhere = facts.command.is_remote or facts.spans_nodes or self._view.has_other_nodes
-        return is_elsewhere or (facts.is_rank and (facts.size or 0) > 1) or self._view.has_ranks
+    def culprit(self) -> Failure | None:
+        """Known once the job has been concluded."""
+        return self._last_words.culprit
 
     def start(self) -> None:
         mask = own_process.block_signals()
@@ -128,6 +129,7 @@ class Watch:
 
     def note_signal(self) -> None:
         """The job has been asked to save or to end."""
+        self._last_words.note_signal()
         if self._exits:
             self._exits.note_signal()
 
@@ -136,14 +138,16 @@ class Watch:
             self._news.popleft()()
 
     def picture(self) -> list[str]:
-        """Where every rank is now, for a time limit. Empty for a job without ranks."""
+        """Where every rank is now, for a time limit. Empty for a job whose processes work alone."""
         with self._lock:
             self._take_news()
             self._view.include_scheduled_ranks()
             self._tracker.step()
             self._view.update()
+            if self._view.lone_ranks:
+                return []
             look = self._view.look([rank.launch for rank in self._tracker.ranks])
-        sentences = [judging.sentence(ranks) for ranks in look.launches.values()]
+        sentences = [stack_tree.sentence(ranks) for ranks in look.launches.values()]
         return [*sentences, *judging.picture(look)] if sentences or look.unknown_hosts else []
 
     def conclude(self, status: int, reaped: dict[int, int], *, was_interrupted: bool) -> tuple[int, Failure | None]:
@@ -156,6 +160,14 @@ class Watch:
         if not status or self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
             return status, None
         return self._failure.conclude(status)
+
+    def say_last_words(self, status: int, first: Failure | None, *, was_interrupted: bool) -> None:
+        """After `conclude` or `conclude_rank`: name the culprit, and say where the job stood if it stood still."""
+        if status and self._leadership.leads:
+            seen = list(self._tracker.seen.values())
+            self._last_words.conclude(first, self._tracker.failures, seen, was_interrupted=was_interrupted)
+        elif first and not blame.has_timed_out(first):
+            self._last_words.culprit = first
 
     def conclude_rank(self, end: RankEnd) -> tuple[int, Failure | None]:
         """Return the status for that rank's parent to exit with, and the first failure if it is that rank's."""
@@ -200,7 +212,7 @@ class Watch:
 
     def summary(self, status: int, first: Failure | None) -> str:
         """Return the sentence for a failed job, if it was said before the launcher's own last words."""
-        if reason := self._verdicts.reason_for(status):
+        if reason := self._verdicts.reason_for(status) or self._last_words.sentence:
             return reason
         is_told_elsewhere = (
             first and first.is_announced and not any(finding.rule == "rank-failed" for finding in self.findings)
@@ -227,11 +239,18 @@ class Watch:
                 with self._lock:
                     pause = self._step()
                 before = time.monotonic()
-                self._tracker.wait(self._woken, pause)
-                self._silence.paused_for(time.monotonic() - before)
+                self._rest(before + min(pause, self._hangs.pause))
+                self._hangs.paused_for(time.monotonic() - before)
         except Exception as error:
             if not self._verdicts.is_too_late:
                 self._verdicts.say(preflight.own_trouble("go on watching the job", describe(error)))
+
+    def _rest(self, until: float) -> None:
+        """Wait until then, or until a rank has ended. A rank that seems to stand still is peeked at meanwhile."""
+        while (left := until - time.monotonic()) > 0 and not self._tracker.wait(
+            self._woken, min(left, self._hangs.peek_pause)
+        ):
+            self._hangs.peek()
 
     def _step(self) -> float:
         """Return how long the next step can wait."""
@@ -272,14 +291,19 @@ class Watch:
         self._look_at_launchers()
         if not self._leadership.leads or self._is_over:
             return
-        verdict = self._silence.step()
-        self._seen_elsewhere |= {rank.launch: rank for rank in self._silence.remote_ranks}
-        self._start.step(self._silence.remote_ranks)
+        verdict = self._hangs.step()
+        self._seen_elsewhere |= {rank.launch: rank for rank in self._hangs.remote_ranks}
+        self._start.step(self._hangs.remote_ranks)
         if verdict:
             self._record.note("verdict", waits=bool(verdict.launches), time=time.time())
             failure = verdict.failure
             is_news = not failure or (self._tracker.claim(failure) and not failure.is_announced)
             must_say = is_news or verdict.status == TIME_LIMIT  # an earlier warning does not explain status 124
-            self._verdicts.act(verdict.finding if must_say else None, verdict.status, verdict.launches)
-        elif self._silence.has_resumed():
+            launches = (
+                [self._view.own_launch]
+                if self._facts.is_rank and self._view.lone_ranks and verdict.status
+                else verdict.launches
+            )
+            self._verdicts.act(verdict.finding if must_say else None, verdict.status, launches)
+        elif self._hangs.has_resumed():
             self._record.note("verdict", waits=False, time=time.time())

@@ -76,7 +76,9 @@ class _Interval:
         self.looks, self.after = looks, looks[-1]
         self.before = next((look for look in reversed(looks[:-1]) if look.time <= self.after.time - seconds), looks[0])
         self.seconds = self.after.time - self.before.time
-        self._by_look = [{(rank.host, rank.pid): rank for answer in look.answers for rank in answer.ranks} for look in looks]
+        self._by_look = [
+            {(rank.host, rank.pid): rank for answer in look.answers for rank in answer.ranks} for look in looks
+        ]
         self._first = next(index for index, look in enumerate(looks) if look is self.before)
         self._answers = {answer.host: answer for answer in self.before.answers}
 
@@ -108,11 +110,16 @@ class _Interval:
         )
 
     def is_other_process_busy(self) -> bool:
-        used = (abs(answer.other_cpu - self._answers.get(answer.host, answer).other_cpu) for answer in self.after.answers)
+        used = (
+            abs(answer.other_cpu - self._answers.get(answer.host, answer).other_cpu) for answer in self.after.answers
+        )
         return any(seconds > 2 * max(_TICK, _IDLE_SHARE * self.seconds) for seconds in used)
 
     def has_other_traffic(self) -> bool:
-        return any(answer.other_traffic != self._answers.get(answer.host, answer).other_traffic for answer in self.after.answers)
+        return any(
+            answer.other_traffic != self._answers.get(answer.host, answer).other_traffic
+            for answer in self.after.answers
+        )
 
     def fabric_doubts(self) -> Iterator[str]:
         for answer in self.after.answers:
@@ -145,7 +152,10 @@ def judge(looks: Sequence[Look], seconds: float) -> list[Standstill]:
     at_work = {
         launch
         for launch, own in ranks.items()
-        if any(judged.rank.bond is Bond.JOINED and judged.rank.size != 1 and judged.state is not RankState.WAITS for judged in own)
+        if any(
+            judged.rank.bond is Bond.JOINED and judged.rank.size != 1 and judged.state is not RankState.WAITS
+            for judged in own
+        )
     }
     found = (_of_launch(interval, launch, own, has_partner=bool(at_work - {launch})) for launch, own in ranks.items())
     return list(filter(None, found))
@@ -201,7 +211,7 @@ def _feeding_thread(interval: _Interval, old: RankView, rank: RankView, helpers:
     pairs = [pair for pair in interval.tasks(old.threads, rank.threads) if _place(pair[1]) not in helpers]
     if busy := next((new for before, new in pairs if interval.computes(before, new)), None):
         return Judged(rank, RankState.COMPUTES, busy)
-    sleeper = next((new for before, new in pairs if _will_wake(before, new)), None)
+    sleeper = next((new for before, new in pairs if interval.seconds and _will_wake(before, new)), None)
     return Judged(rank, RankState.SLEEPS, sleeper) if sleeper else None
 
 
@@ -211,7 +221,11 @@ def _by_workers(interval: _Interval, old: RankView, rank: RankView) -> Judged | 
         return Judged(rank, RankState.COMPUTES, busy)
     frozen = [new for before, new in pairs if _is_frozen(before, new)]
     is_lock_in_use = rank.holder and interval.computes(old.holder or rank.holder, rank.holder)
-    sleepers = [new for before, new in pairs if _will_wake(before, new) and new not in frozen and new.wait.on is not Blocker.CHILD]
+    sleepers = [
+        new
+        for before, new in pairs
+        if _will_wake(before, new) and new not in frozen and new.wait.on is not Blocker.CHILD
+    ]
     if rank.wait.on is Blocker.LOCK:
         return Judged(rank, RankState.SLEEPS, sleepers[0]) if sleepers else None
     if frozen and not (sleepers or is_lock_in_use):
@@ -228,9 +242,15 @@ def _is_frozen(old: Task, new: Task) -> bool:
 def _of_launch(interval: _Interval, launch: str, ranks: Sequence[Judged], *, has_partner: bool) -> Standstill | None:
     look = interval.after
     if _stay_in_calls(ranks) and judging.is_whole(look, launch) and not judging.is_ending(look, launch):
-        is_fed = has_partner or _has_busy_neighbour(interval) or any(_has_busy_part(interval, judged.rank) for judged in ranks)
+        is_fed = (
+            has_partner
+            or _has_busy_neighbour(interval)
+            or any(_has_busy_part(interval, judged.rank) for judged in ranks)
+        )
         if not is_fed and (failure := judging.awaited_failure(look, launch)):
-            return _standstill(interval, State.FAILED, launch, [judged.rank for judged in ranks])._replace(failure=failure)
+            return _standstill(interval, State.FAILED, launch, [judged.rank for judged in ranks])._replace(
+                failure=failure
+            )
     waiting = [judged.rank for judged in ranks if judged.state is RankState.WAITS]
     behind = [judged for judged in ranks if judged.state is not RankState.WAITS]
     if not waiting:
@@ -265,7 +285,9 @@ def _has_busy_neighbour(interval: _Interval) -> bool:
 def stays_waiting(before: Look, after: Look, launch: str) -> bool:
     """Return whether every rank has waited for another from one look to the other, and nothing of theirs has moved."""
     interval, ranks = _Interval([before, after], 0), after.launches.get(launch, [])
-    if not (judging.all_wait(before, launch) and judging.all_wait(after, launch)) or any(rank.is_on_gpu for rank in ranks):
+    if not (judging.all_wait(before, launch) and judging.all_wait(after, launch)) or any(
+        rank.is_on_gpu for rank in ranks
+    ):
         return False
     has_work = any(_has_traffic(interval, rank) or any(_work_of(interval, rank, has_heartbeat=False)) for rank in ranks)
     return _stay_in_calls(_of_ranks(interval, ranks)) and not has_work
@@ -296,7 +318,9 @@ def _without_waiters(interval: _Interval, launch: str, ranks: Sequence[Judged]) 
     return _standstill(interval, State.STUCK if is_stuck else State.HELD_UP, launch, [], _without_followers(frozen))
 
 
-def _all_waiting(interval: _Interval, launch: str, waiting: Sequence[RankView], *, has_partner: bool) -> Standstill | None:
+def _all_waiting(
+    interval: _Interval, launch: str, waiting: Sequence[RankView], *, has_partner: bool
+) -> Standstill | None:
     look, counts, earlier_counts = interval.after, interval.after.collectives, interval.before.collectives
     if judging.is_ending(look, launch) or (counts and earlier_counts and counts != earlier_counts):
         return None
@@ -340,7 +364,9 @@ def _standstill(
 def _doubts(interval: _Interval, found: Standstill) -> Iterator[str]:
     look, ranks = interval.after, interval.after.launches[found.launch]
     counts = look.collectives
-    is_proven = found.state is State.STUCK or bool(counts and counts.are_uneven and counts == interval.before.collectives)
+    is_proven = found.state is State.STUCK or bool(
+        counts and counts.are_uneven and counts == interval.before.collectives
+    )
     if look.lacks_nodes or not judging.is_whole(look, found.launch):
         yield "not every rank has been seen"
     if judging.is_open_ended(look, found.launch):
@@ -412,7 +438,7 @@ def _rank_is_idle(interval: _Interval, rank: RankView) -> bool:
     old, allowed = interval.history(rank)[0], max(_TICK, _IDLE_SHARE * interval.seconds)
     if not old or {worker.id for worker in old.workers} != {worker.id for worker in rank.workers}:
         return False
-    if any(task.wait.on in (Blocker.STOP, Blocker.DEBUGGER) for task in (rank, *rank.workers)):
+    if {Blocker.STOP, Blocker.DEBUGGER} & {rank.wait.on, *(worker.wait.on for worker in rank.workers)}:
         return False
     workers = list(interval.tasks(old.workers, rank.workers))
     if rank.activity is Activity.WAITING:

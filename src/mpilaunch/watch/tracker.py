@@ -94,11 +94,11 @@ class Tracker:
         longest = _FORMED_PAUSE if has_formed else _LONGEST_PAUSE
         return min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), longest)
 
-    def wait(self, wake: int, seconds: float) -> None:
-        """Until that time is over, a rank has ended, or that descriptor can be read."""
+    def wait(self, wake: int, seconds: float) -> bool:
+        """Wait until a rank has ended or that descriptor can be read. Return False if the time was over first."""
         with suppress(FileExistsError):
             self._ends.register(wake, select.EPOLLIN)
-        self._ends.poll(seconds)
+        return bool(self._ends.poll(seconds))
 
     def step(self, known_statuses: dict[int, int] | None = None) -> None:
         self.note_ends(known_statuses)

@@ -22,13 +22,18 @@ from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Profile, Request
 from mpilaunch.model.watch import Failure
 from mpilaunch.output import messages
+from mpilaunch.processes import roles
 from mpilaunch.system import linux, processes
 from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.view import ClusterView
 
-_KEYS_THAT_END = {"deadlock": "watch.deadlock", "rank-failed": "watch.rank_failure"}
+_KEYS_THAT_END = {"deadlock": "watch.deadlock", "rank-stuck": "watch.stuck", "rank-failed": "watch.rank_failure"}
 # A launcher whose ranks we have ended exits with one of these, and a script may pass it on.
-_AFTER_ENDING = {1, 255, *(base + number for base in (0, 128) for number in (signal.SIGTERM, signal.SIGKILL))}
+_AFTER_ENDING = {
+    1,
+    255,
+    *(status for number in (signal.SIGTERM, signal.SIGKILL) for status in (number, -number, 128 + number)),
+}
 _PASSING_ON_SECONDS = 30
 
 
@@ -66,6 +71,11 @@ def mode_of(profile: Profile, rule: str) -> str:
     return "off" if _is_skipped(profile, rule) else str(profile[_KEYS_THAT_END[rule]])
 
 
+def _is_command(pid: int) -> bool:
+    process = processes.read(pid)
+    return process is not None and process.ppid == os.getpid()
+
+
 class Verdicts:
     def __init__(self, request: Request, facts: Facts, plan: Plan, view: ClusterView, leadership: Leadership) -> None:
         self._request, self._facts, self._plan, self._view, self._leadership = request, facts, plan, view, leadership
@@ -78,6 +88,13 @@ class Verdicts:
         self._demanded_status: int | None = None
         self._last_ended = (0, 0.0)  # that launch's status, and when
 
+    @property
+    def has_ended_launch(self) -> bool:
+        """Whether one has just been ended, or the whole job."""
+        _, when = self._last_ended
+        is_recent = bool(self.ended_launches) and time.monotonic() < when + _PASSING_ON_SECONDS
+        return self.end_with is not None or is_recent or self._view.ordered_status is not None
+
     def act(
         self, found: Finding | None, status: int | None, launches: Sequence[str], *, before_job: bool = False
     ) -> None:
@@ -87,7 +104,13 @@ class Verdicts:
         if found:
             if status is None and _is_skipped(self._request.profile, found.rule):
                 return
-            told = self._with_way_to_end(found) if status is None else found._replace(severity=Severity.ERROR)
+            told = (
+                found._replace(severity=Severity.ERROR)
+                if status
+                else self._with_way_to_end(found)
+                if launches
+                else found
+            )
             self.say(told, before_job=before_job)
             self._last_message = told.message
         if status is None:
@@ -97,8 +120,12 @@ class Verdicts:
         if self._facts.position in (Position.RANK, Position.DAEMON):
             self._view.end(launches, status, grace)
             return
+        is_whole_job, lone = bool(found and found.rule == "stalled"), self._view.lone_ranks
+        if lone and (is_whole_job or any(_is_command(rank.pid) for rank in lone if rank.launch in launches)):
+            self.end_with = status
+            return
         if not self._view.is_only_launch():
-            self._end_inside(launches, status, grace, is_whole_job=bool(found and found.rule == "stalled"))
+            self._end_inside(launches, status, grace, is_whole_job=is_whole_job)
             return
         self.end_with = status
         if self._leadership.is_one_of_several:
@@ -121,6 +148,11 @@ class Verdicts:
         if status == REFUSED or (status == TIME_LIMIT and self._request.stall_timeout):
             self._demanded_status = status
         idle = self._view.started_launchers if is_whole_job else []
+        lone = [rank.pid for rank in self._view.lone_ranks if rank.launch in launches and not rank.launcher]
+        programs = filter(None, map(processes.read, processes.descendants(*lone)))
+        Remover().end(
+            [(process, "it is stuck") for process in programs if roles.is_program(process)], os.geteuid(), grace
+        )
         self._view.end(launches, status, grace)
         # A launch whose ranks lack the job's id has stalled with the others, and only its launcher can end it.
         left = processes.wait_gone(idle, grace) if len(idle) > len(launches) else []
@@ -150,8 +182,9 @@ class Verdicts:
         """A finding that may also have been made before the job is printed only once."""
         levels = {} if found.severity is Severity.ERROR else self._request.profile.table("rules")
         weighed = weigh(preflight.located([found], self._facts), levels)
+        is_further = any(said.rule == found.rule != "rank-failed" for said in self.findings) and not before_job
         self.findings += weighed
-        if self.ended_launches:  # the script has gone on, and its next launch may fail in the same way
+        if self.ended_launches or is_further:  # a script's next launch may fail in the same way, or a job hang again
             messages.plainly(weighed, self._request.verbosity)
             return
         is_detached = self._facts.position is Position.DAEMON and linux.read_link("/proc/self/fd/2") == os.devnull

@@ -11,7 +11,7 @@ from contextlib import suppress
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.watch import Answer, Failure, Question, RankView
+from mpilaunch.model.watch import Answer, Failure, Look, Question, RankView
 from mpilaunch.nodes import ask, finder
 from mpilaunch.nodes.ask import Nodes
 from mpilaunch.processes import ranks, roles
@@ -21,7 +21,7 @@ from mpilaunch.state.record import Record, Unreadable
 from mpilaunch.system import processes
 from mpilaunch.system.processes import Process
 from mpilaunch.watch import answer, judging, rank_ends
-from mpilaunch.watch.judging import Look
+from mpilaunch.watch.stacks import Anchor
 from mpilaunch.watch.tracker import Tracker
 
 _PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
@@ -40,6 +40,7 @@ class ClusterView:
         self._began = self._next_peers = time.monotonic()
         self.own_launch = launch_of(facts.rank)
         self.questions = 0
+        self.anchors: Sequence[Anchor] = ()  # of the calls in which the last look has found this node's ranks
         self.must_abort = False  # the ranks have no parent of ours that could give their launcher a status
         self._since = time.time() - _CLOCK_SLACK
 
@@ -52,8 +53,13 @@ class ClusterView:
         return list(self._tracker.members.values())
 
     @property
-    def has_ranks(self) -> bool:
-        return bool(self.local_ranks)
+    def lone_ranks(self) -> list[RankView]:
+        """Those of a job whose processes each work alone, and all on this node."""
+        facts = self._facts
+        is_elsewhere = facts.command.is_remote or (facts.command.launcher and facts.spans_nodes) or self.has_other_nodes
+        if self.local_ranks or is_elsewhere or (facts.is_rank and (facts.size or 0) > 1):
+            return []
+        return self._tracker.ranks or ranks.lone(self.members)
 
     @property
     def remote_launchers(self) -> list[Member]:
@@ -154,39 +160,44 @@ class ClusterView:
         answers = self._ask_others(self._question, self._nodes())
         return [rank for other in answers for rank in other.ranks if rank.size != 1]
 
-    def look(self, launches: Sequence[str]) -> Look:
+    def look(self, launches: Sequence[str], *, is_everywhere: bool = True) -> Look:
         """Every rank's stack and counters. Other nodes are asked only if a rank could be there."""
-        launcher_names = ranks.launcher_names(self.members)
+        launcher_names, lone = ranks.launcher_names(self.members), self.lone_ranks
         question = self._question._replace(
             launches=tuple(dict.fromkeys(launches)), stacks=True, counts_unmarked=len(launcher_names) > 1
         )
-        if self._tracker.whole_node or not self._facts.is_rank:
-            here = answer.about(self.local_ranks, self.members, question)
+        if lone or self._tracker.whole_node or not self._facts.is_rank:
+            here, self.anchors = answer.about(
+                self.local_ranks or lone, self.members, question._replace(takes_lone=bool(lone))
+            )
         else:
-            here = answer.to(question)
-        alone = Look(time.monotonic(), [self._relevant(here)], wall_time=time.time())
-        alone = alone._replace(launcher_count=max(len(launcher_names), 1))
-        if not judging.may_run_elsewhere(here, launcher_names):
+            here, self.anchors = answer.to(question), ()
+        self._tracker.joining |= {rank.pid for rank in here.ranks if lone and judging.is_joining(rank)}
+        answers = (self._relevant(here, takes_lone=bool(lone)),)
+        alone = Look(time.monotonic(), answers, wall_time=time.time(), launcher_count=max(len(launcher_names), 1))
+        if lone or not judging.may_run_elsewhere(here, launcher_names):
             return alone
+        if not is_everywhere:
+            return alone._replace(is_partial=True)
         known = self._nodes()
         others = self._ask_others(question, known)
         in_parts = schedulers.get(self._facts.allocation.scheduler).parts(self._environ)
         return alone._replace(
             time=time.monotonic(),
-            answers=[*alone.answers, *map(self._relevant, others)],
+            answers=(*answers, *map(self._relevant, others)),
             is_of_allocation=bool(others and known.allocations and not in_parts),
             is_partial=known.is_partial,
         )
 
-    def _relevant(self, given: Answer) -> Answer:
-        parallel = tuple(rank for rank in given.ranks if rank.size != 1)
-        return given._replace(ranks=parallel, failures=self._current(given.failures))
+    def _relevant(self, given: Answer, *, takes_lone: bool = False) -> Answer:
+        taken = tuple(rank for rank in given.ranks if takes_lone or rank.size != 1)
+        return given._replace(ranks=taken, failures=self._current(given.failures))
 
     def failures(self, *, everywhere: bool) -> list[Failure]:
         """Once the job has ended."""
         seen = list(self._tracker.seen.values())
         question = self._question._replace(launches=tuple({rank.launch for rank in seen}), sweeps=True)
-        answers = [answer.about([], [], question._replace(sweeps=self._facts.command.is_remote))]
+        answers = [answer.about([], [], question._replace(sweeps=self._facts.command.is_remote)).answer]
         has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
         if everywhere and has_spread and not judging.is_all_here(seen):
             answers += self._ask_others(question, self._nodes())

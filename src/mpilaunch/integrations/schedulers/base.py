@@ -144,6 +144,10 @@ class Scheduler:
         """Whether a `task_parent` with this command line belongs to that job."""
         return False
 
+    def has_run_out_of_time(self, job_id: str, machine: Machine) -> bool:
+        """Whether it is ending that job for its time limit."""
+        return False
+
     def proof_of_end(self, job_id: str, machine: Machine) -> str | None:
         """The controller's word that a job has ended; empty if it may run, and None if there was no answer."""
         return None

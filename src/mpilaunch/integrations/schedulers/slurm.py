@@ -243,6 +243,10 @@ class Slurm(Scheduler):
     def is_parent_in(self, title: str, job_id: str) -> bool:
         return f"[{job_id}." in title
 
+    def has_run_out_of_time(self, job_id: str, machine: Machine) -> bool:
+        shown = shown_jobs(job_id, machine) if whole_number(job_id) is not None and self.can_submit(machine) else None
+        return any(re.search(r" JobState=(?:TIMEOUT|COMPLETING Reason=TimeLimit) ", line) for line in shown or ())
+
     def proof_of_end(self, job_id: str, machine: Machine) -> str | None:
         if whole_number(job_id) is None:
             return ""

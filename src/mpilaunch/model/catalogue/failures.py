@@ -409,7 +409,7 @@ RULES = {
     "rank-failed": Rule(
         "One rank dies, and the others wait for it or die of its loss.",
         "It crashed, raised an exception, exited early or was killed.",
-        "look for the fault in that rank",
+        "start from that rank's own last lines in the job's output",
         hints=("DUE TO TASK FAILURE",),
         role=Role.SYMPTOM,
     ),
@@ -424,9 +424,9 @@ RULES = {
         "look at what that rank waits on, at the line that is named",
     ),
     "watch-incomplete": Rule(
-        "The job seems to stand still, and --stall-timeout does not end it.",
-        "A part of it may be at work where mpilaunch cannot see, such as on a GPU or behind ssh.",
-        "look at that part yourself, as with nvidia-smi; --timeout ends a job whatever it does",
+        "The job seems to stand still, and is neither judged nor ended.",
+        "A node does not answer, ptrace is forbidden, or a part of it may be at work on a GPU or behind ssh.",
+        "look at that part yourself, as with `mpilaunch ps --stacks` there; --timeout ends a job in any case",
         role=Role.SYMPTOM,
     ),
     "time-limit": Rule(
