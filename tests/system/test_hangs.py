@@ -7,12 +7,12 @@ import signal
 from pathlib import Path
 
 import pytest
-from test_stalls import serve, stall
 
 import batch
 from cluster import Cluster
 from harness import Job, becomes_clean, run, shell, until, write
 from sandbox import JOBS, STACKS, tmpfs
+from stalling import serve, stall
 
 pytestmark = pytest.mark.slow
 WRAP = "mpilaunch --report report.json --grace 1 --set watch.silence=2s --set watch.patience=4s"
@@ -289,7 +289,7 @@ def test_ranks_that_all_poll_are_told_of_and_not_ended(stack, poll, body):
 
 def test_ctrl_c_says_where_a_hung_job_stood():
     """The watch's first look comes long before its warning would."""
-    job = Job(f"mpilaunch mpiexec -n 2 python {STUCK} mpi lock", "mpich").says("ready", 2)
+    job = Job(f"mpilaunch mpirun -n 2 python {STUCK} mpi lock").says("ready", 2)
     # Nothing shows that look from outside, so this waits for as long as it can take.
     run("sleep 10")
     os.killpg(job.pid, signal.SIGINT)

@@ -7,25 +7,9 @@ from pathlib import Path
 import pytest
 
 from harness import TWO, Job, becomes_clean, environment, run, until, worlds
+from stalling import STALLED, serve, stall
 
-STALLED = "/mnt/scratch"
 JOB = "sh -c 'echo ran; exit 3'"
-
-
-def serve(path=STALLED):
-    """Mount a file system that stalls when the returned server gets SIGSTOP."""
-    back = f"/mnt/back-{os.urandom(3).hex()}"
-    for directory in (back, path):
-        os.makedirs(directory, exist_ok=True)
-    before = os.stat(path).st_dev
-    server = Job(f"bindfs -f {back} {path}")
-    until(lambda: os.stat(path).st_dev != before, server)
-    return server
-
-
-def stall(server):
-    server.process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, server.pid, os.WSTOPPED)
 
 
 def all_run(cases):

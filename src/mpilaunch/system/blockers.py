@@ -110,7 +110,7 @@ def _on_timer_or_lock(wait: sleepers.Wait) -> Wait:
 def _on_descriptor(pid: int, fd: int, *, is_lock: bool) -> Wait:
     target = linux.read_link(f"/proc/{pid}/fd/{fd}")
     if is_lock:
-        return _on_file(target)._replace(on=Blocker.FILE_LOCK, holder=_holder_of_wanted_lock(pid))
+        return Wait(Blocker.FILE_LOCK, path=target, holder=_holder_of_wanted_lock(pid))
     if target.startswith(_TERMINALS) or (fd == 0 and not target.startswith("/")):
         return Wait(Blocker.TERMINAL)
     if target.startswith("socket:"):

@@ -92,6 +92,7 @@ class Sample(NamedTuple):
 class Status(NamedTuple):
     state: str
     sleeps: int  # how often it has given up the CPU to wait
+    preemptions: int  # how often it has given it up while it could run
     is_traced: bool
 
 
@@ -100,7 +101,8 @@ def status(thread: int) -> Status:
     lines = (line.partition(b":") for line in linux.read(f"/proc/{thread}/task/{thread}/status").splitlines())
     fields = {name: value.strip() for name, _, value in lines}
     is_traced = fields.get(b"TracerPid", b"0") != b"0"
-    return Status(fields.get(b"State", b"X")[:1].decode(), int(fields.get(b"voluntary_ctxt_switches", 0)), is_traced)
+    switches = (int(fields.get(kind + b"voluntary_ctxt_switches", 0)) for kind in (b"", b"non"))
+    return Status(fields.get(b"State", b"X")[:1].decode(), next(switches), next(switches), is_traced)
 
 
 class Ticks(NamedTuple):

@@ -103,6 +103,11 @@ def is_communication(library: str) -> bool:
     return any(pattern.search(library) for pattern in (_MPI_LIBRARIES, _BENEATH_MPI, _GPU_LIBRARIES))
 
 
+def may_wait_in(library: str) -> bool:
+    """Return whether a thread that spins in it may be waiting, even if only for the other threads of its team."""
+    return is_communication(library) or is_openmp(library)
+
+
 def is_openmp(library: str) -> bool:
     return bool(_OPENMP_LIBRARIES.search(library))
 

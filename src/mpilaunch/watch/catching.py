@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from mpilaunch.model.watch import Activity
@@ -14,6 +15,8 @@ from mpilaunch.watch import calls
 
 _SPIN_SECONDS = 0.05
 _TURN_SECONDS = 3
+_CALLERS = 3
+_YIELDS_EACH_TICK = 10  # the scheduler takes the CPU from a thread less often than that
 _KERNEL_LOOKS, _KERNEL_TICKS = 40, 25
 
 
@@ -33,17 +36,17 @@ class Caught(NamedTuple):
     @property
     def library(self) -> str:
         """The one that it runs in, or that has called the system's. This takes no unwinding, and is only a hint."""
-        if self.sample and not self.space.code_at(self.sample.program_counter):
-            return ""  # code that was compiled on the fly
-        return next((library for library in self.libraries() if not calls.is_system(library)), "")
+        running = self.space.code_at(self.sample.program_counter) if self.sample else ""
+        if not calls.is_system(running):
+            return running
+        # The system's frames have gaps, with addresses from earlier calls in them.
+        near = list(islice((library for library in self.libraries() if not calls.is_system(library)), _CALLERS))
+        return next((library for library in near if calls.may_wait_in(library)), near[0] if near else "")
 
     @property
     def only_spins(self) -> bool:
         """Whether it is in a library's polling loop."""
-        library = self.library
-        return (
-            bool(self.sample and self.sample.is_yielding) or calls.is_communication(library) or calls.is_openmp(library)
-        )
+        return bool(self.sample and self.sample.is_yielding) or calls.may_wait_in(self.library)
 
 
 def catch(spaces: Mapping[int, AddressSpace]) -> dict[int, Caught]:
@@ -78,16 +81,19 @@ def _catch(thread: int, space: AddressSpace, before: threads.Status, is_in_kerne
 
 def _working_in_kernel(running: list[int]) -> set[int]:
     """Return those whose time all goes into long system calls. A stop would make such a read or write return early."""
-    before = {thread: threads.ticks(thread) for thread in running}
-    left, system = set(running), dict[int, int]()
-    for _ in range(_KERNEL_LOOKS if running else 0):
-        time.sleep(_SPIN_SECONDS)
-        left = {
-            thread
-            for thread in left
-            if threads.status(thread).state == "R" and threads.ticks(thread).user == before[thread].user
-        }
-        system = {thread: threads.ticks(thread).system - before[thread].system for thread in left}
-        if all(ticks >= _KERNEL_TICKS for ticks in system.values()):
+    before = {thread: (threads.ticks(thread), threads.status(thread)) for thread in running}
+
+    def system_ticks(thread: int) -> int | None:
+        """Return None once it has been seen outside a long call."""
+        (old_ticks, old), ticks, now = before[thread], threads.ticks(thread), threads.status(thread)
+        system = ticks.system - old_ticks.system
+        has_yielded = now.preemptions - old.preemptions > _YIELDS_EACH_TICK * (system + 1)
+        return None if now.state != "R" or ticks.user != old_ticks.user or has_yielded else system
+
+    left = dict.fromkeys(running, 0)
+    for _ in range(_KERNEL_LOOKS):
+        if all(ticks >= _KERNEL_TICKS for ticks in left.values()):
             break
-    return {thread for thread, ticks in system.items() if ticks > 2}  # with fewer, it has hardly been given the CPU
+        time.sleep(_SPIN_SECONDS)
+        left = {thread: ticks for thread in left if (ticks := system_ticks(thread)) is not None}
+    return {thread for thread, ticks in left.items() if ticks > 2}  # with fewer, it has hardly been given the CPU

@@ -96,9 +96,8 @@ def _deadlock(look: Look, found: Standstill) -> Finding:
 
 def _deadlock_fix(look: Look, ranks: Sequence[RankView]) -> str:
     """Return nothing where the rule's own is right."""
-    places = {(rank.call, rank.where) for rank in ranks}
-    if len(places) > 1:
-        return _UNEVEN_STEPS if any(call == calls.BACKWARD for call, _ in places) else ""
+    if len({rank.frames for rank in ranks}) > 1:
+        return _UNEVEN_STEPS if any(rank.call == calls.BACKWARD for rank in ranks) else ""
     if ranks[0].call.startswith(_POINT_TO_POINT):
         return _ALL_RECEIVE
     is_uneven = look.collectives and look.collectives.are_uneven

@@ -82,7 +82,7 @@ class _Pulse:
         elif heeds_hints and not self._is_idle and new.transferred != old.transferred:
             self.moves()
         else:
-            return True
+            return not self.watched
         return False
 
     def space(self) -> AddressSpace:

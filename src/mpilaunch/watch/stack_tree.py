@@ -13,6 +13,7 @@ _LINES = 36
 _RUNS = (_LINES, 12, 6, 3)  # the frames shown between two forks: as many as fit
 _WIDTH = 60  # of a list of ranks or hosts
 _GROUPS = 4  # named in the sentence
+_MOST_WAYS = 16  # different stacks that are compared with each other
 _DOING = {
     Activity.WORKING: "working",
     Activity.SLEEPING: "sleeping",
@@ -52,6 +53,23 @@ def _doing(rank: RankView) -> str:
     return "polling" if rank.polls and rank.activity is not Activity.STOPPED else _DOING[rank.activity]
 
 
+def _places(ranks: Sequence[RankView]) -> dict[tuple[str, _Path], str]:
+    """Ranks may come to one line by different ways, as through a helper. Then the line where those part is added."""
+    own = {
+        (where, frames): [frame.place for frame in reversed(frames) if frame.line and not frame.is_library]
+        for where, frames in {(rank.where, rank.frames) for rank in ranks}
+    }
+    places = {}
+    for (where, frames), lines in own.items():
+        others = [theirs for (their_where, _), theirs in own.items() if their_where == where]
+        parting = (
+            line for depth, line in enumerate(lines) if any(theirs[depth : depth + 1] != [line] for theirs in others)
+        )
+        caller = next(parting, "") if len(own) <= _MOST_WAYS else ""
+        places[where, frames] = f"{where}, from {caller}" if caller else where
+    return places
+
+
 def labels(frames: Sequence[Frame]) -> list[str]:
     """Return a line for each, the outermost first. Among a library's frames, the program's own are marked."""
     has_library = any(frame.is_library for frame in frames)
@@ -64,9 +82,10 @@ def labels(frames: Sequence[Frame]) -> list[str]:
 def sentence(ranks: Sequence[RankView]) -> str:
     """Such as "rank 511 is in Recv (io.py:88); the other 511 are in Barrier (main.py:40)"."""
     groups: dict[str, list[int]] = {}
+    places = _places(ranks)
     for rank in ranks:
-        doing = _doing(rank)
-        groups.setdefault(f"{doing} ({rank.where})" if rank.where else doing, []).append(rank.rank)
+        doing, place = _doing(rank), places[rank.where, rank.frames]
+        groups.setdefault(f"{doing} ({place})" if place else doing, []).append(rank.rank)
     ordered = sorted(groups.items(), key=lambda group: (len(group[1]), min(group[1])))
     parts = [f"{numbered(own)} {'is' if len(own) == 1 else 'are'} {doing}" for doing, own in ordered]
     if ordered and len(ordered[-1][1]) > 1:

@@ -132,7 +132,13 @@ class _Interval:
 
 
 def _position(rank: RankView) -> tuple[object, ...]:
-    return rank.activity, rank.call, rank.where, rank.mark, rank.still_since
+    return (
+        rank.activity,
+        rank.call,
+        [frame for frame in rank.frames if frame.line and not frame.is_library],
+        rank.mark,
+        rank.still_since,
+    )
 
 
 def _polls_nearby(old: RankView, new: RankView) -> bool:
@@ -164,7 +170,7 @@ def judge(looks: Sequence[Look], seconds: float) -> list[Standstill]:
 def _of_ranks(interval: _Interval, ranks: Sequence[RankView]) -> list[Judged]:
     """A thread that is in the same place in every rank does not explain why the ranks are in different ones."""
     common = set.intersection(*({_place(thread) for thread in rank.threads} for rank in ranks))
-    helpers = common if len({(rank.call, rank.where) for rank in ranks}) > 1 else set()
+    helpers = common if len({rank.frames for rank in ranks}) > 1 else set()
     return [_of_rank(interval, rank, helpers) for rank in ranks]
 
 
@@ -330,7 +336,7 @@ def _all_waiting(
     if is_fed or not all(map(_is_waiting, waiting)):
         return _standstill(interval, State.HELD_UP, launch, waiting)
     # Ranks that wait for their GPUs on one line may all be running a long kernel.
-    are_alike = all(rank.is_on_gpu for rank in waiting) and len({rank.where for rank in waiting}) == 1
+    are_alike = all(rank.is_on_gpu for rank in waiting) and len({rank.frames for rank in waiting}) == 1
     may_compute = are_alike and not (counts and counts.are_uneven)
     return _standstill(interval, State.HELD_UP if may_compute else State.DEADLOCKED, launch, waiting)
 

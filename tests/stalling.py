@@ -1,0 +1,24 @@
+"""A file system that stops answering on demand, as NFS does."""
+
+import os
+import signal
+
+from harness import Job, until
+
+STALLED = "/mnt/scratch"
+
+
+def serve(path=STALLED):
+    """Mount a file system that stalls when the returned server gets SIGSTOP."""
+    back = f"/mnt/back-{os.urandom(3).hex()}"
+    for directory in (back, path):
+        os.makedirs(directory, exist_ok=True)
+    before = os.stat(path).st_dev
+    server = Job(f"bindfs -f {back} {path}")
+    until(lambda: os.stat(path).st_dev != before, server)
+    return server
+
+
+def stall(server):
+    server.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, server.pid, os.WSTOPPED)
