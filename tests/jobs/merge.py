@@ -5,9 +5,9 @@ Prints the seconds that one question takes to merge, and the number of lines of 
 
 import time
 
-from mpilaunch.model.watch import Activity, Answer, Bond, Frame, RankView
+from mpilaunch.model.watch import Activity, Answer, Bond, Frame, Look, RankView
 from mpilaunch.nodes import ask, remote
-from mpilaunch.watch import judging
+from mpilaunch.watch import policy
 
 NODES, PER_NODE = 1000, 100
 SIZE = NODES * PER_NODE
@@ -18,7 +18,7 @@ def view(rank):
     call = "Recv" if rank == SIZE - 1 else "Barrier"
     frames = (*TRUNK, Frame(f"MPI_{call}"))
     known = RankView("launch", rank, SIZE, f"n{rank // PER_NODE}", 1000 + rank, "srun", "MPICH", Bond.JOINED)
-    return known._replace(activity=Activity.WAITING, call=call, where="model.py:100", frames=frames, traffic=f"{rank}")
+    return known._replace(activity=Activity.WAITING, call=call, where="model.py:100", frames=frames, mark=f"{rank}")
 
 
 def answer(node):
@@ -34,9 +34,8 @@ def received():
 
 sent = map(answer, range(NODES))
 output = "\n".join(line for own in sent for line in remote.reply_lines(ask.encode_answer(own), own.host))
-earlier = judging.Look(0, received())
+earlier = Look(0, received())
 began = time.monotonic()
-look = judging.Look(30, received())
-assert judging.stays_waiting(earlier, look, "launch")
-lines = judging.halted(look, "launch", 60)[0].lines()
+look = Look(60, received())
+lines = policy.decide([earlier, look], policy.Limits()).verdict.finding.lines()
 print(time.monotonic() - began, len(lines))

@@ -15,7 +15,11 @@ from harness import Job, add_interface, run, shell, until, write
 from sandbox import STACKS
 
 pytestmark = pytest.mark.slow
-WRAP = "mpilaunch --report watched.json --set watch.silence=1s --set watch.deadlock=end --set watch.rank_failure=end"
+# Its patience outlasts these jobs, whose ranks do wait for a slow one.
+WRAP = (
+    "mpilaunch --report watched.json --set watch.silence=1s --set watch.patience=1m"
+    " --set watch.deadlock=end --set watch.stuck=end --set watch.rank_failure=end"
+)
 STALL = "--stall-timeout 2s"
 HEALTHY = "python $JOBS/healthy.py"
 MPIRUN = {"ompi4": "mpirun --oversubscribe", "ompi5": "mpirun --oversubscribe", "mpich": "mpiexec"}
@@ -62,10 +66,8 @@ def is_left_alone(job):
 
 
 def test_silence_counts_only_if_the_watch_has_looked():
-    job = Job(
-        f"{WRAP} --set watch.deadlock=off --set watch.rank_failure=off mpiexec -n 2 python $JOBS/faults.py none",
-        "mpich",
-    )
+    off = " ".join(f"--set watch.{key}=off" for key in ("deadlock", "stuck", "rank_failure"))
+    job = Job(f"{WRAP} {off} mpiexec -n 2 python $JOBS/faults.py none", "mpich")
     with pytest.raises(AssertionError, match="never looked"):
         is_left_alone(job)
 
@@ -97,9 +99,9 @@ def test_ranks_may_wait_while_something_goes_on(stack, work, options):
 
 
 @pytest.mark.exhaustive
-def test_a_compiled_programs_sleeping_thread_is_at_most_warned_of():
+def test_a_compiled_programs_thread_may_sleep_before_it_sends():
     run(f"mpicc.openmpi -pthread -o app {write('app.c', LATE_SENDER)}").succeeds()
-    Job(f"{WRAP} mpirun -n 2 ./app", user="alice").succeeds()
+    is_left_alone(Job(f"{WRAP} mpirun -n 2 ./app", user="alice"))
 
 
 def test_spawned_workers_may_wait_for_their_manager():
@@ -109,8 +111,8 @@ def test_spawned_workers_may_wait_for_their_manager():
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("work", ["timer", "sleeping_thread", "timed_wait"])
-def test_a_thread_that_will_wake_up_is_at_most_warned_of(work):
-    Job(f"{WRAP} mpiexec -n 2 {HEALTHY} {work}", "mpich", "alice").succeeds()
+def test_a_thread_may_feed_the_ranks_after_a_long_sleep(work):
+    is_left_alone(Job(f"{WRAP} mpiexec -n 2 {HEALTHY} {work}", "mpich", "alice"))
 
 
 @pytest.mark.parametrize(
@@ -162,11 +164,9 @@ while not MPI.COMM_WORLD.allreduce(os.path.exists("done")):
     return job, job.ranks(2)
 
 
-@pytest.mark.parametrize("whom", ["one rank", "all"])
-def test_a_job_may_be_stopped(whom):
+def test_a_job_may_be_stopped():
     job, ranks = start_ping_pong()
-    tree = [job.pid, *(each.pid for each in psutil.Process(job.pid).children(recursive=True))]
-    stopped = ranks[1:] if whom == "one rank" else tree
+    stopped = [job.pid, *(each.pid for each in psutil.Process(job.pid).children(recursive=True))]
     for pid in stopped:
         os.kill(pid, signal.SIGSTOP)
     time.sleep(4)
@@ -228,13 +228,14 @@ def test_lammps():
 GLANCES = """\
 import sys
 from mpilaunch.processes import ranks
-from mpilaunch.watch import progress
+from mpilaunch.watch.pulse import Pulses
 from mpilaunch.model.watch import Question
 
-members = ranks.members(Question(), map(int, sys.argv[1:]))
-glance = progress.Glance(stops_early=True)
+found = ranks.of(ranks.members(Question(), map(int, sys.argv[1:])))
+pulses = Pulses(hint_seconds=600)
 for _ in sys.stdin:
-    print(glance.sees_movement(ranks.of(members), members), flush=True)
+    pulses.take(found, {})
+    print(pulses.has_traffic, flush=True)
 """
 # A signal sets the ranks off, since reading or writing a file would itself count as movement.
 ON_SIGNAL = """\

@@ -4,18 +4,26 @@ import pytest
 
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery
-from mpilaunch.model.watch import Activity, Answer, Bond, Failure, RankView
+from mpilaunch.model.watch import Activity, Answer, Bond, Failure, Frame, Look, RankView
 from mpilaunch.processes import blame
-from mpilaunch.watch import exits, judging, stacks
-from mpilaunch.watch.judging import Look
+from mpilaunch.watch import calls, exits, hang_findings, judging, timeline
+from mpilaunch.watch.timeline import State
 
 WAITING = RankView("a", 0, 2, "n1", 10, "srun", bond=Bond.JOINED, activity=Activity.WAITING, call="Recv")
 BOTH = Answer("n1", (WAITING, WAITING._replace(rank=1, pid=11)))
 
 
-def judge(before, after):
-    looks = Look(0, before), Look(10, after)
-    return judging.deadlocked(*looks), judging.stays_idle(*looks)
+def judge(before, after, **more):
+    """Return the launches that cannot go on, and whether the job is idle."""
+    looks = Look(0, before, **more), Look(10, after, **more)
+    halted = [found.launch for found in timeline.judge(looks, 10) if found.state in (State.DEADLOCKED, State.FAILED)]
+    return halted, timeline.idle_seconds(looks) == 10
+
+
+def said_of(answers):
+    looks = Look(0, answers), Look(60, answers)
+    (found,) = timeline.judge(looks, 60)
+    return hang_findings.of(looks[1], found)
 
 
 def test_ranks_that_all_stay_waiting_are_deadlocked():
@@ -33,14 +41,16 @@ def test_another_node_may_be_at_work(other):
 
 
 def test_ranks_may_wait_for_another_launch():
-    asleep = WAITING._replace(launch="b", activity=Activity.SLEEPING, call="")
+    asleep = WAITING._replace(launch="b", host="n2", activity=Activity.SLEEPING, call="")
     answers = [BOTH, Answer("n2", (asleep, asleep._replace(rank=1, pid=11)))]
     assert judge(answers, answers) == ([], True)
 
 
 @pytest.mark.parametrize(("call", "may_go_on"), [("Recv", False), ("Init", True), ("Comm_spawn", True), ("MPI", True)])
 def test_a_slow_start_or_a_nameless_call_may_yet_pass(call, may_go_on):
-    assert judging.may_go_on(Look(0, [Answer("n1", (WAITING._replace(call=call),))]), "a") == may_go_on
+    answers = [BOTH._replace(ranks=(WAITING._replace(call=call), BOTH.ranks[1]))]
+    (found,) = timeline.judge([Look(0, answers), Look(10, answers)], 10)
+    assert bool(found.may_pass) == may_go_on
 
 
 def without_rank_1(status, call="Recv"):
@@ -56,14 +66,12 @@ def test_a_rank_may_be_slow_to_finalize_after_the_others_have_left():
 
 
 def test_a_term_is_a_failure_if_the_others_live_on():
-    found, _ = judging.halted(Look(0, without_rank_1(-15)), "a", 60)
-    assert found.message.startswith("rank 1 on n2 died first: SIGTERM")
+    assert said_of(without_rank_1(-15)).message.startswith("rank 1 on n2 died first: SIGTERM")
 
 
 def test_a_failure_on_another_node_is_not_that_of_a_rank_with_the_same_pid():
     helper = Failure("a", 1, "n2", WAITING.pid, 0, 1, "ValueError", "helper.py:3")
-    found, failure = judging.halted(Look(0, [BOTH, Answer("n2", failures=(helper,))]), "a", 60)
-    assert (found.rule, failure) == ("deadlock", None)
+    assert said_of([BOTH, Answer("n2", failures=(helper,))]).rule == "deadlock"
 
 
 def test_a_rank_that_open_mpi_aborts_for_a_lost_peer_has_followed_whatever_the_clocks_say():
@@ -95,7 +103,7 @@ def test_a_connection_of_the_programs_own_is_not_a_lost_peer():
 )
 def test_a_rank_may_spin_in_the_driver_of_its_fabric(function, innermost, call):
     native = [["main", "", 0, "/app"], [function, "", 0, "/lib/libmpi.so.12"], ["", "", 0, f"/lib/{innermost}"]]
-    assert stacks._communication_call([stacks._NativeFrame(*each) for each in native], [])[1] == call
+    assert calls.call_in([calls.NativeFrame(*frame) for frame in native], [], is_asleep=False).name == call
 
 
 def test_a_task_that_no_node_of_the_allocation_has_is_gone():
@@ -112,8 +120,7 @@ def test_a_task_that_no_node_of_the_allocation_has_is_gone():
 def test_a_missing_rank_is_not_gone_while_a_process_without_variables_may_be_it(activity):
     def judged(has_nameless):
         answers = [Answer("n1", (WAITING._replace(activity=activity),)), Answer("n2", has_nameless=has_nameless)]
-        looks = [Look(time, answers, is_of_allocation=True) for time in (0, 10)]
-        return bool(judging.deadlocked(*looks)) or judging.stays_idle(*looks)
+        return any(judge(answers, answers, is_of_allocation=True))
 
     assert judged(has_nameless=False) and not judged(has_nameless=True)
 
@@ -121,7 +128,7 @@ def test_a_missing_rank_is_not_gone_while_a_process_without_variables_may_be_it(
 def test_idle_ranks_are_no_stall_while_the_scheduler_has_not_named_all_nodes():
     def is_stall(is_partial):
         answers = [Answer("n1", (WAITING._replace(activity=Activity.SLEEPING),))]
-        return judging.stays_idle(*(Look(time, answers, is_partial=is_partial) for time in (0, 10)))
+        return judge(answers, answers, is_partial=is_partial)[1]
 
     assert is_stall(is_partial=False) and not is_stall(is_partial=True)
 
@@ -149,8 +156,9 @@ def test_idle_ranks_are_no_stall_while_the_scheduler_has_not_named_all_nodes():
 def test_a_thread_is_judged_by_the_module_that_it_runs(root, modules, is_background):
     """A plus stands for site-packages."""
     names = [f"{root}/{name.replace('+', 'site-packages/')}" for name in ("threading.py", *modules.split())]
-    assert stacks._programs_threads({"7": names}) == ([] if is_background else ["7"])
-    assert stacks._programs_threads({"7": [*names, "/home/alice/train.py"]}) == ["7"]
+    frames = [Frame("run", name, 1) for name in names]
+    assert calls.is_background(frames) == is_background
+    assert not calls.is_background([*frames, Frame("run", "/home/alice/train.py", 1)])
 
 
 @pytest.mark.parametrize(
@@ -179,13 +187,3 @@ def test_only_a_rank_that_is_lost_for_good_ends_a_frameworks_job():
     assert exits.fatal_failure([task, below_script]) == below_script
     for harmless in (below_script, task._replace(is_alive=True), task._replace(status=0), task._replace(status=None)):
         assert not exits.fatal_failure([harmless])
-
-
-def test_a_child_that_writes_does_not_hide_a_rank_that_left_early():
-    def look(time, own_traffic):
-        ranks = (WAITING._replace(traffic=str(time), own_traffic=own_traffic), BOTH.ranks[1]._replace(call="Finalize"))
-        return Look(time, [Answer("n1", ranks)])
-
-    assert judging.failure_behind_children(look(0, "same"), look(10, "same")).rank == 1
-    assert not judging.failure_behind_children(look(0, "same"), look(10, "other"))
-    assert not judging.deadlocked(look(0, "same"), look(10, "same")), "it must not be ended"

@@ -1,0 +1,182 @@
+"""The judge and its policy, on timelines.
+
+Those in tests/timelines were recorded from real jobs with tests/jobs/record_timeline.py; its README says where.
+The changes that are made to them here are invented.
+"""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from mpilaunch.model import codec
+from mpilaunch.model.watch import Blocker, Collectives, Look, Task, Wait
+from mpilaunch.watch import nccl, policy
+from mpilaunch.watch.policy import Limits
+
+TIMELINES = Path(__file__).parents[1] / "timelines"
+ENDING = Limits(on_deadlock="end", on_stuck="end")
+
+
+def timeline(name, seconds=70):
+    """Return its looks, spread over that time."""
+    looks = [codec.decode(Look, look) for look in json.loads((TIMELINES / f"{name}.json").read_text())]
+    return [look._replace(time=seconds * index / (len(looks) - 1)) for index, look in enumerate(looks)]
+
+
+def changed(looks, change, rank=None):
+    """`change` gets a rank and the look's number, and returns the fields that are to differ."""
+
+    def ranks(answer, index):
+        return tuple(own._replace(**change(own, index)) if rank in (None, own.rank) else own for own in answer.ranks)
+
+    return [
+        look._replace(answers=tuple(answer._replace(ranks=ranks(answer, index)) for answer in look.answers))
+        for index, look in enumerate(looks)
+    ]
+
+
+def with_answer(looks, change):
+    return [look._replace(answers=(look.answers[0]._replace(**change(index)),)) for index, look in enumerate(looks)]
+
+
+def outcome(looks, limits=ENDING):
+    verdict = policy.decide(looks, limits).verdict
+    return verdict and (verdict.finding.rule, verdict.finding.ranks, verdict.status)
+
+
+STUCK, DEADLOCK = ("rank-stuck", (1,), 124), ("deadlock", (0, 1), 124)
+STATEMENT = ("rank-stuck", (1,), None)
+RECORDED = {  # after watch.silence, and after watch.patience
+    "mpi-lock": (STUCK, STUCK),
+    "mpi-lock-beside-threads": (STATEMENT, STATEMENT),  # one of them may yet release the lock
+    "mpi-stopped": (STUCK, STUCK),
+    "mpi-computes": (None, STATEMENT),
+    "mpi-sleeps": (None, STATEMENT),
+    "mpi-diverged": (DEADLOCK, DEADLOCK),
+    "gloo-loader": (STUCK, STUCK),
+}
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_recorded_job_gets_its_verdict_when_that_is_due(name):
+    assert outcome(timeline(name, 20)) is None
+    assert (outcome(timeline(name, 70)), outcome(timeline(name, 310))) == RECORDED[name]
+
+
+def test_every_recording_is_judged():
+    assert {path.stem for path in TIMELINES.glob("*.json")} == RECORDED.keys()
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_rank_whose_call_returns_gets_on(name):
+    assert outcome(changed(timeline(name, 310), lambda _, index: {"mark": str(index)}, rank=0)) is None
+
+
+def test_pulses_stand_for_half_of_the_time():
+    looks = timeline("mpi-lock", 32)
+    assert outcome(looks) is None and policy.decide(looks, ENDING).pause == 28
+    assert outcome(changed(looks, lambda *_: {"still_since": -30})) == STUCK
+    assert outcome(changed(timeline("mpi-lock", 20), lambda *_: {"still_since": -300})) is None
+
+
+def thread(index, wait, *, wakeups=0, cpu=0):
+    return Task(7, "python", cpu * index, wakeups * index, wait=wait, runs_program=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "early", "late"),
+    [
+        ({"wait": Wait(Blocker.LOCK)}, DEADLOCK, DEADLOCK),
+        ({"wait": Wait(Blocker.TIMER, is_short=True), "wakeups": 30}, ("deadlock", (0, 1), None), ("deadlock", (0, 1), None)),
+        ({"wait": Wait(Blocker.TIMER)}, None, STATEMENT),
+        ({"wait": Wait(), "cpu": 30}, None, STATEMENT),
+    ],
+    ids=["idle", "polls", "sleeps", "computes"],
+)
+def test_a_thread_delays_a_verdict_or_forbids_ending_and_hides_nothing(fields, early, late):
+    for seconds, expected in ((70, early), (310, late)):
+        looks = changed(timeline("mpi-diverged", seconds), lambda _, index: {"threads": (thread(index, **fields),)}, rank=1)
+        assert outcome(looks) == expected
+
+
+def test_a_thread_that_spins_in_every_rank_delays_nothing():
+    looks = changed(timeline("mpi-lock"), lambda _, index: {"threads": (thread(index, Wait(), cpu=30),)})
+    assert outcome(looks) == STATEMENT
+
+
+@pytest.mark.parametrize(("counted", "status"), [(lambda index: 900 * index, 124), (lambda index: 10**9 * index, None), (lambda _: None, None)])
+def test_a_busy_or_uncounted_fabric_forbids_ending_a_deadlock_between_nodes(counted, status):
+    looks = changed(timeline("mpi-diverged"), lambda *_: {"host": "n2"}, rank=1)
+    assert outcome(with_answer(looks, lambda index: {"fabric_bytes": counted(index)})) == ("deadlock", (0, 1), status)
+
+
+def test_data_that_moves_in_one_call_is_only_stated():
+    def sending(rank, index):
+        return {"counters": rank.counters._replace(tcp=10**9 * index)}
+
+    assert outcome(changed(timeline("mpi-diverged"), sending)) is None
+    assert outcome(changed(timeline("mpi-diverged", 310), sending)) == ("rank-stuck", (0, 1), None)
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        (lambda _: None, ("deadlock", (0, 1), None)),
+        (lambda _: Collectives("same", are_uneven=True), DEADLOCK),
+        (lambda index: Collectives(str(index), are_uneven=True), None),
+    ],
+    ids=["unknown", "uneven", "growing"],
+)
+def test_a_wait_for_a_gpu_counts_only_beside_nccls_counts(counts, expected):
+    looks = changed(timeline("mpi-diverged"), lambda *_: {"is_on_gpu": True})
+    assert outcome(with_answer(looks, lambda index: {"collectives": counts(index)})) == expected
+
+
+def test_a_job_with_a_part_that_is_not_seen_is_told_of_and_never_ended():
+    looks = [look._replace(answers=(look.answers[0]._replace(ranks=look.answers[0].ranks[:1]),)) for look in timeline("mpi-lock")]
+    verdict = policy.decide(looks, ENDING._replace(stall=1)).verdict
+    assert (verdict.finding.rule, verdict.status) == ("watch-incomplete", None)
+    assert "rank 1 cannot be seen" in verdict.finding.message
+
+
+def test_each_place_is_told_once_and_a_job_hears_of_three():
+    looks, told = timeline("mpi-computes", 310), set()
+    for line in range(4):
+        moved = changed(looks, lambda *_, line=line: {"where": f"job.py:{line}"}, rank=0)
+        verdict = policy.decide(moved, Limits(), told).verdict
+        assert bool(verdict) == (line < 3)
+        told |= {verdict.place} if verdict else set()
+        assert policy.decide(moved, Limits(), told) == (None, math.inf)
+
+
+@pytest.mark.parametrize("limits", [Limits(on_stuck="off"), Limits(silence=math.inf, patience=math.inf)])
+def test_it_can_be_switched_off_while_a_stall_timeout_still_ends_the_job(limits):
+    assert outcome(timeline("mpi-lock", 310), limits) is None
+    assert outcome(timeline("mpi-lock", 310), limits._replace(stall=300)) == STUCK
+
+
+def test_ranks_in_the_same_call_on_different_nodes_point_to_the_network():
+    looks = timeline("mpi-diverged")
+    first = looks[0].answers[0].ranks[0]
+    looks = changed(looks, lambda *_: {"host": "n2", "frames": first.frames}, rank=1)
+    assert "look at the network" in policy.decide(looks, Limits()).verdict.finding.fix
+
+
+# In the form of NCCL's manual, with invented numbers.
+GROUPED = """\
+#0-0 (27a079b828ff1a75) MISMATCH
+  Communicator ranks have different AllReduce operation counts
+  6 ranks have launched up to operation 50
+  2 ranks have launched up to operation 49
+  Rank 0 -- GPU 0 managed by process 700 on node 10.0.0.1
+  Rank 2 -- GPU 2 managed by process 702 on node 10.0.0.1
+  Rank 5 has not launched any operations -- GPU 5 managed by process 705 on node 10.0.0.1
+"""
+
+
+def test_nccls_text_names_the_ranks_that_are_behind():
+    assert nccl.parse(GROUPED)[1:] == (True, (700, 702, 705))
+    assert nccl.parse("Communicators... (0.00s)\n")[1:] == (False, ())
+    assert nccl.parse('{"communicators": [{"ranks": 3}]}') is None
