@@ -42,7 +42,7 @@ def test_a_stall_is_ended_but_slow_work_is_not():
     )
     spins = Job(["mpilaunch", "--stall-timeout", "2", "python", "-c", "while 1: pass"])
     assert idle.wait().status == 124
-    assert re.search(r"cat \(pid \d+\) is in state S in \w+, on /mnt/work/f", idle.err), idle
+    assert re.search(r"\[stalled\](.|\n)*cat \(pid \d+\) waits for /mnt/work/f", idle.err), idle
     writes.says("\n", 14)
     assert (writes.status, spins.status) == (None, None)
 
@@ -139,7 +139,7 @@ def test_a_worker_that_hangs_is_ended_and_named():
     job = run("mpilaunch --stall-timeout 3 python $JOBS/loader.py hang", "torch")
     assert job.status == 124
     assert re.search(
-        r"pt_data_worker \(pid \d+\).*\n(mpilaunch:     .*\n)*mpilaunch:     __getitem__ \(loader.py:", job.err
+        r"pt_data_worker \(pid \d+\).*\n(mpilaunch:     .*\n)*mpilaunch:     > __getitem__ \(loader.py:", job.err
     ), job
     assert besides_sockets() == []
 

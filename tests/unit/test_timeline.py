@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from mpilaunch.model import codec
-from mpilaunch.model.watch import Blocker, Collectives, Look, Task, Wait
+from mpilaunch.model.watch import Blocker, Collectives, Failure, Look, Task, Wait
 from mpilaunch.watch import nccl, policy
 from mpilaunch.watch.policy import Limits
 
@@ -89,7 +89,11 @@ def thread(index, wait, *, wakeups=0, cpu=0):
     ("fields", "early", "late"),
     [
         ({"wait": Wait(Blocker.LOCK)}, DEADLOCK, DEADLOCK),
-        ({"wait": Wait(Blocker.TIMER, is_short=True), "wakeups": 30}, ("deadlock", (0, 1), None), ("deadlock", (0, 1), None)),
+        (
+            {"wait": Wait(Blocker.TIMER, is_short=True), "wakeups": 30},
+            ("deadlock", (0, 1), None),
+            ("deadlock", (0, 1), None),
+        ),
         ({"wait": Wait(Blocker.TIMER)}, None, STATEMENT),
         ({"wait": Wait(), "cpu": 30}, None, STATEMENT),
     ],
@@ -97,7 +101,9 @@ def thread(index, wait, *, wakeups=0, cpu=0):
 )
 def test_a_thread_delays_a_verdict_or_forbids_ending_and_hides_nothing(fields, early, late):
     for seconds, expected in ((70, early), (310, late)):
-        looks = changed(timeline("mpi-diverged", seconds), lambda _, index: {"threads": (thread(index, **fields),)}, rank=1)
+        looks = changed(
+            timeline("mpi-diverged", seconds), lambda _, index: {"threads": (thread(index, **fields),)}, rank=1
+        )
         assert outcome(looks) == expected
 
 
@@ -106,7 +112,10 @@ def test_a_thread_that_spins_in_every_rank_delays_nothing():
     assert outcome(looks) == STATEMENT
 
 
-@pytest.mark.parametrize(("counted", "status"), [(lambda index: 900 * index, 124), (lambda index: 10**9 * index, None), (lambda _: None, None)])
+@pytest.mark.parametrize(
+    ("counted", "status"),
+    [(lambda index: 900 * index, 124), (lambda index: 10**9 * index, None), (lambda _: None, None)],
+)
 def test_a_busy_or_uncounted_fabric_forbids_ending_a_deadlock_between_nodes(counted, status):
     looks = changed(timeline("mpi-diverged"), lambda *_: {"host": "n2"}, rank=1)
     assert outcome(with_answer(looks, lambda index: {"fabric_bytes": counted(index)})) == ("deadlock", (0, 1), status)
@@ -135,10 +144,23 @@ def test_a_wait_for_a_gpu_counts_only_beside_nccls_counts(counts, expected):
 
 
 def test_a_job_with_a_part_that_is_not_seen_is_told_of_and_never_ended():
-    looks = [look._replace(answers=(look.answers[0]._replace(ranks=look.answers[0].ranks[:1]),)) for look in timeline("mpi-lock")]
+    looks = [
+        look._replace(answers=(look.answers[0]._replace(ranks=look.answers[0].ranks[:1]),))
+        for look in timeline("mpi-lock")
+    ]
     verdict = policy.decide(looks, ENDING._replace(stall=1)).verdict
     assert (verdict.finding.rule, verdict.status) == ("watch-incomplete", None)
     assert "rank 1 cannot be seen" in verdict.finding.message
+
+
+def test_a_rank_that_has_ended_between_two_looks_was_getting_on():
+    *earlier, last = timeline("mpi-diverged")
+    first, second = last.answers[0].ranks
+    left = Failure(second.launch, 1, second.host, second.pid, 0, status=0)
+    assert (
+        outcome([*earlier, last._replace(answers=(last.answers[0]._replace(ranks=(first,), failures=(left,)),))])
+        is None
+    )
 
 
 def test_each_place_is_told_once_and_a_job_hears_of_three():

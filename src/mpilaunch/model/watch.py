@@ -35,9 +35,10 @@ class Blocker(Word):
     LOCK = "lock"  # a lock or a queue, without a time limit
     TIMED_LOCK = "timed-lock"
     FILE_LOCK = "file-lock"
-    FILE = "file"  # a file system or a named pipe that does not answer
+    FILE = "file"  # on a file system that does not answer
+    PIPE = "pipe"  # named or not; a queue between processes is one
     CHILD = "child"
-    TERMINAL = "terminal"  # or whatever else its standard input is
+    TERMINAL = "terminal"  # or whatever else its standard streams are
     SOCKET = "socket"  # or several descriptors
     STOP = "stop"  # a signal has stopped it
     DEBUGGER = "debugger"
@@ -105,6 +106,7 @@ class RankView(NamedTuple):
     launcher: str
     library: str = ""
     bond: Bond = Bond.UNKNOWN
+    name: str = ""  # of its process, if it is the only rank of its launch
     activity: Activity = Activity.UNKNOWN
     call: str = ""  # the communication call that it is in
     where: str = ""  # the program's own line that made the call

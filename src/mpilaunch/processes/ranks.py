@@ -189,5 +189,6 @@ def lone(found: Collection[Member]) -> list[RankView]:
             programs.append(process)
     host = os.uname().nodename
     return [
-        RankView(f"{process.pid}@{process.start}", 0, 1, host, process.pid, "") for process in programs[:_MOST_LONE]
+        RankView(f"{process.pid}@{process.start}", 0, 1, host, process.pid, "", name=process.name)
+        for process in programs[:_MOST_LONE]
     ]

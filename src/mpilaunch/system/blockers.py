@@ -70,6 +70,7 @@ _ON_PATH_IN_DIRECTORY = _numbers(
     faccessat2=(439, 439),
 )
 _BY_CAUSE = {Cause.TIMER: Blocker.TIMER, Cause.POLL: Blocker.SOCKET, Cause.LOCK: Blocker.LOCK}
+_PIPE_FUNCTIONS = (b"pipe", b"fifo", b"wait_for_partner")  # parts of the kernel's names for such waits
 _TERMINALS = ("/dev/pts/", "/dev/tty")
 
 
@@ -87,12 +88,15 @@ def wait_of(pid: int, thread: int) -> Wait:
         return Wait(Blocker.SOCKET)
     if number in _FOR_EVENTS:
         return Wait(Blocker.SOCKET, is_short=arguments[3] % 2**32 < _SHORT_SECONDS * 1000)
+    is_on_pipe = any(word in linux.read(f"/proc/{pid}/task/{thread}/wchan") for word in _PIPE_FUNCTIONS)
     if number in _ON_DESCRIPTOR:
-        return _on_descriptor(pid, arguments[0], is_lock=number in _FOR_LOCK)
-    if number in _ON_PATH:
-        return _on_file(_path(pid, _CURRENT_DIRECTORY, arguments[0]))
-    if number in _ON_PATH_IN_DIRECTORY:
-        return _on_file(_path(pid, arguments[0] % 2**32, arguments[1]))
+        return _on_descriptor(pid, arguments[0], is_lock=number in _FOR_LOCK, is_pipe=is_on_pipe)
+    if number in _ON_PATH or number in _ON_PATH_IN_DIRECTORY:
+        directory, name = (
+            (_CURRENT_DIRECTORY, arguments[0]) if number in _ON_PATH else (arguments[0] % 2**32, arguments[1])
+        )
+        path = _path(pid, directory, name)
+        return Wait(Blocker.PIPE, path=path) if is_on_pipe else _on_file(path)
     if status.state != "S":  # as for a page of a mapped file
         return Wait(Blocker.FILE)
     return _on_timer_or_lock(sleepers.wait_of(pid, thread))
@@ -107,15 +111,18 @@ def _on_timer_or_lock(wait: sleepers.Wait) -> Wait:
     return Wait(blocker, is_short=wait.seconds is None or wait.seconds < _SHORT_SECONDS)
 
 
-def _on_descriptor(pid: int, fd: int, *, is_lock: bool) -> Wait:
+def _on_descriptor(pid: int, fd: int, *, is_lock: bool, is_pipe: bool) -> Wait:
     target = linux.read_link(f"/proc/{pid}/fd/{fd}")
     if is_lock:
         return Wait(Blocker.FILE_LOCK, path=target, holder=_holder_of_wanted_lock(pid))
-    if target.startswith(_TERMINALS) or (fd == 0 and not target.startswith("/")):
+    if target.startswith(_TERMINALS) or (fd <= 2 and not target.startswith("/")):
         return Wait(Blocker.TERMINAL)
     if target.startswith("socket:"):
         return Wait(Blocker.SOCKET)
-    return _on_file(target) if target.startswith("/") else Wait(Blocker.OTHER)
+    if is_pipe or target.startswith("pipe:"):
+        return Wait(Blocker.PIPE, path=target if target.startswith("/") else "")
+    is_file = target.startswith("/") and not target.startswith("/dev/")  # a device may have nothing to say for days
+    return _on_file(target) if is_file else Wait(Blocker.OTHER)
 
 
 def _on_file(path: str) -> Wait:

@@ -19,8 +19,9 @@ _BLOCKED = {
     Blocker.TIMED_LOCK: "waits on a lock or queue, with a time limit,",
     Blocker.FILE_LOCK: "waits for a lock file",
     Blocker.FILE: "waits for a file system",
+    Blocker.PIPE: "waits on a queue or pipe",
     Blocker.CHILD: "waits for a child process",
-    Blocker.TERMINAL: "waits for the terminal or its standard input",
+    Blocker.TERMINAL: "waits for the terminal or a standard stream",
     Blocker.SOCKET: "waits for a connection",
     Blocker.STOP: "has been stopped",
     Blocker.DEBUGGER: "is held by a debugger",
@@ -28,6 +29,7 @@ _BLOCKED = {
 }
 _FIXES = {
     Blocker.LOCK: "find what should release that lock or fill that queue",
+    Blocker.PIPE: "find what should be at the other end of that queue or pipe",
     Blocker.FILE_LOCK: "end the process that has the lock; if none has it, remove the stale lock file",
     Blocker.FILE: "see whether that path answers on that node, and tell your administrators if it does not",
     Blocker.STOP: "send that process SIGCONT",
@@ -165,9 +167,14 @@ def _deeds(culprits: Sequence[Judged]) -> str:
         )
         groups.setdefault(deed, []).append(judged.rank.rank)
     if len(groups) == 1:
-        return f"{'it' if len(culprits) == 1 else 'each'} {next(iter(groups))}"
+        return f"{_subject(culprits[0].rank, 'it') if len(culprits) == 1 else 'each'} {next(iter(groups))}"
     named = (f"{'each of ' if len(own) > 1 else ''}{stack_tree.numbered(own)} {deed}" for deed, own in groups.items())
     return "; ".join(list(named)[:_MOST_CULPRITS])
+
+
+def _subject(rank: RankView, otherwise: str) -> str:
+    """A script's program is not known as a rank to its user."""
+    return f"{rank.name} (pid {rank.pid})" if rank.name else otherwise
 
 
 def _place(frames: Sequence[Frame]) -> str:
@@ -197,7 +204,7 @@ def _blocked(wait: Wait, holder: Task | None) -> str:
             f"which {holder.name} (pid {holder.id}) has" if holder else "which no process on its node is seen to have"
         )
         return f"waits for the lock on {path}, {held},"
-    return f"waits for {path}" if wait.on is Blocker.FILE and path else _BLOCKED[wait.on]
+    return f"waits for {path}" if path else _BLOCKED[wait.on]
 
 
 def _worker_lines(culprits: Sequence[Judged]) -> Iterator[str]:
@@ -232,11 +239,15 @@ def stalled(look: Look, seconds: float) -> Finding:
     ranks = [rank for own in look.launches.values() for rank in own]
     who = "the job has done nothing" if all(rank.size == 1 for rank in ranks) else "no rank has done anything"
     message = f"{who} for {units.format_duration(seconds)}: {stack_tree.sentence(ranks)}"
-    blocked = (f"rank {rank.rank} {_blocked(rank.wait, rank.holder)}".rstrip(",") for rank in ranks if rank.wait.path)
+    blocked = [
+        f"{_subject(rank, f'rank {rank.rank}')} {_blocked(rank.wait, rank.holder)}".rstrip(",")
+        for rank in ranks
+        if rank.wait.path or rank.name
+    ]
     workers = _worker_lines(
         [Judged(rank, RankState.SLEEPS, worker) for rank in ranks for worker in rank.workers if worker.frames]
     )
-    evidence = (*judging.picture(look), *list(blocked)[:_MOST_CULPRITS], *workers)
+    evidence = (*judging.picture(look), *blocked[:_MOST_CULPRITS], *workers)
     return judging.placed(finding("stalled", Severity.ERROR, message, *evidence), ranks)
 
 

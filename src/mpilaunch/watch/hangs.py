@@ -195,6 +195,7 @@ class HangCheck:
         """While there is traffic, other nodes are asked only once this one's ranks are seen to stand still."""
         is_everywhere = self._asks_everywhere or not self._pulses.has_traffic
         look = self._view.look([rank.launch for rank in ranks], is_everywhere=is_everywhere)
+        self._pulses.peek(every=True)  # the other nodes may have taken a while
         self._pulses.learn(self._view.anchors)
         look = self._with_rests(look)
         self._looks = [*self._looks, look]

@@ -135,7 +135,10 @@ def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Pl
     look, limit = looks[-1], limits.stall
     elsewhere = [sentence for answer in look.answers for sentence in answer.unseen_work]
     halted = [found for found in timeline.judge(looks, limit / 2) if found.state not in (State.UNSEEN, State.HELD_UP)]
-    if halted and len(halted) == len(look.launches):
+    idle = timeline.idle_seconds(looks)
+    unseen = [*(sentence for answer in look.answers for sentence in answer.gpu_users), *elsewhere]
+    is_only_idle = idle and not unseen and not any(found.waiting for found in halted)  # nobody waits for a rank
+    if halted and len(halted) == len(look.launches) and not is_only_idle:
         left = max(_time_left(found, limit, limit / 2) for found in halted)
         if left > 0:
             yield Decision(None, left)
@@ -147,7 +150,6 @@ def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Pl
                 Verdict(hang_findings.of(look, first), TIME_LIMIT, list(look.launches), (), first.failure), 0
             )
 
-    idle = timeline.idle_seconds(looks)
     is_resting = len(looks) == 1 or idle
     if (
         not is_resting
@@ -155,7 +157,6 @@ def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Pl
         or any(judging.is_open_ended(look, launch) for launch in look.launches)
     ):
         return
-    unseen = [*(sentence for answer in look.answers for sentence in answer.gpu_users), *elsewhere]
     if not unseen:
         verdict = Verdict(hang_findings.stalled(look, limit), TIME_LIMIT, list(look.launches))
         yield Decision(verdict, 0) if idle >= limit else Decision(None, limit - idle)

@@ -18,7 +18,8 @@ _BUSY_SHARE, _IDLE_SHARE = 0.1, 0.02  # of one core
 _TICK = 0.02  # the kernel counts CPU time no finer than this
 _BULK_RATE = 2**18  # bytes a second; heartbeats and logs are far below it
 _POLLING_LINES = 6
-_FREEZING = (Blocker.STOP, Blocker.LOCK, Blocker.FILE_LOCK, Blocker.FILE)
+_QUEUES = (Blocker.LOCK, Blocker.PIPE)  # another thread or process of the job may yet end such a wait
+_FREEZING = (*_QUEUES, Blocker.STOP, Blocker.FILE_LOCK, Blocker.FILE)
 _NEVER_MEANT = (Blocker.FILE, Blocker.FILE_LOCK, Blocker.CHILD)  # a server may well sleep on a lock for ever
 
 
@@ -79,6 +80,10 @@ class _Interval:
         self._by_look = [
             {(rank.host, rank.pid): rank for answer in look.answers for rank in answer.ranks} for look in looks
         ]
+        self._members = [
+            {launch: hash(frozenset((rank.host, rank.pid) for rank in own)) for launch, own in look.launches.items()}
+            for look in looks
+        ]
         self._first = next(index for index, look in enumerate(looks) if look is self.before)
         self._answers = {answer.host: answer for answer in self.before.answers}
 
@@ -89,11 +94,15 @@ class _Interval:
         return self._by_look[self._first].get((rank.host, rank.pid), rank)
 
     def stood(self, rank: RankView) -> float:
-        """Return for how long the looks have found it exactly where it is, or polling there."""
-        since = self.after.time
-        for look, ranks in zip(reversed(self.looks), reversed(self._by_look)):
+        """Return for how long the looks have found it exactly where it is, or polling there, among the same ranks."""
+        since, latest = self.after.time, self._members[-1].get(rank.launch)
+        for look, ranks, members in zip(reversed(self.looks), reversed(self._by_look), reversed(self._members)):
             old = ranks.get((rank.host, rank.pid))
-            if not old or not (_position(old) == _position(rank) or _polls_nearby(old, rank)):
+            if (
+                not old
+                or members.get(rank.launch) != latest
+                or not (_position(old) == _position(rank) or _polls_nearby(old, rank))
+            ):
                 break
             since = look.time
         return self.after.time - since
@@ -190,12 +199,12 @@ def _of_rank(interval: _Interval, rank: RankView, helpers: set[tuple[str, ...]])
         return Judged(rank, RankState.GETS_ON)
     if rank.activity is Activity.WORKING or (rank.activity is Activity.WAITING and not is_waiting):
         return Judged(rank, RankState.COMPUTES)
-    if is_waiting or rank.wait.on in (Blocker.LOCK, Blocker.OTHER):
+    if is_waiting or rank.wait.on in (*_QUEUES, Blocker.OTHER):
         if fed := _feeding_thread(interval, old, rank, helpers):
             return fed
         if is_waiting:
             return Judged(rank, RankState.WAITS)
-    if rank.wait.on in (Blocker.CHILD, Blocker.LOCK) and (held := _by_workers(interval, old, rank)):
+    if rank.wait.on in (*_QUEUES, Blocker.CHILD) and (held := _by_workers(interval, old, rank)):
         return held if is_still or held.state is not RankState.FROZEN else held._replace(state=RankState.SLEEPS)
     if rank.holder and interval.computes(old.holder or rank.holder, rank.holder):
         return Judged(rank, RankState.SLEEPS)
@@ -232,7 +241,7 @@ def _by_workers(interval: _Interval, old: RankView, rank: RankView) -> Judged | 
         for before, new in pairs
         if _will_wake(before, new) and new not in frozen and new.wait.on is not Blocker.CHILD
     ]
-    if rank.wait.on is Blocker.LOCK:
+    if rank.wait.on in _QUEUES:
         return Judged(rank, RankState.SLEEPS, sleepers[0]) if sleepers else None
     if frozen and not (sleepers or is_lock_in_use):
         return Judged(rank, RankState.FROZEN, frozen[0])
@@ -301,7 +310,7 @@ def stays_waiting(before: Look, after: Look, launch: str) -> bool:
 
 def _may_be_fed(interval: _Interval, culprits: Sequence[Judged]) -> bool:
     """Return whether another process of the job is at work, which may put something into a culprit's queue."""
-    return any(judged.rank.wait.on is Blocker.LOCK for judged in culprits) and interval.is_other_process_busy()
+    return any(judged.rank.wait.on in _QUEUES for judged in culprits) and interval.is_other_process_busy()
 
 
 def _without_followers(behind: Sequence[Judged]) -> list[Judged]:
