@@ -14,7 +14,7 @@ import torch.multiprocessing as mp
 
 HOW, FAULT = sys.argv[1:3]
 NODE, NODES = int(os.environ.get("SLURM_PROCID", 0)), int(os.environ.get("SLURM_NTASKS", 1))
-SIZE = 2 * NODES
+SIZE, HOST = 2 * NODES, "n1" if NODES > 1 else "127.0.0.1"
 
 
 def train(*_):
@@ -35,12 +35,13 @@ def train(*_):
     dist.destroy_process_group()
 
 
-def join(index):
+def join(index, port=29511):
     rank = 2 * NODE + index
     if f"late{rank}" == FAULT:
         os.write(1, f"late {os.getpid()}\n".encode())
         signal.pause()
-    dist.init_process_group("gloo", f"tcp://{'n1' if NODES > 1 else '127.0.0.1'}:29511", rank=rank, world_size=SIZE)
+    os.write(1, f"joining {os.getpid()}\n".encode())
+    dist.init_process_group("gloo", f"tcp://{HOST}:{port}", rank=rank, world_size=SIZE)
     train()
 
 
@@ -57,6 +58,19 @@ if __name__ == "__main__":
     if HOW in ("spawn", "fork", "forkserver"):
         with mp.Manager(), mp.Pool(2):
             mp.start_processes(join, nprocs=2, start_method=HOW)
+    elif HOW == "two-groups":
+        for group in [mp.start_processes(join, (port,), 2, join=False, start_method="fork") for port in (29511, 29512)]:
+            group.join()
+    elif HOW == "replaced":
+        first = mp.Process(target=join, args=(0,))
+        first.start()
+        killed = mp.Process(target=time.sleep, args=(99,))
+        killed.start()
+        time.sleep(3)  # rank 0 waits for it
+        killed.kill()
+        time.sleep(4)
+        mp.Process(target=join, args=(1,)).start()
+        first.join()
     elif HOW == "by-hand":
         sys.exit(by_hand())
     elif HOW == "handled":

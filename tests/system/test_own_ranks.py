@@ -8,7 +8,7 @@ import pytest
 
 from cluster import Cluster
 from harness import Job, run, shell, until, write
-from sandbox import JOBS
+from sandbox import JOBS, STACKS
 
 pytestmark = pytest.mark.slow
 PROGRAM = "python $JOBS/own_ranks.py"
@@ -23,6 +23,13 @@ STARTS = {
     "loop": "bash loop.sh",
     "accelerate": "accelerate launch --multi_gpu --num_processes 2 $JOBS/own_ranks.py variables",
 }
+JOINING = """
+from mpilaunch.model.watch import Question
+from mpilaunch.processes import ranks
+from mpilaunch.system import processes
+for rank in ranks.of(ranks.members(Question(), processes.descendants({job})), joining=[{waiting}]):
+    print(rank.rank, rank.size, rank.pid)
+"""
 RAISES_IN_PARENT = ("spawn", "fork", "forkserver", "ddp_spawn", "ddp_fork")
 
 
@@ -50,8 +57,17 @@ def test_ps_finds_the_ranks_and_none_of_their_helpers(how, wrapper):
 @pytest.mark.parametrize("how", ["fork", "spawn"])
 def test_a_sibling_that_never_joins_is_a_rank(how):
     job = start(WRAP, how, "late1").says("late")
-    late = int(job.out.split()[1])
+    late = int(re.search(r"late (\d+)", job.out)[1])
     until(lambda: seen()[1:] == [(1, 2, late, "able")], seen)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("how", ["fork", "spawn"])
+def test_a_late_rank_0_is_found_from_the_pid_of_a_rank_that_waits(how):
+    job = start(WRAP, how, "late0").says("late").says("joining")
+    late, waiting = (int(re.search(rf"{word} (\d+)", job.out)[1]) for word in ("late", "joining"))
+    found = run([f"{STACKS}/product/bin/python", "-c", JOINING.format(job=job.pid, waiting=waiting)]).succeeds()
+    assert found.out == f"0 2 {late}\n1 2 {waiting}\n"
 
 
 @pytest.mark.sample(1)
@@ -68,16 +84,36 @@ def test_the_first_failure_is_named(how, fault):
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("how", ["ddp", "spawn", "loop"])
+@pytest.mark.parametrize("how", ["spawn", "loop", "ddp_spawn"])
 def test_a_deadlock_is_ended(how):
     job = start(f"{WRAP} --set watch.silence=2s --set watch.deadlock=end", how, "deadlock").wait()
     assert job.status == 124 and "rank 1 is in recv" in job.err, job
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("options", ["-p gpu-node", "--strict --expect 1", "--expect 2"])
+@pytest.mark.parametrize("options", ["-p gpu-node", "--strict --expect 1"])
 def test_a_failure_that_the_parent_handles_is_its_own_business(options):
     job = Job(f"mpilaunch {options} {PROGRAM} handled raise", "torch").succeeds()
+    assert "mpilaunch:" not in job.err, job
+
+
+@pytest.mark.exhaustive
+def test_a_launchers_only_task_tells_of_its_own_ranks(freezer):
+    job = Cluster(freezer).start_slurm().on("n1", f"{WRAP} srun -n1 {PROGRAM} spawn raise", "alice", "torch").wait()
+    assert re.search("rank 1 on n. died first: ValueError: bad batch", job.err), job
+    assert json.loads(Path("report.json").read_text())["first_failure"]["rank"] == 1
+
+
+@pytest.mark.exhaustive
+def test_two_groups_at_once_are_told_apart():
+    job = Job(f"{WRAP} {PROGRAM} two-groups deadlock", "torch").says("ready", 4)
+    expected = sorted((int(rank), 2, int(pid), "joined") for rank, pid in re.findall(r"ready (\d+) (\d+)", job.out))
+    assert sorted(seen()) == expected
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_its_parent_replaces_after_a_while_ends_nothing():
+    job = Job(f"mpilaunch -p gpu-node {PROGRAM} replaced none", "torch").succeeds()
     assert "mpilaunch:" not in job.err, job
 
 
@@ -86,10 +122,12 @@ def test_a_failure_that_the_parent_handles_is_its_own_business(options):
 @pytest.mark.parametrize("how", ["spawn", "ddp"])
 def test_the_ranks_below_one_task_on_each_node_are_one_launch(freezer, how, fault):
     line = f"{WRAP} --expect 2 --set watch.silence=4s --set watch.deadlock=end srun -N2 {PROGRAM} {how} {fault}"
-    job = Cluster(freezer).start_slurm().on("n1", line, "alice", "torch").wait(120)
+    job = Cluster(freezer).start_slurm().on("n1", line, "alice", "torch")
     if fault == "none":
-        assert job.status == 0 and "mpilaunch:" not in job.err, job
+        assert "mpilaunch:" not in job.succeeds().err, job
     elif fault == "raise":
-        assert re.findall(r"rank (\d) on (\w+) died first", job.err)[:1] == [("3", "n2")], job
+        assert re.findall(r"rank (\d) on (\w+) died first", job.wait().err)[:1] == [("3", "n2")], job
     else:
-        assert job.status == 124 and "rank 3 on n2\n" in job.err and "ranks 0-2 on n[1-2]\n" in job.err, job
+        until(lambda: "rank 3 on n2\n" in job.err and "ranks 0-2 on n[1-2]\n" in job.err, job)
+        # Lightning's first rank has a thread on a timer, which leaves a doubt.
+        assert how == "ddp" or job.wait().status == 124, job

@@ -30,6 +30,7 @@ class Place(NamedTuple):
     rank: int
     size: Optional[int]  # None if there may be ranks that have not been found
     local_rank: int = 0
+    local_size: int = 1
     task_launch: str = ""  # with the next, the launcher's rank below which it runs
     task_rank: int = 0
     is_settled: bool = False  # its group has met, so it will not change

@@ -72,16 +72,25 @@ def places(candidates: Sequence[Candidate], task: Task, host: str, *, is_own_ran
 
     If the task communicates as its launcher's rank, only variables can make ranks of its children.
     """
-    everyone = sorted(candidates, key=_start_order)
+    everyone = sorted(_with_store_clients(candidates), key=_start_order)
     found = {process.pid: process.settled for process in everyone if process.settled}
     groups = list(_of_lightning(everyone))
     groups += _of_variables(_outside(groups, everyone))
     if not is_own_rank:
         groups += _of_connections(_outside(groups, everyone), everyone)
     for group in groups:
-        is_id_free = all(place.launch != task.launch for place in found.values())
-        found = _placed(group, everyone, task, host, is_id_free=is_id_free) | found
+        own = {process.pid for process in group.ranks.values()}
+        is_id_free = all(place.launch != task.launch for pid, place in found.items() if pid not in own)
+        found |= _placed(group, everyone, task, host, is_id_free=is_id_free)
     return found
+
+
+def _with_store_clients(candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+    """A rank connects to its sibling's store before it has any thread to show."""
+    stores = [process for process in candidates if process.has_store]
+    for process in candidates:
+        is_client = any(store.ppid == process.ppid and store.own_ends & process.far_ends for store in stores)
+        yield process._replace(stage=Stage.JOINING) if is_client and not process.stage else process
 
 
 def _outside(groups: Sequence[_Group], everyone: Sequence[Candidate]) -> list[Candidate]:
@@ -141,6 +150,8 @@ def _of_connections(rest: Sequence[Candidate], everyone: Sequence[Candidate]) ->
     active = [p for p in rest if p.settled or p.stage > Stage.SERVING or (p.stage and p.pid not in parents)]
     idle = [process for process in rest if not (process.stage or process.settled)]
     for members in _connected_sets(active):
+        if _has_grown(members):
+            members = [process._replace(settled=None) for process in members]
         if not _has_met(members):
             late = _late_siblings(members, idle, everyone)
             idle = [process for process in idle if process not in late]
@@ -174,6 +185,12 @@ def _has_met(members: Sequence[Candidate]) -> bool:
     return all(process.settled or process.stage is Stage.JOINED for process in members)
 
 
+def _has_grown(members: Sequence[Candidate]) -> bool:
+    """Return whether ranks have come and none has gone. With NCCL, only rank 0 waits for all before it has joined."""
+    settled = [process.settled for process in members if process.settled]
+    return bool(settled) and settled[0].local_size == len(settled) < len(members)
+
+
 def _late_siblings(
     members: Sequence[Candidate], idle: Sequence[Candidate], everyone: Sequence[Candidate]
 ) -> list[Candidate]:
@@ -205,9 +222,9 @@ def _placed(
 ) -> dict[int, Place]:
     members, count = list(group.ranks.values()), max(group.ranks) + 1
     has_met = _has_met(members)
-    if known := next((process.settled for process in members if process.settled), None):  # a rank has been replaced
-        launch, first = known.launch, known.rank - known.local_rank
-        size = group.size or (known.size if first + count <= (known.size or 0) else None)
+    if known := next((process.settled for process in members if process.settled), None):
+        launch, first, count = known.launch, known.rank - known.local_rank, max(count, known.local_size)
+        size = group.size or (known.size if count == known.local_size else None)
     else:
         spans_tasks = task.size > 1 and (group.size > count if group.size else _may_have_more(members, everyone))
         # All nodes know the launcher's id. A second group in the same tasks needs another.
@@ -217,7 +234,9 @@ def _placed(
         first = count * (group.node if group.node is not None else task.rank if spans_tasks else 0)
         size = group.size or (count * task.size if spans_tasks else _counted_size(members, everyone))
     return {
-        process.pid: Place(launch, first + number, size, number, task.launch, task.rank, is_settled=has_met)
+        process.pid: Place(
+            launch, first + number, size, number, count, task.launch, task.rank, is_settled=has_met or bool(known)
+        )
         for number, process in group.ranks.items()
     }
 

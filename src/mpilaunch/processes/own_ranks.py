@@ -85,15 +85,20 @@ class OwnRanks:
         places = groups.places(candidates, task, os.uname().nodename, is_own_rank=is_own_rank)
         for member in own:
             place = places.get(member.process.pid)
-            if self._is_agent and place and place.is_settled and _key(member) not in self._settled:
-                self._settled[_key(member)] = place
-                self._kept.append(_name(member), codec.encode(place))
+            if self._is_agent and place and place.is_settled:
+                self.settle(member, place)
         return places
+
+    def settle(self, member: Member, place: Place) -> None:
+        place = place._replace(is_settled=True)
+        if self._settled.get(_key(member)) != place:
+            self._settled[_key(member)] = place
+            self._kept.append(_name(member), codec.encode(place))
 
     def _settled_place(self, member: Member) -> Place | None:
         if self._is_agent:
             return self._settled.get(_key(member))
-        return next((codec.decode(Place, stored) for stored in self._kept.appended(_name(member))), None)
+        return next((codec.decode(Place, stored) for stored in self._kept.appended(_name(member))[-1:]), None)
 
 
 def placed(members: Iterable[Member], places: Mapping[int, Place]) -> list[Member]:

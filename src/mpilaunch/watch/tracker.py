@@ -317,14 +317,21 @@ class Tracker:
         if has_recovered or (is_parallel_rank and has_failed):
             failure = self._failure(followed, code, note)
             self._record(failure)
-            if place := followed.member.place:
-                self._failed_in[pid] = (place.task_launch, place.task_rank)
-            if place and code == notes.STATUS and not note:
-                self._unexplained[followed.member.process.ppid, place.local_rank] = failure
+            if followed.member.place:
+                self._note_own_rank(failure, followed.member.place, followed.member.process.ppid)
         elif is_parallel_rank and code == 0 and followed.view.bond is Bond.JOINED:
             self.ends.add_departure(self._failure(followed, code, None))
         self._forget(pid)
         self.members.pop(pid, None)
+
+    def _note_own_rank(self, failure: Failure, place: Place, parent: int) -> None:
+        """A rank that the program has started itself has failed. The others keep their numbers, even if yet to meet."""
+        self._failed_in[failure.pid] = (place.task_launch, place.task_rank)
+        if failure.status == notes.STATUS and not failure.cause:
+            self._unexplained[parent, place.local_rank] = failure
+        for member in self.members.values():
+            if member.place and member.place.is_rank and member.launch == place.launch:
+                self._own_ranks.settle(member, member.place)
 
     def _failure(self, followed: _Followed, status: int | None, note: notes.Note | None) -> Failure:
         view = followed.view
