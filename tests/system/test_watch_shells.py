@@ -4,7 +4,7 @@ import pytest
 
 from cluster import Cluster
 from harness import write
-from sandbox import STACKS, replace
+from sandbox import STACKS
 
 pytestmark = pytest.mark.slow
 WRAP = "mpilaunch --set watch.silence=1s --set watch.deadlock=end"
@@ -25,7 +25,7 @@ def test_a_deadlock_behind_the_launchers_own_remote_shell_is_found(freezer, name
     cluster = Cluster(freezer).start_sshd()
     with open("/etc/ssh/ssh_config") as usual:
         write("config", f"{usual.read()}Host far\nHostName n2\n")
-    replace("/etc/ssh/ssh_config", "BatchMode yes\n")  # so it has no key
+    write("/etc/ssh/ssh_config", "BatchMode yes\n", 0o644)  # no key; in place, since the nodes have mounted the file
     write("agent", '#!/bin/sh\nssh -F config "$@"\n')
     stack, launch = LAUNCHES[name]
     job = cluster.on("n1", f"{launch} {STACKS}/{stack}/bin/python $JOBS/faults.py deadlock", "alice", stack).wait(30)
