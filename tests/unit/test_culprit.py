@@ -123,6 +123,8 @@ def test_the_culprit_at_any_block_boundary(name):
 def test_the_watch_gives_the_host_and_the_line():
     assert story(STUCK).culprit == ((1,), ("n2",), "data.py:12")
     assert story(SEVERAL).culprit == ((1, 3), ("n1", "n2"), "")
+    two_late = NOT_JOINED.replace(" [", "; rank 2 on n1 is in main (a.py:3) [")
+    assert story(two_late).culprit.ranks == (2, 3)
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,8 @@ _NAMED_BY_TORCH = (
 _SUMMARY_FIELD = re.compile(r"\s*(host|rank|exitcode) +: (\S+)")
 _OWN_END = re.compile(rf"[1-9]\d*|-{signal.SIGABRT:d}")
 _OWN_LINE = re.compile(r"mpilaunch: (?P<severity>warning|error): (?P<message>.*) \[rank-stuck\]")
-_OWN_RANKS = rf"ranks? {_RANKS}\S* (?:on (?P<hosts>\S+) )?"
-_OWN_CULPRITS = (re.compile(rf"{_OWN_RANKS}holds? up the job"), re.compile(rf"joined; {_OWN_RANKS}"))
+# A message gives a host only for its culprits: those that hold up the job, or each one that has not joined.
+_OWN_CULPRIT = re.compile(rf"ranks? {_RANKS}\S* on (?P<hosts>\S+) (?:holds? up the job|is in)")
 _LOOK_NEXT_TIME = "with mpilaunch in front, the job says where each rank stands before the timeout comes"
 _PLACE = re.compile(r"\(([^\s()]+:\d+)\)")
 
@@ -140,11 +140,13 @@ class Waits:
 
     def _read_own(self, quote: Quote, own: re.Match[str]) -> None:
         message = masking.masked(own["message"])
-        named = next(filter(None, (pattern.search(message) for pattern in _OWN_CULPRITS)), None)
+        named = list(_OWN_CULPRIT.finditer(message))
         if not named:
             return  # all ranks poll, so none is the culprit
-        place = _PLACE.search(message[named.end() :].partition(";")[0])
-        culprit = Culprit(tuple(sorted(_ranks(named["ranks"]))), _hosts(named["hosts"]), place[1] if place else "")
+        ranks = sorted({rank for found in named for rank in _ranks(found["ranks"])})
+        hosts = dict.fromkeys(host for found in named for host in _hosts(found["hosts"]))
+        place = _PLACE.search(message[named[0].end() :].partition(";")[0])
+        culprit = Culprit(tuple(ranks), tuple(hosts), place[1] if place else "")
         self.stuck = Stuck(quote, message, culprit, has_ended_job=own["severity"] == "error")
 
     def _read_rank(self, log: int, name: str, line: Line, said: str) -> None:
@@ -234,8 +236,8 @@ def _ranks(listed: str) -> set[int]:
     return set(units.parse_ranges(listed.replace(" ", "")))
 
 
-def _hosts(listed: str | None) -> tuple[str, ...]:
+def _hosts(listed: str) -> tuple[str, ...]:
     try:
-        return tuple(host_lists.expand(listed or ""))
+        return tuple(host_lists.expand(listed))
     except ValueError:  # a long list is cut short
         return ()
