@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping
 from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
 from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.watch import Bond, Question, RankView
-from mpilaunch.processes import identity, notes, roles
+from mpilaunch.processes import identity, notes, own_ranks, roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state import marker
 from mpilaunch.system import linux, processes, sockets, threads
@@ -21,6 +21,8 @@ from mpilaunch.system.processes import Process
 
 _FRAMEWORK_THREADS = ("gloo_", "pt_gloo", "pt_nccl")  # how the names of torch.distributed's own threads begin
 _STARTING_SECONDS = 3
+_MOST_LONE = 8
+_OURS = (*roles.HELPER_NAMES, "mpilaunch")
 _TASK_PARENTS = tuple(scheduler.task_parent for scheduler in schedulers.ALL if scheduler.task_parent)
 
 
@@ -76,7 +78,15 @@ def _all_ours() -> list[Member]:
 def members(question: Question, also: Iterable[int] = ()) -> list[Member]:
     """One look at all of the user's processes."""
     pids = set(also)
-    return [member for member in _all_ours() if member.process.pid in pids or is_meant(member, question)]
+    return placed([member for member in _all_ours() if member.process.pid in pids or is_meant(member, question)])
+
+
+def placed(found: Collection[Member], joining: Collection[int] = ()) -> list[Member]:
+    """Return them with the launches of the ranks that their program has started itself.
+
+    `joining` are the pids that have been seen in init_process_group. Before rank 0 is there, nothing else shows that.
+    """
+    return own_ranks.placed(found, own_ranks.OwnRanks().find(found, joining))
 
 
 def launcher_names(found: Iterable[Member]) -> list[str]:
@@ -104,10 +114,10 @@ def with_descendants(found: Collection[Member]) -> list[Member]:
 
 def view(each: Member) -> RankView:
     """Which library it has loaded, and whether it has joined the others."""
-    pid, info = each.process.pid, each.rank.info
+    pid, info = each.process.pid, each.place or each.rank.info
     maps = processes.maps(pid)
     library, bond = mpi.mapped(maps), Bond.UNKNOWN
-    launcher = launchers.get(each.rank.launcher)
+    launcher = launchers.OWN_PROGRAM if each.place else launchers.get(each.rank.launcher)
     if library.name and launcher.starts_mpi:
         bond = library.bond(maps, each.environ, _child_names(pid))
         # MPI_Finalize hangs up too, but only after it has unmapped its segments. Hence the second look.
@@ -153,6 +163,31 @@ def representatives(views: Mapping[int, RankView], found: Mapping[int, Member]) 
     return [best[key] for key in sorted(best)]
 
 
-def of(found: Iterable[Member]) -> list[RankView]:
-    candidates = {member.process.pid: member for member in found if member.may_be_rank}
+def of(found: Iterable[Member], joining: Collection[int] = ()) -> list[RankView]:
+    known = list(found)
+    if joining or not any(member.place for member in known):
+        known = placed(known, joining)
+    candidates = {member.process.pid: member for member in known if member.may_be_rank}
     return representatives({pid: view(member) for pid, member in candidates.items()}, candidates)
+
+
+def lone(found: Collection[Member]) -> list[RankView]:
+    """For a job without ranks: each of its programs, as the only rank of a launch of its own.
+
+    A process that is no Python and has children, such as a shell or `timeout`, only stands above them.
+    """
+    current = filter(None, (processes.read(member.process.pid) for member in found))
+    alive = {process.pid: process for process in current if process.alive and process.name not in _OURS}
+    children: dict[int, list[Process]] = {}
+    for process in alive.values():
+        children.setdefault(process.ppid, []).append(process)
+    queue, programs = [process for process in alive.values() if process.ppid not in alive], []
+    for process in queue:
+        if process.pid in children and "python" not in os.path.basename(linux.read_link(f"/proc/{process.pid}/exe")):
+            queue += children[process.pid]
+        else:
+            programs.append(process)
+    host = os.uname().nodename
+    return [
+        RankView(f"{process.pid}@{process.start}", 0, 1, host, process.pid, "") for process in programs[:_MOST_LONE]
+    ]
