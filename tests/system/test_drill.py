@@ -59,6 +59,7 @@ def test_ctrl_c_leaves_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_job_that_cannot_start_is_a_miss_with_its_reason():
     write("site.yaml", "launcher: {command: no-such-mpirun}\n")
     job = run(f"{DRILL} --profile ./site.yaml", "mpich")

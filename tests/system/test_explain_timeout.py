@@ -20,7 +20,7 @@ dist.all_reduce(torch.ones(1), group=group)
 @pytest.mark.slow
 def test_the_victim_dies_first_and_the_stuck_rank_is_blamed():
     write("train.py", PROGRAM)
-    shell("mpilaunch --set watch.silence=1s --report r.json -n 2 python train.py >job.log 2>&1", "torch")
+    shell("mpilaunch --set watch.silence=1s --report r.json -n 2 python train.py >job.log 2>&1", "torch").wait()
     report = json.loads(Path("r.json").read_text())
     assert (report["first_failure"]["rank"], report["culprit"]["rank"]) == (0, 1)
     told = run("mpilaunch explain --json job.log").succeeds().json

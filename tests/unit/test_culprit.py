@@ -1,7 +1,7 @@
 """After a timeout, `explain` names the rank that the others waited for, and never a victim.
 
-tests/logs has the output of real jobs, with shorter paths: Gloo's from PyTorch 2.13, and NCCL's from 2.11 on an H100.
-The logs in this file were written after those.
+tests/logs has the output of real jobs, with shorter paths: Gloo's from PyTorch 2.13.
+The logs in this file were written after those, and after NCCL's lines in public bug reports.
 """
 
 import random
