@@ -1,7 +1,7 @@
 """After a timeout, `explain` names the rank that the others waited for, and never a victim.
 
-tests/logs has the output of real jobs, with shorter paths: Gloo's from PyTorch 2.13, and NCCL's from 2.11 on an H100.
-The logs in this file were written after those.
+tests/logs has the output of real jobs, with shorter paths: Gloo's from PyTorch 2.13.
+The logs in this file were written after those, and after NCCL's lines in public bug reports.
 """
 
 import random
@@ -123,6 +123,8 @@ def test_the_culprit_at_any_block_boundary(name):
 def test_the_watch_gives_the_host_and_the_line():
     assert story(STUCK).culprit == ((1,), ("n2",), "data.py:12")
     assert story(SEVERAL).culprit == ((1, 3), ("n1", "n2"), "")
+    two_late = NOT_JOINED.replace(" [", "; rank 2 on n1 is in main (a.py:3) [")
+    assert story(two_late).culprit.ranks == (2, 3)
 
 
 @pytest.mark.parametrize(
