@@ -298,7 +298,7 @@ def test_ctrl_c_says_where_a_hung_job_stood():
     becomes_clean()
 
 
-@pytest.mark.sample(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [("lock", "it met its time limit while it stood still; rank 1 on n2"), ("none", "was still at work when it met")],

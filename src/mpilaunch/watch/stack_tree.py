@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from mpilaunch import units
 from mpilaunch.model.watch import Activity, Frame, RankView
@@ -24,6 +25,11 @@ _IN_CALLS = {"backward": "waiting for gradients in backward()", "GPU": "waiting 
 _OWN_MARK = "> "
 
 _Path = tuple[Frame, ...]
+
+
+class _Style(NamedTuple):
+    run: int  # the most frames that are shown between two forks
+    marks_own: bool
 
 
 def numbered(ranks: Iterable[int]) -> str:
@@ -71,12 +77,13 @@ def _places(ranks: Sequence[RankView]) -> dict[tuple[str, _Path], str]:
 
 
 def labels(frames: Sequence[Frame]) -> list[str]:
-    """Return a line for each, the outermost first. Among a library's frames, the program's own are marked."""
-    has_library = any(frame.is_library for frame in frames)
-    return [
-        _OWN_MARK + frame.label if has_library and frame.line and not frame.is_library else frame.label
-        for frame in frames
-    ]
+    """Return a line for each, the outermost first."""
+    return [_label(frame, marks_own=any(other.is_library for other in frames)) for frame in frames]
+
+
+def _label(frame: Frame, *, marks_own: bool) -> str:
+    """Among a library's frames, the program's own are marked."""
+    return _OWN_MARK + frame.label if marks_own and frame.line and not frame.is_library else frame.label
 
 
 def sentence(ranks: Sequence[RankView]) -> str:
@@ -102,13 +109,13 @@ def lines(ranks: Sequence[RankView]) -> list[str]:
     for rank in ranks:
         paths.setdefault(rank.frames or (Frame(f"no stack; {_DOING.get(rank.activity, rank.call)}"),), []).append(rank)
     for run in _RUNS:
-        drawn = list(_branches(paths, 0, "", run))
+        drawn = list(_branches(paths, 0, "", _Style(run, any(frame.is_library for path in paths for frame in path))))
         if len(drawn) <= _LINES:
             return drawn
     return [*drawn[: _LINES - 1], f"... and {len(drawn) - _LINES + 1} more lines"]
 
 
-def _branches(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: int) -> Iterator[str]:
+def _branches(paths: dict[_Path, list[RankView]], depth: int, indent: str, style: _Style) -> Iterator[str]:
     """The paths have their first `depth` frames in common. Only a fork is indented, so that deep stacks stay narrow."""
     forks: dict[_Path, dict[_Path, list[RankView]]] = {}
     for path, own in paths.items():
@@ -123,18 +130,17 @@ def _branches(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: 
             own = members[head]
             yield f"{indent}{numbered(rank.rank for rank in own)} on {folded(rank.host for rank in own)}"
             if head:  # else these stacks end here
-                yield from _trunk(forks[head], depth, indent + "  ", run)
+                yield from _trunk(forks[head], depth, indent + "  ", style)
 
 
-def _trunk(paths: dict[_Path, list[RankView]], depth: int, indent: str, run: int) -> Iterator[str]:
+def _trunk(paths: dict[_Path, list[RankView]], depth: int, indent: str, style: _Style) -> Iterator[str]:
     first, common = next(iter(paths)), []
-    shown = labels(first)
     while depth < len(first) and all(path[depth : depth + 1] == first[depth : depth + 1] for path in paths):
-        common.append(shown[depth])
+        common.append(_label(first[depth], marks_own=style.marks_own))
         depth += 1
-    if len(common) > run:
-        own = [line for line in common[: -(run - 1)] if line.startswith(_OWN_MARK)]
-        common = [*own[-1:], "...", *common[-(run - 1) :]]
+    if len(common) > style.run:
+        own = [line for line in common[: -(style.run - 1)] if line.startswith(_OWN_MARK)]
+        common = [*own[-1:], "...", *common[-(style.run - 1) :]]
     yield from (indent + line for line in common)
     if len(paths) > 1:
-        yield from _branches(paths, depth, indent, run)
+        yield from _branches(paths, depth, indent, style)
