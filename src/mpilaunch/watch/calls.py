@@ -55,7 +55,7 @@ _THREAD_RUNNERS = re.compile(
 _BACKGROUND_FILES = re.compile(
     r"(?:IPython|clearml|comet_ml|debugpy|ipykernel|logging|loguru|(?:joblib/externals/)?loky|mlflow|multiprocessing"
     r"|neptune|opentelemetry|rich|sentry_sdk|tensorboardX?|torch/(?:_inductor|profiler|utils)|tqdm|wandb)/"
-    r"|concurrent/futures/process\.py"
+    r"|concurrent/futures/process\.py|lightning[/_]fabric/strategies/launchers/"
 )
 BACKGROUND_THREADS = ("pt_nccl", "pt_tcpstore", "NCCL ", "cuda")  # how the names of such native threads begin
 AUTOGRAD_THREADS = "pt_autograd"

@@ -394,7 +394,8 @@ def _doubts(interval: _Interval, found: Standstill) -> Iterator[str]:
         yield "a wait for a GPU may be a long kernel, and NCCL's counts do not show a rank to be behind"
     if not is_proven and len({rank.host for rank in ranks}) > 1:
         yield from interval.fabric_doubts()
-    if interval.is_other_process_busy():
+    may_be_fed = any(judged.rank.wait.on in _QUEUES for judged in found.culprits) and interval.has_other_traffic()
+    if may_be_fed or interval.is_other_process_busy():
         yield "another process of the job is at work"
     for rank in ranks:
         yield from _work_of(interval, rank, has_heartbeat=is_proven or rank.is_on_gpu)
