@@ -129,5 +129,4 @@ def test_the_ranks_below_one_task_on_each_node_are_one_launch(freezer, how, faul
         assert re.findall(r"rank (\d) on (\w+) died first", job.wait().err)[:1] == [("3", "n2")], job
     else:
         until(lambda: "rank 3 on n2\n" in job.err and "ranks 0-2 on n[1-2]\n" in job.err, job)
-        # Lightning's first rank has a thread on a timer, which leaves a doubt.
         assert job.wait().status == 124, job

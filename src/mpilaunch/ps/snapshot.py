@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from mpilaunch.nodes import ask, finder
 from mpilaunch.processes import ranks
 from mpilaunch.ps.overview import JobView
 from mpilaunch.state import marker
-from mpilaunch.system import processes
+from mpilaunch.system import processes, stops
 from mpilaunch.watch import answer, hang_findings, judging, timeline
 from mpilaunch.watch.timeline import State
 
@@ -68,7 +69,10 @@ def of_name(name: str, environ: Mapping[str, str], sample_seconds: float) -> Pic
 
 def _at_once(here: Callable[[], list[Answer]], elsewhere: Callable[[], list[Answer]]) -> list[Answer]:
     """All nodes are to be sampled over the same time. Where any has ranks, a script around them is none."""
-    with ThreadPoolExecutor(1) as pool:
+    # Ctrl-Z must wait while this thread holds a rank, so the other one does not take it.
+    with ThreadPoolExecutor(
+        1, initializer=signal.pthread_sigmask, initargs=(signal.SIG_BLOCK, stops.OF_TERMINAL)
+    ) as pool:
         asked = pool.submit(elsewhere)
         answers = [*here(), *asked.result()]
     if not any(rank.launcher for given in answers for rank in given.ranks):
