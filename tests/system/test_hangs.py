@@ -336,3 +336,83 @@ def test_a_process_that_nobody_waits_for_may_rest(command):
     reader, _ = os.pipe()
     job = run(f"{ENDING} --set watch.silence=1s --set watch.patience=1s --timeout 3s {command}", stdin=reader)
     assert [found["rule"] for found in report()["findings"]] == ["time-limit"] and report()["watch_samples"], job
+
+
+def test_a_job_of_one_process_has_a_first_failure_too():
+    job = run(f"mpilaunch --report report.json python {write('one.py', 'import json; json.loads(None)')}")
+    first = report()["first_failure"]
+    assert (first["rank"], first["where"], first["cause"][:9]) == (
+        0,
+        "one.py:1",
+        "TypeError",
+    ) and "mpilaunch" not in job.err
+
+
+FED = """import concurrent.futures, queue, threading, time
+from mpi4py import MPI
+batches = queue.Queue()
+def download():
+    for _ in range(25):
+        time.sleep(0.2)
+if MPI.COMM_WORLD.rank:
+    {}
+else:
+    threading.Thread(target=time.sleep, args=[999], daemon=True).start()
+MPI.COMM_WORLD.Barrier()
+"""
+
+
+def test_a_rank_may_wait_for_its_own_thread():
+    program = write("fed.py", FED.format("concurrent.futures.ThreadPoolExecutor().submit(download).result()"))
+    Job(f"{ENDING} --set watch.patience=1m mpiexec -n 2 python {program}", "mpich").quietly_succeeds()
+
+
+def test_a_waiting_ranks_sleeping_thread_hides_no_frozen_rank():
+    job = Job(
+        f"{WRAP} --set watch.patience=0 mpiexec -n 2 python {write('fed.py', FED.format('batches.get()'))}", "mpich"
+    )
+    assert "rank 1 on head holds up the job: it waits on a lock or queue" in told(job, "rank-stuck"), job
+
+
+LIGHTNING = """import sys, threading, lightning, torch
+class Data(torch.utils.data.Dataset):
+    def __init__(self, rank):
+        self.rank = rank
+    def __len__(self):
+        return 8 + 4 * (sys.argv[1] == "uneven" and self.rank == 0)
+    def __getitem__(self, index):
+        if sys.argv[1] == "loader" and self.rank == 1 and index == 5:
+            threading.Event().wait()
+        return torch.zeros(1)
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+    def training_step(self, batch, index):
+        return self.layer(batch).sum()
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(Data(self.global_rank), num_workers=1)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+options = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, use_distributed_sampler=False)
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **options)
+trainer.fit(Model())
+trainer.test(Model())
+"""
+
+
+@pytest.mark.long
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (
+            "loader",
+            r"rank 1 on head holds up the job: it waits for its worker .* \(train.py:9\); rank 0 is waiting for gradients",
+        ),
+        ("uneven", r"rank 0 is waiting for gradients in backward(.|\n)*different numbers of batches"),
+    ],
+)
+def test_the_headline_command_names_a_hang_of_lightnings_own_ranks(fault, said):
+    job = run(f"{ENDING} --set watch.patience=1m -p gpu-node python {write('train.py', LIGHTNING)} {fault}", "torch")
+    assert job.status == 124 and re.search(said, job.err), job

@@ -16,14 +16,14 @@ LINGERING = """
 import os, sys, time
 from mpilaunch.system import threads
 real = threads._stack
-def lingering(pid, pointer):
+def lingering(pid, *arguments):
     if threads.status(pid).is_traced and not os.path.exists("sent"):
         with open("held", "w") as file:
             print(pid, file=file)
         while not os.path.exists("sent"):
             time.sleep(0.01)
         time.sleep(0.3)
-    return real(pid, pointer)
+    return real(pid, *arguments)
 threads._stack = lingering
 from mpilaunch.cli import main
 main()

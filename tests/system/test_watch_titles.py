@@ -1,5 +1,7 @@
 """Ranks that overwrite their variables with a title. Without python.stacks they are like a compiled program's."""
 
+import re
+
 import pytest
 
 from cluster import Cluster
@@ -30,7 +32,8 @@ def test_their_deadlock_is_found_and_ended_on_other_nodes(freezer):
 def test_one_that_computes_on_another_node_is_not_taken_for_gone(freezer, options):
     write("job.sh", f"#!/bin/sh\n{SRUN} 0.1 compute\n")
     job = Cluster(freezer).start_slurm().on("n1", f"salloc -Q -N2 {WRAP} {options} ./job.sh", "alice", "mpich")
-    job.quietly_succeeds()
+    said = set(re.findall(r"\[([a-z-]+)\]$", job.succeeds().err, re.MULTILINE))
+    assert said <= {"watch-incomplete" if options else "rank-stuck"}, job
 
 
 @pytest.mark.long

@@ -87,6 +87,11 @@ class ParentAgent:
         is_explained = self._watch and self._watch.has_ended_launch and outcome.status != own_status and not limit
         if outcome.status and (has_ended or limit) and post_mortem and not is_explained:
             outcome = self._explain(outcome, limit, compare_nodes)
+        if self._watch and has_ended and outcome.status and not (outcome.first_failure or command.was_interrupted):
+            only = guarded(
+                "tell how it failed", partial(self._watch.failure_of_only_rank, command.pid, own_status), request
+            )
+            outcome = outcome._replace(first_failure=only, culprit=outcome.culprit or only)
         if not has_ended:
             self._family.end(whole=True)
         elif outcome.status < 0 and self._facts.position is Position.DAEMON and _is_schedulers_task():

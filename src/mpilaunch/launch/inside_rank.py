@@ -133,13 +133,15 @@ def _publish(plan_file: PlanFile, known: NodePlan, recipe: Recipe | None) -> Non
     """A plan that cannot be written reads as none."""
     if known["is_complete"]:
         return
+    is_first = not known["recipes"]
     with suppress(OSError):
-        if not known["recipes"]:
+        if is_first:
             record.append(known["record"], "plan", name=os.path.basename(plan_file.path))
-            Cache(plan_file.state_dir).prune()
         known["recipes"] += [recipe] if recipe else []
         known["is_complete"] = not recipe or len(known["recipes"]) >= _MOST_RECIPES
         plan_file.write(known)
+        if is_first:
+            Cache(plan_file.state_dir).prune()
 
 
 def _recipe(request: Request, judged: Judged, *, has_parent: bool) -> Recipe | None:

@@ -21,9 +21,10 @@ _WAITING = re.compile(
     r"|File_(?:open|close|set_|sync|preallocate|seek_shared|\w+_all|\w+_ordered)|Buffer_detach"
     r"|Lookup_name|Init(?:_thread)?$|Finalize$|MPI$"
 )
-_POLLING_CALLS = "Test|Testall|Testany|Testsome|Iprobe|Improbe|Win_test|Request_get_status|Get_status|is_completed"
+_POLLING_CALLS = "Test|Testall|Testany|Testsome|Iprobe|Improbe|Win_test|Request_get_status|Get_status"
 _POLLING = re.compile(_POLLING_CALLS)
 POLLING_SOURCE = re.compile(rf"(?:\.|\bMPI_)(?:{_POLLING_CALLS})\s*\(".encode(), re.IGNORECASE)
+FRAMEWORK_POLLING_SOURCE = re.compile(rb"\.is_completed\(")
 
 _MPI_LIBRARIES = re.compile(
     r"/(?:libmpi|libopen-pal|libopen-rte|(?:lib)?mca_|libpmi|libuc[pts]\b|libfabric|libpsm)[^/]*$"
@@ -62,9 +63,10 @@ AUTOGRAD_THREADS = "pt_autograd"
 # A process that is in nothing but these has no task, and one that is in them has given its workers one.
 _POOL_FILES = re.compile(
     r"multiprocessing/(?!synchronize)|concurrent/futures/|(?:joblib|loky)/|subprocess\.py"
-    r"|torch/(?:multiprocessing/|utils/data/(?:dataloader|_utils/worker)\.py)|torchdata/"
+    r"|torch/(?:multiprocessing/|_inductor/compile_worker/|utils/data/(?:dataloader|_utils/worker)\.py)|torchdata/"
 )
 _WAITING_FILES = re.compile(r"selectors\.py|threading\.py|queue\.py|multiprocessing/synchronize\.py|<")
+_LOADER_FILES = "torch/utils/data/"
 _JOINING = ("join", "_wait_for_tstate_lock", "_shutdown", "result")
 # Libraries that poll a lock file, each with the variable that has its path, or that of its directory.
 POLLED_LOCKS = {"/filelock/": "lock_filename", "/torch/utils/file_baton.py": "build_directory"}
@@ -106,6 +108,10 @@ def is_communication(library: str) -> bool:
 def may_wait_in(library: str) -> bool:
     """Return whether a thread that spins in it may be waiting, even if only for the other threads of its team."""
     return is_communication(library) or is_openmp(library)
+
+
+def is_gpu(library: str) -> bool:
+    return bool(_GPU_LIBRARIES.search(library))
 
 
 def is_openmp(library: str) -> bool:
@@ -218,6 +224,10 @@ def waits_for_workers(python: Sequence[Frame]) -> bool:
 
 def is_joining(python: Sequence[Frame]) -> bool:
     return any(frame.function == FRAMEWORK_START for frame in python)
+
+
+def is_in_loader(python: Sequence[Frame]) -> bool:
+    return any(_module(frame).startswith(_LOADER_FILES) for frame in python)
 
 
 def polls_lock(python: Sequence[Frame]) -> bool:

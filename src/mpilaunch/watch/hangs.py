@@ -15,7 +15,7 @@ import time
 from typing import NamedTuple
 
 from mpilaunch.model.request import Profile
-from mpilaunch.model.watch import Bond, Counters, Look, RankView
+from mpilaunch.model.watch import Blocker, Bond, Counters, Look, RankView
 from mpilaunch.watch import judging, policy, progress, timeline
 from mpilaunch.watch.policy import Limits, Place, Verdict
 from mpilaunch.watch.pulse import Pulses
@@ -66,6 +66,31 @@ class Stood(NamedTuple):
         return self.standstill.seconds + self.until - self.look.time
 
 
+class _Period:
+    """A time in which ranks have shown no sign of getting on, and the looks that it calls for."""
+
+    def __init__(self, first: float, longest_first: float, longest_pause: float) -> None:
+        """A period that has brought nothing doubles the time before the next one's first look, up to a limit."""
+        self.first, self._longest_first, self._longest_pause = first, longest_first, longest_pause
+        self.since = self.due = self._pause = math.inf
+        self._looks = 0
+
+    def note(self, since: float) -> bool:
+        """Return whether the period has ended, or another has begun. Without one, `since` is infinite."""
+        if since == self.since:
+            return False
+        self.since, self.due, self._looks = since, since + self.first, 0
+        return True
+
+    def put_off(self, needed: float, least: float, *, was_in_vain: bool) -> None:
+        """After a look. The next comes when a verdict needs it, or else after a pause that doubles."""
+        if was_in_vain and not self._looks:
+            self.first = min(2 * self.first, self._longest_first)
+        self._pause = min(2 * self._pause, self._longest_pause) if self._looks else max(self.first, least)
+        self._looks += 1
+        self.due = time.monotonic() + min(needed, self._pause)
+
+
 class HangCheck:
     def __init__(self, view: ClusterView, limits: Limits) -> None:
         self._view, self._limits = view, limits
@@ -77,14 +102,18 @@ class HangCheck:
         self._looks: list[Look] = []
         self._told: set[Place] = set()
         self._has_warned = self._has_resumed = self._asks_everywhere = False
-        # How long all ranks must have rested for a first look, and how long most must have been quiet.
-        self._first_rest = self._early_rest = min(limits.shortest, pace) / 4
-        self._first_quiet = limits.of(State.HELD_UP) - limits.span(State.HELD_UP)
-        self._rest = self._quiet = self._next_look = math.inf
+        self._early = min(limits.shortest, pace) / 4
+        self._all_rest = _Period(self._early, pace / 2, min(_LONGEST_BACK_OFF * pace, limits.stall / 2))
+        # While a rank is at work, all that can come of a look is a statement.
+        before_statement = limits.of(State.HELD_UP) - limits.span(State.HELD_UP)
+        self._most_rest, self._quiet = (_Period(before_statement, math.inf, math.inf) for _ in range(2))
         self._last_rest = (math.inf, math.inf)  # from when to when all ranks have last rested for long
-        self._back_off = pace / 2
         self.samples = 0  # how often it has looked at ranks for progress
         self.stood: Stood | None = None
+
+    @property
+    def _next_look(self) -> float:
+        return min(self._all_rest.due, self._most_rest.due, self._quiet.due)
 
     @property
     def remote_ranks(self) -> list[RankView]:
@@ -131,12 +160,23 @@ class HangCheck:
         self.samples += bool(ranks)
         if time.monotonic() < self._next_look:
             return None
-        if not (
-            self._limits.stall < math.inf or any(rank.bond is not Bond.UNKNOWN or rank.size == 1 for rank in ranks)
-        ):
-            self._next_look = time.monotonic() + self.pace / 2  # a farm's tasks wait for nobody
+        if self._limits.stall == math.inf and not any(map(self._may_hang, ranks)):
+            for period in self._due_periods():
+                period.due = time.monotonic() + self.pace / 2
             return None
         return self._look(ranks)
+
+    def _due_periods(self) -> list[_Period]:
+        return [period for period in (self._all_rest, self._most_rest, self._quiet) if period.due <= time.monotonic()]
+
+    def _may_hang(self, rank: RankView) -> bool:
+        """A farm's tasks wait for nobody. A process that works alone can hang only on a file, or with its workers."""
+        if rank.size != 1:
+            return rank.bond is not Bond.UNKNOWN
+        wait, workers = self._pulses.wait(rank.pid), progress.workers_of([rank], self._view.members)[rank.pid]
+        if wait.on is Blocker.TIMER:
+            return wait.is_short  # it may be polling a lock file
+        return wait.on in (Blocker.FILE, Blocker.FILE_LOCK) or bool(workers)
 
     def _notice_launches(self) -> None:
         """A script may start its launcher at any time. One that starts thousands is not asked about each."""
@@ -145,7 +185,7 @@ class HangCheck:
             self._launched = time.monotonic()
             self._remote.notice_launch()
             self._next_glance = min(self._next_glance, self._launched + _STARTING_PAUSE)
-            self._first_rest = self._early_rest
+            self._all_rest.first = self._early
         self._launchers = running_now
 
     def _glance(self) -> list[RankView]:
@@ -154,45 +194,47 @@ class HangCheck:
         self._pulses.take(ranks, progress.workers_of(ranks, self._view.members))
         if ranks:
             self._next_glance = time.monotonic() + self._pause()
-            self._note_periods(self._pulses.all_rest_since, self._pulses.quiet_since, is_alone=ranks[0].size == 1)
+            if ranks[0].size == 1:  # no timeout can come before its verdict, so an early look is of no use
+                self._note_periods(self._pulses.rest_since(1), delay=self.pace / 2 - self._all_rest.first)
+            else:
+                self._note_periods(self._pulses.rest_since(1), self._pulses.rest_since(0.5), self._pulses.quiet_since)
             return ranks
         if time.monotonic() >= self._next_glance:
             self._next_glance = time.monotonic() + self._remote.take()
-            self._note_periods(self._remote.rest_since, math.inf, is_alone=False)
-        if not self._remote.ranks:
-            self._next_look = math.inf
+        self._note_periods(self._remote.rest_since)
         return self._remote.ranks
 
     def _pause(self) -> float:
         """Most failures come soon after the start, and a week's job must not pay for that."""
-        young = max(self._early_rest / 2, _YOUNG_SHARE * (time.monotonic() - self._launched))
+        young = max(self._early / 2, _YOUNG_SHARE * (time.monotonic() - self._launched))
         return max(min(young, self.pace / 6, _LONGEST_PAUSE), _SHORTEST_PAUSE)
 
-    def _note_periods(self, rest: float, quiet: float, *, is_alone: bool) -> None:
-        """All ranks have rested since the one time, and most have been quiet since the other, or never."""
-        quiet = math.inf if is_alone else quiet
-        has_woken = quiet != self._quiet or (rest != self._rest and (quiet == math.inf or self._has_stood_at_rest))
-        if has_woken:
+    def _note_periods(
+        self, all_rest: float, most_rest: float = math.inf, quiet: float = math.inf, delay: float = 0
+    ) -> None:
+        """The times are those since which all ranks have rested, most have, and none has been seen to communicate."""
+        one_has_woken, most_have_woken = self._all_rest.note(all_rest), self._most_rest.note(most_rest)
+        has_gone_on = self._quiet.note(quiet)
+        self._all_rest.due += delay if one_has_woken else 0
+        if time.monotonic() - all_rest >= self.pace:
+            self._last_rest = (all_rest, time.monotonic())
+        stood = self.stood if self.stood and self.stood.woke == math.inf else None
+        # In a hold-up the slow rank may move as it likes, and so may a rank that polls.
+        if not stood or stood.standstill.state is not State.HELD_UP or quiet == math.inf:
+            has_gone_on |= one_has_woken
+        elif not any(rank.polls for rank in stood.standstill.waiting):
+            has_gone_on |= most_have_woken
+        if has_gone_on:
             self._looks, self._asks_everywhere = [], False
-            self.stood = self.stood and self.stood._replace(woke=min(self.stood.woke, time.monotonic()))
             self._has_resumed, self._has_warned = self._has_resumed or self._has_warned, False
-            self._next_look = quiet + self._first_quiet
-        elif self.stood and self._looks and self.stood.look is self._looks[-1]:
-            self.stood = self.stood._replace(until=time.monotonic())
-        if has_woken or rest != self._rest:
-            self._back_off = self.pace / 2
-            self._next_look = min(self._next_look, rest + (self.pace / 4 if is_alone else self._first_rest))
-        self._rest, self._quiet = rest, quiet
-        if time.monotonic() - rest >= self.pace:
-            self._last_rest = (rest, time.monotonic())
-
-    @property
-    def _has_stood_at_rest(self) -> bool:
-        """Whether the last look has found a hang in which no rank may move at all."""
-        return bool(self._looks and self.stood and self.stood.standstill.state is not State.HELD_UP)
+        if stood:
+            self.stood = (
+                stood._replace(woke=time.monotonic()) if has_gone_on else stood._replace(until=time.monotonic())
+            )
 
     def _look(self, ranks: list[RankView]) -> Verdict | None:
         """While there is traffic, other nodes are asked only once this one's ranks are seen to stand still."""
+        due = self._due_periods()
         is_everywhere = self._asks_everywhere or not self._pulses.has_traffic
         look = self._view.look([rank.launch for rank in ranks], is_everywhere=is_everywhere)
         self._pulses.peek(every=True)  # the other nodes may have taken a while
@@ -208,7 +250,7 @@ class HangCheck:
             self.stood = Stood(look, found[0], look.time)
         else:
             self.stood = self.stood and self.stood._replace(woke=min(self.stood.woke, look.time))
-        self._next_look = time.monotonic() + self._pause_after(look, decision)
+        self._plan_next_look(look, decision, due)
         if decision.verdict:
             self._told.add(decision.verdict.place)
             self._has_warned = True
@@ -218,9 +260,7 @@ class HangCheck:
         here = look.answers[0].host
 
         def still_since(rank: RankView) -> float | None:
-            if rank.host != here:
-                return self._remote.since(rank)
-            return self._quiet if rank.polls and self._quiet < math.inf else self._pulses.since(rank.pid)
+            return self._pulses.since(rank) if rank.host == here else self._remote.since(rank)
 
         answers = (
             answer._replace(ranks=tuple(rank._replace(still_since=still_since(rank)) for rank in answer.ranks))
@@ -228,19 +268,14 @@ class HangCheck:
         )
         return look._replace(answers=tuple(answers))
 
-    def _pause_after(self, look: Look, decision: policy.Decision) -> float:
-        limits, is_first = self._limits, len(self._looks) <= 1
-        if self._rest == math.inf:  # a rank is at work, so all that can come of it is a statement
-            self._first_quiet *= 2 if decision.pause == math.inf else 1
-            return min(decision.pause, self._first_quiet) if not decision.verdict else self._first_quiet
+    def _plan_next_look(self, look: Look, decision: policy.Decision, due: list[_Period]) -> None:
+        needed = math.inf if decision.verdict else decision.pause
         is_starting = any(judging.is_joining(rank) for ranks in look.launches.values() for rank in ranks)
-        if is_first and not is_starting:
-            self._first_rest = min(2 * self._first_rest, limits.pace / 2)
-        if not is_first:
-            self._back_off = min(2 * self._back_off, _LONGEST_BACK_OFF * limits.pace)
-        is_rationed = self._view.questions > _FREE_QUESTIONS and limits.stall == math.inf
-        back_off = _RATIONED_SECONDS if is_rationed else min(self._back_off, limits.stall / 2)
-        return min(limits.pace / 2 if decision.verdict else decision.pause, back_off)
+        is_rationed = self._view.questions > _FREE_QUESTIONS and self._limits.stall == math.inf
+        for period in due:
+            is_early = period is self._all_rest and not is_starting
+            was_in_vain = is_early or (period is not self._all_rest and decision == (None, math.inf))
+            period.put_off(needed, _RATIONED_SECONDS if is_rationed else self.pace / 2, was_in_vain=was_in_vain)
 
 
 class _RemoteGlances:

@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from mpilaunch.model.watch import Activity, Blocker, RankView
+from mpilaunch.model.watch import Activity, Blocker, RankView, Wait
 from mpilaunch.system import blockers, processes, threads
 from mpilaunch.system.memory import AddressSpace
 from mpilaunch.watch import catching, progress, timeline
@@ -29,6 +29,7 @@ _FIRST_RANKS = 4  # if most of these work, the rest are not asked
 _HINTING_RANKS = 2
 _MOST_ANCHORS = 32  # for each rank
 _SPINNING_SHARE = 0.5
+_MOST_MISSES = 10  # in a row, of a rank that polls
 
 
 class _Reading(NamedTuple):
@@ -45,6 +46,10 @@ class _Pulse:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.since: float | None = None  # it has rested since then
+        self.visits_since: float | None = None  # it has often been caught where it may wait, as a loop that polls is
+        self.has_woken = False  # from a long sleep, since the last time
+        self.wait = Wait()
+        self._misses = 0
         self.anchors: deque[Anchor] = deque(maxlen=_MOST_ANCHORS)
         self.watched: tuple[Anchor, bytes] | None = None
         self._reading: _Reading | None = None
@@ -52,7 +57,7 @@ class _Pulse:
         self._is_blocked = self._is_idle = False
 
     def moves(self) -> None:
-        self.since = self.watched = None
+        self.since = self.visits_since = self.watched = None
 
     def has_returned(self) -> bool:
         return self.watched is not None and self.watched[0].read() != self.watched[1]
@@ -67,13 +72,14 @@ class _Pulse:
             progress.transferred(pid, pid),
             threads.status(pid).sleeps,
         )
-        wait = blockers.wait_of(pid, pid)
+        wait = self.wait = blockers.wait_of(pid, pid)
         self._is_blocked = wait.on is not Blocker.NONE and not wait.is_short
         if not old:
             return False
         seconds, cpu = new.time - old.time, new.cpu - old.cpu
         self._is_idle = not timeline.is_busy(cpu, seconds)
-        if (was_blocked and new.wakeups != old.wakeups) or (was_idle and cpu > _SPINNING_SHARE * seconds):
+        self.has_woken = was_blocked and new.wakeups != old.wakeups
+        if self.has_woken or (was_idle and cpu > _SPINNING_SHARE * seconds):
             self.moves()
         if self._is_blocked:
             self._rests(new.wakeups == old.wakeups, old.time)
@@ -92,11 +98,13 @@ class _Pulse:
         return self._space
 
     def note(self, caught: catching.Caught) -> None:
-        is_elsewhere = caught.sample and not caught.only_spins and not self._is_idle
-        self._rests(
-            not is_elsewhere and (caught.sample is not None or caught.activity is not Activity.WORKING),
-            time.monotonic(),
+        is_elsewhere = (
+            not caught.only_spins and not self._is_idle if caught.sample else caught.activity is Activity.WORKING
         )
+        self._misses = self._misses + 1 if is_elsewhere else 0
+        visits_since = self.visits_since if self._misses < _MOST_MISSES else None
+        self._rests(not is_elsewhere, time.monotonic())
+        self.visits_since = visits_since or self.since
         if self.since is not None and caught.sample and not self.watched:
             anchor = next((anchor for anchor in self.anchors if anchor.fits(caught.sample)), None)
             self.watched = anchor and (anchor, caught.sample.contents(anchor.start, anchor.size))
@@ -116,18 +124,21 @@ class Pulses:
         self._counters: dict[object, tuple[float, int]] = {}
         self._trusted_until = time.monotonic() + hint_seconds
         self.has_traffic = False
-        self._taken = time.monotonic()
-        self.quiet_since = time.monotonic()  # when most ranks were last seen to get on together
+        self.quiet_since = time.monotonic()  # when the ranks were last seen to communicate
 
-    def since(self, pid: int) -> float | None:
-        return self._pulses[pid].since if pid in self._pulses else None
+    def since(self, rank: RankView) -> float | None:
+        pulse = self._pulses.get(rank.pid)
+        if not pulse:
+            return None
+        return pulse.visits_since if rank.polls and pulse.visits_since else pulse.since
 
-    @property
-    def all_rest_since(self) -> float:
-        """Infinite unless all do."""
-        return max(
-            (math.inf if pulse.since is None else pulse.since for pulse in self._pulses.values()), default=math.inf
-        )
+    def wait(self, pid: int) -> Wait:
+        return self._pulses[pid].wait
+
+    def rest_since(self, share: float) -> float:
+        """Return since when at least that share of the ranks has rested. It is infinite if fewer do."""
+        times = sorted(math.inf if pulse.since is None else pulse.since for pulse in self._pulses.values())
+        return times[math.ceil(share * len(times)) - 1] if times else math.inf
 
     @property
     def is_watching(self) -> bool:
@@ -152,7 +163,6 @@ class Pulses:
             self.start_again()
             self._trusted_until = trusted_until
             return
-        had_rested = [pulse for pulse in pulses if pulse.since is not None]
         for part in (pulses[:_FIRST_RANKS], pulses[_FIRST_RANKS:]):
             unclear = [
                 pulse for pulse in part if pulse.needs_catching(workers.get(pulse.pid, ()), heeds_hints=heeds_hints)
@@ -165,12 +175,10 @@ class Pulses:
                 for pulse in pulses[_FIRST_RANKS:]:
                     pulse.moves()
                 break
-        has_woken = any(pulse.since is None or pulse.since > self._taken for pulse in had_rested)
-        self._taken = time.monotonic()
-        if has_woken and not _most_rest([pulse for pulse in pulses if pulse in had_rested or pulse.since is None]):
-            self.quiet_since = self._taken
         if self.has_traffic and not _most_rest(pulses):
             self.start_again()
+        elif any(pulse.has_woken for pulse in pulses[:_FIRST_RANKS]) and not _most_rest(pulses):
+            self.quiet_since = time.monotonic()
         self.peek(every=True)
 
     def peek(self, *, every: bool = False) -> None:

@@ -221,7 +221,7 @@ def _interpret(family: _Family, unwound: Mapping[int, _Unwound]) -> tuple[RankVi
         wait=_wait_of_main(family, own),
         threads=tuple(_threads(family, own, call, besides=thread)),
         workers=tuple(_worker(worker, unwound.get(worker.id), calls.root_of(python)) for worker in family.workers),
-        polls=call.polls or bool(line and not call.waits and _is_near_poll(line)),
+        polls=call.polls or (not call.waits and _is_near_poll(family, frames, has_python=bool(python))),
     )
     holders = [wait.holder for wait in (rank.wait, *(worker.wait for worker in rank.workers)) if wait.holder]
     rank = rank._replace(holder=progress.of_process(holders[0]) if holders else None)
@@ -295,9 +295,8 @@ def _wait_of_main(family: _Family, own: _Unwound) -> Wait:
         return _on_polled_lock(own.lock)
     if wait.on not in (Blocker.NONE, Blocker.FILE) and family.workers and calls.waits_for_workers(python):
         return wait._replace(on=Blocker.CHILD)
-    if wait.on is Blocker.LOCK and (
-        calls.leaves_work_to_thread(native, []) or (python and calls.waits_on_condition(native))
-    ):
+    is_librarys = bool(python) and calls.waits_on_condition(native)
+    if wait.on is Blocker.LOCK and (is_librarys or calls.leaves_work_to_thread(native, python)):
         return wait._replace(on=Blocker.OTHER)
     return wait
 
@@ -315,7 +314,8 @@ def _threads(family: _Family, own: _Unwound, call: Call, *, besides: int) -> Ite
         python, caught = own.python.get(thread.id, []), family.others.get(thread.id)
         if thread.id == besides or (python and calls.is_background(python)):
             continue
-        only_spins = bool(caught and caught.only_spins)
+        # A thread of the program that spins in the GPU's driver waits for its own kernels.
+        only_spins = bool(caught and caught.only_spins and not (python and calls.is_gpu(caught.library)))
         is_programs = bool(python) if own.python else not only_spins and family.is_started_by_program(thread)
         will_wake = thread.wait.on in (Blocker.CHILD, Blocker.FILE, Blocker.TIMER) and not only_spins
         if is_programs or (not only_spins and (will_wake or thread.cpu)):
@@ -346,7 +346,11 @@ def _worker(worker: Task, unwound: _Unwound | None, root: str) -> Task:
     return worker._replace(wait=wait, frames=calls.shown(python, root) if has_task else (), runs_program=has_task)
 
 
-def _is_near_poll(line: Frame) -> bool:
+def _is_near_poll(family: _Family, frames: Sequence[Frame], *, has_python: bool) -> bool:
     """A loop that sleeps between its polls is hardly ever caught in one, so its source is taken as a hint."""
+    line, naps = calls.own_line(frames), family.wait == Wait(Blocker.TIMER, is_short=True)
+    if not line or (has_python and line != frames[-1]) or not (naps or family.wait.on is Blocker.NONE):
+        return False
+    pattern = calls.POLLING_SOURCE if family.rank.library else calls.FRAMEWORK_POLLING_SOURCE
     lines = files.head(line.file, _SOURCE_BYTES).splitlines()
-    return any(map(calls.POLLING_SOURCE.search, lines[max(line.line - 1 - _NEAR_LINES, 0) : line.line + _NEAR_LINES]))
+    return any(map(pattern.search, lines[max(line.line - 1 - _NEAR_LINES, 0) : line.line + _NEAR_LINES]))

@@ -23,7 +23,7 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Failure, Question, RankEnd, RankView
-from mpilaunch.processes import blame
+from mpilaunch.processes import blame, notes
 from mpilaunch.state.record import Record
 from mpilaunch.system import commands, deadline
 from mpilaunch.watch import judging, stack_tree
@@ -168,6 +168,17 @@ class Watch:
             self._last_words.conclude(first, self._tracker.failures, seen, was_interrupted=was_interrupted)
         elif first and not blame.has_timed_out(first):
             self._last_words.culprit = first
+
+    def failure_of_only_rank(self, command: int, status: int) -> Failure | None:
+        """Return it if the job was one process. Its own traceback says enough, so this is only for the report."""
+        seen = list(self._tracker.seen.values())
+        if any(rank.size != 1 for rank in seen) or self._facts.spans_nodes or self._facts.command.is_remote:
+            return None
+        pids, host = {command, *(rank.pid for rank in seen)}, self._facts.host.name
+        if note := next((note for note in reversed(notes.passed_up()) if note.pid in pids), None):
+            return Failure("", 0, host, note.pid, note.time, notes.STATUS, note.cause, note.where)
+        is_program = self._facts.position is Position.SINGLETON and status < 0
+        return Failure("", 0, host, command, time.time(), status) if is_program else None
 
     def conclude_rank(self, end: RankEnd) -> tuple[int, Failure | None]:
         """Return the status for that rank's parent to exit with, and the first failure if it is that rank's."""

@@ -12,12 +12,13 @@ from typing import NamedTuple
 from mpilaunch import units
 from mpilaunch.model.enums import Word
 from mpilaunch.model.watch import Activity, Blocker, Bond, Failure, Look, RankView, Task
-from mpilaunch.watch import judging
+from mpilaunch.watch import calls, judging
 
 _BUSY_SHARE, _IDLE_SHARE = 0.1, 0.02  # of one core
 _TICK = 0.02  # the kernel counts CPU time no finer than this
-_BULK_RATE = 2**18  # bytes a second; heartbeats and logs are far below it
+_HEARTBEAT_RATE, _BULK_RATE = 2**10, 2**18  # bytes a second; logs are far below the second
 _POLLING_LINES = 6
+_MAY_WAKE = "a thread of the program may yet wake a rank"
 _QUEUES = (Blocker.LOCK, Blocker.PIPE)  # another thread or process of the job may yet end such a wait
 _FREEZING = (*_QUEUES, Blocker.STOP, Blocker.FILE_LOCK, Blocker.FILE)
 _NEVER_MEANT = (Blocker.FILE, Blocker.FILE_LOCK, Blocker.CHILD)  # a server may well sleep on a lock for ever
@@ -177,10 +178,14 @@ def judge(looks: Sequence[Look], seconds: float) -> list[Standstill]:
 
 
 def _of_ranks(interval: _Interval, ranks: Sequence[RankView]) -> list[Judged]:
+    helpers = _helpers(ranks)
+    return [_of_rank(interval, rank, helpers) for rank in ranks]
+
+
+def _helpers(ranks: Sequence[RankView]) -> set[tuple[str, ...]]:
     """A thread that is in the same place in every rank does not explain why the ranks are in different ones."""
     common = set.intersection(*({_place(thread) for thread in rank.threads} for rank in ranks))
-    helpers = common if len({rank.frames for rank in ranks}) > 1 else set()
-    return [_of_rank(interval, rank, helpers) for rank in ranks]
+    return common if common and len({rank.frames for rank in ranks}) > 1 else set()
 
 
 def _place(thread: Task) -> tuple[str, ...]:
@@ -222,31 +227,37 @@ def _will_wake(old: Task, new: Task) -> bool:
 
 
 def _feeding_thread(interval: _Interval, old: RankView, rank: RankView, helpers: set[tuple[str, ...]]) -> Judged | None:
-    """A thread that wakes again and again, and has changed nothing by that, is none."""
+    """A thread that wakes from a timer again and again, and has changed nothing by that, is none."""
     pairs = [pair for pair in interval.tasks(old.threads, rank.threads) if _place(pair[1]) not in helpers]
     if busy := next((new for before, new in pairs if interval.computes(before, new)), None):
         return Judged(rank, RankState.COMPUTES, busy)
-    sleeper = next((new for before, new in pairs if interval.seconds and _will_wake(before, new)), None)
-    return Judged(rank, RankState.SLEEPS, sleeper) if sleeper else None
+    receives = (rank.counters.tcp or 0) - (old.counters.tcp or 0) > _HEARTBEAT_RATE * max(interval.seconds, 1)
+    for before, new in pairs if interval.seconds else ():
+        fetches = new.wait.on in (Blocker.FILE, Blocker.CHILD) or (new.wait.on is Blocker.SOCKET and receives)
+        if _will_wake(before, new) or (new.runs_program and fetches):
+            return Judged(rank, RankState.SLEEPS, new)
+    return None
 
 
 def _by_workers(interval: _Interval, old: RankView, rank: RankView) -> Judged | None:
+    """Nothing shows which of them it waits for, so all that have a task must be frozen.
+
+    A loader hands out its batches in order, so one frozen worker is enough there.
+    """
     pairs = list(interval.tasks(old.workers, rank.workers))
-    if busy := next((new for before, new in pairs if interval.computes(before, new)), None):
-        return Judged(rank, RankState.COMPUTES, busy)
     frozen = [new for before, new in pairs if _is_frozen(before, new)]
-    is_lock_in_use = rank.holder and interval.computes(old.holder or rank.holder, rank.holder)
-    sleepers = [
-        new
-        for before, new in pairs
-        if _will_wake(before, new) and new not in frozen and new.wait.on is not Blocker.CHILD
-    ]
+    loaders = [worker for worker in frozen if calls.is_in_loader(worker.frames) and calls.is_in_loader(rank.frames)]
+    busy = [new for before, new in pairs if interval.computes(before, new)]
+    tasked = [new for _, new in pairs if new.runs_program and new not in frozen and new.wait.on is not Blocker.CHILD]
+    if loaders:
+        busy, tasked = ([worker for worker in some if worker.name == loaders[0].name] for some in (busy, tasked))
+    if busy or tasked:
+        return Judged(rank, RankState.COMPUTES if busy else RankState.SLEEPS, (busy or tasked)[0])
     if rank.wait.on in _QUEUES:
-        return Judged(rank, RankState.SLEEPS, sleepers[0]) if sleepers else None
-    if frozen and not (sleepers or is_lock_in_use):
-        return Judged(rank, RankState.FROZEN, frozen[0])
-    tasked = [*frozen, *sleepers, *(new for _, new in pairs if new.runs_program)]
-    return Judged(rank, RankState.SLEEPS, tasked[0] if tasked else None)
+        return None
+    is_lock_in_use = rank.holder and interval.computes(old.holder or rank.holder, rank.holder)
+    state = RankState.FROZEN if frozen and not is_lock_in_use else RankState.SLEEPS
+    return Judged(rank, state, next(iter(loaders or frozen), None))
 
 
 def _is_frozen(old: Task, new: Task) -> bool:
@@ -266,11 +277,7 @@ def _of_launch(interval: _Interval, launch: str, ranks: Sequence[Judged], *, has
             return _standstill(interval, State.FAILED, launch, [judged.rank for judged in ranks])._replace(
                 failure=failure
             )
-    waiting = [judged.rank for judged in ranks if judged.state is RankState.WAITS]
-    behind = [judged for judged in ranks if judged.state is not RankState.WAITS]
-    if not waiting:
-        waiting = [judged.rank for judged in ranks if judged.state is RankState.POLLS]
-        behind = [judged for judged in ranks if judged.state is not RankState.POLLS]
+    waiting, behind = _sides(ranks)
     states = {judged.state for judged in behind}
     if RankState.GETS_ON in states:
         return None
@@ -279,12 +286,23 @@ def _of_launch(interval: _Interval, launch: str, ranks: Sequence[Judged], *, has
     if not waiting:
         return _without_waiters(interval, launch, ranks)
     if not behind:
-        return _all_waiting(interval, launch, waiting, has_partner=has_partner)
+        has_feeder = any(judged.cause for judged in ranks)
+        return _all_waiting(interval, launch, waiting, may_be_fed=has_partner or has_feeder)
     if len(waiting) < len(behind) and states != {RankState.FROZEN}:
         return None  # the few that wait may be a manager, or have nothing to do
     culprits = _without_followers(behind)
     is_stuck = states == {RankState.FROZEN} and all(map(_is_waiting, waiting)) and not _may_be_fed(interval, culprits)
     return _standstill(interval, State.STUCK if is_stuck else State.HELD_UP, launch, waiting, culprits)
+
+
+def _sides(ranks: Sequence[Judged]) -> tuple[list[RankView], list[Judged]]:
+    """Return the ranks that wait, and the others. A rank's threads explain a wait only if every rank is in a call."""
+    in_calls = [_is_waiting(judged.rank) and judged.state is not RankState.GETS_ON for judged in ranks]
+    plainly, polling = ([judged.state is state for judged in ranks] for state in (RankState.WAITS, RankState.POLLS))
+    waits = plainly if all(in_calls) and any(plainly) else in_calls if any(in_calls) else polling
+    return [judged.rank for judged, does in zip(ranks, waits) if does], [
+        judged for judged, does in zip(ranks, waits) if not does
+    ]
 
 
 def _stay_in_calls(ranks: Sequence[Judged]) -> bool:
@@ -334,14 +352,14 @@ def _without_waiters(interval: _Interval, launch: str, ranks: Sequence[Judged]) 
 
 
 def _all_waiting(
-    interval: _Interval, launch: str, waiting: Sequence[RankView], *, has_partner: bool
+    interval: _Interval, launch: str, waiting: Sequence[RankView], *, may_be_fed: bool
 ) -> Standstill | None:
     look, counts, earlier_counts = interval.after, interval.after.collectives, interval.before.collectives
     if judging.is_ending(look, launch) or (counts and earlier_counts and counts != earlier_counts):
         return None
     if look.unknown_hosts or not judging.is_whole(look, launch):
         return _standstill(interval, State.UNSEEN, launch, waiting)
-    is_fed = has_partner or _has_busy_neighbour(interval) or any(_has_busy_part(interval, rank) for rank in waiting)
+    is_fed = may_be_fed or _has_busy_neighbour(interval) or any(_has_busy_part(interval, rank) for rank in waiting)
     if is_fed or not all(map(_is_waiting, waiting)):
         return _standstill(interval, State.HELD_UP, launch, waiting)
     # Ranks that wait for their GPUs on one line may all be running a long kernel.
@@ -394,8 +412,14 @@ def _doubts(interval: _Interval, found: Standstill) -> Iterator[str]:
         yield "a wait for a GPU may be a long kernel, and NCCL's counts do not show a rank to be behind"
     if not is_proven and len({rank.host for rank in ranks}) > 1:
         yield from interval.fabric_doubts()
-    may_be_fed = any(judged.rank.wait.on in _QUEUES for judged in found.culprits) and interval.has_other_traffic()
-    if may_be_fed or interval.is_other_process_busy():
+    on_queues = [judged.rank for judged in found.culprits if judged.rank.wait.on in _QUEUES]
+    helpers = _helpers(ranks)
+    if any(
+        judging.may_wake(rank._replace(threads=tuple(own for own in rank.threads if _place(own) not in helpers)))
+        for rank in on_queues
+    ):
+        yield _MAY_WAKE
+    if (on_queues and interval.has_other_traffic()) or interval.is_other_process_busy():
         yield "another process of the job is at work"
     for rank in ranks:
         yield from _work_of(interval, rank, has_heartbeat=is_proven or rank.is_on_gpu)
@@ -421,7 +445,7 @@ def _work_of(interval: _Interval, rank: RankView, *, has_heartbeat: bool) -> Ite
 def _reasons_to_go_on(interval: _Interval, found: Standstill) -> Iterator[str]:
     for rank in interval.after.launches[found.launch]:
         if judging.may_wake(rank):
-            yield "a thread of the program may yet wake a rank"
+            yield _MAY_WAKE
     if found.state is State.DEADLOCKED and any(map(judging.is_in_slow_call, found.waiting)):
         yield "a large job may take long in such a call"
 
