@@ -219,7 +219,7 @@ def test_the_culprit_is_named_when_its_victim_dies_first(backend):
         1,
         line_of("lock"),
     )
-    assert run("mpilaunch explain --json log").json["culprit"]["rank"] == 1
+    assert run("mpilaunch explain --json log").json["culprit"]["rank"] == 1, Path("log").read_text()
 
 
 @pytest.mark.sample(1)
@@ -397,7 +397,7 @@ class Model(lightning.LightningModule):
 options = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, use_distributed_sampler=False)
 trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **options)
 trainer.fit(Model())
-trainer.test(Model())
+trainer.test(Model()) if sys.argv[1] == "loader" else trainer.strategy.barrier()
 """
 
 
@@ -408,7 +408,7 @@ trainer.test(Model())
     [
         (
             "loader",
-            r"rank 1 on head holds up the job: it waits for its worker .* \(train.py:9\); rank 0 is waiting for gradients",
+            r"rank 1 on head holds up .* its worker .* \(train.py:9\); rank 0 is waiting for gradients",
         ),
         ("uneven", r"rank 0 is waiting for gradients in backward(.|\n)*different numbers of batches"),
     ],
@@ -416,3 +416,20 @@ trainer.test(Model())
 def test_the_headline_command_names_a_hang_of_lightnings_own_ranks(fault, said):
     job = run(f"{ENDING} --set watch.patience=1m -p gpu-node python {write('train.py', LIGHTNING)} {fault}", "torch")
     assert job.status == 124 and re.search(said, job.err), job
+
+
+@pytest.mark.long
+@pytest.mark.exhaustive
+def test_the_culprit_is_named_when_slurm_kills_its_agent_for_a_victim_on_another_node(freezer):
+    prepare()
+    line = f"salloc -Q -N2 mpilaunch --report report.json -n 2 python {STUCK} lookalike lock"
+    job = Cluster(freezer).start_slurm().on("n1", line, "alice", "torch", {"TIMEOUT": "15"}).wait()
+    assert "rank 0 gave up waiting; rank 1 on n2 holds up the job" in job.err, job
+    assert (report()["first_failure"]["rank"], report()["culprit"]["where"]) == (0, line_of("lock"))
+
+
+def test_a_job_that_ends_by_itself_after_a_wait_is_not_said_to_have_hung():
+    code = "import time\nfrom mpi4py import MPI\nworld = MPI.COMM_WORLD\n"
+    code += "if world.rank: time.sleep(3); world.Abort(3)\nworld.Barrier()"
+    job = run(f"{WRAP} --set watch.patience=1m mpiexec -n 2 python {write('abort.py', code)}", "mpich")
+    assert job.status == 3 and "stood still" not in job.err and report()["watch_samples"], job

@@ -29,6 +29,7 @@ _TRIGGERS = {
     b" peer": b"peer",
     b"ncclRemoteError": b"ncclremoteerror",
     b"[rank-stuck]": b"stuck",
+    b"mpilaunch: the job failed: ": b"failed",
 }
 # Only these give a rank in the whole job. PyTorch's "[Rank 3]" counts within a group, and srun's "3:" may be a node.
 _TORCH_PREFIX = re.compile(rb"\[rank(\d{1,6})\]:")
@@ -50,6 +51,7 @@ _NAMED_BY_TORCH = (
 _SUMMARY_FIELD = re.compile(r"\s*(host|rank|exitcode) +: (\S+)")
 _OWN_END = re.compile(rf"[1-9]\d*|-{signal.SIGABRT:d}")
 _OWN_LINE = re.compile(r"mpilaunch: (?P<severity>warning|error): (?P<message>.*) \[rank-stuck\]")
+_OWN_LAST_LINE = re.compile(r"mpilaunch: the job failed: [^;]*(?:gave up waiting|stood still); (?P<message>.*)")
 # A message gives a host only for its culprits: those that hold up the job, or each one that has not joined.
 _OWN_CULPRIT = re.compile(rf"ranks? {_RANKS}\S* on (?P<hosts>\S+) (?:holds? up the job|is in)")
 _LOOK_NEXT_TIME = "with mpilaunch in front, the job says where each rank stands before the timeout comes"
@@ -127,7 +129,9 @@ class Waits:
             if field := _SUMMARY_FIELD.match(said):
                 self._read_summary(summaries.setdefault(line.speaker, {}), field[1], field[2])
             elif own := _OWN_LINE.search(said):
-                self._read_own(_quote(log, name, line, said), own)
+                self._read_own(_quote(log, name, line, said), own["message"], is_final=own["severity"] == "error")
+            elif own := _OWN_LAST_LINE.search(said):
+                self._read_own(_quote(log, name, line, said), own["message"], is_final=True)
             elif "mpilaunch: " not in said:  # it quotes the ranks, without their prefixes
                 self._read_rank(log, name, line, said)
 
@@ -138,8 +142,8 @@ class Waits:
             if _OWN_END.fullmatch(value):
                 self._ended_by_itself.add(int(rank))
 
-    def _read_own(self, quote: Quote, own: re.Match[str]) -> None:
-        message = masking.masked(own["message"])
+    def _read_own(self, quote: Quote, said: str, *, is_final: bool) -> None:
+        message = masking.masked(said)
         named = list(_OWN_CULPRIT.finditer(message))
         if not named:
             return  # all ranks poll, so none is the culprit
@@ -147,7 +151,7 @@ class Waits:
         hosts = dict.fromkeys(host for found in named for host in _hosts(found["hosts"]))
         place = _PLACE.search(message[named[0].end() :].partition(";")[0])
         culprit = Culprit(tuple(ranks), tuple(hosts), place[1] if place else "")
-        self.stuck = Stuck(quote, message, culprit, has_ended_job=own["severity"] == "error")
+        self.stuck = Stuck(quote, message, culprit, has_ended_job=is_final)
 
     def _read_rank(self, log: int, name: str, line: Line, said: str) -> None:
         prefixed = rank_of(line.speaker) if _TORCH_PREFIX.match(line.speaker or b"") else None

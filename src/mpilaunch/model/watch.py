@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple, Optional
 
 from mpilaunch.model.enums import Recovery, Word
+from mpilaunch.model.finding import Finding
 
 LIBRARY_ROOT = r"(?:site|dist)-packages/|/lib(?:64)?/python\d[^/]*/"
 INSTALLED_FILES = re.compile(f"{LIBRARY_ROOT}|^<")  # not the program's own
@@ -181,6 +182,17 @@ class RankEnd(NamedTuple):
     was_interrupted: bool
 
 
+class Standing(NamedTuple):
+    """Where a launch was seen to stand still. Its times are by the wall clock."""
+
+    finding: Finding
+    culprit: Optional[Failure]
+    waiting: tuple[tuple[str, int], ...]  # each rank's host and pid
+    began: float
+    woke: Optional[float] = None  # when it was first seen to have moved again
+    is_told: bool = False
+
+
 class Question(NamedTuple):
     """To mpilaunch on another node. A rank is meant if it belongs to one of the jobs, or one of the launches."""
 
@@ -214,6 +226,7 @@ class Answer(NamedTuple):
     gpu_users: tuple[str, ...] = ()  # a sentence for each rank, and each process above or below one, that has a GPU
     fabric_bytes: Optional[int] = 0  # of all ports, so other jobs' traffic counts too; None if a fabric has no counters
     collectives: Optional[Collectives] = None
+    standings: tuple[Standing, ...] = ()  # as an agent on this node has left them
 
 
 class Look(NamedTuple):

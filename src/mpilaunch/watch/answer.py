@@ -55,7 +55,8 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     launches = {*question.launches, *(rank.launch for rank in found)}
     recorded = ends.failures({*question.jobs, *launches})
     if not question.stacks:
-        return Seen(Answer(host, tuple(progress.measure(found, thorough=False)), tuple(recorded), peers(members)))
+        measured, standings = progress.measure(found, thorough=False), ends.standings(question.jobs)
+        return Seen(Answer(host, tuple(measured), tuple(recorded), peers(members), standings=tuple(standings)))
 
     working = ranks.with_descendants(members)
     unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []

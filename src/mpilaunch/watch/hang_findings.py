@@ -30,7 +30,7 @@ _BLOCKED = {
 _FIXES = {
     Blocker.LOCK: "find what should release that lock or fill that queue",
     Blocker.PIPE: "find what should be at the other end of that queue or pipe",
-    Blocker.FILE_LOCK: "end the process that has the lock; if none has it, remove the stale lock file",
+    Blocker.FILE_LOCK: "see why the lock is kept; if no process on any node has it, remove the stale lock file",
     Blocker.FILE: "see whether that path answers on that node, and tell your administrators if it does not",
     Blocker.STOP: "send that process SIGCONT",
     Blocker.TERMINAL: "take the input() or breakpoint() out of the program",

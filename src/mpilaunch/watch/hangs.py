@@ -12,11 +12,12 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from typing import NamedTuple
 
 from mpilaunch.model.request import Profile
-from mpilaunch.model.watch import Blocker, Bond, Counters, Look, RankView
-from mpilaunch.watch import judging, policy, progress, timeline
+from mpilaunch.model.watch import Blocker, Bond, Counters, Look, RankView, Standing
+from mpilaunch.watch import hang_findings, judging, policy, progress, timeline
 from mpilaunch.watch.policy import Limits, Place, Verdict
 from mpilaunch.watch.pulse import Pulses
 from mpilaunch.watch.timeline import Standstill, State
@@ -34,6 +35,7 @@ _STARTED = (Bond.JOINED, Bond.ALONE)  # ranks that are alone to MPI may have met
 _YOUNG_SHARE = 0.05  # of its age, a young launch may go between two glances
 _LOST_SECONDS = 5  # after a longer pause we were stopped or starved, and the job may have been too
 _MOST_LOOKS = 6  # in the timeline
+_KEPT_STANDSTILLS = 3  # a job that is dying may stand still in another way first
 
 
 def limits_of(profile: Profile, stall_timeout: float | None) -> Limits:
@@ -53,17 +55,10 @@ def limits_of(profile: Profile, stall_timeout: float | None) -> Limits:
     )
 
 
-class Stood(NamedTuple):
-    """Where a launch was last seen to stand, whether or not that has been told."""
-
+class _Stood(NamedTuple):
     look: Look
     standstill: Standstill
-    until: float  # it was still there then
-    woke: float = math.inf  # when it was first seen to have moved
-
-    @property
-    def seconds(self) -> float:
-        return self.standstill.seconds + self.until - self.look.time
+    woke: float | None = None  # by the wall clock
 
 
 class _Period:
@@ -109,7 +104,8 @@ class HangCheck:
         self._most_rest, self._quiet = (_Period(before_statement, math.inf, math.inf) for _ in range(2))
         self._last_rest = (math.inf, math.inf)  # from when to when all ranks have last rested for long
         self.samples = 0  # how often it has looked at ranks for progress
-        self.stood: Stood | None = None
+        self._stood: deque[_Stood] = deque(maxlen=_KEPT_STANDSTILLS)
+        self.changes = 0  # of the standings
 
     @property
     def _next_look(self) -> float:
@@ -218,7 +214,7 @@ class HangCheck:
         self._all_rest.due += delay if one_has_woken else 0
         if time.monotonic() - all_rest >= self.pace:
             self._last_rest = (all_rest, time.monotonic())
-        stood = self.stood if self.stood and self.stood.woke == math.inf else None
+        stood = self._stood[-1] if self._stood and self._stood[-1].woke is None else None
         # In a hold-up the slow rank may move as it likes, and so may a rank that polls.
         if not stood or stood.standstill.state is not State.HELD_UP or quiet == math.inf:
             has_gone_on |= one_has_woken
@@ -227,10 +223,29 @@ class HangCheck:
         if has_gone_on:
             self._looks, self._asks_everywhere = [], False
             self._has_resumed, self._has_warned = self._has_resumed or self._has_warned, False
-        if stood:
-            self.stood = (
-                stood._replace(woke=time.monotonic()) if has_gone_on else stood._replace(until=time.monotonic())
-            )
+            self._note_standstill(None)
+
+    def _note_standstill(self, stood: _Stood | None) -> None:
+        """It takes the place of the one that still stands. Without one, the job has moved."""
+        if self._stood and self._stood[-1].woke is None:
+            standing = self._stood.pop()
+            self._stood.extend([] if stood else [standing._replace(woke=time.time())])
+        elif not stood:
+            return
+        self._stood.extend(filter(None, [stood]))
+        self.changes += 1
+
+    def standings(self) -> list[Standing]:
+        """Return where the job has last stood still, whether or not that has been told. The latest comes last."""
+        found = []
+        for look, standstill, woke in self._stood:
+            began = look.wall_time - standstill.seconds
+            finding = hang_findings.of(look, standstill._replace(seconds=(woke or time.time()) - began))
+            finding = finding._replace(fix="") if standstill.state is State.HELD_UP else finding
+            waiting = tuple((rank.host, rank.pid) for rank in standstill.waiting)
+            is_told = policy.place_of(standstill) in self._told
+            found.append(Standing(finding, hang_findings.culprit(look, standstill), waiting, began, woke, is_told))
+        return found
 
     def _look(self, ranks: list[RankView]) -> Verdict | None:
         """While there is traffic, other nodes are asked only once this one's ranks are seen to stand still."""
@@ -246,10 +261,9 @@ class HangCheck:
         decision = policy.decide(self._looks, self._limits, self._told)
         if decision.verdict and look.is_partial and not is_everywhere:
             self._asks_everywhere, self._looks, decision = True, [], policy.Decision(None, 0)
-        elif found := timeline.judge(self._looks, self.pace / 2):
-            self.stood = Stood(look, found[0], look.time)
         else:
-            self.stood = self.stood and self.stood._replace(woke=min(self.stood.woke, look.time))
+            found = timeline.judge(self._looks, self.pace / 2)
+            self._note_standstill(_Stood(look, found[0]) if found else None)
         self._plan_next_look(look, decision, due)
         if decision.verdict:
             self._told.add(decision.verdict.place)

@@ -8,25 +8,34 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from mpilaunch import units
 from mpilaunch.integrations import schedulers
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
-from mpilaunch.model.watch import Failure, RankView
+from mpilaunch.model.watch import Failure, RankView, Standing
 from mpilaunch.processes import blame
 from mpilaunch.state.machine import LocalMachine
-from mpilaunch.watch import hang_findings, judging
-from mpilaunch.watch.hangs import HangCheck, Stood
-from mpilaunch.watch.timeline import State
+from mpilaunch.watch import judging
+from mpilaunch.watch.hangs import HangCheck
 from mpilaunch.watch.verdicts import Verdicts
 
 _REACTION_SECONDS = 3  # a signal sets the ranks moving, and a glance may see that before the job has ended
 _RAISING_SECONDS = 60  # a rank whose call has timed out may tidy up for so long
 _LEAST_SECONDS = 5  # a healthy job's ranks may wait for that long
 _CONTROLLER_SECONDS = 3
+
+
+class End(NamedTuple):
+    """How a job has ended."""
+
+    first: Failure | None
+    failures: Sequence[Failure]
+    ranks: Sequence[RankView]  # all that this node has had
+    was_interrupted: bool
 
 
 class LastWords:
@@ -41,41 +50,42 @@ class LastWords:
         if self._signalled is None or time.monotonic() > self._signalled + _RAISING_SECONDS:
             self._signalled = time.monotonic()
 
-    def conclude(
-        self, first: Failure | None, failures: Iterable[Failure], seen: Iterable[RankView], *, was_interrupted: bool
-    ) -> None:
+    def conclude(self, end: End, standings: Sequence[Standing]) -> None:
         """For a job that has failed, or has been ended."""
-        stood = self._standstill_at_end(first)
-        is_victim = first is not None and _is_victim(first, stood)
-        if first and not is_victim:
+        first, standing = end.first, self._standing_at(end, standings)
+        if first and not _is_victim(first, standing):
             self.culprit = self.culprit or first
-            return
-        if self._has_spoken:
-            return
-        self._has_spoken = True
-        if stood:
-            self.culprit = hang_findings.culprit(stood.look, stood.standstill)
-            if not self._verdicts.has_ended_launch:
-                self._tell_standstill(stood, first)
-        elif first:
-            self._tell_only_candidate(first, failures, seen)
-        elif was_interrupted and self._hangs.samples and self._has_run_out_of_time():
-            self._tell_time_limit()
+        elif self._verdicts.has_ended_launch:
+            self.culprit = standing.culprit if standing else self.culprit
+        elif (first or end.was_interrupted) and not self._has_spoken:  # else the job has ended by itself
+            self._has_spoken = True
+            if standing:
+                self._tell_standing(standing, first)
+            elif first:
+                self._tell_only_candidate(first, end.failures, end.ranks)
+            elif self._hangs.samples and self._has_run_out_of_time():
+                self._tell_time_limit()
 
-    def _standstill_at_end(self, first: Failure | None) -> Stood | None:
-        stood = self._hangs.stood
-        if not stood or stood.seconds < min(_LEAST_SECONDS, self._hangs.pace / 2):
-            return None
+    def _standing_at(self, end: End, standings: Sequence[Standing]) -> Standing | None:
         if self._verdicts.has_ended_launch:
-            return stood
-        ended = time.monotonic() - (time.time() - first.time) if first else self._signalled or time.monotonic()
-        slack = _RAISING_SECONDS if first and blame.has_timed_out(first) else _REACTION_SECONDS
-        return stood if stood.woke >= ended - slack else None
+            return next(
+                (standing for standing in reversed(standings) if standing.is_told), standings[-1] if standings else None
+            )
+        ended = end.first.time if end.first else time.time() - self._since_signal()
+        slack = _RAISING_SECONDS if end.first and blame.has_timed_out(end.first) else _REACTION_SECONDS
+        least = min(_LEAST_SECONDS, self._hangs.pace / 2)
+        lasting = (own for own in reversed(standings) if min(own.woke or ended, ended) - own.began >= least)
+        return next((own for own in lasting if own.woke is None or own.woke >= ended - slack), None)
 
-    def _tell_standstill(self, stood: Stood, victim: Failure | None) -> None:
-        found = hang_findings.of(stood.look, stood.standstill._replace(seconds=stood.seconds))
-        if not any(said.rule == found.rule and said.ranks == found.ranks for said in self._verdicts.findings):
-            self._verdicts.say(found._replace(fix="") if stood.standstill.state is State.HELD_UP else found)
+    def _since_signal(self) -> float:
+        return 0 if self._signalled is None else time.monotonic() - self._signalled
+
+    def _tell_standing(self, standing: Standing, victim: Failure | None) -> None:
+        found, self.culprit = standing.finding, standing.culprit
+        if not standing.is_told:
+            self._verdicts.say(found)
+        elif not any(said.rule == found.rule for said in self._verdicts.findings):
+            self._verdicts.findings.append(found)  # another agent has told of it
         if victim:
             self.sentence = f"rank {victim.rank} gave up waiting; {found.message}"
         else:
@@ -115,11 +125,10 @@ class LastWords:
         self._verdicts.say(finding("scheduler-ended", Severity.WARNING, message, fix=fix))
 
 
-def _is_victim(first: Failure, stood: Stood | None) -> bool:
+def _is_victim(first: Failure, standing: Standing | None) -> bool:
     """NCCL's watchdog aborts a rank that has waited too long, and leaves no exception."""
-    waiting = {(rank.host, rank.pid) for rank in stood.standstill.waiting} if stood else set()
     is_aborted = first.signal == signal.SIGABRT and not first.cause
-    return blame.has_timed_out(first) or (is_aborted and (first.host, first.pid) in waiting)
+    return blame.has_timed_out(first) or bool(is_aborted and standing and (first.host, first.pid) in standing.waiting)
 
 
 def _was_in_call(failure: Failure) -> bool:

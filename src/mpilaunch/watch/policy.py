@@ -98,7 +98,7 @@ def _by_profile(looks: Sequence[Look], limits: Limits, told: Collection[Place]) 
             if found.failure and limits.on_failure == "off":
                 found = found._replace(state=State.DEADLOCKED, failure=None)
             status, doubts = _ending(look, found, limits)
-            place = _place(found)
+            place = place_of(found)
             is_news = place not in told and (len(told) < _MOST_TOLD or found.failure)
             if (left := _time_left(found, limit, span)) > 0:
                 yield Decision(None, left if is_news or status else math.inf)
@@ -121,7 +121,7 @@ def _ending(look: Look, found: Standstill, limits: Limits) -> tuple[int | None, 
     return None if doubts else TIME_LIMIT, doubts
 
 
-def _place(found: Standstill) -> Place:
+def place_of(found: Standstill) -> Place:
     if found.failure:
         return found.state, found.launch, found.failure.rank, found.failure.pid
     ranks = [judged.rank for judged in found.culprits] if found.state is State.STUCK else found.waiting

@@ -107,6 +107,14 @@ def of_process(pid: int) -> Task | None:
     )
 
 
+def of_tree(pid: int) -> Task | None:
+    """Return that process, with the counters of all those below it added to its own."""
+    tasks = list(filter(None, map(of_process, processes.descendants(pid))))
+    cpu, wakeups = sum(task.cpu for task in tasks), sum(task.wakeups for task in tasks)
+    moved = sum(task.transferred for task in tasks)
+    return next((task._replace(cpu=cpu, wakeups=wakeups, transferred=moved) for task in tasks if task.id == pid), None)
+
+
 def workers_of(ranks: Sequence[RankView], members: Iterable[Member]) -> dict[int, list[int]]:
     """Return the pids of the processes below each rank, by its own. A rank may be another's parent."""
     rank_pids = {rank.pid for rank in ranks}

@@ -7,11 +7,11 @@ list of their own for each launch and job, which no cached answer can push out.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 from mpilaunch.model import codec
-from mpilaunch.model.watch import Failure
+from mpilaunch.model.watch import Failure, Standing
 from mpilaunch.state import state_dirs
 from mpilaunch.state.cache import Cache
 
@@ -40,6 +40,13 @@ class RankEnds:
 
     def departures(self, launches: Iterable[str]) -> list[Failure]:
         return self._read("departures", launches)
+
+    def put_standings(self, job: str, standings: Sequence[Standing]) -> None:
+        """A scheduler may kill the agent that has seen them, together with the ranks."""
+        self._lists.put(["standings", job], codec.encode(standings), None, _KEPT_SECONDS)
+
+    def standings(self, jobs: Iterable[str]) -> list[Standing]:
+        return [codec.decode(Standing, stored) for job in jobs for stored in self._lists.get(["standings", job]) or ()]
 
     def turn(self, launch: str) -> AbstractContextManager[None]:
         """For reading and adding in one step."""

@@ -224,7 +224,7 @@ def _interpret(family: _Family, unwound: Mapping[int, _Unwound]) -> tuple[RankVi
         polls=call.polls or (not call.waits and _is_near_poll(family, frames, has_python=bool(python))),
     )
     holders = [wait.holder for wait in (rank.wait, *(worker.wait for worker in rank.workers)) if wait.holder]
-    rank = rank._replace(holder=progress.of_process(holders[0]) if holders else None)
+    rank = rank._replace(holder=progress.of_tree(holders[0]) if holders else None)
     # A thread that sleeps without a short time limit is woken only by what it waits for.
     wait, wakeups = next(
         ((task.wait, task.wakeups) for task in family.threads if task.id == thread), (family.wait, family.wakeups)

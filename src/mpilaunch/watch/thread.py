@@ -30,7 +30,7 @@ from mpilaunch.watch import judging, stack_tree
 from mpilaunch.watch.exits import ExitCheck
 from mpilaunch.watch.failure import FailureCheck
 from mpilaunch.watch.hangs import HangCheck, limits_of
-from mpilaunch.watch.last_words import LastWords
+from mpilaunch.watch.last_words import End, LastWords
 from mpilaunch.watch.launches import LaunchCheck
 from mpilaunch.watch.rank_ends import RankEnds
 from mpilaunch.watch.start import StartCheck
@@ -157,15 +157,17 @@ class Watch:
         self._conclude_start()
         ordered = self._verdicts.end_with
         status = self._verdicts.final_status(status)
+        if status and was_interrupted and self._leadership.has_handed_over:
+            self._view.standings = self._tracker.ends.standings([self._facts.global_job])  # too late to ask other nodes
         if not status or self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
             return status, None
         return self._failure.conclude(status)
 
     def say_last_words(self, status: int, first: Failure | None, *, was_interrupted: bool) -> None:
         """After `conclude` or `conclude_rank`: name the culprit, and say where the job stood if it stood still."""
-        if status and self._leadership.leads:
-            seen = list(self._tracker.seen.values())
-            self._last_words.conclude(first, self._tracker.failures, seen, was_interrupted=was_interrupted)
+        if status and (self._leadership.leads or self._leadership.has_handed_over):
+            end = End(first, self._tracker.failures, list(self._tracker.seen.values()), was_interrupted)
+            self._last_words.conclude(end, self._hangs.standings() if self._leadership.leads else self._view.standings)
         elif first and not blame.has_timed_out(first):
             self._last_words.culprit = first
 
@@ -302,7 +304,10 @@ class Watch:
         self._look_at_launchers()
         if not self._leadership.leads or self._is_over:
             return
+        changes = self._hangs.changes
         verdict = self._hangs.step()
+        if self._request.is_delegated and changes != self._hangs.changes:
+            self._tracker.ends.put_standings(self._facts.global_job, self._hangs.standings())
         self._seen_elsewhere |= {rank.launch: rank for rank in self._hangs.remote_ranks}
         self._start.step(self._hangs.remote_ranks)
         if verdict:

@@ -211,9 +211,15 @@ def _of_rank(interval: _Interval, rank: RankView, helpers: set[tuple[str, ...]])
             return Judged(rank, RankState.WAITS)
     if rank.wait.on in (*_QUEUES, Blocker.CHILD) and (held := _by_workers(interval, old, rank)):
         return held if is_still or held.state is not RankState.FROZEN else held._replace(state=RankState.SLEEPS)
-    if rank.holder and interval.computes(old.holder or rank.holder, rank.holder):
+    if _is_lock_in_use(interval, old, rank):
         return Judged(rank, RankState.SLEEPS)
     return Judged(rank, RankState.FROZEN if is_still and rank.wait.on in _FREEZING else RankState.SLEEPS)
+
+
+def _is_lock_in_use(interval: _Interval, old: RankView, rank: RankView) -> bool:
+    if not (old.holder and rank.holder):
+        return False
+    return interval.computes(old.holder, rank.holder) or rank.holder.transferred != old.holder.transferred
 
 
 def _is_waiting(rank: RankView) -> bool:
@@ -255,8 +261,7 @@ def _by_workers(interval: _Interval, old: RankView, rank: RankView) -> Judged | 
         return Judged(rank, RankState.COMPUTES if busy else RankState.SLEEPS, (busy or tasked)[0])
     if rank.wait.on in _QUEUES:
         return None
-    is_lock_in_use = rank.holder and interval.computes(old.holder or rank.holder, rank.holder)
-    state = RankState.FROZEN if frozen and not is_lock_in_use else RankState.SLEEPS
+    state = RankState.FROZEN if frozen and not _is_lock_in_use(interval, old, rank) else RankState.SLEEPS
     return Judged(rank, state, next(iter(loaders or frozen), None))
 
 
@@ -327,8 +332,10 @@ def stays_waiting(before: Look, after: Look, launch: str) -> bool:
 
 
 def _may_be_fed(interval: _Interval, culprits: Sequence[Judged]) -> bool:
-    """Return whether another process of the job is at work, which may put something into a culprit's queue."""
-    return any(judged.rank.wait.on in _QUEUES for judged in culprits) and interval.is_other_process_busy()
+    """Return whether other work of the job goes on, which may put something into a culprit's queue."""
+    ranks = interval.after.launches[culprits[0].rank.launch]
+    has_work = interval.is_other_process_busy() or any(_has_traffic(interval, rank) for rank in ranks)
+    return has_work and any(judged.rank.wait.on in _QUEUES for judged in culprits)
 
 
 def _without_followers(behind: Sequence[Judged]) -> list[Judged]:
@@ -432,6 +439,8 @@ def _work_of(interval: _Interval, rank: RankView, *, has_heartbeat: bool) -> Ite
             yield f"the kernel of {rank.host} does not tell what its connections carry"
     elif is_bulk(sent := rank.counters.tcp - old.counters.tcp, interval.seconds) or (sent and not has_heartbeat):
         yield "a rank still sends or receives"
+    if rank.counters.segments != old.counters.segments:
+        yield "a rank still sends or receives"
     if is_bulk(rank.counters.transferred - old.counters.transferred, interval.seconds):
         yield "a rank still reads or writes"
     if any(interval.computes(*pair) for pair in interval.tasks(old.threads, rank.threads)):
@@ -446,6 +455,11 @@ def _reasons_to_go_on(interval: _Interval, found: Standstill) -> Iterator[str]:
     for rank in interval.after.launches[found.launch]:
         if judging.may_wake(rank):
             yield _MAY_WAKE
+    for rank, _, cause in found.culprits:
+        wait, old = (cause or rank).wait, interval.earlier(rank).holder
+        is_holder_asleep = old and rank.holder and old.wakeups == rank.holder.wakeups
+        if wait.on is Blocker.FILE_LOCK and (wait.is_short or not is_holder_asleep):
+            yield "the lock may yet be released, or be given up on"
     if found.state is State.DEADLOCKED and any(map(judging.is_in_slow_call, found.waiting)):
         yield "a large job may take long in such a call"
 

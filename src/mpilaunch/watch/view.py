@@ -11,7 +11,7 @@ from contextlib import suppress
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.watch import Answer, Failure, Look, Question, RankView
+from mpilaunch.model.watch import Answer, Failure, Look, Question, RankView, Standing
 from mpilaunch.nodes import ask, finder
 from mpilaunch.nodes.ask import Nodes
 from mpilaunch.processes import ranks, roles
@@ -40,6 +40,7 @@ class ClusterView:
         self._began = self._next_peers = time.monotonic()
         self.own_launch = launch_of(facts.rank)
         self.questions = 0
+        self.standings: list[Standing] = []  # those that other agents have left, once the job has ended
         self.anchors: Sequence[Anchor] = ()  # of the calls in which the last look has found this node's ranks
         self.must_abort = False  # the ranks have no parent of ours that could give their launcher a status
         self._since = time.time() - _CLOCK_SLACK
@@ -201,6 +202,7 @@ class ClusterView:
         has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
         if everywhere and has_spread and not judging.is_all_here(seen):
             answers += self._ask_others(question, self._nodes())
+        self.standings = [standing for given in answers for standing in given.standings]
         told = self._current(failure for answer in answers for failure in answer.failures)
         return rank_ends.merged([*self._tracker.failures, *told])
 
