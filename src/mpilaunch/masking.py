@@ -96,11 +96,14 @@ def is_secret(name: str) -> bool:
     return _secrecy(name) is _Secrecy.CERTAIN
 
 
+_DIRECTORIES = ("PWD", "_MPL_PWD", "_MPL_OLDPWD")  # bin/mpilaunch makes those copies
+
+
 @lru_cache(maxsize=4096)
 def _secrecy(name: str) -> _Secrecy:
     own = name.rpartition(".")[2].lstrip("-")
     words = _words_of(own)
-    if words and own != "PWD" and words[-1] not in _DESCRIPTIONS:
+    if words and own not in _DIRECTORIES and words[-1] not in _DESCRIPTIONS:
         if any(stem in word for word in words for stem in _SURE_STEMS):
             return _Secrecy.CERTAIN
         for at in range(len(words)) if own.isupper() else [len(words) - 1]:

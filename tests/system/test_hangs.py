@@ -410,7 +410,7 @@ trainer.test(Model()) if sys.argv[1] == "loader" else trainer.strategy.barrier()
             "loader",
             r"rank 1 on head holds up .* its worker .* \(train.py:9\); rank 0 is waiting for gradients",
         ),
-        ("uneven", r"rank 0 is waiting for gradients in backward(.|\n)*different numbers of batches"),
+        ("uneven", r"rank 0 is in broadcast \(train.py:23\); rank 1 is in barrier \(train.py:24\)"),
     ],
 )
 def test_the_headline_command_names_a_hang_of_lightnings_own_ranks(fault, said):
@@ -433,3 +433,27 @@ def test_a_job_that_ends_by_itself_after_a_wait_is_not_said_to_have_hung():
     code += "if world.rank: time.sleep(3); world.Abort(3)\nworld.Barrier()"
     job = run(f"{WRAP} --set watch.patience=1m mpiexec -n 2 python {write('abort.py', code)}", "mpich")
     assert job.status == 3 and "stood still" not in job.err and report()["watch_samples"], job
+
+
+@pytest.mark.long
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "launch",
+    ["mpilaunch -p gpu-node --report report.json srun -N2", "srun -N2 mpilaunch -p gpu-node --report report.json"],
+)
+def test_a_frozen_rank_does_not_keep_the_allocation_after_its_victim_has_died(freezer, launch):
+    job = (
+        Cluster(freezer)
+        .start_slurm()
+        .on("n1", f"{launch} python {STUCK} gloo lock", "alice", "torch", {"TIMEOUT": "12"})
+    )
+    assert job.wait(90).status and (report()["culprit"]["rank"], report()["first_failure"]["rank"]) == (1, 0), job
+
+
+@pytest.mark.exhaustive
+def test_a_rank_may_read_from_a_child_that_naps():
+    child = "import time\\nfor _ in range(30): time.sleep(0.2)"
+    reads = f"import subprocess as s; s.Popen(['python', '-c', '{child}'], stdout=s.PIPE).stdout.read()"
+    Job(
+        f"{ENDING} --set watch.patience=1m mpiexec -n 2 python {write('fed.py', FED.format(reads))}", "mpich"
+    ).quietly_succeeds()

@@ -247,6 +247,7 @@ class _RankAgent:
                     early = Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure, culprit=culprit)
                     self._write_report(member, early)
                 guarded("end the ranks that wait", partial(watch.end_those_who_wait, first_failure), self._request)
+                found, culprit = list(watch.findings), watch.culprit
             if status and member.had_notice:
                 guarded("wait for the other ranks", watch.wait_for_saving_ranks, self._request)
         if member.ender:

@@ -39,6 +39,7 @@ _COPY_SECONDS = 0.05  # for a `tee` to write the job's last lines
 _START_SECONDS = 30
 _NOT_FOUND = ("program-not-found", "library-missing", "mpi-library-missing", "module-missing")
 _NAMED = 4  # segments
+_TIMEOUTS = ("collective-timeout", "rendezvous-failed")  # a stuck rank explains these
 _RULE = "torch-env-missing"
 _HIGHEST_OWN_STATUS = 128  # one above it stands for a signal
 
@@ -56,6 +57,8 @@ def of(
     # An exception may never have been printed, so a quotation must not give away what is in it.
     told = logs.in_text(masking.masked(words, plan.environ), "the job said: {excerpt}")
     told = [finding for finding in told if RULES[finding.rule].role is not Role.SEQUEL]
+    if "rank-stuck" in ending.rules:
+        told = [finding for finding in told if finding.rule not in _TIMEOUTS]
     settings = _settings(facts, plan, ending, told)
     found = [*shortages, *settings]
     general = [] if settings else _from_words(facts, plan, told)

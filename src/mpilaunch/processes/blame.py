@@ -73,6 +73,11 @@ def has_timed_out(failure: Failure) -> bool:
     return bool(TIMED_OUT.search(failure.cause))
 
 
+def may_have_timed_out(failure: Failure) -> bool:
+    """NCCL's watchdog aborts a rank that has waited too long, and leaves no exception."""
+    return has_timed_out(failure) or (failure.signal == signal.SIGABRT and not failure.cause)
+
+
 def may_be_by(failure: Failure, number: int) -> bool:
     """Return whether that signal may have ended it."""
     may_be_signal = bool(failure.logged and failure.logged.status_may_be_signal)

@@ -241,11 +241,9 @@ def after_fork(python: Sequence[Frame]) -> Sequence[Frame]:
 
 
 def has_task(python: Sequence[Frame]) -> bool:
-    """Return whether a worker is in anything but its pool's loop."""
-    return not all(
-        _is_installed(frame) and (_POOL_FILES.match(_module(frame)) or _WAITING_FILES.match(_module(frame)))
-        for frame in python
-    )
+    """Return whether a worker is in anything but a pool's loop."""
+    modules = [_module(frame) for frame in python if not _WAITING_FILES.match(_module(frame))]
+    return not (modules and all(map(_is_installed, python)) and all(map(_POOL_FILES.match, modules)))
 
 
 def program_frames(native: Sequence[NativeFrame], call: Call) -> list[Frame]:

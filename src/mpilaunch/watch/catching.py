@@ -11,11 +11,12 @@ from mpilaunch.model.watch import Activity
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import threads
 from mpilaunch.system.memory import AddressSpace
-from mpilaunch.watch import calls
+from mpilaunch.watch import calls, progress
 
 _SPIN_SECONDS = 0.05
 _TURN_SECONDS = 3
 _CALLERS = 3
+_FEW_BYTES = 4096  # a thread that has just moved more may be in the midst of its next read or write
 _YIELDS_EACH_TICK = 10  # the scheduler takes the CPU from a thread less often than that
 _KERNEL_LOOKS, _KERNEL_TICKS = 40, 25
 
@@ -58,7 +59,11 @@ def catch(spaces: Mapping[int, AddressSpace]) -> dict[int, Caught]:
         return {}
     with Cache.existing().turn(["catching ranks"], _TURN_SECONDS):
         before = {thread: threads.status(thread) for thread in spaces}
-        in_kernel = _working_in_kernel([thread for thread in spaces if before[thread].state == "R"])
+        running = {thread: progress.transferred(thread, thread) for thread in spaces if before[thread].state == "R"}
+        in_kernel = _working_in_kernel(list(running))
+        in_kernel |= {
+            thread for thread, count in running.items() if progress.transferred(thread, thread) > count + _FEW_BYTES
+        }
         return {thread: _catch(thread, space, before[thread], thread in in_kernel) for thread, space in spaces.items()}
 
 

@@ -14,12 +14,12 @@ from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Activity, Bond, Failure, Look
 from mpilaunch.processes import blame
 from mpilaunch.system import deadline
-from mpilaunch.watch import judging, rank_ends, stacks, timeline
+from mpilaunch.watch import hang_findings, judging, rank_ends, stacks, timeline
 from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.verdicts import Leadership, Verdicts, mode_of
 from mpilaunch.watch.view import ClusterView
 
-_SETTLE_SECONDS = 1
+_SETTLE_SECONDS = 1  # between two looks after a failure
 _LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
 _LONGEST_PAUSE, _QUESTION_SECONDS = 30, 30
 _RECENT_SECONDS = 60  # an older failure is not why the job has ended
@@ -171,25 +171,44 @@ class FailureCheck:
         time.sleep(_SETTLE_SECONDS / 2)
         return timeline.stays_waiting(look, self._view.look([launch]), launch)
 
-    def end_those_who_wait(self, first: Failure) -> None:
-        """After one of this agent's ranks has died first. A scheduler's launcher lets the others wait for ever."""
+    def end_those_who_wait(self, first: Failure) -> Failure | None:
+        """After one of this agent's ranks has died first. A scheduler's launcher lets the others wait for ever.
+
+        Return the rank that the dead one had been waiting for, if that is seen.
+        """
         is_ours = self._leadership.is_own_rank and launchers.of(self._facts).is_remote
         has_been_ended = self._view.ordered_status is not None
         if has_been_ended or not (is_ours and self._mode == "end" and first.bond is Bond.JOINED):
-            return
+            return None
         if self._is_large:
-            return  # the leader will see their silence
-        until = time.monotonic() + _LINGER_SECONDS
+            return None  # the leader will see their silence
         self._tracker.whole_node = True
-        while time.monotonic() < until:
+        looks: list[Look] = []
+        while not looks or looks[-1].time < looks[0].time + _LINGER_SECONDS:
+            time.sleep(_SETTLE_SECONDS if looks else 0)
+            deadline.renew()
             self._tracker.step()
-            look = self._view.look([first.launch])
+            looks.append(look := self._view.look([first.launch]))
             if not look.launches.get(first.launch):
-                return
+                return None
             if self._stays_waiting(look, first.launch) and judging.is_doomed(look, first):
-                self._view.end([first.launch], judging.exit_status(first), self._request.profile["cleanup.grace"])
-                return
-            time.sleep(_SETTLE_SECONDS)
+                self._end(first)
+                return None
+        return self._end_frozen_survivors(first, looks[0], looks[-1]) if blame.may_have_timed_out(first) else None
+
+    def _end_frozen_survivors(self, victim: Failure, before: Look, after: Look) -> Failure | None:
+        found = timeline.frozen_survivors(before, after, victim.launch)
+        if not (found and found.span):
+            return None
+        doubts = [*found.doubts, *found.may_pass]
+        if not any(said.rule == "rank-stuck" for said in self._verdicts.findings):
+            self._verdicts.say(hang_findings.with_doubts(hang_findings.of(after, found), doubts))
+        if not doubts and judging.is_doomed(after, victim):
+            self._end(victim)
+        return hang_findings.culprit(after, found)
+
+    def _end(self, first: Failure) -> None:
+        self._view.end([first.launch], judging.exit_status(first), self._request.profile["cleanup.grace"])
 
     def wait_for_saving_ranks(self) -> None:
         """After a notice, a rank may leave with an error while another saves. Its launcher would kill that one."""

@@ -64,9 +64,8 @@ class _Stood(NamedTuple):
 class _Period:
     """A time in which ranks have shown no sign of getting on, and the looks that it calls for."""
 
-    def __init__(self, first: float, longest_first: float, longest_pause: float) -> None:
-        """A period that has brought nothing doubles the time before the next one's first look, up to a limit."""
-        self.first, self._longest_first, self._longest_pause = first, longest_first, longest_pause
+    def __init__(self, first: float, longest_pause: float) -> None:
+        self.first, self._longest_pause = first, longest_pause  # before its first look, and between two
         self.since = self.due = self._pause = math.inf
         self._looks = 0
 
@@ -77,10 +76,13 @@ class _Period:
         self.since, self.due, self._looks = since, since + self.first, 0
         return True
 
-    def put_off(self, needed: float, least: float, *, was_in_vain: bool) -> None:
-        """After a look. The next comes when a verdict needs it, or else after a pause that doubles."""
-        if was_in_vain and not self._looks:
-            self.first = min(2 * self.first, self._longest_first)
+    def put_off(self, needed: float, least: float, longest_first: float) -> None:
+        """After a look. The next comes when a verdict needs it, or else after a pause that doubles.
+
+        So does the time before the next period's first look, up to a limit, since a healthy job may have many.
+        """
+        if not self._looks:
+            self.first = max(self.first, min(2 * self.first, longest_first))
         self._pause = min(2 * self._pause, self._longest_pause) if self._looks else max(self.first, least)
         self._looks += 1
         self.due = time.monotonic() + min(needed, self._pause)
@@ -98,10 +100,11 @@ class HangCheck:
         self._told: set[Place] = set()
         self._has_warned = self._has_resumed = self._asks_everywhere = False
         self._early = min(limits.shortest, pace) / 4
-        self._all_rest = _Period(self._early, pace / 2, min(_LONGEST_BACK_OFF * pace, limits.stall / 2))
+        self._all_rest = _Period(self._early, min(_LONGEST_BACK_OFF * pace, limits.stall / 2))
         # While a rank is at work, all that can come of a look is a statement.
-        before_statement = limits.of(State.HELD_UP) - limits.span(State.HELD_UP)
-        self._most_rest, self._quiet = (_Period(before_statement, math.inf, math.inf) for _ in range(2))
+        self._before_statement = limits.of(State.HELD_UP) - limits.span(State.HELD_UP)
+        self._most_rest = _Period(self._early if limits.on_stuck != "off" else math.inf, math.inf)
+        self._quiet = _Period(self._before_statement, math.inf)
         self._last_rest = (math.inf, math.inf)  # from when to when all ranks have last rested for long
         self.samples = 0  # how often it has looked at ranks for progress
         self._stood: deque[_Stood] = deque(maxlen=_KEPT_STANDSTILLS)
@@ -248,9 +251,9 @@ class HangCheck:
         return found
 
     def _look(self, ranks: list[RankView]) -> Verdict | None:
-        """While there is traffic, other nodes are asked only once this one's ranks are seen to stand still."""
+        """Other nodes are not asked early, or while there is traffic, unless this one's ranks stand still."""
         due = self._due_periods()
-        is_everywhere = self._asks_everywhere or not self._pulses.has_traffic
+        is_everywhere = self._asks_everywhere or not (self._pulses.has_traffic or all(map(self._is_early, due)))
         look = self._view.look([rank.launch for rank in ranks], is_everywhere=is_everywhere)
         self._pulses.peek(every=True)  # the other nodes may have taken a while
         self._pulses.learn(self._view.anchors)
@@ -287,9 +290,18 @@ class HangCheck:
         is_starting = any(judging.is_joining(rank) for ranks in look.launches.values() for rank in ranks)
         is_rationed = self._view.questions > _FREE_QUESTIONS and self._limits.stall == math.inf
         for period in due:
-            is_early = period is self._all_rest and not is_starting
-            was_in_vain = is_early or (period is not self._all_rest and decision == (None, math.inf))
-            period.put_off(needed, _RATIONED_SECONDS if is_rationed else self.pace / 2, was_in_vain=was_in_vain)
+            if period is self._all_rest:
+                longest_first = 0 if is_starting else self.pace / 2
+            elif self._is_early(period):
+                longest_first = 0 if is_starting else self._before_statement
+            else:
+                longest_first = math.inf if decision == (None, math.inf) else 0  # nothing was to be said
+            pause = period.since + self._before_statement - time.monotonic() if self._is_early(period) else needed
+            period.put_off(pause, _RATIONED_SECONDS if is_rationed else self.pace / 2, longest_first)
+
+    def _is_early(self, period: _Period) -> bool:
+        """Return whether a look now could only serve the job's last words."""
+        return period is not self._all_rest and time.monotonic() < period.since + self._before_statement
 
 
 class _RemoteGlances:

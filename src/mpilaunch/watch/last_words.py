@@ -6,7 +6,6 @@ outside has no failure at all. Either way there is no time left to look, so this
 
 from __future__ import annotations
 
-import signal
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from mpilaunch.model.enums import Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
 from mpilaunch.model.watch import Failure, RankView, Standing
-from mpilaunch.processes import blame
+from mpilaunch.processes import blame, notes
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.watch import judging
 from mpilaunch.watch.hangs import HangCheck
@@ -52,6 +51,7 @@ class LastWords:
 
     def conclude(self, end: End, standings: Sequence[Standing]) -> None:
         """For a job that has failed, or has been ended."""
+        end = end._replace(first=end.first or _timed_out_while_joining(standings))
         first, standing = end.first, self._standing_at(end, standings)
         if first and not _is_victim(first, standing):
             self.culprit = self.culprit or first
@@ -125,10 +125,19 @@ class LastWords:
         self._verdicts.say(finding("scheduler-ended", Severity.WARNING, message, fix=fix))
 
 
+def _timed_out_while_joining(standings: Sequence[Standing]) -> Failure | None:
+    """A rank that never came to join the others may not have been followed. Its parent raises its exception."""
+    for note in notes.passed_up() if standings else ():
+        index, raised = notes.of_spawned(note) or (0, note)
+        failure = Failure("", index, "", note.pid, note.time, notes.STATUS, raised.cause)
+        if blame.has_timed_out(failure) and note.time > time.time() - _RAISING_SECONDS:
+            return failure
+    return None
+
+
 def _is_victim(first: Failure, standing: Standing | None) -> bool:
-    """NCCL's watchdog aborts a rank that has waited too long, and leaves no exception."""
-    is_aborted = first.signal == signal.SIGABRT and not first.cause
-    return blame.has_timed_out(first) or bool(is_aborted and standing and (first.host, first.pid) in standing.waiting)
+    was_waiting = standing is not None and (first.host, first.pid) in standing.waiting
+    return blame.has_timed_out(first) or (was_waiting and blame.may_have_timed_out(first))
 
 
 def _was_in_call(failure: Failure) -> bool:

@@ -76,7 +76,7 @@ class _Pulse:
         self._is_blocked = wait.on is not Blocker.NONE and not wait.is_short
         if not old:
             return False
-        seconds, cpu = new.time - old.time, new.cpu - old.cpu
+        seconds, cpu, moved = new.time - old.time, new.cpu - old.cpu, new.transferred - old.transferred
         self._is_idle = not timeline.is_busy(cpu, seconds)
         self.has_woken = was_blocked and new.wakeups != old.wakeups
         if self.has_woken or (was_idle and cpu > _SPINNING_SHARE * seconds):
@@ -85,7 +85,7 @@ class _Pulse:
             self._rests(new.wakeups == old.wakeups, old.time)
         elif self._is_idle and wait.is_short:
             self._rests(not timeline.is_busy(new.workers_cpu - old.workers_cpu, seconds), new.time)
-        elif heeds_hints and not self._is_idle and new.transferred != old.transferred:
+        elif not self._is_idle and (timeline.is_bulk(moved, seconds) or (moved and heeds_hints)):
             self.moves()
         else:
             return not self.watched

@@ -113,12 +113,16 @@ class _Family:
         return {thread: caught.sample for thread, caught in chosen.items() if caught.sample}
 
     def workers_to_read(self) -> list[int]:
-        """A loader's idle workers poll their queue, and have nothing to show."""
         if self.main.activity is not Activity.SLEEPING or calls.is_communication(self.main.library):
             return []
-        busy = [worker for worker in self.workers if worker.wait != Wait(Blocker.SOCKET, is_short=True)]
+        busy = [worker for worker in self.workers if not _is_idle_loader(worker)]
         busy.sort(key=lambda worker: worker.wait.on in (Blocker.NONE, Blocker.SOCKET, Blocker.OTHER))
         return [worker.id for worker in busy[:_MOST_WORKERS]]
+
+
+def _is_idle_loader(worker: Task) -> bool:
+    """Such a worker polls its queue, and has nothing to show."""
+    return worker.name in roles.LOADER_NAMES and worker.wait == Wait(Blocker.SOCKET, is_short=True)
 
 
 def read(ranks: Sequence[RankView], workers: Mapping[int, Sequence[int]]) -> Stacks:
@@ -327,10 +331,11 @@ def _threads(family: _Family, own: _Unwound, call: Call, *, besides: int) -> Ite
 def _worker(worker: Task, unwound: _Unwound | None, root: str) -> Task:
     if not unwound or not unwound.python.get(worker.id):
         process = processes.read(worker.id)
-        is_plain = process is not None and not _has_interpreter(worker.id) and roles.is_program(process)
         # Go and Java keep their main thread on a lock, whatever the others do.
         is_unclear = process is not None and process.threads > 1 and worker.wait.on is Blocker.LOCK
-        return worker._replace(runs_program=is_plain, wait=Wait(Blocker.OTHER) if is_unclear else worker.wait)
+        return worker._replace(
+            runs_program=not _is_idle_loader(worker), wait=Wait(Blocker.OTHER) if is_unclear else worker.wait
+        )
     python = calls.after_fork(unwound.python[worker.id])
     wait = _on_polled_lock(unwound.lock) if calls.polls_lock(python) and worker.wait.is_short else worker.wait
     if (

@@ -207,7 +207,9 @@ class Watch:
 
     def end_those_who_wait(self, first: Failure) -> None:
         with self._turn():
-            self._failure.end_those_who_wait(first)
+            if culprit := self._failure.end_those_who_wait(first):
+                is_known = self._last_words.culprit not in (None, first)
+                self._last_words.culprit = self._last_words.culprit if is_known else culprit
 
     def wait_for_saving_ranks(self) -> None:
         with self._turn():

@@ -331,6 +331,17 @@ def stays_waiting(before: Look, after: Look, launch: str) -> bool:
     return _stay_in_calls(_of_ranks(interval, ranks)) and not has_work
 
 
+def frozen_survivors(before: Look, after: Look, launch: str) -> Standstill | None:
+    """For a launch that has lost a rank: its standstill, if some of the others are frozen and the rest wait."""
+    interval = _Interval([before, after], 0)
+    ranks = _of_ranks(interval, after.launches[launch]) if launch in after.launches else []
+    frozen = [judged for judged in ranks if judged.state is RankState.FROZEN]
+    waiting = [judged.rank for judged in ranks if judged.state is RankState.WAITS]
+    if not frozen or len(frozen) + len(waiting) < len(ranks) or _may_be_fed(interval, frozen):
+        return None
+    return _standstill(interval, State.STUCK, launch, waiting, _without_followers(frozen))
+
+
 def _may_be_fed(interval: _Interval, culprits: Sequence[Judged]) -> bool:
     """Return whether other work of the job goes on, which may put something into a culprit's queue."""
     ranks = interval.after.launches[culprits[0].rank.launch]
@@ -446,8 +457,7 @@ def _work_of(interval: _Interval, rank: RankView, *, has_heartbeat: bool) -> Ite
     if any(interval.computes(*pair) for pair in interval.tasks(old.threads, rank.threads)):
         yield "a thread of a rank is at work"
     for before, worker in interval.tasks(old.workers, rank.workers):
-        has_woken = worker.runs_program and worker.wakeups != before.wakeups and not _is_frozen(before, worker)
-        if interval.computes(before, worker) or worker.transferred != before.transferred or has_woken:
+        if interval.computes(before, worker) or worker.transferred != before.transferred:
             yield "a child of a rank is still at work"
 
 
