@@ -18,6 +18,7 @@ backend, fault, *beside = sys.argv[1:]
 libc = ctypes.CDLL(None)
 TIMEOUT = float(os.environ.get("TIMEOUT", "600"))
 STEPS = int(os.environ.get("STEPS", "3"))
+KERNEL = float(os.environ.get("KERNEL", "0.01"))
 FOR_EVER = 9999
 HELD = threading.Lock()
 
@@ -144,7 +145,8 @@ if "logging" in beside:
     start(repeat, lambda: print("alive", file=open(f"log.{rank}", "a")), 0.05)  # noqa: SIM115
 
 for _ in range(STEPS):
-    synchronize(float(os.environ.get("KERNEL", "0.01")))
+    synchronize(KERNEL)
+    sum(range(int(KERNEL * 10**6)))  # about a hundredth of the time
 os.write(1, f"ready {rank} {os.getpid()}\n".encode())
 if fault != "none":
     if rank == size - 1:

@@ -248,7 +248,7 @@ def test_ranks_that_all_wait_for_their_gpus_are_ended_only_on_nccls_own_counts(s
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("kernel", ["0.3", "1.5"])
-def test_a_job_may_spend_all_of_its_time_waiting_for_its_gpu(kernel):
+def test_a_job_may_spend_99_percent_of_its_time_waiting_for_its_gpu(kernel):
     prepare()
     steps = {"KERNEL": kernel, "STEPS": str(int(9 / float(kernel)))}
     job = Job(f"{ENDING} --stall-timeout 4s {TORCHRUN} {STUCK} lookalike none", "torch", env=steps).succeeds()
@@ -284,7 +284,9 @@ def test_a_barrier_inside_mpi_io_is_a_wait():
 )
 def test_ranks_that_all_poll_are_told_of_and_not_ended(stack, poll, body):
     job = Job(f"{ENDING} {MPIRUN[stack]} python {write('poll.py', POLLS.format(poll, body))}", stack)
-    assert re.search(r"warning: no rank has got past its line.* polling \(poll.py:[45]\)", told(job, "rank-stuck")), job
+    assert re.search(
+        r"warning: no rank has been seen to get past its line.* polling \(poll.py:[45]\)", told(job, "rank-stuck")
+    ), job
 
 
 def test_ctrl_c_says_where_a_hung_job_stood():

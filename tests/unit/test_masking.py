@@ -46,7 +46,8 @@ def test_a_secret_is_hidden_in_a_text_and_in_a_command(line):
 @pytest.mark.parametrize(
     "line",
     [
-        "env TOKENIZERS_PARALLELISM=false KEYBOARD=qwerty MONKEY=business PWD=/home/me _MPL_PWD=/home/me OLDPWD=/home BYPASS=cache true",
+        "env TOKENIZERS_PARALLELISM=false KEYBOARD=qwerty MONKEY=business BYPASS=cache true",
+        "env PWD=/home/me _MPL_PWD=/home/me OLDPWD=/home true",
         "env SSH_AUTH_SOCK=/tmp/agent HF_TOKEN_PATH=/home/me/t HF_HUB_DISABLE_IMPLICIT_TOKEN=1 MAX_TOKEN_LEN=4096 true",
         "train --max-tokens 512 --tokenizer gpt2-large --eos-token END2END --text-key body --pad_token_id 50256",
         "train --use-auth-token data.json --password-file pw.txt --token --verbose --pass 2 --keep-tmp yes",

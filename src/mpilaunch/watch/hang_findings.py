@@ -9,7 +9,8 @@ from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.watch import Activity, Blocker, Failure, Frame, Look, RankView, Task, Wait
 from mpilaunch.watch import calls, judging, stack_tree
-from mpilaunch.watch.timeline import Judged, RankState, Standstill, State
+from mpilaunch.watch.rank_states import Judged, RankState
+from mpilaunch.watch.timeline import Standstill, State
 
 _MOST_DOUBTS, _MOST_CULPRITS = 4, 3  # in a message
 _BLOCKED = {
@@ -129,7 +130,7 @@ def _stuck(look: Look, found: Standstill) -> Finding:
     lasted, culprits = units.format_duration(found.seconds), [judged.rank for judged in found.culprits]
     waiting = stack_tree.sentence(found.waiting)
     if not culprits:
-        message = f"no rank has got past its line for {lasted}: {waiting}"
+        message = f"no rank has been seen to get past its line for {lasted}: {waiting}"
     elif found.waiting and all(map(judging.is_joining, found.waiting)):
         late = "; ".join(
             f"{_who([judged.rank])} is in {_place(judged.rank.frames)}, and {_doing(judged)}"

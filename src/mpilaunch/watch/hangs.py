@@ -13,11 +13,12 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Collection
 
 from mpilaunch.model.request import Profile
 from mpilaunch.model.watch import Blocker, Bond, Counters, Look, RankView, Standing
 from mpilaunch.watch import hang_findings, judging, policy, progress, timeline
+from mpilaunch.watch.interval import is_bulk
 from mpilaunch.watch.policy import Limits, Place, Verdict
 from mpilaunch.watch.pulse import Pulses
 from mpilaunch.watch.timeline import Standstill, State
@@ -25,7 +26,6 @@ from mpilaunch.watch.verdicts import mode_of
 from mpilaunch.watch.view import ClusterView
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 10  # between two glances
-_PEEK_SECONDS = 0.01
 _SHORTEST_SILENCE = 1  # a healthy job's ranks may all wait for a moment
 _PATIENCE_FACTOR = 5
 _LONGEST_BACK_OFF = 10  # times the pace
@@ -35,19 +35,17 @@ _STARTED = (Bond.JOINED, Bond.ALONE)  # ranks that are alone to MPI may have met
 _YOUNG_SHARE = 0.05  # of its age, a young launch may go between two glances
 _LOST_SECONDS = 5  # after a longer pause we were stopped or starved, and the job may have been too
 _MOST_LOOKS = 6  # in the timeline
-_KEPT_STANDSTILLS = 3  # a job that is dying may stand still in another way first
+_KEPT_STANDINGS = 2  # a job that is dying may stand still in another way first
 
 
 def limits_of(profile: Profile, stall_timeout: float | None) -> Limits:
-    silence = max(profile["watch.silence"], _SHORTEST_SILENCE) if profile["watch.silence"] else math.inf
-    patience = profile["watch.patience"]
+    def limit(seconds: float) -> float:
+        return max(seconds, _SHORTEST_SILENCE) if seconds else math.inf
+
+    silence, patience = limit(profile["watch.silence"]), profile["watch.patience"]
     return Limits(
         silence=silence,
-        patience=_PATIENCE_FACTOR * silence
-        if patience is None
-        else max(patience, _SHORTEST_SILENCE)
-        if patience
-        else math.inf,
+        patience=_PATIENCE_FACTOR * silence if patience is None else limit(patience),
         stall=stall_timeout or math.inf,
         on_deadlock=mode_of(profile, "deadlock"),
         on_stuck=mode_of(profile, "rank-stuck"),
@@ -55,10 +53,40 @@ def limits_of(profile: Profile, stall_timeout: float | None) -> Limits:
     )
 
 
-class _Stood(NamedTuple):
-    look: Look
-    standstill: Standstill
-    woke: float | None = None  # by the wall clock
+class Standings:
+    """Where the job has last stood still, whether or not that has been told."""
+
+    def __init__(self, told: Collection[Place]) -> None:
+        self._told = told
+        self._current: tuple[Look, Standstill] | None = None
+        self._earlier: deque[Standing] = deque(maxlen=_KEPT_STANDINGS)
+        self.changes = 0
+
+    @property
+    def current(self) -> Standstill | None:
+        return self._current[1] if self._current else None
+
+    def stands(self, look: Look, standstill: Standstill) -> None:
+        self._current = (look, standstill)
+        self.changes += 1
+
+    def moves(self) -> None:
+        if self._current:
+            self._earlier.append(self._described(*self._current)._replace(woke=time.time()))
+            self._current = None
+            self.changes += 1
+
+    def all(self) -> list[Standing]:
+        """The latest comes last."""
+        return [*self._earlier, self._described(*self._current)] if self._current else list(self._earlier)
+
+    def _described(self, look: Look, standstill: Standstill) -> Standing:
+        began = look.wall_time - standstill.seconds
+        finding = hang_findings.of(look, standstill._replace(seconds=time.time() - began))
+        finding = finding._replace(fix="") if standstill.state is State.HELD_UP else finding
+        waiting = tuple((rank.host, rank.pid) for rank in standstill.waiting)
+        is_told = policy.place_of(standstill) in self._told
+        return Standing(finding, hang_findings.culprit(look, standstill), waiting, began, is_told=is_told)
 
 
 class _Period:
@@ -107,8 +135,7 @@ class HangCheck:
         self._quiet = _Period(self._before_statement, math.inf)
         self._last_rest = (math.inf, math.inf)  # from when to when all ranks have last rested for long
         self.samples = 0  # how often it has looked at ranks for progress
-        self._stood: deque[_Stood] = deque(maxlen=_KEPT_STANDSTILLS)
-        self.changes = 0  # of the standings
+        self.standings = Standings(self._told)
 
     @property
     def _next_look(self) -> float:
@@ -128,8 +155,7 @@ class HangCheck:
     @property
     def peek_pause(self) -> float:
         """How long the next call of `peek` can wait."""
-        is_settled = self._has_warned and self._limits.stall == math.inf and "end" not in self._limits
-        return _PEEK_SECONDS if self._pulses.is_watching and not is_settled else math.inf
+        return self._pulses.peek_pause
 
     def peek(self) -> None:
         self._pulses.peek()
@@ -192,6 +218,7 @@ class HangCheck:
         ranks = self._view.local_ranks or self._view.lone_ranks
         self._pulses.take(ranks, progress.workers_of(ranks, self._view.members))
         if ranks:
+            self._remote.start_again()
             self._next_glance = time.monotonic() + self._pause()
             if ranks[0].size == 1:  # no timeout can come before its verdict, so an early look is of no use
                 self._note_periods(self._pulses.rest_since(1), delay=self.pace / 2 - self._all_rest.first)
@@ -217,38 +244,16 @@ class HangCheck:
         self._all_rest.due += delay if one_has_woken else 0
         if time.monotonic() - all_rest >= self.pace:
             self._last_rest = (all_rest, time.monotonic())
-        stood = self._stood[-1] if self._stood and self._stood[-1].woke is None else None
+        stood = self.standings.current
         # In a hold-up the slow rank may move as it likes, and so may a rank that polls.
-        if not stood or stood.standstill.state is not State.HELD_UP or quiet == math.inf:
+        if not stood or stood.state is not State.HELD_UP or quiet == math.inf:
             has_gone_on |= one_has_woken
-        elif not any(rank.polls for rank in stood.standstill.waiting):
+        elif not any(rank.polls for rank in stood.waiting):
             has_gone_on |= most_have_woken
         if has_gone_on:
             self._looks, self._asks_everywhere = [], False
             self._has_resumed, self._has_warned = self._has_resumed or self._has_warned, False
-            self._note_standstill(None)
-
-    def _note_standstill(self, stood: _Stood | None) -> None:
-        """It takes the place of the one that still stands. Without one, the job has moved."""
-        if self._stood and self._stood[-1].woke is None:
-            standing = self._stood.pop()
-            self._stood.extend([] if stood else [standing._replace(woke=time.time())])
-        elif not stood:
-            return
-        self._stood.extend(filter(None, [stood]))
-        self.changes += 1
-
-    def standings(self) -> list[Standing]:
-        """Return where the job has last stood still, whether or not that has been told. The latest comes last."""
-        found = []
-        for look, standstill, woke in self._stood:
-            began = look.wall_time - standstill.seconds
-            finding = hang_findings.of(look, standstill._replace(seconds=(woke or time.time()) - began))
-            finding = finding._replace(fix="") if standstill.state is State.HELD_UP else finding
-            waiting = tuple((rank.host, rank.pid) for rank in standstill.waiting)
-            is_told = policy.place_of(standstill) in self._told
-            found.append(Standing(finding, hang_findings.culprit(look, standstill), waiting, began, woke, is_told))
-        return found
+            self.standings.moves()
 
     def _look(self, ranks: list[RankView]) -> Verdict | None:
         """Other nodes are not asked early, or while there is traffic, unless this one's ranks stand still."""
@@ -264,10 +269,15 @@ class HangCheck:
         decision = policy.decide(self._looks, self._limits, self._told)
         if decision.verdict and look.is_partial and not is_everywhere:
             self._asks_everywhere, self._looks, decision = True, [], policy.Decision(None, 0)
+        elif found := timeline.judge(self._looks, self.pace / 2):
+            if len(self._looks) > 1 and not found[0].span:  # it stands in another way than before
+                self.standings.moves()
+            self.standings.stands(look, found[0])
         else:
-            found = timeline.judge(self._looks, self.pace / 2)
-            self._note_standstill(_Stood(look, found[0]) if found else None)
+            self.standings.moves()
         self._plan_next_look(look, decision, due)
+        if self._remote.rest_since < math.inf:
+            self._next_glance = max(self._next_glance, self._next_look + self.pace)  # that would be a further question
         if decision.verdict:
             self._told.add(decision.verdict.place)
             self._has_warned = True
@@ -348,4 +358,4 @@ class _RemoteGlances:
 
 def _has_moved(old: Counters, new: Counters, seconds: float) -> bool:
     moved = new.transferred - old.transferred + (new.tcp or 0) - (old.tcp or 0)
-    return new.segments != old.segments or timeline.is_bulk(moved, seconds)
+    return new.segments != old.segments or is_bulk(moved, seconds)

@@ -22,13 +22,15 @@ from typing import NamedTuple
 from mpilaunch.model.watch import Activity, Blocker, RankView, Wait
 from mpilaunch.system import blockers, processes, threads
 from mpilaunch.system.memory import AddressSpace
-from mpilaunch.watch import catching, progress, timeline
+from mpilaunch.watch import catching, progress
+from mpilaunch.watch.interval import is_bulk, is_busy
 from mpilaunch.watch.stacks import Anchor
 
 _FIRST_RANKS = 4  # if most of these work, the rest are not asked
 _HINTING_RANKS = 2
 _MOST_ANCHORS = 32  # for each rank
 _SPINNING_SHARE = 0.5
+_PEEK_SECONDS, _PEEKS = 0.01, 3000
 _MOST_MISSES = 10  # in a row, of a rank that polls
 
 
@@ -54,7 +56,7 @@ class _Pulse:
         self.watched: tuple[Anchor, bytes] | None = None
         self._reading: _Reading | None = None
         self._space: AddressSpace | None = None
-        self._is_blocked = self._is_idle = False
+        self.is_blocked = self._is_idle = False
 
     def moves(self) -> None:
         self.since = self.visits_since = self.watched = None
@@ -64,7 +66,7 @@ class _Pulse:
 
     def needs_catching(self, workers: Iterable[int], *, heeds_hints: bool) -> bool:
         """Judge it by its counters, or return that they do not tell."""
-        pid, old, was_idle, was_blocked = self.pid, self._reading, self._is_idle, self._is_blocked
+        pid, old, was_idle, was_blocked = self.pid, self._reading, self._is_idle, self.is_blocked
         new = self._reading = _Reading(
             time.monotonic(),
             sum(threads.ticks(pid)) / progress.TICKS,
@@ -73,19 +75,19 @@ class _Pulse:
             threads.status(pid).sleeps,
         )
         wait = self.wait = blockers.wait_of(pid, pid)
-        self._is_blocked = wait.on is not Blocker.NONE and not wait.is_short
+        self.is_blocked = wait.on is not Blocker.NONE and not wait.is_short
         if not old:
             return False
         seconds, cpu, moved = new.time - old.time, new.cpu - old.cpu, new.transferred - old.transferred
-        self._is_idle = not timeline.is_busy(cpu, seconds)
+        self._is_idle = not is_busy(cpu, seconds)
         self.has_woken = was_blocked and new.wakeups != old.wakeups
         if self.has_woken or (was_idle and cpu > _SPINNING_SHARE * seconds):
             self.moves()
-        if self._is_blocked:
+        if self.is_blocked:
             self._rests(new.wakeups == old.wakeups, old.time)
         elif self._is_idle and wait.is_short:
-            self._rests(not timeline.is_busy(new.workers_cpu - old.workers_cpu, seconds), new.time)
-        elif not self._is_idle and (timeline.is_bulk(moved, seconds) or (moved and heeds_hints)):
+            self._rests(not is_busy(new.workers_cpu - old.workers_cpu, seconds), new.time)
+        elif not self._is_idle and (is_bulk(moved, seconds) or (moved and heeds_hints)):
             self.moves()
         else:
             return not self.watched
@@ -141,9 +143,16 @@ class Pulses:
         return times[math.ceil(share * len(times)) - 1] if times else math.inf
 
     @property
-    def is_watching(self) -> bool:
-        """Whether `peek` has anything to read."""
-        return any(pulse.watched for pulse in self._pulses.values())
+    def peek_pause(self) -> float:
+        """How long the next `peek` can wait. It is their number that counts, so a long wait gets them less often."""
+        watched = self._spinning[:1]
+        waited = time.monotonic() - (watched[0].since or 0) if watched else math.inf
+        return max(_PEEK_SECONDS, waited / _PEEKS)
+
+    @property
+    def _spinning(self) -> list[_Pulse]:
+        """Those with an anchor, except the ones whose waking shows by itself."""
+        return [pulse for pulse in self._pulses.values() if pulse.watched and not pulse.is_blocked]
 
     def start_again(self) -> None:
         for pulse in self._pulses.values():
@@ -184,7 +193,7 @@ class Pulses:
     def peek(self, *, every: bool = False) -> None:
         """Between glances one rank is enough, since the others wait for it or with it."""
         watched = [pulse for pulse in self._pulses.values() if pulse.watched]
-        if any(pulse.has_returned() for pulse in (watched if every else watched[:1])):
+        if any(pulse.has_returned() for pulse in (watched if every else self._spinning[:1])):
             self.start_again()
 
     def learn(self, anchors: Iterable[Anchor]) -> None:
@@ -209,7 +218,7 @@ class Pulses:
         total = sum(progress.tcp_bytes(pid, connections) or 0 for pid in pids)
         self._counters["tcp"] = (now, total)
         then, earlier = before.get("tcp", (now, total))
-        return timeline.is_bulk(total - earlier, now - then)
+        return is_bulk(total - earlier, now - then)
 
 
 def _most_rest(pulses: Sequence[_Pulse]) -> bool:

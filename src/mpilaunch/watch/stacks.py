@@ -21,7 +21,7 @@ from mpilaunch.watch.catching import Caught
 
 _HELPER_SECONDS, _HELPER_SECONDS_EACH = 20, 1
 _MOST_STAND_INS, _MOST_WORKERS = 2, 16  # whose stacks are read, for each rank
-_MOST_RUNNING_THREADS = 4  # each has to be stopped for a moment; a pool of them is all alike
+_MOST_RUNNING_THREADS = 16  # each has to be stopped for a moment; any further one counts as at work
 _WORD, _ANCHOR_BYTES = 8, 4096
 _PEEKS, _PEEK_SECONDS, _PEEKED_RANKS = 100, 0.001, 2
 _SOURCE_BYTES, _NEAR_LINES = 2**20, 3

@@ -167,7 +167,9 @@ class Watch:
         """After `conclude` or `conclude_rank`: name the culprit, and say where the job stood if it stood still."""
         if status and (self._leadership.leads or self._leadership.has_handed_over):
             end = End(first, self._tracker.failures, list(self._tracker.seen.values()), was_interrupted)
-            self._last_words.conclude(end, self._hangs.standings() if self._leadership.leads else self._view.standings)
+            self._last_words.conclude(
+                end, self._hangs.standings.all() if self._leadership.leads else self._view.standings
+            )
         elif first and not blame.has_timed_out(first):
             self._last_words.culprit = first
 
@@ -306,10 +308,10 @@ class Watch:
         self._look_at_launchers()
         if not self._leadership.leads or self._is_over:
             return
-        changes = self._hangs.changes
+        changes = self._hangs.standings.changes
         verdict = self._hangs.step()
-        if self._request.is_delegated and changes != self._hangs.changes:
-            self._tracker.ends.put_standings(self._facts.global_job, self._hangs.standings())
+        if self._request.is_delegated and changes != self._hangs.standings.changes:
+            self._tracker.ends.put_standings(self._facts.global_job, self._hangs.standings.all())
         self._seen_elsewhere |= {rank.launch: rank for rank in self._hangs.remote_ranks}
         self._start.step(self._hangs.remote_ranks)
         if verdict:
