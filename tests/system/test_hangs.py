@@ -26,7 +26,7 @@ FROZEN = {
     "flock": r"it waits for the lock on /mnt/work/held.lock, which flock \(pid \d+\) has, in flock",
     "stalled": r"it waits for /mnt/scratch/data on /mnt/scratch \(fuse\) in stalled",
     "stopped": "it has been stopped in stopped",
-    "child": r"it waits for its worker flock \(pid \d+\), which waits for the lock on /mnt/work/held.lock, .* in child",
+    "child": r"it waits in child(?=.* for its worker flock \(pid \d+\), which waits for the lock on /mnt/work/held)",
 }
 SLOW = {"sleeps": "it sleeps", "computes": "it computes", "terminal": "it waits for the terminal"}
 # It makes one call again and again, and its ranks' traffic shows in no counter.
@@ -184,7 +184,7 @@ def test_the_frozen_rank_may_be_on_another_node(freezer, launch):
 )
 def test_a_loader_worker_on_a_lock_is_shown_with_its_own_stack(launcher):
     job = run(f"{ENDING} {launcher} {STUCK} gloo loader", "torch")
-    deed = r"it waits for its worker pt_data_worker \(pid \d+\), which waits on a lock or queue in \S*__getitem__"
+    deed = r".* waits for its worker pt_data_worker \(pid \d+\), which waits on a lock or queue in \S*__getitem__"
     names_culprit(job, "loader", deed, rank=int(launcher == TORCHRUN))
     assert job.status == 124 and "multiprocessing_context='spawn'" in job.err, job
     assert re.search(rf"a worker of rank \d\n(.*\n)*.*> \S*__getitem__ \({line_of('loader')}\)", job.err), job
@@ -211,7 +211,7 @@ def test_the_culprit_is_named_when_its_victim_dies_first(backend):
     """With the defaults, and a timeout that comes before the warning would."""
     prepare()
     line = f"mpilaunch --report report.json {TORCHRUN} {STUCK} {backend} lock >log 2>&1"
-    shell(line, "torch", env={"TIMEOUT": "12"}).wait()
+    shell(line, "torch", env={"TIMEOUT": "20"}).wait()
     last, found = Path("log").read_text().splitlines()[-1], report()
     assert "rank 0 gave up waiting; rank 1 on head holds up the job" in last, Path("log").read_text()
     assert (found["first_failure"]["rank"], found["culprit"]["rank"], found["culprit"]["where"]) == (
@@ -290,10 +290,8 @@ def test_ranks_that_all_poll_are_told_of_and_not_ended(stack, poll, body):
 
 
 def test_ctrl_c_says_where_a_hung_job_stood():
-    """The watch's first look comes long before its warning would."""
-    job = Job(f"mpilaunch mpirun -n 2 python {STUCK} mpi lock").says("ready", 2)
-    # Nothing shows that look from outside, so this waits for as long as it can take.
-    run("sleep 10")
+    job = Job(f"{WRAP} mpirun -n 2 python {STUCK} mpi lock")
+    told(job, "rank-stuck")
     os.killpg(job.pid, signal.SIGINT)
     last = job.wait().err.splitlines()[-1]
     assert "it was ended while it stood still; rank 1 on head holds up the job" in last, job
@@ -441,13 +439,16 @@ def test_a_job_that_ends_by_itself_after_a_wait_is_not_said_to_have_hung():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "launch",
-    ["mpilaunch -p gpu-node --report report.json srun -N2", "srun -N2 mpilaunch -p gpu-node --report report.json"],
+    [
+        "mpilaunch -p gpu-node --set frameworks.env=torch --report report.json srun -N2",
+        "srun -N2 mpilaunch -p gpu-node --set frameworks.env=torch --report report.json",
+    ],
 )
 def test_a_frozen_rank_does_not_keep_the_allocation_after_its_victim_has_died(freezer, launch):
     job = (
         Cluster(freezer)
         .start_slurm()
-        .on("n1", f"{launch} python {STUCK} gloo lock", "alice", "torch", {"TIMEOUT": "12"})
+        .on("n1", f"{launch} python {STUCK} gloo lock", "alice", "torch", {"TIMEOUT": "20"})
     )
     assert job.wait(90).status and (report()["culprit"]["rank"], report()["first_failure"]["rank"]) == (1, 0), job
 

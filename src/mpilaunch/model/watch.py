@@ -53,6 +53,11 @@ class Wait(NamedTuple):
     mount: str = ""  # the file system that the path is on, with its type
     holder: int = 0  # the pid that has the file's lock
 
+    @property
+    def is_restless(self) -> bool:
+        """Whether the thread runs, or only naps."""
+        return self.on is Blocker.NONE or self.is_short
+
 
 class Frame(NamedTuple):
     function: str

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from mpilaunch.model.watch import Activity
 from mpilaunch.state.cache import Cache
-from mpilaunch.system import threads
+from mpilaunch.system import linux, threads
 from mpilaunch.system.memory import AddressSpace
-from mpilaunch.watch import calls, progress
+from mpilaunch.watch import calls
 
 _SPIN_SECONDS = 0.05
 _TURN_SECONDS = 3
 _CALLERS = 3
-_FEW_BYTES = 4096  # a thread that has just moved more may be in the midst of its next read or write
+_LARGE_TRANSFER = 2**16  # bytes in one call
 _YIELDS_EACH_TICK = 10  # the scheduler takes the CPU from a thread less often than that
 _KERNEL_LOOKS, _KERNEL_TICKS = 40, 25
 
@@ -59,12 +59,23 @@ def catch(spaces: Mapping[int, AddressSpace]) -> dict[int, Caught]:
         return {}
     with Cache.existing().turn(["catching ranks"], _TURN_SECONDS):
         before = {thread: threads.status(thread) for thread in spaces}
-        running = {thread: progress.transferred(thread, thread) for thread in spaces if before[thread].state == "R"}
+        running = {thread: _transfers(thread) for thread in spaces if before[thread].state == "R"}
         in_kernel = _working_in_kernel(list(running))
         in_kernel |= {
-            thread for thread, count in running.items() if progress.transferred(thread, thread) > count + _FEW_BYTES
+            thread for thread, earlier in running.items() if _makes_large_transfers(earlier, _transfers(thread))
         }
         return {thread: _catch(thread, space, before[thread], thread in in_kernel) for thread, space in spaces.items()}
+
+
+def _transfers(thread: int) -> tuple[int, int]:
+    """Return the bytes that it has read and written, and in how many calls."""
+    counts = [int(count) for count in linux.read(f"/proc/{thread}/task/{thread}/io").split()[1:8:2]]
+    return sum(counts[:2]), sum(counts[2:])
+
+
+def _makes_large_transfers(before: tuple[int, int], after: tuple[int, int]) -> bool:
+    """Then it may be in the midst of the next one. MPI over TCP makes many small ones while it waits."""
+    return after[0] - before[0] > _LARGE_TRANSFER * max(after[1] - before[1], 1)
 
 
 def _catch(thread: int, space: AddressSpace, before: threads.Status, is_in_kernel: bool) -> Caught:

@@ -33,7 +33,11 @@ def of_work(interval: Interval, launch: str, culprits: Sequence[Judged], *, has_
     on_queues = [judged.rank for judged in culprits if judged.rank.wait.on in QUEUES]
     helpers = rank_states.helper_threads(ranks)
     for rank in on_queues:
-        own_threads = tuple(thread for thread in rank.threads if rank_states.place_of(thread) not in helpers)
+        own_threads = tuple(
+            thread
+            for thread in rank.threads
+            if rank_states.place_of(thread) not in helpers or not thread.wait.is_restless
+        )
         if judging.may_wake(rank._replace(threads=own_threads)):
             yield _MAY_WAKE
     if interval.is_other_process_busy() or (on_queues and interval.has_other_traffic()):

@@ -11,7 +11,7 @@ from mpilaunch.front.rank import SAVING_SECONDS
 from mpilaunch.integrations import launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Activity, Bond, Failure, Look
+from mpilaunch.model.watch import Activity, Blocker, Bond, Failure, Look
 from mpilaunch.processes import blame
 from mpilaunch.system import deadline
 from mpilaunch.watch import hang_findings, judging, rank_ends, stacks, timeline
@@ -201,6 +201,8 @@ class FailureCheck:
         if not (found and found.span):
             return None
         doubts = [*found.doubts, *found.may_pass]
+        if any((cause or rank).wait.on is Blocker.FILE for rank, _, cause in found.culprits):
+            doubts.append("it may be saving to a slow file system")
         if not any(said.rule == "rank-stuck" for said in self._verdicts.findings):
             self._verdicts.say(hang_findings.with_doubts(hang_findings.of(after, found), doubts))
         if not doubts and judging.is_doomed(after, victim):

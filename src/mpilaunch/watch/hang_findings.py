@@ -160,7 +160,7 @@ def _deeds(culprits: Sequence[Judged]) -> str:
     """Such as "it sleeps in load (data.py:12)". Ranks that do the same are named together."""
     groups: dict[str, list[int]] = {}
     for judged in culprits:
-        is_in_cause = judged.cause and judged.cause.frames
+        is_in_cause = judged.cause and (judged.cause.frames or judged.cause in judged.rank.workers)
         deed = (
             _doing(judged)
             if is_in_cause or not judged.rank.frames
@@ -195,7 +195,10 @@ def _doing(judged: Judged) -> str:
     deed += f" in {_place(cause.frames)}" if cause.frames else ""
     if cause in rank.threads:
         return f"has a thread that {deed}"
-    return f"waits for its worker {cause.name} (pid {cause.id}), which {deed}"
+    if rank.wait.on is not Blocker.CHILD:  # nothing shows that it waits for that one
+        return f"{_blocked(rank.wait, rank.holder)} in {_place(rank.frames)}, while its child {cause.name} (pid {cause.id}) {deed}"
+    waits = "waits" if cause.frames or not rank.frames else f"waits in {_place(rank.frames)}"
+    return f"{waits} for its worker {cause.name} (pid {cause.id}), which {deed}".rstrip(",")
 
 
 def _blocked(wait: Wait, holder: Task | None) -> str:

@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from mpilaunch.model.watch import Activity, Blocker, RankView, Wait
+from mpilaunch.model.watch import Activity, RankView, Wait
 from mpilaunch.system import blockers, processes, threads
 from mpilaunch.system.memory import AddressSpace
 from mpilaunch.watch import catching, progress
@@ -75,7 +75,7 @@ class _Pulse:
             threads.status(pid).sleeps,
         )
         wait = self.wait = blockers.wait_of(pid, pid)
-        self.is_blocked = wait.on is not Blocker.NONE and not wait.is_short
+        self.is_blocked = not wait.is_restless
         if not old:
             return False
         seconds, cpu, moved = new.time - old.time, new.cpu - old.cpu, new.transferred - old.transferred

@@ -45,7 +45,9 @@ def helper_threads(ranks: Sequence[RankView]) -> set[ThreadPlace]:
 
 
 def place_of(thread: Task) -> ThreadPlace:
-    return thread.name, *(f"{frame.function} {frame.file}" for frame in thread.frames)
+    """A prefetching thread is in the same function whether it makes a batch or waits to hand one over."""
+    doing = "restless" if thread.wait.is_restless else thread.wait.on.value
+    return thread.name, doing, *(f"{frame.function} {frame.file}" for frame in thread.frames)
 
 
 def is_waiting_for_others(rank: RankView) -> bool:
