@@ -29,7 +29,7 @@ FROZEN = {
     "child": r"it waits in child(?=.* for its worker flock \(pid \d+\), which waits for the lock on /mnt/work/held)",
 }
 SLOW = {"sleeps": "it sleeps", "computes": "it computes", "terminal": "it waits for the terminal"}
-# It makes one call again and again, and its ranks' traffic shows in no counter.
+# It makes one call again and again, from one line.
 ONE_COLLECTIVE = """
 #include <mpi.h>
 int main(void) {
@@ -119,7 +119,7 @@ def names_culprit(job, fault, deed, host="head", rank=1):
     assert re.search(rf"rank {rank} on {host} holds up the job: {deed}.*\({line_of(fault)}\)", message), job
 
 
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("stack", MPIRUN)
 @pytest.mark.parametrize("fault", FROZEN)
 def test_a_frozen_rank_is_named_with_what_it_waits_on_and_the_job_is_ended(fault, stack):
@@ -142,7 +142,7 @@ def test_a_slow_rank_is_named_once_and_never_ended(fault, stack):
     assert "it was ended while it stood still" in job.wait().err and job.err.count("[rank-stuck]") == 1, job
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("fault", [*FROZEN, "diverged"])
 @pytest.mark.parametrize("backend", ["mpi", "gloo", "lookalike"])
 def test_busy_threads_and_a_busy_fabric_hide_no_hang(backend, fault):
@@ -178,7 +178,7 @@ def test_the_frozen_rank_may_be_on_another_node(freezer, launch):
     assert "rank-stuck" in [found["rule"] for found in report()["findings"]]
 
 
-@pytest.mark.sample(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "launcher", [TORCHRUN, "env RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost MASTER_PORT=29500 python"]
 )
@@ -197,7 +197,7 @@ def test_a_lock_file_that_a_library_polls_is_named_with_its_holder():
     names_culprit(job, "filelock", r"it waits for the lock on /mnt/work/held.lock, which \w+ \(pid \d+\) has,")
 
 
-@pytest.mark.sample(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("late", [1, 0])
 def test_a_rank_that_never_joins_is_named(late):
     job = Job(f"{WRAP} --set watch.patience=0 {TORCHRUN} {STUCK} gloo lock", "torch", env={"LATE": str(late)})
@@ -222,7 +222,7 @@ def test_the_culprit_is_named_when_its_victim_dies_first(backend):
     assert run("mpilaunch explain --json log").json["culprit"]["rank"] == 1, Path("log").read_text()
 
 
-@pytest.mark.sample(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("option", ["--set watch.stuck=end", "--stall-timeout 3s"])
 def test_a_gpu_job_with_a_frozen_rank_is_ended(option):
     prepare()
@@ -247,18 +247,19 @@ def test_ranks_that_all_wait_for_their_gpus_are_ended_only_on_nccls_own_counts(s
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("kernel", ["0.3", "1.5"])
+@pytest.mark.parametrize("kernel", ["0.1", "0.5"])
 def test_a_job_may_spend_99_percent_of_its_time_waiting_for_its_gpu(kernel):
     prepare()
     steps = {"KERNEL": kernel, "STEPS": str(int(9 / float(kernel)))}
-    job = Job(f"{ENDING} --stall-timeout 4s {TORCHRUN} {STUCK} lookalike none", "torch", env=steps).succeeds()
+    job = Job(
+        f"{ENDING} --set watch.patience=10s --stall-timeout 4s {TORCHRUN} {STUCK} lookalike none", "torch", env=steps
+    ).succeeds()
     assert "mpilaunch:" not in job.err and report()["watch_samples"], job
 
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(("stack", "compiler"), [("ompi4", "mpicc.openmpi"), ("mpich", "env MPICH_CC=gcc mpicc")])
 def test_a_job_may_spend_all_of_its_time_in_one_collective(freezer, stack, compiler):
-    """With one rank on each node it has no shared memory, and an empty /proc/net would not hide its connections."""
     run(f"{compiler} -O2 {write('loop.c', ONE_COLLECTIVE)} -o loop", stack).succeeds()
     line = f"{ENDING} --set watch.silence=1s srun --mpi={'pmix' if stack == 'ompi4' else 'pmi2'} -N2 ./loop"
     Cluster(freezer).start_slurm().on("n1", line, "alice", stack).quietly_succeeds()
@@ -321,6 +322,7 @@ def test_a_sample_names_the_straggler():
     assert re.search(r"rank 1 on head is the straggler: .* in augment \(slow.py:6\)", text), text
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "command",
     [

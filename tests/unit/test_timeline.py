@@ -163,6 +163,24 @@ def test_a_rank_that_has_ended_between_two_looks_was_getting_on():
     )
 
 
+def test_a_prefetching_thread_that_every_rank_has_is_no_helper_where_it_is_at_work():
+    def prefetcher(rank, index):
+        return {"threads": (thread(index, Wait(), cpu=30) if rank.rank else thread(index, Wait(Blocker.LOCK)),)}
+
+    assert outcome(changed(timeline("mpi-lock"), prefetcher), ENDING._replace(stall=60)) is None
+
+
+def test_a_pipe_may_be_written_from_outside_the_job():
+    looks = changed(timeline("mpi-lock"), lambda *_: {"wait": Wait(Blocker.PIPE, path="/data/in")}, rank=1)
+    assert outcome(looks) == STATEMENT
+
+
+def test_a_rank_that_waits_for_gradients_beside_one_that_does_not_may_have_had_more_batches():
+    looks = changed(timeline("mpi-diverged"), lambda *_: {"call": "backward"}, rank=0)
+    found = policy.decide(looks, Limits()).verdict.finding
+    assert "rank 0 is waiting for gradients in backward()" in found.message and "numbers of batches" in found.fix
+
+
 def test_each_place_is_told_once_and_a_job_hears_of_three():
     looks, told = timeline("mpi-computes", 310), set()
     for line in range(4):

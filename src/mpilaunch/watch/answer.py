@@ -63,6 +63,8 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     found, anchors, remarks = _with_stacks(found, working)
     if question.sample_seconds:
         found = shares.measure(found, question.sample_seconds)
+        if not all(processes.read(rank.pid) for rank in found):
+            remarks.append(f"ranks on {host} have ended during the sample")
     parallel = [rank for rank in found if rank.size != 1]
     others = progress.of_others(parallel or (found if question.takes_lone else []), [*working, *unmarked])
     failed = rank_ends.merged([*_noted(found), *recorded]) + ends.departures(launches)

@@ -230,6 +230,11 @@ def is_in_loader(python: Sequence[Frame]) -> bool:
     return any(_module(frame).startswith(_LOADER_FILES) for frame in python)
 
 
+def is_on_queue(python: Sequence[Frame]) -> bool:
+    """Return whether the pipe that it waits on is one between the program's own processes."""
+    return bool(python) and _module(python[-1]).startswith("multiprocessing/")
+
+
 def polls_lock(python: Sequence[Frame]) -> bool:
     return any(part in frame.file for frame in _below_program(python) for part in POLLED_LOCKS)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from mpilaunch import units
 from mpilaunch.model.watch import Blocker, RankView
-from mpilaunch.watch import judging, rank_states
+from mpilaunch.watch import calls, judging, rank_states
 from mpilaunch.watch.interval import Interval, is_bulk
 from mpilaunch.watch.rank_states import QUEUES, Judged
 
@@ -80,5 +80,7 @@ def of_waking(interval: Interval, launch: str, culprits: Sequence[Judged]) -> It
         is_holder_asleep = old_holder and rank.holder and old_holder.wakeups == rank.holder.wakeups
         if wait.on is Blocker.FILE_LOCK and (wait.is_short or not is_holder_asleep):
             yield "the lock may yet be released, or be given up on"
+        if wait.on is Blocker.PIPE and not calls.is_on_queue((cause or rank).frames):
+            yield "a process outside the job may be at the pipe's other end"
     if not culprits and any(map(judging.is_in_slow_call, ranks)):
         yield "a large job may take long in such a call"

@@ -196,7 +196,8 @@ def _doing(judged: Judged) -> str:
     if cause in rank.threads:
         return f"has a thread that {deed}"
     if rank.wait.on is not Blocker.CHILD:  # nothing shows that it waits for that one
-        return f"{_blocked(rank.wait, rank.holder)} in {_place(rank.frames)}, while its child {cause.name} (pid {cause.id}) {deed}"
+        own = f"{_blocked(rank.wait, rank.holder)} in {_place(rank.frames)}"
+        return f"{own}, while its child {cause.name} (pid {cause.id}) {deed}".rstrip(",")
     waits = "waits" if cause.frames or not rank.frames else f"waits in {_place(rank.frames)}"
     return f"{waits} for its worker {cause.name} (pid {cause.id}), which {deed}".rstrip(",")
 
@@ -221,7 +222,7 @@ def _worker_lines(culprits: Sequence[Judged]) -> Iterator[str]:
 def _fix(judged: Judged) -> str:
     if judged.cause and judged.cause.wait.on is Blocker.LOCK and judged.cause.is_fork:
         return _FORKED_LOCK
-    return _FIXES.get((judged.cause or judged.rank).wait.on, "")
+    return _FIXES.get((judged.cause or judged.rank).wait.on, "look at what it waits on, at the line that is named")
 
 
 def _incomplete(look: Look, found: Standstill) -> Finding:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mpilaunch.model.watch import Activity, RankView
+from mpilaunch.system import threads
 from mpilaunch.system.memory import AddressSpace
 from mpilaunch.watch import calls, catching, stacks
 
@@ -19,9 +20,9 @@ def measure(ranks: Sequence[RankView], seconds: float) -> list[RankView]:
     spaces = {rank.pid: AddressSpace(rank.pid) for rank in ranks}
     taken, waiting = Counter[int](), Counter[int]()
     until = time.monotonic() + seconds
-    while ranks and time.monotonic() < until:
+    while time.monotonic() < until and any(threads.status(pid).state not in "ZX" for pid in spaces):
         for pid, caught in catching.catch(spaces).items():
-            taken[pid] += not caught.is_forbidden
+            taken[pid] += not caught.is_forbidden and threads.status(pid).state not in "ZX"
             waiting[pid] += _waits(caught)
         time.sleep(_PAUSE)
     measured = [

@@ -421,7 +421,7 @@ RULES = {
     "rank-stuck": Rule(
         "The job hangs, or ends in a timeout, because its ranks wait for one of them.",
         "That rank is held up in its own code, as on a lock, a queue or a stalled file.",
-        "look at what that rank waits on, at the line that is named",
+        "find what that rank was doing; with mpilaunch in front, the job says so",
     ),
     "watch-incomplete": Rule(
         "The job seems to stand still, and is neither judged nor ended.",
