@@ -165,7 +165,8 @@ def test_a_rank_that_has_ended_between_two_looks_was_getting_on():
 
 def test_a_prefetching_thread_that_every_rank_has_is_no_helper_where_it_is_at_work():
     def prefetcher(rank, index):
-        return {"threads": (thread(index, Wait(), cpu=30) if rank.rank else thread(index, Wait(Blocker.LOCK)),)}
+        own = thread(index, Wait(), cpu=30) if rank.rank else thread(index, Wait(Blocker.LOCK))
+        return {"threads": (own,), "counters": rank.counters._replace(cpu=own.cpu)}
 
     assert outcome(changed(timeline("mpi-lock"), prefetcher), ENDING._replace(stall=60)) is None
 

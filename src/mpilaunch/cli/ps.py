@@ -26,7 +26,7 @@ from mpilaunch.watch import judging, stack_tree
 
 OPTIONS = (
     Option("--stacks", "", "show where every rank is, on all of its nodes"),
-    Option("--sample", "D", "with --stacks, sample for D, and show each rank's share of waiting"),
+    Option("--sample", "D", "with --stacks, each rank's share of waiting over D"),
     Option("--job", "ID|PID", "only this job: its id, the scheduler's, or a pid"),
     Option("--all-users", "", "as root, everyone's jobs"),
     nodes.OPTION,

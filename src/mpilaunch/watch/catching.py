@@ -17,7 +17,7 @@ _SPIN_SECONDS = 0.05
 _TURN_SECONDS = 3
 _CALLERS = 3
 _LARGE_TRANSFER = 2**16  # bytes in one call
-_YIELDS_EACH_TICK = 10  # the scheduler takes the CPU from a thread less often than that
+_YIELDS_EACH_TICK = 20  # the scheduler takes the CPU from a thread less often than that
 _KERNEL_LOOKS, _KERNEL_TICKS = 40, 25
 
 
@@ -96,15 +96,15 @@ def _catch(thread: int, space: AddressSpace, before: threads.Status, is_in_kerne
 
 
 def _working_in_kernel(running: list[int]) -> set[int]:
-    """Return those whose time all goes into long system calls. A stop would make such a read or write return early."""
+    """Return those that are not seen outside long system calls. A stop would make a read or write return early."""
     before = {thread: (threads.ticks(thread), threads.status(thread)) for thread in running}
 
     def system_ticks(thread: int) -> int | None:
-        """Return None once it has been seen outside a long call."""
+        """Return None once it has been seen outside. Rounding may add one tick to the user's time."""
         (old_ticks, old), ticks, now = before[thread], threads.ticks(thread), threads.status(thread)
-        system = ticks.system - old_ticks.system
+        user, system = ticks.user - old_ticks.user, ticks.system - old_ticks.system
         has_yielded = now.preemptions - old.preemptions > _YIELDS_EACH_TICK * (system + 1)
-        return None if now.state != "R" or ticks.user != old_ticks.user or has_yielded else system
+        return None if now.state != "R" or user > 1 or has_yielded else system
 
     left = dict.fromkeys(running, 0)
     for _ in range(_KERNEL_LOOKS):
@@ -112,4 +112,4 @@ def _working_in_kernel(running: list[int]) -> set[int]:
             break
         time.sleep(_SPIN_SECONDS)
         left = {thread: ticks for thread in left if (ticks := system_ticks(thread)) is not None}
-    return {thread for thread, ticks in left.items() if ticks > 2}  # with fewer, it has hardly been given the CPU
+    return set(left)

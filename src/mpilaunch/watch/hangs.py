@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Collection
 
 from mpilaunch.model.request import Profile
-from mpilaunch.model.watch import Blocker, Bond, Counters, Look, RankView, Standing
+from mpilaunch.model.watch import Activity, Blocker, Bond, Counters, Look, RankView, Standing
 from mpilaunch.watch import hang_findings, judging, policy, progress, timeline
 from mpilaunch.watch.interval import is_bulk
 from mpilaunch.watch.policy import Limits, Place, Verdict
@@ -297,8 +297,11 @@ class HangCheck:
 
     def _plan_next_look(self, look: Look, decision: policy.Decision, due: list[_Period]) -> None:
         needed = math.inf if decision.verdict else decision.pause
-        is_starting = any(judging.is_joining(rank) for ranks in look.launches.values() for rank in ranks)
+        ranks = [rank for answer in look.answers for rank in answer.ranks]
+        is_starting = any(map(judging.is_joining, ranks))
         is_rationed = self._view.questions > _FREE_QUESTIONS and self._limits.stall == math.inf
+        # Where all wait, whatever has kept this look from a verdict may soon be over.
+        least = 0 if all(rank.activity is Activity.WAITING for rank in ranks) else self.pace / 2
         for period in due:
             if period is self._all_rest:
                 longest_first = 0 if is_starting else self.pace / 2
@@ -307,7 +310,7 @@ class HangCheck:
             else:
                 longest_first = math.inf if decision == (None, math.inf) else 0  # nothing was to be said
             pause = period.since + self._before_statement - time.monotonic() if self._is_early(period) else needed
-            period.put_off(pause, _RATIONED_SECONDS if is_rationed else self.pace / 2, longest_first)
+            period.put_off(pause, _RATIONED_SECONDS if is_rationed else least, longest_first)
 
     def _is_early(self, period: _Period) -> bool:
         """Return whether a look now could only serve the job's last words."""

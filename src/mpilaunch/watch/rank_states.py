@@ -58,7 +58,9 @@ def is_waiting_for_others(rank: RankView) -> bool:
 def _of_rank(interval: Interval, rank: RankView, helpers: set[ThreadPlace]) -> Judged:
     history, old = interval.history(rank), interval.earlier(rank)
     if rank.activity is Activity.UNKNOWN:
-        return Judged(rank, RankState.UNSEEN)
+        # A rank that is starting or dying cannot be read either.
+        stays_unseen = all(seen and seen.activity is Activity.UNKNOWN for seen in history)
+        return Judged(rank, RankState.UNSEEN if stays_unseen else RankState.GETS_ON)
     if all(seen and polls_nearby(seen, rank) for seen in history):
         return Judged(rank, RankState.GETS_ON if interval.has_traffic(rank) else RankState.POLLS)
     is_still = all(seen and position(seen) == position(rank) for seen in history)
