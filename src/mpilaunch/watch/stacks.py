@@ -22,6 +22,7 @@ from mpilaunch.watch.catching import Caught
 _HELPER_SECONDS, _HELPER_SECONDS_EACH = 20, 1
 _MOST_STAND_INS, _MOST_WORKERS = 2, 16  # whose stacks are read, for each rank
 _MOST_RUNNING_THREADS = 16  # each has to be stopped for a moment; any further one counts as at work
+_RETRIES = 2
 _WORD, _ANCHOR_BYTES = 8, 4096
 _PEEKS, _PEEK_SECONDS, _PEEKED_RANKS = 100, 0.001, 2
 _SOURCE_BYTES, _NEAR_LINES = 2**20, 3
@@ -127,7 +128,7 @@ def _is_idle_loader(worker: Task) -> bool:
 
 def read(ranks: Sequence[RankView], workers: Mapping[int, Sequence[int]]) -> Stacks:
     """Return the ranks with all that their stacks show. `workers` has the pids of each one's, by its own."""
-    mains = catching.catch({rank.pid: AddressSpace(rank.pid) for rank in ranks})
+    mains = _catch_as_usual({rank.pid: AddressSpace(rank.pid) for rank in ranks})
     families = [_Family(rank, workers.get(rank.pid, ()), mains[rank.pid]) for rank in ranks]
     others = catching.catch({thread: family.main.space for family in families for thread in family.threads_to_catch()})
     wanted: dict[int, dict[int, threads.Sample]] = {}
@@ -148,6 +149,15 @@ def read(ranks: Sequence[RankView], workers: Mapping[int, Sequence[int]]) -> Sta
     remarks = [remark for process in unwound.values() for remark in process.remarks]
     remarks += [_FORBIDDEN] if any(caught.is_forbidden for caught in mains.values()) else []
     return Stacks(found, list(anchors), list(dict.fromkeys(remarks)))
+
+
+def _catch_as_usual(spaces: Mapping[int, AddressSpace]) -> dict[int, Caught]:
+    """A rank that spins may sleep for a moment, on a lock or a page. Among thousands, one always does."""
+    found = catching.catch(spaces)
+    for _ in range(_RETRIES):
+        asleep = (pid for pid, caught in found.items() if caught.activity is Activity.SLEEPING)
+        found |= catching.catch({pid: spaces[pid] for pid in asleep if threads.status(pid).state == "R"})
+    return found
 
 
 def python_frames(pids: Sequence[int]) -> dict[int, tuple[Frame, ...]]:
