@@ -17,7 +17,7 @@ _BLOCKED = {
     Blocker.NONE: "computes",
     Blocker.TIMER: "sleeps",
     Blocker.LOCK: "waits on a lock or queue",
-    Blocker.TIMED_LOCK: "waits on a lock or queue, with a time limit,",
+    Blocker.TIMED_LOCK: "waits on a lock or queue, with a time limit",
     Blocker.FILE_LOCK: "waits for a lock file",
     Blocker.FILE: "waits for a file system",
     Blocker.PIPE: "waits on a queue or pipe",
@@ -42,6 +42,7 @@ _FORKED_LOCK = (
 )
 _IF_MEANT = "if that is meant to take so long, raise watch.patience"
 _SAME_CALL = "the ranks' calls match, so look at the network between their nodes, or for a peer that is missing"
+_UNEVEN_CALLS = "the ranks are in the same call; check that they have made it equally often, with one group and root"
 _ALL_RECEIVE = "every rank waits for a message, or for one to be received; one has to go first, or use Sendrecv"
 _UNEVEN_STEPS = "the ranks may have different numbers of batches; give each the same number, or use DDP's join()"
 _POINT_TO_POINT = ("Send", "Ssend", "Rsend", "Recv", "Mrecv", "Probe", "Wait", "send", "recv")
@@ -69,18 +70,8 @@ def culprit(look: Look, found: Standstill) -> Failure | None:
     first = found.culprits[0]
     rank, line = first.rank, calls.own_line(first.cause.frames if first.cause else ())
     where = line.place if line else rank.where
-    return Failure(
-        rank.launch,
-        rank.rank,
-        rank.host,
-        rank.pid,
-        look.wall_time - found.seconds,
-        None,
-        _doing(first),
-        where,
-        rank.bond,
-        is_alive=True,
-    )
+    who, began = (rank.launch, rank.rank, rank.host, rank.pid), look.wall_time - found.seconds
+    return Failure(*who, began, cause=_doing(first), where=where, bond=rank.bond, is_alive=True)
 
 
 def _deadlock(look: Look, found: Standstill) -> Finding:
@@ -104,11 +95,7 @@ def _deadlock_fix(look: Look, ranks: Sequence[RankView]) -> str:
     if ranks[0].call.startswith(_POINT_TO_POINT):
         return _ALL_RECEIVE
     is_uneven = look.collectives and look.collectives.are_uneven
-    if is_uneven or len({rank.host for rank in ranks}) == 1:
-        return (
-            "the ranks are in the same call; check that they have made it equally often, with the same group and root"
-        )
-    return _SAME_CALL
+    return _UNEVEN_CALLS if is_uneven or len({rank.host for rank in ranks}) == 1 else _SAME_CALL
 
 
 def _nccl_lines(look: Look, launch: str) -> Iterator[str]:
@@ -161,11 +148,7 @@ def _deeds(culprits: Sequence[Judged]) -> str:
     groups: dict[str, list[int]] = {}
     for judged in culprits:
         is_in_cause = judged.cause and (judged.cause.frames or judged.cause in judged.rank.workers)
-        deed = (
-            _doing(judged)
-            if is_in_cause or not judged.rank.frames
-            else f"{_doing(judged)} in {_place(judged.rank.frames)}"
-        )
+        deed = _located(_doing(judged), () if is_in_cause else judged.rank.frames)
         groups.setdefault(deed, []).append(judged.rank.rank)
     if len(groups) == 1:
         return f"{_subject(culprits[0].rank, 'it') if len(culprits) == 1 else 'each'} {next(iter(groups))}"
@@ -176,6 +159,10 @@ def _deeds(culprits: Sequence[Judged]) -> str:
 def _subject(rank: RankView, otherwise: str) -> str:
     """A script's program is not known as a rank to its user."""
     return f"{rank.name} (pid {rank.pid})" if rank.name else otherwise
+
+
+def _located(deed: str, frames: Sequence[Frame]) -> str:
+    return f"{deed}{',' if ',' in deed else ''} in {_place(frames)}" if frames else deed
 
 
 def _place(frames: Sequence[Frame]) -> str:
@@ -192,14 +179,14 @@ def _doing(judged: Judged) -> str:
             return "waits for its GPU"
         return "computes" if judged.state is RankState.COMPUTES else _blocked(rank.wait, rank.holder)
     deed = "computes" if judged.state is RankState.COMPUTES else _blocked(cause.wait, rank.holder)
-    deed += f" in {_place(cause.frames)}" if cause.frames else ""
+    deed = _located(deed, cause.frames)
     if cause in rank.threads:
         return f"has a thread that {deed}"
     if rank.wait.on is not Blocker.CHILD:  # nothing shows that it waits for that one
-        own = f"{_blocked(rank.wait, rank.holder)} in {_place(rank.frames)}"
-        return f"{own}, while its child {cause.name} (pid {cause.id}) {deed}".rstrip(",")
-    waits = "waits" if cause.frames or not rank.frames else f"waits in {_place(rank.frames)}"
-    return f"{waits} for its worker {cause.name} (pid {cause.id}), which {deed}".rstrip(",")
+        own = _located(_blocked(rank.wait, rank.holder), rank.frames)
+        return f"{own}, while its child {cause.name} (pid {cause.id}) {deed}"
+    waits = _located("waits", () if cause.frames else rank.frames)
+    return f"{waits} for its worker {cause.name} (pid {cause.id}), which {deed}"
 
 
 def _blocked(wait: Wait, holder: Task | None) -> str:
@@ -208,7 +195,7 @@ def _blocked(wait: Wait, holder: Task | None) -> str:
         held = (
             f"which {holder.name} (pid {holder.id}) has" if holder else "which no process on its node is seen to have"
         )
-        return f"waits for the lock on {path}, {held},"
+        return f"waits for the lock on {path}, {held}"
     return f"waits for {path}" if path else _BLOCKED[wait.on]
 
 
@@ -245,7 +232,7 @@ def stalled(look: Look, seconds: float) -> Finding:
     who = "the job has done nothing" if all(rank.size == 1 for rank in ranks) else "no rank has done anything"
     message = f"{who} for {units.format_duration(seconds)}: {stack_tree.sentence(ranks)}"
     blocked = [
-        f"{_subject(rank, f'rank {rank.rank}')} {_blocked(rank.wait, rank.holder)}".rstrip(",")
+        f"{_subject(rank, f'rank {rank.rank}')} {_blocked(rank.wait, rank.holder)}"
         for rank in ranks
         if rank.wait.path or rank.name
     ]

@@ -115,10 +115,8 @@ class LastWords:
     def _tell_time_limit(self) -> None:
         rested = self._hangs.rested_before(self._signalled or time.monotonic())
         if rested < max(self._hangs.pace, _LEAST_SECONDS):
-            message, fix = (
-                "the job was still at work when it met its time limit",
-                "ask for more time, or save checkpoints",
-            )
+            message = "the job was still at work when it met its time limit"
+            fix = "ask for more time, or save checkpoints"
         else:
             message = f"the job had been idle for {units.format_duration(rested)} when it met its time limit"
             fix = "more time may not help; `mpilaunch ps --stacks` shows where a running job is"

@@ -14,7 +14,7 @@ from mpilaunch.watch.timeline import Standstill, State
 
 _MOST_TOLD = 3  # places, of which one job hears
 _FAILURE_SECONDS = 10  # for so long, ranks must have waited for one that has failed
-USUAL_SILENCE = 60  # it sets the pace where no limit does
+_USUAL_SILENCE = 60  # it sets the pace where no limit does
 
 Place = tuple[object, ...]
 
@@ -22,8 +22,8 @@ Place = tuple[object, ...]
 class Limits(NamedTuple):
     """In seconds, and infinite for never. The modes are warn, end or off."""
 
-    silence: float = USUAL_SILENCE
-    patience: float = 5 * USUAL_SILENCE
+    silence: float = _USUAL_SILENCE
+    patience: float = 5 * _USUAL_SILENCE
     stall: float = math.inf
     on_deadlock: str = "warn"
     on_stuck: str = "warn"
@@ -52,7 +52,7 @@ class Limits(NamedTuple):
     def pace(self) -> float:
         """The time by which the watch's pauses are measured."""
         pace = min(self.silence, self.stall, self.patience)
-        return USUAL_SILENCE if pace == math.inf else pace
+        return _USUAL_SILENCE if pace == math.inf else pace
 
     def span(self, state: State) -> float:
         """Return how much of that time must lie between equal looks. For the rest, the ranks' pulses are enough."""
@@ -82,6 +82,12 @@ def decide(looks: Sequence[Look], limits: Limits, told: Collection[Place] = ()) 
     return Decision(None, min(pauses))
 
 
+def _as_wanted(found: Standstill, limits: Limits) -> Standstill:
+    """Without the rule for failed ranks, those who wait for one are a deadlock like any other."""
+    is_unwanted = found.failure and limits.on_failure == "off"
+    return found._replace(state=State.DEADLOCKED, failure=None) if is_unwanted else found
+
+
 def _time_left(found: Standstill, limit: float, span: float) -> float:
     return max(limit - found.seconds, span - found.span)
 
@@ -95,8 +101,7 @@ def _by_profile(looks: Sequence[Look], limits: Limits, told: Collection[Place]) 
                 continue
             if found.failure and any(rank.is_on_gpu for rank in found.waiting):
                 limit = limits.pace  # they may be finishing their own work, to save it
-            if found.failure and limits.on_failure == "off":
-                found = found._replace(state=State.DEADLOCKED, failure=None)
+            found = _as_wanted(found, limits)
             status, doubts = _ending(look, found, limits)
             place = place_of(found)
             is_news = place not in told and (len(told) < _MOST_TOLD or found.failure)
@@ -143,9 +148,7 @@ def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Pl
         if left > 0:
             yield Decision(None, left)
         elif not (elsewhere or any(found.doubts for found in halted)):
-            first = halted[0]
-            if first.failure and limits.on_failure == "off":
-                first = first._replace(state=State.DEADLOCKED, failure=None)
+            first = _as_wanted(halted[0], limits)
             yield Decision(
                 Verdict(hang_findings.of(look, first), TIME_LIMIT, list(look.launches), (), first.failure), 0
             )

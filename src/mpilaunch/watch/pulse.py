@@ -51,7 +51,7 @@ class _Pulse:
         self.visits_since: float | None = None  # it has often been caught where it may wait, as a loop that polls is
         self.has_woken = False  # from a long sleep, since the last time
         self.wait = Wait()
-        self._misses = 0
+        self._misses, self._moved = 0, 0.0
         self.anchors: deque[Anchor] = deque(maxlen=_MOST_ANCHORS)
         self.watched: tuple[Anchor, bytes] | None = None
         self._reading: _Reading | None = None
@@ -60,6 +60,7 @@ class _Pulse:
 
     def moves(self) -> None:
         self.since = self.visits_since = self.watched = None
+        self._moved = time.monotonic()
 
     def has_returned(self) -> bool:
         return self.watched is not None and self.watched[0].read() != self.watched[1]
@@ -84,7 +85,7 @@ class _Pulse:
         if self.has_woken or (was_idle and cpu > _SPINNING_SHARE * seconds):
             self.moves()
         if self.is_blocked:
-            self._rests(new.wakeups == old.wakeups, old.time)
+            self._rests(new.wakeups == old.wakeups, max(old.time, self._moved))
         elif self._is_idle and wait.is_short:
             self._rests(not is_busy(new.workers_cpu - old.workers_cpu, seconds), new.time)
         elif not self._is_idle and (is_bulk(moved, seconds) or (moved and heeds_hints)):
@@ -155,10 +156,14 @@ class Pulses:
         return [pulse for pulse in self._pulses.values() if pulse.watched and not pulse.is_blocked]
 
     def start_again(self) -> None:
+        """The ranks themselves have been seen to move, so their traffic can be trusted again."""
+        self._all_move()
+        self._trusted_until = self.quiet_since + self._hint_seconds
+
+    def _all_move(self) -> None:
         for pulse in self._pulses.values():
             pulse.moves()
         self.quiet_since = time.monotonic()
-        self._trusted_until = self.quiet_since + self._hint_seconds
 
     def take(self, ranks: Sequence[RankView], workers: Mapping[int, Sequence[int]]) -> None:
         if self._pulses.keys() != {rank.pid for rank in ranks}:
@@ -168,9 +173,7 @@ class Pulses:
         heeds_hints = time.monotonic() < self._trusted_until
         self.has_traffic = self._sees_traffic(list(self._pulses)[:_HINTING_RANKS])
         if self.has_traffic and heeds_hints:
-            trusted_until = self._trusted_until
-            self.start_again()
-            self._trusted_until = trusted_until
+            self._all_move()
             return
         for part in (pulses[:_FIRST_RANKS], pulses[_FIRST_RANKS:]):
             unclear = [

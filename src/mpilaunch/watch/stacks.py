@@ -247,7 +247,7 @@ def _interpret(family: _Family, unwound: Mapping[int, _Unwound]) -> tuple[RankVi
     if not call.waits:
         if not python and caught.activity is Activity.SLEEPING and (process := processes.read(pid)):
             frames = (*frames, Frame(waits.kernel_function(process) or "asleep"))
-        return rank._replace(frames=frames, mark="" if sleep is None or rank.wait.is_short else str(sleep)), None
+        return rank._replace(frames=frames, mark="" if rank.wait.is_short else str(sleep)), None
 
     is_on_file = rank.wait.on in (Blocker.FILE, Blocker.FILE_LOCK) and call.name.startswith("File_")
     rank = rank._replace(
@@ -296,7 +296,9 @@ def _anchor(pid: int, thread: int, sample: threads.Sample, native: Sequence[Nati
             break
         if any(word):  # a zero may just as well be the library's own variable
             start = address
-    size = len(sample.contents(start, _ANCHOR_BYTES))
+    # Above a thread's outermost frame lie its own variables, which the kernel and the library change.
+    end = max(frame.registers[0] for frame in native if frame.registers)
+    size = len(sample.contents(start, min(end - start, _ANCHOR_BYTES)))
     return Anchor(pid, thread, start, size, slot, sample.contents(slot, _WORD)) if size else None
 
 
@@ -309,8 +311,8 @@ def _wait_of_main(family: _Family, own: _Unwound) -> Wait:
         return _on_polled_lock(own.lock)
     if wait.on not in (Blocker.NONE, Blocker.FILE) and family.workers and calls.waits_for_workers(python):
         return wait._replace(on=Blocker.CHILD)
-    is_librarys = bool(python) and calls.waits_on_condition(native)
-    if wait.on is Blocker.LOCK and (is_librarys or calls.leaves_work_to_thread(native, python)):
+    is_library_wait = bool(python) and calls.waits_on_condition(native)
+    if wait.on is Blocker.LOCK and (is_library_wait or calls.leaves_work_to_thread(native, python)):
         return wait._replace(on=Blocker.OTHER)
     return wait
 

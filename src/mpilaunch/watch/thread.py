@@ -264,9 +264,9 @@ class Watch:
 
     def _rest(self, until: float) -> None:
         """Wait until then, or until a rank has ended. A rank that seems to stand still is peeked at meanwhile."""
-        while (left := until - time.monotonic()) > 0 and not self._tracker.wait(
-            self._woken, min(left, self._hangs.peek_pause)
-        ):
+        while (left := until - time.monotonic()) > 0:
+            if self._tracker.wait(self._woken, min(left, self._hangs.peek_pause)):
+                return
             self._hangs.peek()
 
     def _step(self) -> float:
@@ -319,11 +319,8 @@ class Watch:
             failure = verdict.failure
             is_news = not failure or (self._tracker.claim(failure) and not failure.is_announced)
             must_say = is_news or verdict.status == TIME_LIMIT  # an earlier warning does not explain status 124
-            launches = (
-                [self._view.own_launch]
-                if self._facts.is_rank and self._view.lone_ranks and verdict.status
-                else verdict.launches
-            )
+            is_only_task = self._facts.is_rank and verdict.status and self._view.lone_ranks
+            launches = [self._view.own_launch] if is_only_task else verdict.launches
             self._verdicts.act(verdict.finding if must_say else None, verdict.status, launches)
         elif self._hangs.has_resumed():
             self._record.note("verdict", waits=False, time=time.time())

@@ -20,7 +20,7 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, weigh
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Profile, Request
-from mpilaunch.model.watch import Failure
+from mpilaunch.model.watch import Failure, RankView
 from mpilaunch.output import messages
 from mpilaunch.processes import roles
 from mpilaunch.system import linux, processes
@@ -29,11 +29,8 @@ from mpilaunch.watch.view import ClusterView
 
 _KEYS_THAT_END = {"deadlock": "watch.deadlock", "rank-stuck": "watch.stuck", "rank-failed": "watch.rank_failure"}
 # A launcher whose ranks we have ended exits with one of these, and a script may pass it on.
-_AFTER_ENDING = {
-    1,
-    255,
-    *(status for number in (signal.SIGTERM, signal.SIGKILL) for status in (number, -number, 128 + number)),
-}
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGKILL)
+_AFTER_ENDING = {1, 255, *(status for number in _ENDING_SIGNALS for status in (number, -number, 128 + number))}
 _PASSING_ON_SECONDS = 30
 
 
@@ -71,9 +68,10 @@ def mode_of(profile: Profile, rule: str) -> str:
     return "off" if _is_skipped(profile, rule) else str(profile[_KEYS_THAT_END[rule]])
 
 
-def _is_command(pid: int) -> bool:
-    process = processes.read(pid)
-    return process is not None and process.ppid == os.getpid()
+def _is_command(lone: Sequence[RankView]) -> bool:
+    """Return whether they are the command itself. An orphan is our child too, but has a script beside it."""
+    process = processes.read(lone[0].pid)
+    return len(lone) == 1 and process is not None and process.ppid == os.getpid()
 
 
 class Verdicts:
@@ -104,13 +102,8 @@ class Verdicts:
         if found:
             if status is None and _is_skipped(self._request.profile, found.rule):
                 return
-            told = (
-                found._replace(severity=Severity.ERROR)
-                if status
-                else self._with_way_to_end(found)
-                if launches
-                else found
-            )
+            told = self._with_way_to_end(found) if launches else found
+            told = found._replace(severity=Severity.ERROR) if status else told
             self.say(told, before_job=before_job)
             self._last_message = told.message
         if status is None:
@@ -121,7 +114,7 @@ class Verdicts:
             self._view.end(launches, status, grace)
             return
         is_whole_job, lone = bool(found and found.rule == "stalled"), self._view.lone_ranks
-        if lone and (is_whole_job or any(_is_command(rank.pid) for rank in lone if rank.launch in launches)):
+        if lone and (is_whole_job or _is_command(lone)):
             self.end_with = status
             return
         if not self._view.is_only_launch():
