@@ -262,6 +262,11 @@ class HangCheck:
         look = self._view.look([rank.launch for rank in ranks], is_everywhere=is_everywhere)
         self._pulses.peek(every=True)  # the other nodes may have taken a while
         self._pulses.learn(self._view.anchors)
+        known = self.standings.current
+        if look.unknown_hosts and known and known.state is not State.UNSEEN and self._has_warned:
+            # What has been told still holds. A scheduler starts no more questions once the job's time is over.
+            self._plan_next_look(look, policy.Decision(None, math.inf), due)
+            return None
         look = self._with_rests(look)
         self._looks = [*self._looks, look]
         if len(self._looks) > _MOST_LOOKS:
