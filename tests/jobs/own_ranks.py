@@ -6,6 +6,7 @@ Arguments: how the ranks are started, and the fault.
 import os
 import signal
 import sys
+import threading
 import time
 
 import torch
@@ -27,6 +28,8 @@ def train(*_):
     fault = FAULT if rank == SIZE - 1 else ""
     if fault == "deadlock":
         dist.recv(torch.zeros(1), 0)
+    if fault == "frozen":
+        threading.Event().wait()
     if fault == "raise":
         raise ValueError("bad batch")  # fails
     if fault == "SIGKILL":
@@ -39,7 +42,7 @@ def join(index, port=29511):
     rank = 2 * NODE + index
     if f"late{rank}" == FAULT:
         os.write(1, f"late {os.getpid()}\n".encode())
-        signal.pause()
+        threading.Event().wait()
     os.write(1, f"joining {os.getpid()}\n".encode())
     dist.init_process_group("gloo", f"tcp://{HOST}:{port}", rank=rank, world_size=SIZE)
     train()

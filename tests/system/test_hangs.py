@@ -462,3 +462,18 @@ def test_a_rank_may_read_from_a_child_that_naps():
     Job(
         f"{ENDING} --set watch.patience=1m mpiexec -n 2 python {write('fed.py', FED.format(reads))}", "mpich"
     ).quietly_succeeds()
+
+
+COMPILES = """import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+if dist.get_rank():
+    torch.compile(lambda values: values.sin() + 1)(torch.ones(8))
+dist.barrier()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.exhaustive
+def test_ranks_may_wait_while_one_compiles():
+    job = Job(f"{ENDING} --set watch.patience=0 {TORCHRUN} {write('compiles.py', COMPILES)}", "torch").wait(300)
+    assert job.status == 0 and "mpilaunch:" not in job.err and report()["watch_samples"], job

@@ -130,3 +130,21 @@ def test_the_ranks_below_one_task_on_each_node_are_one_launch(freezer, how, faul
     else:
         until(lambda: "rank 3 on n2\n" in job.err and "ranks 0-2 on n[1-2]\n" in job.err, job)
         assert job.wait().status == 124, job
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("how", "fault", "said"),
+    [
+        *(
+            (how, "frozen", "rank 1 on head holds up the job: it waits on a lock")
+            for how in ("spawn", "ddp", "accelerate")
+        ),
+        ("spawn", "late0", "1 of 2 has joined; rank 0 on head is in join (own_ranks.py:"),
+        ("spawn", "late1", "1 of 2 has joined; rank 1 on head is in join (own_ranks.py:"),
+    ],
+)
+def test_a_frozen_rank_is_named(how, fault, said):
+    job = start(f"{WRAP} --set watch.silence=2s --set watch.patience=0", how, fault)
+    until(lambda: "[rank-stuck]" in job.err, job)
+    assert said in job.err, job
