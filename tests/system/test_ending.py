@@ -320,5 +320,5 @@ def test_a_rank_that_left_early_is_named_while_a_logger_writes():
     starts = "import subprocess; subprocess.Popen([sys.executable, 'logger.py'], stdout=open('log', 'w'))"
     write("job.py", f"{START}if world.rank: sys.exit('x')\n{starts}\nworld.Barrier()")
     job = Job(f"{GPU_NODE} --set watch.silence=2s mpiexec -n 2 python job.py", "mpich")
-    until(lambda: "so the job is not ended" in job.err, job)
+    until(lambda: "it is not ended, since a child of a rank is still at work" in job.err, job)
     assert re.search(r"warning: rank 1 on \S+ left early", job.err) and job.process.poll() is None, job

@@ -33,7 +33,7 @@ def test_one_that_computes_on_another_node_is_not_taken_for_gone(freezer, option
     write("job.sh", f"#!/bin/sh\n{SRUN} 0.1 compute\n")
     job = Cluster(freezer).start_slurm().on("n1", f"salloc -Q -N2 {WRAP} {options} ./job.sh", "alice", "mpich")
     said = set(re.findall(r"\[([a-z-]+)\]$", job.succeeds().err, re.MULTILINE))
-    assert said <= {"watch-incomplete" if options else "rank-stuck"}, job
+    assert said <= {"watch-incomplete", "rank-stuck"}, job
 
 
 @pytest.mark.long

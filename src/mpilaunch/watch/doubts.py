@@ -18,7 +18,7 @@ def of_work(interval: Interval, launch: str, culprits: Sequence[Judged], *, has_
     look, ranks = interval.after, interval.after.launches[launch]
     counts = look.collectives
     is_proven = bool(culprits or (counts and counts.are_uneven and counts == interval.before.collectives))
-    if look.lacks_nodes or not judging.is_whole(look, launch):
+    if look.unknown_hosts or not judging.is_whole(look, launch):
         yield "not every rank has been seen"
     if judging.is_open_ended(look, launch):
         yield "a rank waits for a client or a server"
