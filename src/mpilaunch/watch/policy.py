@@ -94,7 +94,8 @@ def _time_left(found: Standstill, limit: float, span: float) -> float:
 
 def _by_profile(looks: Sequence[Look], limits: Limits, told: Collection[Place]) -> Iterator[Decision]:
     look = looks[-1]
-    for span in sorted({limits.span(state) for state in State}):
+    has_failure = any(judging.awaited_failure(look, launch) for launch in look.launches)
+    for span in sorted({limits.span(state) for state in State if has_failure or state is not State.FAILED}):
         for found in timeline.judge(looks, span):
             limit = limits.of(found.state)
             if limits.span(found.state) != span or limit == math.inf:
