@@ -4,25 +4,16 @@ Those in tests/timelines were recorded from real jobs with tests/jobs/record_tim
 The changes that are made to them here are invented.
 """
 
-import json
 import math
-from pathlib import Path
 
 import pytest
 
-from mpilaunch.model import codec
-from mpilaunch.model.watch import Blocker, Collectives, Failure, Look, Task, Wait
+from mpilaunch.model.watch import Blocker, Collectives, Failure, Task, Wait
 from mpilaunch.watch import nccl, policy
 from mpilaunch.watch.policy import Limits
+from recorded_looks import TIMELINES, timeline
 
-TIMELINES = Path(__file__).parents[1] / "timelines"
 ENDING = Limits(on_deadlock="end", on_stuck="end")
-
-
-def timeline(name, seconds=70):
-    """Return its looks, spread over that time."""
-    looks = [codec.decode(Look, look) for look in json.loads((TIMELINES / f"{name}.json").read_text())]
-    return [look._replace(time=seconds * index / (len(looks) - 1)) for index, look in enumerate(looks)]
 
 
 def changed(looks, change, rank=None):

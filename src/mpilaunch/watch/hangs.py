@@ -309,7 +309,8 @@ class HangCheck:
         least = 0 if all(rank.activity is Activity.WAITING for rank in ranks) else self.pace / 2
         for period in due:
             if period is self._all_rest:
-                longest_first = 0 if is_starting else self.pace / 2
+                # A job that waits again and again must not be asked about each time.
+                longest_first = 0 if is_starting else _RATIONED_SECONDS if is_rationed else self.pace / 2
             elif self._is_early(period):
                 longest_first = 0 if is_starting else self._before_statement
             else:

@@ -1,0 +1,87 @@
+"""How often a week of a job asks the other nodes. Under Slurm each question is a step, of which a job has 40,000.
+
+The clock and the pulses are invented. The looks are recorded ones.
+"""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from mpilaunch.watch import hangs
+from mpilaunch.watch.policy import Limits
+from recorded_looks import timeline
+
+WEEK = 7 * 24 * 3600
+
+
+class Job:
+    """Stands for the clock, the view and the pulses. In each cycle, the leading node's rank first works, then waits."""
+
+    members = anchors = lone_ranks = ()
+    running_launchers = frozenset()
+    has_traffic = False
+
+    def __init__(self, works, waits):
+        self.works, self.cycle = works, works + waits
+        self.now, self.questions, self.deadlocked_at = 0.0, 0, math.inf
+        self.healthy, self.deadlocked = timeline("mpi-computes")[0], timeline("mpi-diverged")[0]
+        self.local_ranks = list(self.healthy.answers[0].ranks[:1])
+
+    @property
+    def quiet_since(self):
+        return min(self.deadlocked_at, self.now - self.now % self.cycle)
+
+    def rest_since(self, share):
+        since = min(self.deadlocked_at, self.quiet_since + self.works)
+        return since if since <= self.now else math.inf
+
+    def since(self, rank):
+        return self.rest_since(1) if self.rest_since(1) < math.inf else None
+
+    def look(self, launches, *, is_everywhere):
+        self.questions += is_everywhere
+        if self.now >= self.deadlocked_at:
+            return self.deadlocked._replace(time=self.now)
+        (answer,) = self.healthy.answers
+        waiting, working = answer.ranks
+        ranks = (waiting, working._replace(mark=str(self.now))) if is_everywhere else (waiting,)
+        return self.healthy._replace(
+            time=self.now, answers=(answer._replace(ranks=ranks),), is_partial=not is_everywhere
+        )
+
+    def take(self, *arguments, **options):
+        pass
+
+    peek = learn = take
+
+
+def watched(monkeypatch, job):
+    monkeypatch.setattr(hangs, "time", SimpleNamespace(monotonic=lambda: job.now, time=lambda: job.now))
+    monkeypatch.setattr(hangs, "Pulses", lambda hint_seconds: job)
+    return hangs.HangCheck(job, Limits())
+
+
+def verdicts(check, job, seconds):
+    end = job.now + seconds
+    while job.now < end:
+        if verdict := check.step():
+            yield verdict
+        job.now += check.pause
+
+
+@pytest.mark.parametrize(("works", "waits"), [(15, 45), (10, 610), (60, 7200), (WEEK, 0)])
+def test_a_week_asks_seldom_however_the_leading_node_waits(monkeypatch, works, waits):
+    job = Job(works, waits)
+    said = list(verdicts(watched(monkeypatch, job), job, WEEK))
+    assert all(verdict.status is None and verdict.finding.rule == "rank-stuck" for verdict in said)
+    assert 0 < job.questions < 1500
+
+
+def test_a_job_that_has_often_been_asked_is_still_told_of_its_deadlock(monkeypatch):
+    job = Job(15, 45)
+    check = watched(monkeypatch, job)
+    assert not list(verdicts(check, job, WEEK / 7))
+    assert job.questions > 200
+    job.deadlocked_at = job.now
+    assert [verdict.finding.rule for verdict in verdicts(check, job, 120)] == ["deadlock"]
