@@ -261,6 +261,10 @@ class Look(NamedTuple):
         return [answer.host for answer in self.answers if answer.problem]
 
     @property
+    def unseen_work(self) -> list[str]:
+        return [sentence for answer in self.answers for sentence in answer.unseen_work]
+
+    @property
     def lacks_nodes(self) -> bool:
         return self.is_partial or bool(self.unknown_hosts)
 

@@ -25,7 +25,7 @@ def of_work(interval: Interval, launch: str, culprits: Sequence[Judged], *, has_
     if judging.awaits_restart(look):
         yield "its launcher will start the ranks again"
     if not has_failed:
-        yield from (sentence for answer in look.answers for sentence in answer.unseen_work)
+        yield from look.unseen_work
     if not (is_proven or has_failed) and any(rank.is_on_gpu for rank in ranks):
         yield "a wait for a GPU may be a long kernel, and NCCL's counts do not show a rank to be behind"
     if not (is_proven or has_failed) and len({rank.host for rank in ranks}) > 1:

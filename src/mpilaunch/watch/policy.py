@@ -122,8 +122,7 @@ def _ending(look: Look, found: Standstill, limits: Limits) -> tuple[int | None, 
         return judging.exit_status(found.failure), ()
     if (limits.on_stuck if found.state is State.STUCK else limits.on_deadlock) != "end":
         return None, found.doubts if found.failure and limits.on_failure == "end" else ()
-    elsewhere = [sentence for answer in look.answers for sentence in answer.unseen_work]
-    doubts = list(dict.fromkeys([*found.doubts, *found.may_pass, *elsewhere]))
+    doubts = list(dict.fromkeys([*found.doubts, *found.may_pass, *look.unseen_work]))
     return None if doubts else TIME_LIMIT, doubts
 
 
@@ -139,16 +138,15 @@ def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Pl
     if limits.stall == math.inf:
         return
     look, limit = looks[-1], limits.stall
-    elsewhere = [sentence for answer in look.answers for sentence in answer.unseen_work]
     halted = [found for found in timeline.judge(looks, limit / 2) if found.state not in (State.UNSEEN, State.HELD_UP)]
     idle = timeline.idle_seconds(looks)
-    unseen = [*(sentence for answer in look.answers for sentence in answer.gpu_users), *elsewhere]
+    unseen = [*(sentence for answer in look.answers for sentence in answer.gpu_users), *look.unseen_work]
     is_only_idle = idle and not unseen and not any(found.waiting for found in halted)  # nobody waits for a rank
     if halted and len(halted) == len(look.launches) and not is_only_idle:
         left = max(_time_left(found, limit, limit / 2) for found in halted)
         if left > 0:
             yield Decision(None, left)
-        elif not (elsewhere or any(found.doubts for found in halted)):
+        elif not (look.unseen_work or any(found.doubts for found in halted)):
             first = _as_wanted(halted[0], limits)
             yield Decision(
                 Verdict(hang_findings.of(look, first), TIME_LIMIT, list(look.launches), (), first.failure), 0
