@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from mpilaunch import masking
+
+_DIGEST_PRIME = 0xC90FDAA2215D  # just 48 bits, with no pattern that similar texts could share
 
 
 def printable(text: str) -> str:
@@ -29,8 +30,12 @@ def shortened(text: str, limit: int = 300) -> str:
 
 
 def digest(text: str) -> str:
-    """Twelve hex digits that stand for the text."""
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
+    """Twelve hex digits that stand for the text. They tell texts apart, but would not stop a forger.
+
+    hashlib loads OpenSSL, which would be a tenth of an agent's memory for as long as its job runs.
+    """
+    number = int.from_bytes(os.fsencode(text), "big") << 64  # so that its last letters, too, change every digit
+    return f"{number % _DIGEST_PRIME:012x}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -34,6 +34,8 @@ def train(*_):
         raise ValueError("bad batch")  # fails
     if fault == "SIGKILL":
         os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "uneven":
+        dist.barrier()
     dist.barrier()
     dist.destroy_process_group()
 

@@ -97,6 +97,23 @@ def test_a_failure_that_the_parent_handles_is_its_own_business(options):
     assert "mpilaunch:" not in job.err, job
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(("how", "fault"), [("ddp", "uneven"), ("careless", "raise")])
+def test_a_failure_is_named_although_the_job_exits_0(how, fault):
+    write("careless.sh", LOOP.replace("&& wait $!", "& wait"))
+    line = "bash careless.sh" if how == "careless" else STARTS[how]
+    job = shell(f"exec {WRAP} {line} {fault}", "torch").succeeds()
+    assert re.search(r"rank 1 on \S+ died first: exit status 1.*; yet the job exits 0", job.err), job
+    assert json.loads(Path("report.json").read_text())["first_failure"]["rank"] == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("how", STARTS)
+def test_nothing_is_said_of_ranks_that_all_succeed(how):
+    job = start(WRAP, how, "none").succeeds()
+    assert "mpilaunch:" not in job.err and json.loads(Path("report.json").read_text())["watch_samples"], job
+
+
 @pytest.mark.exhaustive
 def test_a_launchers_only_task_tells_of_its_own_ranks(freezer):
     job = Cluster(freezer).start_slurm().on("n1", f"{WRAP} srun -n1 {PROGRAM} spawn raise", "alice", "torch").wait()

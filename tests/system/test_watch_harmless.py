@@ -151,6 +151,32 @@ def test_no_system_call_is_cut_short(call):
     is_left_alone(job)
 
 
+STOPS = """\
+import sys
+from mpilaunch.system import memory, threads
+
+pid = int(sys.argv[1])
+print(sum(bool(threads.sample(pid, memory.AddressSpace(pid), spins=True)) for _ in range(20)))
+"""
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="only there can a call be made again")
+@pytest.mark.parametrize("call", ["libc.getrandom(buffer, SIZE, 0)", "libc.read(device, buffer, SIZE)"])
+def test_a_read_of_random_bytes_is_whole_even_if_its_thread_is_stopped(call):
+    code = f"""\
+import ctypes, os
+SIZE = 2**22
+libc, buffer, device = ctypes.CDLL(None), ctypes.create_string_buffer(SIZE), os.open("/dev/urandom", os.O_RDONLY)
+print("ready", flush=True)
+while not os.path.exists("done"):
+    assert {call} == SIZE
+"""
+    job = Job(["python", "-c", code]).says("ready")
+    assert run([f"{STACKS}/product/bin/python", "-c", STOPS, str(job.pid)]).succeeds().out == "20\n", job
+    Path("done").touch()
+    job.succeeds()
+
+
 def start_ping_pong(script="exec {}"):
     """It goes on until the file "done" appears."""
     code = """\

@@ -27,6 +27,7 @@ _SHOWN = {
     Verbosity.VERBOSE: set(Severity),
 }
 _REMEMBERED = 256
+_troubles: set[str] = set()
 
 
 def plan_lines(facts: Facts, plan: Plan, profile_name: str) -> list[str]:
@@ -80,6 +81,13 @@ def findings(
 def plainly(found: Iterable[Finding], verbosity: Verbosity) -> None:
     if lines := [line for finding in found if finding.severity in _SHOWN[verbosity] for line in finding.lines()]:
         say(*lines)
+
+
+def is_new_trouble(why: str) -> bool:
+    """Return whether this process has yet to tell of that trouble of its own. One bug may break several steps."""
+    is_new = why not in _troubles
+    _troubles.add(why)
+    return is_new
 
 
 def summary(sentence: str, verbosity: Verbosity) -> None:

@@ -17,12 +17,12 @@ of which runs after its nodes' prologs, so there the prolog says at once that th
 
 from __future__ import annotations
 
+import hashlib
 import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from mpilaunch import text
 from mpilaunch.model.enums import DirectoryKind
 from mpilaunch.slurm_hooks import protocol
 from mpilaunch.slurm_hooks.protocol import Task
@@ -116,7 +116,8 @@ def hand_out(task: Task, tmpdir: str, environ: Mapping[str, str]) -> str:
 
 
 def _link(record_id: str, tmpdir: str) -> str:
-    return f"{RUN}/{record_id}.{text.digest(tmpdir)}"
+    """The job's owner chooses that path, so its digest must be hard to forge."""
+    return f"{RUN}/{record_id}.{hashlib.sha256(os.fsencode(tmpdir)).hexdigest()[:12]}"
 
 
 def _age(path: str) -> float:

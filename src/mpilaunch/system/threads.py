@@ -15,7 +15,7 @@ import errno
 import mmap
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -27,12 +27,22 @@ _GET_SIGNAL, _GET_REGISTERS, _SET_REGISTERS = 0x4202, 0x4204, 0x4205
 _GENERAL_REGISTERS = 1
 _EVENT_STOP = 128
 _ANY_THREAD = 0x40000000  # waitpid's __WALL
-_RESTART_UNLESS_HANDLED = 514  # the kernel's ERESTARTNOHAND
+_RESTART, _RESTART_UNLESS_HANDLED = 513, 514  # the kernel's ERESTARTNOINTR and ERESTARTNOHAND
+_ENDLESS_DEVICES = ("/dev/urandom", "/dev/random", "/dev/zero")
 _STACK_BYTES, _RED_ZONE = 2**18, 128
 _MINUS = 2**64
 _SEIZE_TRIES = 3
 _CATCHING_TRIES, _CATCHING_SECONDS = 80, 1
 _DYING_SECONDS = 5
+
+
+class _Restart(NamedTuple):
+    """What it takes to have a system call made again."""
+
+    result: int  # this and the arguments are places in the kernel's order of registers
+    arguments: tuple[int, int, int]
+    read: int  # the numbers of those calls
+    getrandom: int
 
 
 class _Architecture(NamedTuple):
@@ -42,7 +52,7 @@ class _Architecture(NamedTuple):
     program_counter: int  # this and the rest are places in the kernel's order
     call_number: int
     sched_yield: int  # the number of that call
-    call_result: int | None = None  # without it, a call cannot be restarted
+    restart: _Restart | None = None
 
 
 ARCHITECTURE = {
@@ -53,7 +63,7 @@ ARCHITECTURE = {
         program_counter=16,
         call_number=15,
         sched_yield=24,
-        call_result=10,
+        restart=_Restart(result=10, arguments=(14, 13, 12), read=0, getrandom=318),
     ),
     "aarch64": _Architecture(
         order=tuple(range(32)),
@@ -182,7 +192,7 @@ def _while_stopped(pid: int, space: AddressSpace, architecture: _Architecture) -
         return None
     try:
         _ptrace(_GET_REGISTERS, pid, _GENERAL_REGISTERS, vector)
-        if not intercepted and _mark_for_restart(values, architecture):
+        if not intercepted and _mark_for_restart(pid, values, architecture):
             _ptrace(_SET_REGISTERS, pid, _GENERAL_REGISTERS, vector)
         registers = {dwarf: values[place] for dwarf, place in enumerate(architecture.order)}
         pointer, is_yielding = (
@@ -211,13 +221,25 @@ def _seize(pid: int) -> None:
     return _ptrace(_SEIZE, pid)
 
 
-def _mark_for_restart(values: ctypes.Array[ctypes.c_uint64], architecture: _Architecture) -> bool:
-    """The thread may have begun to sleep since we looked. Then the kernel is to repeat that call, not fail it."""
-    number, result = architecture.call_number, architecture.call_result
-    if result is None or values[number] >= 2**63 or values[result] != _MINUS - errno.EINTR:
+def _mark_for_restart(thread: int, values: ctypes.Array[ctypes.c_uint64], architecture: _Architecture) -> bool:
+    """The thread may have entered a system call since we looked. One that the stop has cut short is made again."""
+    number, restart = values[architecture.call_number], architecture.restart
+    if not restart or number >= 2**63:
         return False
-    values[result] = _MINUS - _RESTART_UNLESS_HANDLED
-    return True
+    result = values[restart.result]
+    if result == _MINUS - errno.EINTR:
+        values[restart.result] = _MINUS - _RESTART_UNLESS_HANDLED
+    elif 0 < result < _endless_bytes(thread, number, [values[place] for place in restart.arguments], restart):
+        values[restart.result] = _MINUS - _RESTART
+    return values[restart.result] != result
+
+
+def _endless_bytes(thread: int, number: int, arguments: Sequence[int], restart: _Restart) -> int:
+    """Return how many bytes that call asks of a source which loses nothing if it is read again; else 0."""
+    if number == restart.getrandom:
+        return arguments[1]
+    is_endless = number == restart.read and linux.read_link(f"/proc/{thread}/fd/{arguments[0]}") in _ENDLESS_DEVICES
+    return arguments[2] if is_endless else 0
 
 
 def _wait_for_stop(pid: int) -> int | None:

@@ -13,7 +13,7 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Activity, Blocker, Bond, Failure, Look
 from mpilaunch.processes import blame
-from mpilaunch.system import deadline
+from mpilaunch.system import deadline, processes
 from mpilaunch.watch import hang_findings, judging, rank_ends, stacks, timeline
 from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.verdicts import Leadership, Verdicts, mode_of
@@ -21,6 +21,7 @@ from mpilaunch.watch.view import ClusterView
 
 _SETTLE_SECONDS = 1  # between two looks after a failure
 _LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
+_LAST_RANKS_SECONDS = 5
 _LONGEST_PAUSE, _QUESTION_SECONDS = 30, 30
 _RECENT_SECONDS = 60  # an older failure is not why the job has ended
 _MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them asks all the others
@@ -102,6 +103,33 @@ class FailureCheck:
         )
         return (judging.exit_status(first) if was_ended_for_it else status), first
 
+    def conclude_success(self) -> Failure | None:
+        """For a command that has exited 0: the failure among the ranks that it had started itself, if there was one.
+
+        A launcher passes its ranks' failures on. Lightning, whose rank 0 is the command, or a shell's `wait`, does not.
+        """
+        launch = self._tracker.last_own_launch
+        if not launch or self._mode == "off":
+            return None
+        self._let_last_ranks_end(launch)
+        recent = time.time() - _RECENT_SECONDS
+        known = [failure for failure in self._tracker.failures if failure.launch == launch and failure.status != 0]
+        # A program may end the ranks that it needs no longer, with TERM or with KILL.
+        failed = [failure for failure in known if failure.cause or failure.signal != signal.SIGKILL]
+        first = blame.first_failure(failure for failure in failed if failure.time > recent)
+        if first and judging.is_worth_telling(first) and self._tracker.claim(first):
+            finished = self._tracker.ends.departures([launch])
+            self._verdicts.say(judging.failed_unnoticed(first, known, finished))
+        return first
+
+    def _let_last_ranks_end(self, launch: str) -> None:
+        """A rank that has lost its peer needs a moment to fail. Ranks that were all left running may go on for days."""
+        seen = [rank for rank in self._tracker.seen.values() if rank.launch == launch]
+        left = [rank.pid for rank in self._tracker.ranks if rank.launch == launch]
+        if 0 < len(left) < len(seen):
+            processes.wait_gone(list(filter(None, map(processes.read, left))), _LAST_RANKS_SECONDS)
+            self._tracker.note_ends()
+
     def _has_ended_of(self, first: Failure, known: Sequence[Failure], status: int) -> bool:
         """Whether the job has ended of that failure, and not of a deadlock or of a rank that nobody followed."""
         if self._verdicts.end_with is not None or not judging.explains(first, status):
@@ -120,8 +148,10 @@ class FailureCheck:
         known = self._view.failures_here(launch)
         if (ordered := self._view.ordered_status) is not None and status:
             return ordered, blame.first_failure(failure for failure in known if failure.is_announced)
-        if not status or was_interrupted:
+        if was_interrupted:
             return status, None
+        if not status:  # beside another task, the ranks may be that one's
+            return status, self.conclude_success() if self._leadership.is_own_rank and info.local_size == 1 else None
         if started := self._tracker.started_by_program(launch, rank):
             return status, self._conclude_own_ranks(started)
         if (info.size or 2) < 2:  # an unknown size may mean several ranks

@@ -260,6 +260,18 @@ def rank_failed(
     return found._replace(fix="") if blame.has_timed_out(first) else found
 
 
+def failed_unnoticed(first: Failure, failures: Iterable[Failure], finished: Sequence[Failure]) -> Finding:
+    """For a job that has exited 0, although that rank had failed. The finished ranks have exited 0 too."""
+    found = rank_failed(first._replace(is_alive=False), failures)
+    evidence = "the program starts its ranks itself, and has not passed that on"
+    found = found._replace(message=f"{found.message}; yet the job exits 0", evidence=(evidence,), fix="")
+    if has_own_cause(first) or not finished:
+        return found
+    others = stack_tree.numbered(rank.rank for rank in finished)
+    doubt = f'{others} finished; if rank {first.rank} says "Connection closed by peer", it had more batches to train on'
+    return found._replace(evidence=(evidence, doubt))
+
+
 def _ending(status: int | None) -> str:
     if status is None:
         return "an unknown status"

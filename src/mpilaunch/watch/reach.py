@@ -10,7 +10,6 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from mpilaunch.integrations.launchers.base import Logins
@@ -52,6 +51,8 @@ def check(logins: Logins, environ: Mapping[str, str], *, has_failed_to_report: b
     def log_in(host: str) -> str:
         options = ["-n", "-x", "-oBatchMode=yes", f"-oConnectTimeout={_SECONDS - 3}"]
         return commands.partial_output([ssh, *options, host, remote], environ, _SECONDS)
+
+    from concurrent.futures import ThreadPoolExecutor  # it brings `logging`, a megabyte that no healthy job needs
 
     with deadline.extended(_SECONDS * (1 + len(hosts) // _FAN_OUT)), ThreadPoolExecutor(_FAN_OUT) as pool:
         outputs = dict(zip(hosts, pool.map(log_in, hosts)))

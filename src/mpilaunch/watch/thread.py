@@ -23,6 +23,7 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Failure, Question, RankEnd, RankView
+from mpilaunch.output import messages
 from mpilaunch.processes import blame, notes
 from mpilaunch.state.record import Record
 from mpilaunch.system import commands, deadline
@@ -159,9 +160,9 @@ class Watch:
         status = self._verdicts.final_status(status)
         if status and was_interrupted and self._leadership.has_handed_over:
             self._view.standings = self._tracker.ends.standings([self._facts.global_job])  # too late to ask other nodes
-        if not status or self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
+        if self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
             return status, None
-        return self._failure.conclude(status)
+        return self._failure.conclude(status) if status else (0, self._failure.conclude_success())
 
     def say_last_words(self, status: int, first: Failure | None, *, was_interrupted: bool) -> None:
         """After `conclude` or `conclude_rank`: name the culprit, and say where the job stood if it stood still."""
@@ -170,7 +171,7 @@ class Watch:
             self._last_words.conclude(
                 end, self._hangs.standings.all() if self._leadership.leads else self._view.standings
             )
-        elif first and not blame.has_timed_out(first):
+        elif first and not blame.has_timed_out(first) and (status or judging.has_own_cause(first)):
             self._last_words.culprit = first
 
     def failure_of_only_rank(self, command: int, status: int) -> Failure | None:
@@ -189,7 +190,7 @@ class Watch:
         status = end.status or 0
         self._news.append(partial(self._tracker.remove_root, end.pid, end.command or end.pid, end.status))
         was_killed_with_parent = end.command and not end.is_from_parent
-        if was_killed_with_parent or not (status or end.rank == 0):
+        if was_killed_with_parent or not (status or end.rank == 0 or self._tracker.last_own_launch):
             return status, None
         was_interrupted, info = end.was_interrupted, self._facts.rank.info
         if status == -signal.SIGKILL and not end.is_from_parent:
@@ -259,7 +260,7 @@ class Watch:
                 self._rest(before + min(pause, self._hangs.pause))
                 self._hangs.paused_for(time.monotonic() - before)
         except Exception as error:
-            if not self._verdicts.is_too_late:
+            if not self._verdicts.is_too_late and messages.is_new_trouble(describe(error)):
                 self._verdicts.say(preflight.own_trouble("go on watching the job", describe(error)))
 
     def _rest(self, until: float) -> None:

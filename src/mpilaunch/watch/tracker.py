@@ -77,6 +77,7 @@ class Tracker:
         self._changed = time.monotonic()  # the longer ago this is, the longer `wait` pauses
         self._oom_kills = cgroups.oom_kills()
         self.joining: set[int] = set()  # the pids that have been seen in init_process_group
+        self.last_own_launch = ""  # the latest launch, if the program has started its ranks itself
         self._own_ranks = own_ranks.OwnRanks(ends.state_dir, is_agent=True)
         self._places: dict[int, Place] = {}
         self._next_search = -math.inf
@@ -110,6 +111,8 @@ class Tracker:
             self._look_again(followed)
             self._hold_lifeline(followed)
         for view in self.ranks:
+            if (view.launch, view.rank) not in self.seen:
+                self.last_own_launch = view.launch if self._followed[view.pid].member.place else ""
             self.seen[view.launch, view.rank] = view
         self._withdraw_survived()
 
