@@ -24,6 +24,7 @@ PATIENCE = 60
 # A test's machine shares no directory with pytest, so it notes the launchers' own glitches in this open file.
 _GLITCH_FILE = tempfile.TemporaryFile()  # noqa: SIM115
 GLITCHES = _GLITCH_FILE.fileno()
+STARTED = []  # the output files of each job that this test has started
 # What launchers say now and then of a healthy job, bare too. Each is a whole line, written at once.
 _NOISE = re.compile(
     # Open MPI and its child both set the child's process group, and the parent is refused if ssh has started by then.
@@ -73,6 +74,7 @@ class Job:
             self.argv, env=environment(stack, user, **env or {}), start_new_session=True, **streams | popen
         )
         self.pid = self.process.pid
+        STARTED.append(self._files)
 
     @property
     def out(self):

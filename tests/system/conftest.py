@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import cluster
+import general_text
 import sandbox
-from harness import GLITCHES, until
+from harness import GLITCHES, STARTED, until
 
 
 @pytest.fixture
@@ -73,7 +74,13 @@ def pytest_collection_modifyitems(items):
 def pytest_pyfunc_call(pyfuncitem):
     """Every test in this directory runs in a machine of its own."""
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    failure = sandbox.call(lambda: pyfuncitem.obj(**arguments))
+
+    def test():
+        pyfuncitem.obj(**arguments)
+        printed = (os.fsdecode(Path(f"/proc/self/fd/{file.fileno()}").read_bytes()) for own in STARTED for file in own)
+        assert not [found for text in printed for found in general_text.in_output(text)]
+
+    failure = sandbox.call(test)
     pyfuncitem.user_properties += [("glitch", line) for line in os.pread(GLITCHES, 2**16, 0).decode().splitlines()]
     os.ftruncate(GLITCHES, 0)
     os.lseek(GLITCHES, 0, os.SEEK_SET)

@@ -64,7 +64,7 @@ def test_as_pid_1_of_a_container():
 def test_help_fits_a_screen_and_the_man_page_renders():
     for command in ("", "doctor", "explain", "clean", "ps", "env", "profile", "slurm"):
         lines = run(f"mpilaunch {command} --help").quietly_succeeds().out.splitlines()
-        assert len(lines) <= 30 and max(map(len, lines)) <= 80, command
+        assert len(lines) <= (30 if command else 42) and max(map(len, lines)) <= 80, command
     assert run("mpilaunch --version").out.startswith("mpilaunch 0.")
     page = run(f"man --warnings -l {STACKS}/product/share/man/man1/mpilaunch.1").quietly_succeeds().out
     assert all(word in page for word in ("--stall-timeout", "--older-than", "tmpdir.mode", "MPILAUNCH_DISABLE"))

@@ -19,11 +19,6 @@ else:
 """
 
 
-def besides_sockets():
-    """Nothing proves whose a multiprocessing directory in a shared TMPDIR is. It holds no data."""
-    return [each for each in leftovers() if not each.startswith("/tmp/pymp-")]
-
-
 @pytest.mark.sample(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", MPIS)
@@ -131,7 +126,7 @@ def test_a_loader_on_a_small_shm_is_named_and_leaves_nothing():
     job = shell("set -o pipefail; mpilaunch python $JOBS/loader.py big 2>&1 | cat", "torch").wait()
     assert job.status == 1
     assert "/dev/shm (64 MiB) ran full while the job ran [shm-too-small]" in job.out
-    assert besides_sockets() == []
+    assert leftovers() == []
 
 
 @pytest.mark.slow
@@ -141,7 +136,7 @@ def test_a_worker_that_hangs_is_ended_and_named():
     assert re.search(
         r"pt_data_worker \(pid \d+\).*\n(mpilaunch:     .*\n)*mpilaunch:     > __getitem__ \(loader.py:", job.err
     ), job
-    assert besides_sockets() == []
+    assert leftovers() == []
 
 
 @pytest.mark.slow
@@ -152,7 +147,7 @@ def test_workers_and_their_segments_do_not_outlive_a_killed_parent():
     kill(named("python"))
     job.wait()
     assert not named("pt_data_worker")
-    until(lambda: not besides_sockets(), leftovers)
+    until(lambda: not leftovers(), leftovers)
 
 
 @pytest.mark.slow

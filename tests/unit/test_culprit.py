@@ -88,7 +88,12 @@ JOBS = {
     "two nodes' logs": ([timeouts(0, 1), timeouts(3) + summary("n2", {3: 1, 2: -9})], TIMEOUT, (2,), "likely"),
     "srun's labels": (["".join(raised(CLIENTS, f"{n}: ") for n in range(3))], "rendezvous-failed", (3,), "rank 3"),
     "a label that is a node's": ([raised(GLOO, "0: ") + summary("n1", {1: 1, 0: -15})], TIMEOUT, (0,), "Rank 1 timed"),
-    "nobody is known to be missing": ([raised(CLIENTS)], "rendezvous-failed", None, "do not find each other"),
+    "nobody is known to be missing": (
+        [raised(CLIENTS)],
+        "rendezvous-failed",
+        None,
+        "expects 4 ranks, and 3 had joined",
+    ),
     "an exception in another log": (
         [timeouts(0), raised("KeyError: 1", "[rank1]: ")],
         "program-error",
@@ -104,7 +109,7 @@ JOBS = {
     "until the time limit": ([STUCK + TIME_LIMIT], "rank-stuck", (1,), "holds up"),
     "it went on, and timed out": ([STUCK + timeouts(1)], TIMEOUT, (0,), "likely"),
     "it went on, and another failed": ([STUCK + raised("KeyError: 1", "[rank0]: ")], "program-error", None, "KeyError"),
-    "a deadlock": (["mpilaunch: warning: x [deadlock]\n" + timeouts(1)], "deadlock", None, "Every rank"),
+    "a deadlock": (["mpilaunch: warning: all wait [deadlock]\n" + timeouts(1)], "deadlock", None, "all wait"),
 }
 
 
@@ -113,7 +118,7 @@ def test_the_culprit_at_any_block_boundary(name):
     texts, rule, candidates, words = JOBS[name]
     dice = random.Random(name)
     for size in (logs.BLOCK, *(dice.randrange(200, 6000) for _ in range(3))):
-        (first, *others), culprit = story(*texts, size=size)
+        (first, *others), culprit, _ = story(*texts, size=size)
         assert (first.rule, culprit and culprit.ranks) == (rule, candidates)
         assert words in first.message
         assert candidates in (None, first.ranks)

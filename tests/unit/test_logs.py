@@ -24,7 +24,7 @@ FORMS = {
 def scan(data, size=logs.BLOCK):
     scanner = logs.Scanner(own=True)
     scanner.read("log", (data[at : at + size] for at in range(0, len(data), size)))
-    return scanner.findings()
+    return scanner.story().findings
 
 
 def explain(*words, data=b""):
@@ -39,7 +39,7 @@ def test_a_phrase_is_found_in_any_form_and_at_any_block_boundary(form):
         text = "epoch 1: no error, enough memory available\n" * before + FORMS[form]
         found = scan(text.encode(errors="surrogateescape"), dice.randrange(20, 9000))
         assert [each.rule for each in found] == ["not-enough-slots"]
-        assert found[0].evidence[0].startswith(f"log:{before + 1}: ")
+        assert f"log:{before + 1}" in f"{found[0].message} {found[0].evidence[0]}"
 
 
 def test_every_phrase_finds_its_rule():

@@ -30,7 +30,7 @@ def torchrun(rank, code):
 def scan(text, size=logs.BLOCK):
     data, scanner = text.encode(), logs.Scanner(own=True)
     scanner.read("log", (data[at : at + size] for at in range(0, len(data), size)))
-    return scanner.findings()
+    return scanner.story().findings
 
 
 LOST = traceback("RuntimeError: [pair.cc:534] Connection closed by peer [10.0.0.2]:4", "[rank0]: ", line=30)
@@ -188,7 +188,7 @@ def test_the_first_finding_at_any_block_boundary(name):
     for size in (logs.BLOCK, *(dice.randrange(200, 6000) for _ in range(4))):
         first = scan(STEPS + text, size)[0]
         assert (first.rule, first.severity, first.ranks) == (rule, severity, ranks)
-        assert words in first.message
+        assert words in " ".join([first.message, *first.evidence])
 
 
 def test_what_followed_is_an_info_and_comes_last():
@@ -196,7 +196,6 @@ def test_what_followed_is_an_info_and_comes_last():
     assert [(each.rule, each.severity) for each in found] == [
         (OWN, "info"),
         ("scheduler-ended", "info"),
-        ("ended-from-outside", "info"),
         ("peer-lost", "info"),
     ]
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from mpilaunch.clean import job, kinds, leftovers, node_daemon, survey_files, verdict
+from mpilaunch.clean import job, kinds, leftovers, node_daemon, socket_directories, survey_files, verdict
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Listener, Remover
 from mpilaunch.clean.survey_files import Found, Surveyor
@@ -74,10 +74,11 @@ def clean(here: Host, scope: Scope, *, dry_run: bool, listener: Listener | None 
     sessions = [found for base in bases for found in survey_files.sessions(base)]
     gone = {item.name for item in remover.items if item.removed}  # in a dry run they are still there
 
-    def is_wanted(found: Found) -> bool:
+    def is_wanted(found: Found | socket_directories.Found) -> bool:
         return (scope.all_users or found.stat.st_uid == here.uid) and found.path not in gone
 
     leftovers.files(remover, list(filter(is_wanted, segments)), list(filter(is_wanted, sessions)), scope.older_than)
+    socket_directories.clean(remover, list(filter(is_wanted, socket_directories.find(bases))), scope.older_than)
     for uid in uids:
         _strays(remover, bases, uid, scope.older_than)
     # A thing that was judged twice counts as it was judged last.

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
-from mpilaunch.clean import leftovers, remove, survey_files, survey_processes, verdict, walk
+from mpilaunch.clean import leftovers, remove, socket_directories, survey_files, survey_processes, verdict, walk
 from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
@@ -262,7 +262,7 @@ def _shared_files(
     """Remove what appeared in shared directories during the job. Return how long the rest needs."""
     since = min(launch.time for launch in job.launches) - 0.02  # file times lag by a tick
 
-    def is_new(found: Found) -> bool:
+    def is_new(found: Found | socket_directories.Found) -> bool:
         return found.stat.st_uid == job.uid and found.stat.st_mtime >= since
 
     def is_ours(evidence: Evidence) -> bool:
@@ -290,6 +290,9 @@ def _shared_files(
     shared = [found for found in sessions if found.shape is Shape.SHARED and found.stat.st_uid == job.uid]
     sessions = [found for found in sessions if is_new(found) or found in shared] if any(map(is_new, sessions)) else []
     kept = leftovers.files(remover, list(filter(is_new, segments)), sessions, is_ours=is_ours, earlier=earlier)
+    if not job.succeeded:  # only a process that is killed leaves them, and /tmp may be large
+        local = (base for base in bases if os.path.isabs(base) and mounts.is_local(base))
+        socket_directories.clean(remover, list(filter(is_new, socket_directories.find(local))))
     young = [evidence.age for evidence in kept if verdict.segment(evidence._replace(age=math.inf)).remove]
     return max((verdict.SETTLING_SECONDS - age for age in young if own), default=0)
 

@@ -53,15 +53,28 @@ _UNLISTED = (
 _NEED_RANKS = ("--per-node", "--hosts", "--as")
 _NEED_A_PARENT = ("--timeout", "--stall-timeout", "--fail-on-leak", "--report")
 _SHORTHANDS = {"--verify": "verify.mode", "--grace": "cleanup.grace"}
+_SUBCOMMANDS = """\
+  doctor    check this machine and its MPI, before a job
+  ps        list running and earlier jobs, and show where ranks are
+  explain   tell why a job failed, from its log or its id
+  clean     remove what dead jobs have left
+  env       print the variables that a job would get
+  profile   list, show and check profiles
+  slurm     install and check the Slurm hooks"""
 USAGE = f"""\
 usage: mpilaunch [run] [OPTIONS] [--] COMMAND [ARG...]
        mpilaunch -n N|auto [OPTIONS] COMMAND [ARG...]
-       mpilaunch doctor | explain | clean | ps | env | profile | slurm [--help]
+       mpilaunch SUBCOMMAND [--help]
 
 Start an MPI or distributed-training job right, and leave nothing behind.
 For example: mpilaunch -n 4 python solve.py
+A job that hangs gets a warning. To have it ended, add --stall-timeout 10m.
 
-{options.describe(OPTIONS)}"""
+{options.describe(OPTIONS)}
+
+Subcommands:
+
+{_SUBCOMMANDS}"""
 
 
 def main(words: list[str], environ: dict[str, str]) -> int:

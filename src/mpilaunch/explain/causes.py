@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from mpilaunch import masking, units
@@ -55,11 +55,11 @@ def of(
     """Call it before cleaning, which takes evidence away."""
     words = _last_words(monitor, ending)
     # An exception may never have been printed, so a quotation must not give away what is in it.
-    told = logs.in_text(masking.masked(words, plan.environ), "the job said: {excerpt}")
+    told, _, lines = logs.story_of(masking.masked(words, plan.environ))
     told = [finding for finding in told if RULES[finding.rule].role is not Role.SEQUEL]
     if "rank-stuck" in ending.rules:
         told = [finding for finding in told if finding.rule not in _TIMEOUTS]
-    settings = _settings(facts, plan, ending, told)
+    settings = _settings(facts, plan, ending, _best_readings(told, lines))
     found = [*shortages, *settings]
     general = [] if settings else _from_words(facts, plan, told)
     general = [finding for finding in general if all(finding.rule != other.rule for other in found)]
@@ -67,7 +67,7 @@ def of(
     differences = compare_nodes(ending._replace(rules=known), words) if compare_nodes else []
     found += differences or _withheld(facts, told) or general
     found += crash.findings(facts, plan, ending.status, ending.first_failure, is_explained=bool(found))
-    return found + _stray_segments(monitor.began)
+    return (found or _last_error(facts, ending, told)) + _stray_segments(monitor.began)
 
 
 def _last_words(monitor: ResourceMonitor, ending: Ending) -> str:
@@ -92,7 +92,7 @@ def _from_words(facts: Facts, plan: Plan, told: Sequence[Finding]) -> list[Findi
             return [_with_interfaces(found)]
         if found.rule in suspected:
             fact = suspected[found.rule]
-            return [fact._replace(severity=Severity.WARNING, evidence=(*fact.evidence, *found.evidence))]
+            return [fact._replace(severity=Severity.WARNING, evidence=(*fact.evidence, found.message))]
         if found.rule == story.PROGRAM_ERROR:
             break  # what came after it has only followed
     return []
@@ -107,13 +107,12 @@ def _with_interfaces(found: Finding) -> Finding:
     )
 
 
-def _settings(facts: Facts, plan: Plan, ending: Ending, told: Sequence[Finding]) -> list[Finding]:
+def _settings(facts: Facts, plan: Plan, ending: Ending, said: set[str]) -> list[Finding]:
     """A setting that does not fit is the cause if the job's words agree; or if its MPI did not start."""
     environ, first = facts.variables(plan.environ), ending.first_failure
     is_elsewhere = first.host != facts.host.name if first else facts.command.is_remote
     if is_elsewhere or facts.command.container:
         return []
-    said = _best_readings(told)
     # Only a rank gets no trial, which would have shown that MPI starts in spite of the setting.
     has_begun = facts.uses_mpi or bool(first and first.bond is Bond.ABLE)
     has_passed = ending.seconds > _START_SECONDS or bool(first and first.cause)
@@ -132,15 +131,25 @@ def _settings(facts: Facts, plan: Plan, ending: Ending, told: Sequence[Finding])
     return found
 
 
-def _best_readings(told: Sequence[Finding]) -> set[str]:
+def _best_readings(told: Sequence[Finding], lines: Mapping[str, int]) -> set[str]:
     """The rules, without the hints at a line that a likelier rule has already explained."""
-    lines: set[str] = set()
+    explained: set[int | None] = set()
     rules = set()
     for found in told:
-        if found.severity is Severity.WARNING or found.evidence[0] not in lines:
+        line = lines.get(found.rule)
+        if found.severity is Severity.WARNING or line is None or line not in explained:
             rules.add(found.rule)
-        lines.add(found.evidence[0])
+        explained.add(line)
     return rules
+
+
+def _last_error(facts: Facts, ending: Ending, told: Sequence[Finding]) -> list[Finding]:
+    """A launcher's words bury it. Without one, it is the last thing that the user has read."""
+    first = ending.first_failure
+    if not (first or facts.command.launcher) or (first and first.where) or ending.was_interrupted:
+        return []
+    quoted = (found for found in told if found.rule == story.PROGRAM_ERROR and story.STOPPED_WITH in found.message)
+    return [found._replace(severity=Severity.WARNING) for found in quoted]
 
 
 def _withheld(facts: Facts, told: Sequence[Finding]) -> list[Finding]:

@@ -7,6 +7,7 @@ import signal
 from resource import RLIM_INFINITY
 
 from mpilaunch import units
+from mpilaunch.explain import signals
 from mpilaunch.facts.command import is_python
 from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.enums import Severity
@@ -14,19 +15,8 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.watch import Failure
-from mpilaunch.system import files
+from mpilaunch.system import cpus, files
 
-_FATAL = {
-    signal.SIGSEGV: "it touched memory that is not its own",
-    signal.SIGBUS: "it touched a mapped file that is cut short, or has no room",
-    signal.SIGILL: "it was built for another CPU, or is damaged",
-    signal.SIGFPE: "it divided by zero",
-    signal.SIGABRT: "it gave up, and may have said why",
-    signal.SIGKILL: "someone, or the kernel, killed it",
-    signal.SIGXCPU: "it passed `ulimit -t`",
-    signal.SIGXFSZ: "it passed `ulimit -f`",
-    signal.SIGSYS: "a seccomp filter forbade a system call",
-}
 _CODE_BYTES = 2**26
 # How an x86-64 function takes a large frame. Other bytes can look the same, hence the context.
 _FRAME_PATTERNS = (
@@ -37,7 +27,7 @@ _FRAME_PATTERNS = (
 
 
 def findings(facts: Facts, plan: Plan, status: int, first: Failure | None, *, is_explained: bool) -> list[Finding]:
-    """A launcher names its ranks' signals itself, so for those only the stack limit is news."""
+    """A launcher names its ranks' signals itself, so for those only the stack limit and the processor are news."""
     statuses = (status, first.status if first else None)
     has_faulted = -signal.SIGSEGV in statuses or 128 + signal.SIGSEGV in statuses
     # Some launchers exit with the signal's own number.
@@ -45,10 +35,28 @@ def findings(facts: Facts, plan: Plan, status: int, first: Failure | None, *, is
     needs_proof = is_explained or not has_faulted or bool(first and first.where)
     if may_have_faulted and (found := _stack_limit(facts, plan, needs_proof=needs_proof)):
         return [found]
-    if -status not in _FATAL or is_explained or facts.is_rank:
+    if is_explained:
+        return []
+    if first and first.signal == signal.SIGILL:
+        return [_wrong_processor(f"rank {first.rank} on {first.host}", is_here=first.host == facts.host.name)]
+    # A launcher or a shell passes it on as a status.
+    if status in (-signal.SIGILL, 128 + signal.SIGILL) and not first:
+        return [_wrong_processor("the job", is_here=not (facts.spans_nodes or facts.command.is_remote))]
+    if -status not in signals.FATAL or facts.is_rank:
         return []
     number = signal.Signals(-status)
-    return [finding("fatal-signal", Severity.WARNING, f"the job died of {number.name}: {_FATAL[number]}")]
+    message = f"the job died of {number.name}: {signals.FATAL[number].cause}"
+    return [
+        finding("fatal-signal", Severity.WARNING, message, fix=signals.fix_for(number, is_python=facts.starts_python))
+    ]
+
+
+def _wrong_processor(who: str, *, is_here: bool) -> Finding:
+    meaning, processor = signals.FATAL[signal.SIGILL], cpus.processor()
+    message = f"{who} died of SIGILL: {meaning.cause}"
+    if is_here and processor:
+        message += f" than this {processor}"
+    return finding("fatal-signal", Severity.WARNING, message, fix=meaning.fix)
 
 
 def _stack_limit(facts: Facts, plan: Plan, *, needs_proof: bool) -> Finding | None:
@@ -67,7 +75,7 @@ def _stack_limit(facts: Facts, plan: Plan, *, needs_proof: bool) -> Finding | No
     is_interpreted = any(is_python(word) or is_shell(word) for word in codes)
     if needs_proof or is_interpreted or not codes:
         return None
-    message = f"the job died of SIGSEGV: {_FATAL[signal.SIGSEGV]}"
+    message = f"the job died of SIGSEGV: {signals.FATAL[signal.SIGSEGV].cause}"
     evidence = f"that may be a bug; but {allowed}, and a large automatic array or a deep recursion ends the same way"
     advice = "to rule the stack out, add --set limits.stack=max; else run it under gdb" if can_raise else ""
     return finding("fatal-signal", Severity.WARNING, message, evidence, fix=advice)

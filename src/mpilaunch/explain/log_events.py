@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mpilaunch import masking
+from mpilaunch.explain.last_error import LastError, Said
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.integrations.end_report import EndReport
-from mpilaunch.model.watch import UNKNOWN_RANK, Failure, Logged
+from mpilaunch.model.watch import INSTALLED_FILES, UNKNOWN_RANK, Failure, Logged
 from mpilaunch.processes import blame
 
 _TIME = rb"\[?(?:\d{4}-\d\d-\d\d[T ]|[A-Z][a-z]{2} +\d+ )?\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-]\d\d:?\d\d)?\]?"
@@ -44,7 +45,6 @@ _TRIGGERS = {
 }
 # As Python prints it, and in the box that the rich package draws.
 _FRAME = re.compile(r'(?:File "|^\s*\u2502 (?=\S+\.py:))([^"\s][^"]*?)(?:", line |:)(\d+)(?:,|$| in \S+ +\u2502)')
-_INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib/python\d|^<|\.pyx$")
 _EXCEPTION = re.compile(
     r"\s*([\w.]*(?:Error|Exception|Interrupt|Exit|Iteration|\.error))(?::|$)| ?((?:\w+\.)*[A-Z][a-z]\w+)(?:: |$)"
 )
@@ -70,6 +70,7 @@ _SIGNAL_NAMES = {
     **signal.Signals.__members__,
 }
 _SUMMARY_LINES = 10
+_CLOSING_LINES = 10  # after its last error, a program that has no launcher may print so many
 
 
 class Line(NamedTuple):
@@ -126,6 +127,7 @@ class Events:
         self.raised: Raised | None = None
         self.last_raised = 0  # the line of the latest exception, of any kind
         self.death: Failure | None = None
+        self._errors = LastError()
         self._notice = 0  # the line of a launcher's first notice that it ends the ranks
         self._raiser: bytes | None = None
         self._open: dict[bytes | None, _Traceback] = {}
@@ -133,6 +135,14 @@ class Events:
         self._fields: tuple[str, ...] = ()  # the patterns of its lines
         self._previous = ""
         self._next_line = 0
+
+    @property
+    def last_error(self) -> Said | None:
+        """The program's own, if it stands near the first report of a rank's end, or else at the end of the log."""
+        said = self._errors.said
+        if said and self.death:
+            return said if abs(source(self.death).line - said.line) < QUIET_LINES else None
+        return said if said and said.line + _CLOSING_LINES >= self._next_line - 1 else None
 
     def may_be_in(self, text: bytes, words: set[bytes]) -> bool:
         is_midway = bool(self._open or self._summary)
@@ -146,6 +156,9 @@ class Events:
                 words = line.text[:2048].decode(errors="replace").rstrip()
                 self._read_traceback(line, words)
                 self._read_report(line, words)
+                # A program's output is often buffered, and then comes after the launcher's.
+                if not (self.death and self.last_error and self.last_error.line <= source(self.death).line):
+                    self._errors.read(line.number, line.speaker, rank_of(line.speaker), words)
         self._next_line = last_line + 1
         self._open = {
             key: traceback for key, traceback in self._open.items() if traceback.line > last_line - 5 * QUIET_LINES
@@ -164,7 +177,7 @@ class Events:
         elif "Traceback (most recent call last)" in words:
             self._open[speaker] = opened if opened and not opened.where else _Traceback(line.number)
         elif frame := _FRAME.search(words):
-            opened, is_own = opened or _Traceback(line.number), not _INSTALLED.search(frame[1])
+            opened, is_own = opened or _Traceback(line.number), not INSTALLED_FILES.search(frame[1])
             if is_own or not opened.is_own:
                 opened = opened._replace(where=f"{os.path.basename(frame[1])}:{frame[2]}", is_own=is_own)
             self._open[speaker] = opened

@@ -21,12 +21,13 @@ from mpilaunch.explain.log_events import Events, Line
 from mpilaunch.explain.story import Certainty, Log, Match, Story
 from mpilaunch.model.catalogue import RULES
 from mpilaunch.model.finding import Finding
+from mpilaunch.model.watch import UNKNOWN_RANK
 
 BLOCK = 2**17
 _OVERLAP = 2**12
 _SHOWN, _CONTEXT = 200, 4096
 _SHORTEST_STUCK = 4  # letters, in a word together with what is stuck to it
-_PLACE = "{name}:{line}: {excerpt}"
+_LINES_BEFORE, _LINES_AFTER = 2, 8  # a phrase's passage, in which its particulars may stand
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 # For bytes.translate: a table that lowers letters and makes all else a space, and the bytes that are no letters.
 _LETTERS = bytes(byte if ord("a") <= byte <= ord("z") else ord(" ") for byte in bytes(range(256)).lower())
@@ -142,20 +143,51 @@ class Scanner:
             joined = b"".join(parts)
             for sign, pattern in zip(signs, patterns):
                 if hit := pattern.search(joined):
-                    line = lines[bisect_right(list(accumulate(map(len, parts))), hit.start())]
-                    excerpt = _excerpt(line.whole, hit[0])
-                    match = Match(
-                        sign.certainty, log.number, line.number, -len(sign.parts), sign.rule, log.name, excerpt
-                    )
-                    self._best[sign.rule] = min(match, self._best.get(sign.rule, match))
-        # Later blocks are searched only for what could be more certain than a rule's match so far.
-        self._signs = [s for s in self._signs if s.rule not in self._best or s.certainty < self._best[s.rule].certainty]
+                    at = bisect_right(list(accumulate(map(len, parts))), hit.start())
+                    match = _match(sign, log, lines, at, hit[0])
+                    self._best[sign.rule] = min(self._best.get(sign.rule, match), match, key=_merit)
+        # Later blocks are searched only for what could be more certain, or could complete a match's passage.
+        settled = {
+            rule: match.certainty
+            for rule, match in self._best.items()
+            if (match.log, match.line) < (log.number, first_line)
+        }
+        self._signs = [sign for sign in self._signs if sign.certainty < settled.get(sign.rule, len(Certainty))]
 
-    def story(self, evidence: str = _PLACE) -> Story:
-        return story.tell(list(self._best.values()), self._logs, self._waits, evidence)
+    def story(self) -> Story:
+        logs = [
+            log._replace(named=_rules_in(log.events.raised.text)) if log.events.raised else log for log in self._logs
+        ]
+        return story.tell(list(self._best.values()), logs, self._waits)
 
-    def findings(self, evidence: str = _PLACE) -> list[Finding]:
-        return self.story(evidence).findings
+
+def _rules_in(line: str) -> frozenset[str]:
+    squeezed = "".join(line.lower().split()).encode(errors="replace")
+    signs = (sign for sign in _prepared(own=False)[0] if sign.parts[0].encode() in squeezed)
+    return frozenset(sign.rule for sign in signs if sign.pattern.search(squeezed))
+
+
+def _merit(match: Match) -> tuple[int, ...]:
+    """The better one sorts first. A block's end may have cut its passage short."""
+    return match.certainty, match.log, match.line, match.minus_parts, -len(match.passage)
+
+
+def _match(sign: _Sign, log: Log, lines: Sequence[Line], at: int, hit: bytes) -> Match:
+    line, rank = lines[at], log_events.rank_of(lines[at].speaker)
+    # Its own line comes first, so that a reading prefers it to its neighbours.
+    passage = [*lines[at : at + 1 + _LINES_AFTER], *lines[max(at - _LINES_BEFORE, 0) : at]]
+    words = b" ".join(near.text[:_CONTEXT] for near in passage).decode(errors="replace").split()
+    return Match(
+        sign.certainty,
+        log.number,
+        line.number,
+        -len(sign.parts),
+        sign.rule,
+        log.name,
+        _excerpt(line.text, hit),
+        masking.masked(" ".join(words))[:_CONTEXT],
+        UNKNOWN_RANK if rank is None else rank,
+    )
 
 
 def _plain(text: bytes) -> bytes:
@@ -183,7 +215,12 @@ def _excerpt(line: bytes, hit: bytes) -> str:
     return text[start : start + _SHOWN].strip()
 
 
-def in_text(text: str, evidence: str = _PLACE) -> list[Finding]:
+def story_of(text: str) -> Story:
+    """For a job's last words, whose lines have no numbers worth giving."""
     scanner = Scanner()
     scanner.read("", [text.encode(errors="replace")])
-    return scanner.findings(evidence)
+    return scanner.story()
+
+
+def in_text(text: str) -> list[Finding]:
+    return story_of(text).findings

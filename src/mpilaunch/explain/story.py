@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from mpilaunch.explain import readings, signals
 from mpilaunch.explain.culprit import Culprit, Stuck, Waits
+from mpilaunch.explain.last_error import Said
 from mpilaunch.explain.log_events import QUIET_LINES, Events, Raised, source
 from mpilaunch.model.catalogue import RULES, Role
 from mpilaunch.model.enums import Severity
@@ -18,12 +20,15 @@ from mpilaunch.model.watch import UNKNOWN_RANK, Failure
 from mpilaunch.processes import blame
 
 PROGRAM_ERROR = "program-error"
+STOPPED_WITH = "stopped with"  # in the message that quotes a program's last error
 _KILLED, _CRASHED, _FAILED = "oom-kill", "fatal-signal", "rank-failed"
 _ENDED, _DEADLOCK, _STUCK = "ended-from-outside", "deadlock", "rank-stuck"
+_BY_LAUNCHER, _BY_SCHEDULER = "launcher-ended", "scheduler-ended"
 _TIMED_OUT, _NOT_JOINED = "collective-timeout", "rendezvous-failed"
 _SILENT_DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
 _MESSAGE_LINES = 6  # an exception's message may go on below its first line
 _LONG_MESSAGE = re.compile(r"NCCL|MPI|:$")  # these tell the cause on a later line
+_OWN_FINDING = re.compile(r"mpilaunch: \w+: (.*?)(?: \[[a-z-]+\])?$")
 _KILL_FIX = "look for an OOM kill in `dmesg` or `sacct`; if there is one, ask for more memory"
 
 
@@ -43,17 +48,21 @@ class Match(NamedTuple):
     rule: str
     name: str
     excerpt: str
+    passage: str  # its line and those around it
+    rank: int
 
 
 class Log(NamedTuple):
     number: int
     name: str
     events: Events
+    named: frozenset[str] = frozenset()  # the rules whose phrases its exception has, even if they came earlier too
 
 
 class Story(NamedTuple):
     findings: list[Finding]
     culprit: Culprit | None  # if ranks waited for another
+    lines: dict[str, int]  # on which each rule's phrase stands
 
 
 class _Place(IntEnum):
@@ -69,7 +78,7 @@ class _Place(IntEnum):
 _Placed = dict[str, tuple[_Place, Finding]]
 
 
-def tell(matches: Sequence[Match], logs: Sequence[Log], waits: Waits, template: str) -> Story:
+def tell(matches: Sequence[Match], logs: Sequence[Log], waits: Waits) -> Story:
     """Most likely first. A log is no proof, so a sure sign is a warning, and all else is an info."""
     raising = next((log for log in logs if _own_exception(log, waits)), None)
     dying = next((log for log in (raising, *logs) if log and _own_death(log, waits)), None)
@@ -79,18 +88,70 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], waits: Waits, template: 
         matches = [match for match in matches if not _is_about_victim(match)]
     if death and raised and _has_come_first(death, raised):
         raised = None
+    if sender := next(filter(_names_sender, matches), None):
+        matches, death = _without_effects_of(sender, matches, death)
     ordered = _best_first(_without_false_leads(matches, raised, death))
-    placed = {match.rule: (_place(match), _from_phrase(match, template)) for match in ordered}
+    placed = {match.rule: (_place(match), _from_phrase(match)) for match in ordered}
+    if sender and death and _BY_LAUNCHER in placed:
+        placed[_BY_LAUNCHER] = _Place.SEQUEL, _demoted(placed[_BY_LAUNCHER][1], "this came after the first failure")[1]
+    erring = next((log for log in (dying, *logs) if log and log.events.last_error), None)
+    if erring and not (raised or waits.timeout or waits.stuck or sender):
+        _add_last_error(placed, ordered, erring, death)
     if raising and raised:
         own = [match for match in ordered if match.log == raising.number and RULES[match.rule].role <= Role.SYMPTOM]
-        evidence = template.format(name=raising.name, line=raised.line, excerpt=raised.text)
-        _add_exception(placed, own, raised, death, raising.events.last_raised, evidence)
+        _add_exception(placed, own, raising, raised, death)
     elif dying and death:
-        _add_death(placed, death, template.format(name=dying.name, **source(death)._asdict()))
+        _add_death(placed, death, _quote(dying.name, source(death).line, source(death).excerpt))
     failed = (_rank(raised, death),) if raised else (death.rank,) if death else ()
-    culprit = _add_waits(placed, waits, failed, template)
+    culprit = _add_waits(placed, waits, failed)
     findings = [found for _, found in sorted(placed.values(), key=lambda pair: pair[0])]
-    return Story(findings, culprit)
+    return Story(findings, culprit, {match.rule: match.line for match in ordered})
+
+
+def _quote(name: str, line: int, excerpt: str) -> str:
+    return f"{name}:{line}: {excerpt}" if name else f"the job said: {excerpt}"
+
+
+def _who(rank: int | None, otherwise: str) -> str:
+    return otherwise if rank in (None, UNKNOWN_RANK) else f"rank {rank}"
+
+
+def _at(name: str, line: int) -> str:
+    return f" ({name}:{line})" if name else ""
+
+
+def _names_sender(match: Match) -> bool:
+    """Return whether it tells who has ended the job. srun cancels a step for many reasons, so that names nobody."""
+    is_cancelled = match.rule == _ENDED and "*** JOB" in match.passage
+    return is_cancelled or (match.rule in (_BY_LAUNCHER, _BY_SCHEDULER) and match.certainty is Certainty.SURE)
+
+
+def _without_effects_of(
+    sender: Match, matches: Sequence[Match], death: Failure | None
+) -> tuple[list[Match], Failure | None]:
+    """The ends that follow were that one's doing, so a KILL among them is no sign of a shortage of memory."""
+    earlier = death if death and source(death).line < sender.line else None
+    effects = (_ENDED,) if earlier else (_ENDED, _KILLED)
+    guesses = [match for match in matches if match.certainty is Certainty.HINT and match.rule in effects]
+    return [match for match in matches if match == sender or match not in guesses], earlier
+
+
+def _add_last_error(placed: _Placed, matches: Sequence[Match], log: Log, death: Failure | None) -> None:
+    """It comes after any cause that the catalogue knows, and before the launcher's report of an exit status."""
+    said = log.events.last_error
+    assert said
+    was_killed = death and (death.signal not in (0, signal.SIGABRT) or blame.was_told_to_end(death))
+    is_known = any(match.log == log.number and abs(match.line - said.line) <= 1 for match in matches)
+    if not (was_killed or is_known or PROGRAM_ERROR in placed):
+        placed[PROGRAM_ERROR] = (_Place.POSSIBLE_CAUSE, _of_last_error(said, log.name, death))
+
+
+def _of_last_error(said: Said, name: str, death: Failure | None) -> Finding:
+    """A launcher names the rank that left first, which need not be the one that has spoken."""
+    has_aborted = death and death.cause and death.rank != UNKNOWN_RANK
+    rank = death.rank if death and has_aborted and said.rank is None else said.rank
+    message = f'{_who(rank, "the program")} {STOPPED_WITH} "{said.text}"{_at(name, said.line)}'
+    return finding(PROGRAM_ERROR, Severity.INFO, message)._replace(ranks=() if rank is None else (rank,))
 
 
 def _own_exception(log: Log, waits: Waits) -> bool:
@@ -123,23 +184,24 @@ def _is_about_victim(match: Match) -> bool:
     return is_guess or match.rule in (PROGRAM_ERROR, _CRASHED, _FAILED)
 
 
-def _add_waits(placed: _Placed, waits: Waits, failed: Sequence[int | None], template: str) -> Culprit | None:
+def _add_waits(placed: _Placed, waits: Waits, failed: Sequence[int | None]) -> Culprit | None:
     """Return whom the ranks waited for. What the watch saw counts for more than what the timeouts suggest.
 
     `failed` holds the rank that failed by itself, if one did, or None if its number is unknown.
     """
     stuck = waits.stuck
     if stuck and _is_outdated(stuck, failed, waits):
-        _, aside = _demoted(_of_stuck(stuck, template), "the job failed in another way")
+        _, aside = _demoted(_of_stuck(stuck), "the job failed in another way")
         placed[_STUCK] = (_Place.ASIDE, aside)
         stuck = None
     if stuck:
         others = {rule: pair for rule, pair in placed.items() if rule != _STUCK}
         placed.clear()  # among equals, the earlier entry comes first
-        placed.update({_STUCK: (_Place.FIRST_CAUSE, _of_stuck(stuck, template)), **others})
+        placed.update({_STUCK: (_Place.FIRST_CAUSE, _of_stuck(stuck)), **others})
     if not waits.timeout:
         return stuck.culprit if stuck else None
-    rule, evidence = _NOT_JOINED if waits.is_at_start else _TIMED_OUT, template.format(**waits.timeout._asdict())
+    rule = _NOT_JOINED if waits.is_at_start else _TIMED_OUT
+    evidence = _quote(waits.timeout.name, waits.timeout.line, waits.timeout.excerpt)
     if stuck or failed or _DEADLOCK in placed:
         message = f"{waits.opening()}, which is only a consequence."
         placed[rule] = (_Place.SEQUEL, finding(rule, Severity.INFO, message, evidence)._replace(fix=""))
@@ -162,8 +224,8 @@ def _is_outdated(stuck: Stuck, failed: Sequence[int | None], waits: Waits) -> bo
     return not stuck.has_ended_job and (has_other_failed or waits.victims().issuperset(stuck.culprit.ranks))
 
 
-def _of_stuck(stuck: Stuck, template: str) -> Finding:
-    evidence = template.format(**stuck.quote._replace(excerpt="mpilaunch saw this while the job ran")._asdict())
+def _of_stuck(stuck: Stuck) -> Finding:
+    evidence = _quote(stuck.quote.name, stuck.quote.line, "mpilaunch saw this while the job ran")
     found = finding(_STUCK, Severity.WARNING, stuck.message, evidence)
     return found._replace(ranks=stuck.culprit.ranks, hosts=stuck.culprit.hosts)
 
@@ -188,14 +250,16 @@ def _best_first(matches: Sequence[Match]) -> list[Match]:
     return sorted(matches, key=lambda match: (match.certainty, (match.log, match.line) not in sure_lines, match))
 
 
-def _add_exception(
-    placed: _Placed, matches: Sequence[Match], raised: Raised, death: Failure | None, last_raised: int, evidence: str
-) -> None:
-    naming = [match for match in matches if _names(match, raised)]
+def _add_exception(placed: _Placed, matches: Sequence[Match], log: Log, raised: Raised, death: Failure | None) -> None:
+    naming = [match for match in matches if match.rule in log.named or _names(match, raised)]
+    last_raised, evidence = log.events.last_raised, _quote(log.name, raised.line, raised.text)
     for match in matches:
         place, found = placed[match.rule]
         if match in naming:
-            found = _by_rank(found, raised, death)._replace(evidence=(*found.evidence, _sentence(raised, death)))
+            found = _by_rank(found, raised, death)
+            origin = f"{_who(_rank(raised, death), 'the program')} raised that at {raised.where}"
+            sentence = origin if match.rule in log.named else _sentence(raised, death)
+            found = found._replace(evidence=(*found.evidence, sentence))
             placed[match.rule] = (min(place, _Place.FIRST_FAILURE), found)
         elif place is _Place.FIRST_CAUSE and match.line < raised.first_line - QUIET_LINES:
             placed[match.rule] = _demoted(found, "the job went on after this")
@@ -232,12 +296,20 @@ def _place(match: Match) -> _Place:
     return _Place[role.name]
 
 
-def _from_phrase(match: Match, template: str) -> Finding:
+def _from_phrase(match: Match) -> Finding:
+    """The message is this job's: what a reading makes of the passage, or else its own words."""
     rule, is_hint = RULES[match.rule], match.certainty is Certainty.HINT
     severity = Severity.INFO if is_hint or rule.role is Role.SEQUEL else Severity.WARNING
+    place = _at(match.name, match.line)
+    if match.certainty is Certainty.OWN and (own := _OWN_FINDING.search(match.excerpt)):
+        return finding(match.rule, severity, f"{own[1]}{place}", "mpilaunch said this while the job ran")
+    if reading := readings.of(match.rule, match.passage):
+        quote = _quote(match.name, match.line, match.excerpt)
+        return finding(match.rule, severity, reading.message, quote, fix=reading.fix)
     doubt = "One possible cause, which this log does not prove: " if is_hint and rule.role is Role.CAUSE else ""
     fix = _KILL_FIX if is_hint and match.rule == _KILLED else ""
-    return finding(match.rule, severity, f"{rule.what} {doubt}{rule.why}", template.format(**match._asdict()), fix=fix)
+    message = f'{_who(match.rank, "the job")} said "{match.excerpt}"{place}'
+    return finding(match.rule, severity, message, f"{doubt}{rule.why}", fix=fix)
 
 
 def _rank(raised: Raised, death: Failure | None) -> int | None:
@@ -266,8 +338,10 @@ def _add_death(placed: _Placed, death: Failure, evidence: str) -> None:
     ranks = () if death.rank == UNKNOWN_RANK else (death.rank,)
     hosts = (death.host,) if death.host else ()
     if death.signal in blame.CRASHES:
-        message = f"The first failure is a crash: {who} died of {signal.Signals(death.signal).name}."
-        found, place = finding(_CRASHED, Severity.INFO, message, evidence), _Place.SYMPTOM
+        number = signal.Signals(death.signal)
+        message = f"The first failure is a crash: {who} died of {number.name}; {signals.FATAL[number].cause}."
+        fix = signals.fix_for(number, is_python="python" in source(death).excerpt or source(death).is_root)
+        found, place = finding(_CRASHED, Severity.INFO, message, evidence, fix=fix), _Place.SYMPTOM
     elif blame.may_be_by(death, signal.SIGKILL):
         message = f"SIGKILL ended {who}. That may have been the kernel for want of memory, a scheduler, or a person."
         found, place = finding(_KILLED, Severity.INFO, message, evidence, fix=_KILL_FIX), _Place.POSSIBLE_CAUSE
@@ -279,8 +353,7 @@ def _add_death(placed: _Placed, death: Failure, evidence: str) -> None:
     else:
         ending = f"died of signal {death.signal}" if death.signal else f"exited with status {death.status}"
         message = f"The first to fail was {who}: it {death.cause or ending}."
-        fix = "read what that rank printed before this line"
-        found, place = finding(_FAILED, Severity.INFO, message, evidence, fix=fix), _Place.SYMPTOM
+        found, place = finding(_FAILED, Severity.INFO, message, evidence), _Place.SYMPTOM
     top = min(placed, key=lambda rule: placed[rule][0], default="")
     if top and placed[top][0] is _Place.FIRST_CAUSE:
         placed[top] = (_Place.FIRST_CAUSE, placed[top][1]._replace(ranks=ranks, hosts=hosts))

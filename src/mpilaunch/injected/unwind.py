@@ -2,7 +2,8 @@
 
 It reads a JSON list of processes with samples of their threads, and prints one line of JSON for each. Python frames
 come from pystack, which reads them without stopping the process. Native frames come from elfutils' libdw, of which
-pystack brings a copy. No variable's value is passed on, except the path of a lock file that a library is polling.
+pystack brings a copy. No variable's value is passed on, except the path of a lock file that a library is polling,
+and the numbers and the place with which a rank waits to meet the others.
 """
 
 import base64
@@ -61,6 +62,20 @@ def polled_lock(pid: int, frames: "list[list[Any]]", locks: "dict[str, str]") ->
                 if value := frame.locals.get(variable) or frame.arguments.get(variable):
                     return str(value).strip('"')
     return ""
+
+
+def meeting(pid: int, frames: "list[list[Any]]", function: str, variables: "list[str]") -> "dict[str, str] | None":
+    """Return the innermost value of each variable within that function, or None if the frames are not in it."""
+    if all(frame[0].rpartition(".")[2] != function for frame in frames):
+        return None
+    found: dict[str, str] = {}
+    with suppress(Exception):
+        for frame in reversed(pystack_frames(pid, with_locals=True)[pid]):
+            values = {**frame.arguments, **frame.locals}
+            found = {name: str(values[name]).strip('"') for name in variables if name in values} | found
+            if frame.code.scope.rpartition(".")[2] == function:
+                break
+    return found
 
 
 def load_libdw() -> ctypes.CDLL:
@@ -190,7 +205,7 @@ def main() -> None:
     request = json.load(sys.stdin)
     for process in request["processes"]:
         pid = process["pid"]
-        found: dict[str, Any] = {"pid": pid, "python": {}, "native": {}, "lock": "", "remarks": []}
+        found: dict[str, Any] = {"pid": pid, "python": {}, "native": {}, "lock": "", "meeting": None, "remarks": []}
         if libdw:
             for thread, sample in process["samples"].items():
                 found["native"][thread] = native_frames(libdw, pid, sample, request["registers"])
@@ -200,6 +215,7 @@ def main() -> None:
             if process["is_python"]:
                 found["python"] = python_frames(pid)
                 found["lock"] = polled_lock(pid, found["python"].get(pid, []), request["locks"])
+                found["meeting"] = meeting(pid, found["python"].get(pid, []), *request["meeting"])
         except ImportError:
             found["remarks"].append("Python frames need pystack, which is not installed beside mpilaunch")
         print(json.dumps(found), flush=True)

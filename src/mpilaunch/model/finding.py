@@ -35,8 +35,9 @@ class Misfit(NamedTuple):
 
 
 def finding(rule: str, severity: Severity, message: str, *evidence: str, fix: str = "") -> Finding:
-    """Without a fix of its own, a finding gets its rule's. Empty evidence is left out."""
-    return Finding(rule, severity, message, fix or RULES[rule].fix, tuple(line for line in evidence if line))
+    """Without a fix of its own, a finding gets its rule's, if that is a step to take. Empty evidence is left out."""
+    usual = RULES[rule].fix if RULES[rule].is_fix_a_step else ""
+    return Finding(rule, severity, message, fix or usual, tuple(line for line in evidence if line))
 
 
 def weigh(findings: Iterable[Finding], levels: Mapping[str, str], *, strict: bool = False) -> list[Finding]:

@@ -7,7 +7,7 @@ from mpilaunch.model.enums import Recovery, Word
 from mpilaunch.model.finding import Finding
 
 LIBRARY_ROOT = r"(?:site|dist)-packages/|/lib(?:64)?/python\d[^/]*/"
-INSTALLED_FILES = re.compile(f"{LIBRARY_ROOT}|^<")  # not the program's own
+INSTALLED_FILES = re.compile(f"{LIBRARY_ROOT}|^<|\\.(?:pyx|pxi)$")  # not the program's own
 
 
 class Bond(Word):
@@ -101,6 +101,27 @@ class Counters(NamedTuple):
     memory: int = 0  # resident bytes
 
 
+class Meeting(NamedTuple):
+    """What a rank that is in init_process_group has given it, as far as its frames show."""
+
+    size: Optional[int] = None
+    rank: Optional[int] = None
+    place: str = ""  # a host and a port
+
+
+class Links(NamedTuple):
+    """A rank's way to other nodes."""
+
+    unanswered: tuple[str, ...] = ()  # the addresses to which it sends again and again
+    uses_all_interfaces: bool = False
+
+
+class Interface(NamedTuple):
+    name: str
+    address: str  # IPv4, with its mask
+    mtu: int
+
+
 class RankView(NamedTuple):
     """One rank at one moment."""
 
@@ -125,6 +146,8 @@ class RankView(NamedTuple):
     workers: tuple[Task, ...] = ()
     holder: Optional[Task] = None  # of the file lock that it, or its worker, waits for
     counters: Counters = Counters()
+    meeting: Optional[Meeting] = None
+    links: Links = Links()
     still_since: Optional[float] = None  # when the leading agent last saw it move, if that agent samples it
     waiting_share: Optional[float] = None  # of the time for which it was sampled, if that was asked for
 
@@ -231,6 +254,7 @@ class Answer(NamedTuple):
     gpu_users: tuple[str, ...] = ()  # a sentence for each rank, and each process above or below one, that has a GPU
     fabric_bytes: Optional[int] = 0  # of all ports, so other jobs' traffic counts too; None if a fabric has no counters
     collectives: Optional[Collectives] = None
+    interfaces: tuple[Interface, ...] = ()  # those that are up, without the loopback
     standings: tuple[Standing, ...] = ()  # as an agent on this node has left them
 
 

@@ -25,6 +25,8 @@ _LONGEST_CAUSE = 300
 _NOTE = re.compile(rb"^note (.*)\n", re.MULTILINE)
 _SPAWNED = re.compile(r"ProcessRaisedException: -- Process (\d+) terminated")
 _TRACEBACK_LINE = re.compile(r'^  File "(.*)", line (\d+).*\n(?:  .*\n)*?(?=  File |\S)', re.MULTILINE)
+_ERROR_STACK = "error stack:"
+_STACK_ENTRY = re.compile(r"^\w+\(\d+\)\.*: +(\S.*)", re.MULTILINE)
 _LIFELINE = re.compile(rb"lifeline (\d+) (\d+)\n")
 
 
@@ -36,7 +38,11 @@ class Note(NamedTuple):
 
     @property
     def cause(self) -> str:
-        return self.text.partition("\n")[0][:_LONGEST_CAUSE]
+        """Its first line. Where that only announces an error stack, as MPI's does, the innermost error instead."""
+        first, _, rest = self.text.partition("\n")
+        if _ERROR_STACK in first and (errors := _STACK_ENTRY.findall(rest)):
+            first = f"{first.partition(': ')[0]}: {errors[-1]}"
+        return first[:_LONGEST_CAUSE]
 
 
 def open_for(pid: int) -> int | None:

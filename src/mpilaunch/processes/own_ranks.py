@@ -22,8 +22,8 @@ from mpilaunch.state.cache import Cache
 from mpilaunch.system import linux, processes, sockets, threads
 
 # How the names of torch.distributed's threads begin. Gloo starts its loop before it has reached the other ranks.
-_STORE_THREAD = "pt_tcpstore"
-_STAGES = {_STORE_THREAD: Stage.SERVING, "gloo_": Stage.JOINING, "pt_gloo": Stage.JOINED, "pt_nccl": Stage.JOINED}
+STORE_THREAD = "pt_tcpstore"
+_STAGES = {STORE_THREAD: Stage.SERVING, "gloo_": Stage.JOINING, "pt_gloo": Stage.JOINED, "pt_nccl": Stage.JOINED}
 _FIRST_USER_PORT = 1024  # a connection to a lower one is to a service, such as a download, and not to a rank
 _SEMAPHORE = re.compile(rb" (\d+) +/dev/shm/sem\.")
 _MANAGER_SOCKET = re.compile(rb" 00010000 \w+ \w+ +(\d+) \S*listener-")  # a listening one, in /proc/net/unix
@@ -51,7 +51,7 @@ class OwnRanks:
             if len(own) > 1 or not self._is_agent:
                 names = {m.process.pid: threads.names(m.process.pid) for m in own if _key(m) not in self._settled}
                 stages = {pid: _stage(names[pid], is_joining=pid in joining) for pid in names}
-                stores = {pid for pid in names if any(name.startswith(_STORE_THREAD) for name in names[pid])}
+                stores = {pid for pid in names if any(name.startswith(STORE_THREAD) for name in names[pid])}
                 seen = (stages, [(member.process.name, member.process.is_fork) for member in own])
                 before, places = last.get(task[:2], (None, {}))
                 if seen != before:

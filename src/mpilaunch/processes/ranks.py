@@ -126,9 +126,12 @@ def view(each: Member) -> RankView:
         # A node's only rank may map no segment. It connects early in MPI_Init, which may yet fail while it is young.
         elif bond is Bond.ABLE and each.process.age > _STARTING_SECONDS and _talks_to_pmix(each):
             bond = Bond.JOINED
-    if bond is not Bond.ALONE and any(name.startswith(_FRAMEWORK_THREADS) for name in threads.names(pid)):
+    names = threads.names(pid)
+    # A program may find the others without any variable of ours. Then its rank 0 shows by the store that it serves.
+    can_meet = frameworks.can_meet(each.environ) or any(name.startswith(own_ranks.STORE_THREAD) for name in names)
+    if bond is not Bond.ALONE and any(name.startswith(_FRAMEWORK_THREADS) for name in names):
         bond = Bond.JOINED
-    elif bond is Bond.UNKNOWN and (not launcher.starts_mpi or frameworks.can_meet(each.environ)):
+    elif bond is Bond.UNKNOWN and (not launcher.starts_mpi or can_meet):
         bond = Bond.ABLE
     return RankView(each.launch, info.rank, info.size, os.uname().nodename, pid, launcher.name, library.name, bond)
 

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from mpilaunch import masking, units
 from mpilaunch.clean import audit
+from mpilaunch.facts import command
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.watch import RankView
 from mpilaunch.output import render
+from mpilaunch.profile import lookup
 from mpilaunch.ps.overview import JobView
 
 Entry = dict[str, Any]  # a job as its JSON has it
 _COLUMNS = ("PID", "JOB", "STATE", "RANKS", "DAEMONS", "AGE", "MEMORY", "SEGMENTS", "COMMAND")
 _COMMAND_WIDTH = 60
+_SCRIPTS = (".py", ".sh", ".jl", ".R", ".ipynb")
 _RANK_FIELDS = ("rank", "size", "host", "pid", "launcher", "library", "bond", "activity", "call", "where")
 
 
@@ -69,7 +73,6 @@ def _rank_entry(rank: RankView) -> dict[str, object]:
 
 
 def _row(job: Entry) -> list[str]:
-    command = masking.masked(" ".join(job["command"]))
     return [
         str(job["pid"] or "-"),
         job["id"] or "unwrapped",
@@ -79,5 +82,30 @@ def _row(job: Entry) -> list[str]:
         units.format_duration(job["age"]),
         units.format_size(job["memory_bytes"]),
         units.format_size(job["segment_bytes"]),
-        command if len(command) <= _COMMAND_WIDTH else command[: _COMMAND_WIDTH - 3] + "...",
+        short_command(job["command"]),
     ]
+
+
+def short_command(words: Sequence[str]) -> str:
+    """A long one loses its directories, then its launcher's options, and only then its end, but not its script."""
+    words = masking.masked_words(words, {})
+    if len(" ".join(words)) > _COMMAND_WIDTH:
+        words = [os.path.basename(word) or word if word.startswith("/") and " " not in word else word for word in words]
+    script = _script_at(words)
+    if len(" ".join(words)) > _COMMAND_WIDTH and (start := _program_at(words, script)) > 1:
+        words, script = [words[0], "...", *words[start:]], script - start + 2
+    line, width = masking.masked(" ".join(words)), max(_COMMAND_WIDTH, len(" ".join(words[: script + 1])) + len(" ..."))
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def _script_at(words: Sequence[str]) -> int:
+    """Return where the word stands that says what runs: a script, a module, or else the launcher's program."""
+    parsed = command.parse(words, lookup.from_defaults("", {}), {}) if words else None
+    program = parsed.programs[0] if parsed and parsed.programs else None
+    start = max(program.end - len(program.argv), 0) if program and program.argv else 0
+    named = (at for at in range(start, len(words)) if words[at].endswith(_SCRIPTS) or words[at - 1 : at] == ["-m"])
+    return next(named, start)
+
+
+def _program_at(words: Sequence[str], script: int) -> int:
+    return next((at for at in range(script, 0, -1) if command.is_python(words[at])), script)

@@ -37,7 +37,7 @@ def _straggler(least: RankView, ordered: Sequence[float]) -> list[str]:
     usual = statistics.median(ordered[1:])
     if usual - ordered[0] < _CLEAR_LEAD:
         return ["no rank waits clearly less than the others"]
-    frame = calls.own_line(least.frames) or (least.frames[-1] if least.frames else None)
+    frame = calls.telling_frame(least.frames)
     place = f"; it spends its time in {frame.label}" if frame and least.activity is not Activity.WAITING else ""
     figures = f"it waits {ordered[0]:.0%} of the time, and the others {usual:.0%}"
     return [f"rank {least.rank} on {least.host} is the straggler: {figures}{place}"]

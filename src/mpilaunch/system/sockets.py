@@ -20,6 +20,7 @@ class Socket(NamedTuple):
     inode: int
     address: str = ""  # both as /proc writes them
     peer_address: str = ""
+    retries: int = 0  # how often in a row it has sent something again
 
 
 def table(process: int | str = "self") -> list[Socket]:
@@ -35,7 +36,9 @@ def table(process: int | str = "self") -> list[Socket]:
 def _socket(row: list[bytes]) -> Socket:
     address, _, port = row[1].decode().partition(":")
     peer_address, _, peer_port = row[2].decode().partition(":")
-    return Socket(int(port, 16), int(peer_port, 16), int(row[3], 16), int(row[9]), address, peer_address)
+    return Socket(
+        int(port, 16), int(peer_port, 16), int(row[3], 16), int(row[9]), address, peer_address, int(row[6], 16)
+    )
 
 
 def of(pid: int) -> list[Socket]:

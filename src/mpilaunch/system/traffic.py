@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import fcntl
 import ipaddress
+import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
+from mpilaunch.model.watch import Interface
 from mpilaunch.system import files, linux, processes, sockets
 
 _SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
@@ -14,6 +18,9 @@ _ERROR = 2
 _ESTABLISHED, _TCP_INFO = 1 << 1, 2
 _HEADER, _MESSAGE = struct.Struct("IHHII"), struct.Struct("68xI")  # the second ends in the socket's inode
 _BYTE_COUNTS = struct.Struct("120xQQ")  # of struct tcp_info: acknowledged, and received
+_GET_FLAGS, _GET_ADDRESS, _GET_MASK, _GET_MTU = 0x8913, 0x8915, 0x891B, 0x8921
+_IS_UP, _IS_LOOPBACK = 0x1, 0x8
+_RETRIES = 3  # a busy network may lose one or two packets in a row
 _RDMA = "/sys/class/infiniband"
 _RDMA_COUNTERS = {  # each with the bytes that it counts as one; for a packet, that is a guess
     "counters/port_xmit_data": 4,
@@ -72,6 +79,31 @@ def remote_addresses(pids: Iterable[int]) -> tuple[str, ...]:
     ]
     peers = [address_of(socket.peer_address) for socket in links if socket.peer_address != socket.address]
     return tuple(dict.fromkeys(str(peer) for peer in peers if not peer.is_loopback))
+
+
+def unanswered(pids: Iterable[int]) -> dict[int, tuple[str, ...]]:
+    """Return the addresses to which each of those processes sends again and again."""
+    failing = {f"socket:[{link.inode}]": link for link in sockets.table() if link.retries >= _RETRIES}
+    held = {pid: processes.descriptors(pid).values() for pid in pids if failing}
+    return {
+        pid: tuple(str(address_of(failing[target].peer_address)) for target in targets if target in failing)
+        for pid, targets in held.items()
+    }
+
+
+def interfaces() -> tuple[Interface, ...]:
+    """Those that are up with an IPv4 address, except the loopback. psutil would stay in the agent's memory."""
+    found = []
+    for name in sockets.interface_names():
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as handle:
+            flags, address, mask, mtu = (
+                fcntl.ioctl(handle, request, struct.pack("40s", os.fsencode(name)))[16:24]
+                for request in (_GET_FLAGS, _GET_ADDRESS, _GET_MASK, _GET_MTU)
+            )
+            if struct.unpack_from("H", flags)[0] & (_IS_UP | _IS_LOOPBACK) == _IS_UP:
+                written = f"{socket.inet_ntoa(address[4:])}/{socket.inet_ntoa(mask[4:])}"
+                found.append(Interface(name, written, struct.unpack_from("i", mtu)[0]))
+    return tuple(found)
 
 
 def address_of(written: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.clean.remove import Remover
-from mpilaunch.integrations import launchers
+from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.enums import Recovery
-from mpilaunch.model.watch import Activity, Answer, Bond, Failure, Question, RankView
+from mpilaunch.model.watch import Activity, Answer, Bond, Failure, Links, Question, RankView
 from mpilaunch.processes import notes, ranks, roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state import marker, record, state_dirs
@@ -72,6 +72,8 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     if nameless:
         remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
     is_waiting = any(rank.activity is Activity.WAITING for rank in found)
+    spans_nodes = is_waiting and not judging.is_all_here(found)
+    found = _with_links(found, members) if spans_nodes else found
     answer = Answer(
         host,
         tuple(progress.measure(found, thorough=True)),
@@ -84,6 +86,7 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         has_nameless=bool(nameless),
         recovery=_recovery(found, members),
         fabric_bytes=progress.fabric_bytes(),
+        interfaces=traffic.interfaces() if spans_nodes else (),
         # Any one rank answers for the whole job, so few nodes ask.
         collectives=nccl.ask(found) if is_waiting and found[0].rank < _ASKING_RANKS else None,
     )
@@ -98,6 +101,17 @@ def _with_stacks(found: Sequence[RankView], members: Sequence[Member]) -> stacks
     ]
     started = [rank for rank in ranks.of(members, joining=joining) if rank.size != 1] if joining else []
     return stacks.read(started, progress.workers_of(started, members)) if started else read
+
+
+def _with_links(found: Sequence[RankView], members: Sequence[Member]) -> list[RankView]:
+    unanswered = traffic.unanswered(rank.pid for rank in found)
+    environs = {member.process.pid: member.environ for member in members}
+
+    def links(rank: RankView) -> Links:
+        uses_all = mpi.get(rank.library).uses_all_interfaces(environs.get(rank.pid, {}))
+        return Links(unanswered.get(rank.pid, ()), uses_all)
+
+    return [rank._replace(links=links(rank)) for rank in found]
 
 
 def _recovery(found: Sequence[RankView], members: Sequence[Member]) -> Recovery:

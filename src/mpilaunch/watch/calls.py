@@ -301,3 +301,8 @@ def _named(frame: Frame, root: str) -> Frame:
 def own_line(frames: Sequence[Frame]) -> Frame | None:
     """Return the innermost of the program's own frames, among those that are shown."""
     return next((frame for frame in reversed(frames) if frame.line and not frame.is_library), None)
+
+
+def telling_frame(frames: Sequence[Frame]) -> Frame | None:
+    """Return the program's own line, or without one the innermost frame."""
+    return own_line(frames) or (frames[-1] if frames else None)

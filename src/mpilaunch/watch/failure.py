@@ -192,8 +192,7 @@ class FailureCheck:
             # A scheduler would have killed a rank's parent with it.
             is_sure = not first.may_be_launchers or (self._facts.is_rank and launchers.of(self._facts).is_remote)
             doubts = [] if is_sure else [judging.MAY_BE_ABORT]
-            found = judging.rank_failed(first._replace(is_alive=False), known, (), *doubts)
-            self._verdicts.say(found._replace(fix=""))  # the sentence has all that is known, and is to come last
+            self._verdicts.say(judging.rank_failed(first._replace(is_alive=False), known, (), *doubts))
 
     def _stays_waiting(self, look: Look, launch: str) -> bool:
         if not judging.all_wait(look, launch):

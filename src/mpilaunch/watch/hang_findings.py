@@ -8,7 +8,7 @@ from mpilaunch import units
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.watch import Activity, Blocker, Failure, Frame, Look, RankView, Task, Wait
-from mpilaunch.watch import calls, judging, stack_tree
+from mpilaunch.watch import calls, contact, judging, stack_tree
 from mpilaunch.watch.rank_states import Judged, RankState
 from mpilaunch.watch.timeline import Standstill, State
 
@@ -42,6 +42,8 @@ _FORKED_LOCK = (
 )
 _IF_MEANT = "if that is meant to take so long, raise watch.patience"
 _SAME_CALL = "the ranks' calls match, so look at the network between their nodes, or for a peer that is missing"
+_NOT_MET = "the ranks have not found each other yet; `mpilaunch doctor -- COMMAND` checks their launcher and nodes"
+_OTHER_CALLS = "change the program so that the ranks' calls match; the smallest group of ranks is shown first"
 _UNEVEN_CALLS = "the ranks are in the same call; check that they have made it equally often, with one group and root"
 _ALL_RECEIVE = "every rank waits for a message, or for one to be received; one has to go first, or use Sendrecv"
 _UNEVEN_STEPS = "the ranks may have different numbers of batches; give each the same number, or use DDP's join()"
@@ -83,15 +85,23 @@ def _deadlock(look: Look, found: Standstill) -> Finding:
         message += f"; {stack_tree.numbered(departed)} {_has(departed)} exited with status 0"
     if vanished:
         message += f"; {stack_tree.numbered(vanished)} {'is' if len(vanished) == 1 else 'are'} gone"
-    fix = "" if departed or vanished else _deadlock_fix(look, ranks)
     evidence = (*judging.picture(look, launch), *_nccl_lines(look, launch))
-    return judging.placed(finding("deadlock", Severity.WARNING, message, *evidence, fix=fix), ranks)
+    told = judging.placed(finding("deadlock", Severity.WARNING, message, *evidence), ranks)
+    if departed or vanished:
+        return told
+    return _with_obstacle(told._replace(fix=_deadlock_fix(look, ranks)), look, ranks)
+
+
+def _with_obstacle(told: Finding, look: Look, ranks: Sequence[RankView]) -> Finding:
+    obstacle = contact.obstacle(look, ranks)
+    return told._replace(message=f"{told.message}; {obstacle.sentence}", fix=obstacle.fix) if obstacle else told
 
 
 def _deadlock_fix(look: Look, ranks: Sequence[RankView]) -> str:
-    """Return nothing where the rule's own is right."""
+    if all(map(judging.is_joining, ranks)):
+        return _NOT_MET
     if len({rank.frames for rank in ranks}) > 1:
-        return _UNEVEN_STEPS if any(rank.call == calls.BACKWARD for rank in ranks) else ""
+        return _UNEVEN_STEPS if any(rank.call == calls.BACKWARD for rank in ranks) else _OTHER_CALLS
     if ranks[0].call.startswith(_POINT_TO_POINT):
         return _ALL_RECEIVE
     is_uneven = look.collectives and look.collectives.are_uneven
@@ -166,7 +176,7 @@ def _located(deed: str, frames: Sequence[Frame]) -> str:
 
 
 def _place(frames: Sequence[Frame]) -> str:
-    frame = calls.own_line(frames) or (frames[-1] if frames else None)
+    frame = calls.telling_frame(frames)
     return frame.label if frame else "an unknown place"
 
 
@@ -209,7 +219,7 @@ def _worker_lines(culprits: Sequence[Judged]) -> Iterator[str]:
 def _fix(judged: Judged) -> str:
     if judged.cause and judged.cause.wait.on is Blocker.LOCK and judged.cause.is_fork:
         return _FORKED_LOCK
-    return _FIXES.get((judged.cause or judged.rank).wait.on, "look at what it waits on, at the line that is named")
+    return _FIXES.get((judged.cause or judged.rank).wait.on, "")
 
 
 def _incomplete(look: Look, found: Standstill) -> Finding:
@@ -222,9 +232,8 @@ def _incomplete(look: Look, found: Standstill) -> Finding:
     if any(rank.activity is Activity.UNKNOWN for rank in ranks):
         message = f"the job has been silent for {lasted}, and it cannot be seen whether it works"
     message += f": {stack_tree.sentence(ranks)}"
-    return judging.placed(
-        finding("watch-incomplete", Severity.WARNING, message, *judging.picture(look, found.launch)), ranks
-    )
+    told = finding("watch-incomplete", Severity.WARNING, message, *judging.picture(look, found.launch))
+    return _with_obstacle(judging.placed(told, ranks), look, ranks)
 
 
 def stalled(look: Look, seconds: float) -> Finding:

@@ -256,15 +256,14 @@ def rank_failed(
         message += f"; {plural(len(followers), 'other')} followed"
     if others:
         message += f"; {stack_tree.sentence(others)}"
-    found = placed(finding("rank-failed", Severity.WARNING, message, *evidence), [first])
-    return found._replace(fix="") if blame.has_timed_out(first) else found
+    return placed(finding("rank-failed", Severity.WARNING, message, *evidence), [first])
 
 
 def failed_unnoticed(first: Failure, failures: Iterable[Failure], finished: Sequence[Failure]) -> Finding:
     """For a job that has exited 0, although that rank had failed. The finished ranks have exited 0 too."""
     found = rank_failed(first._replace(is_alive=False), failures)
     evidence = "the program starts its ranks itself, and has not passed that on"
-    found = found._replace(message=f"{found.message}; yet the job exits 0", evidence=(evidence,), fix="")
+    found = found._replace(message=f"{found.message}; yet the job exits 0", evidence=(evidence,))
     if has_own_cause(first) or not finished:
         return found
     others = stack_tree.numbered(rank.rank for rank in finished)

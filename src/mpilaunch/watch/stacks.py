@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mpilaunch import text
-from mpilaunch.model.watch import Activity, Blocker, Frame, RankView, Task, Wait
+from mpilaunch.model.watch import Activity, Blocker, Frame, Meeting, RankView, Task, Wait
 from mpilaunch.processes import roles, waits
 from mpilaunch.system import blockers, commands, files, linux, memory, processes, threads
 from mpilaunch.system.memory import AddressSpace
@@ -27,6 +27,7 @@ _WORD, _ANCHOR_BYTES = 8, 4096
 _PEEKS, _PEEK_SECONDS, _PEEKED_RANKS = 100, 0.001, 2
 _SOURCE_BYTES, _NEAR_LINES = 2**20, 3
 _CALLED_ONCE = ("Init", calls.FINALIZE, calls.FRAMEWORK_START)
+_MEETING_VARIABLES = ("world_size", "rank", "hostname", "port")  # of PyTorch's own functions
 _FORBIDDEN = "stacks cannot be read: ptrace is forbidden by seccomp or Yama (for its mode 1, see watch.any_tracer)"
 
 
@@ -65,6 +66,7 @@ class _Unwound(NamedTuple):
     native: dict[int, list[NativeFrame]] = {}  # noqa: RUF012
     lock: str = ""  # the path of a lock file that its main thread polls
     remarks: Sequence[str] = ()
+    meeting: Meeting | None = None
 
 
 class _Family:
@@ -194,6 +196,7 @@ def _unwind(wanted: Mapping[int, Mapping[int, threads.Sample]]) -> dict[int, _Un
         ],
         "registers": [architecture.stack_pointer, *architecture.saved] if architecture else [],
         "locks": calls.POLLED_LOCKS,
+        "meeting": [calls.FRAMEWORK_START, _MEETING_VARIABLES],
     }
     # Without the user's variables, it cannot be told to fetch debug information over the network.
     argv = files.own_python("from mpilaunch.injected import unwind; unwind.main()")
@@ -214,7 +217,14 @@ def _encoded(sample: threads.Sample) -> dict[str, Any]:
 def _decoded(line: Mapping[str, Any]) -> _Unwound:
     python = {int(thread): [Frame(*frame) for frame in frames] for thread, frames in line["python"].items()}
     native = {int(thread): [NativeFrame(*frame) for frame in frames] for thread, frames in line["native"].items()}
-    return _Unwound(python, native, line["lock"], line["remarks"])
+    return _Unwound(python, native, line["lock"], line["remarks"], _meeting(line["meeting"]))
+
+
+def _meeting(values: Mapping[str, str] | None) -> Meeting | None:
+    if values is None:
+        return None
+    size, rank, host, port = (values.get(name, "") for name in _MEETING_VARIABLES)
+    return Meeting(text.whole_number(size), text.whole_number(rank), f"{host}:{port}" if host and port else "")
 
 
 def _has_interpreter(pid: int) -> bool:
@@ -232,6 +242,7 @@ def _interpret(family: _Family, unwound: Mapping[int, _Unwound]) -> tuple[RankVi
         activity=caught.activity if native or python or not caught.sample else Activity.UNKNOWN,
         where=line.place if line else "",
         frames=frames,
+        meeting=own.meeting,
         wait=_wait_of_main(family, own),
         threads=tuple(_threads(family, own, call, besides=thread)),
         workers=tuple(_worker(worker, unwound.get(worker.id), calls.root_of(python)) for worker in family.workers),

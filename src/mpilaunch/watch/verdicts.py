@@ -169,7 +169,8 @@ class Verdicts:
         key = _KEYS_THAT_END.get(found.rule)
         if not key or self._request.profile[key] == "end":
             return found
-        return found._replace(fix=f"{found.fix}. With --set {key}=end, such a job is ended")
+        way = f"--set {key}=end, such a job is ended"
+        return found._replace(fix=f"{found.fix}. With {way}" if found.fix else f"with {way}")
 
     def say(self, found: Finding, *, before_job: bool = False) -> None:
         """A finding that may also have been made before the job is printed only once."""

@@ -43,6 +43,7 @@ class MpiLibrary:
     parameter_pattern = ""  # finds the names of parameters in a script, as its one group
     root_consent: tuple[str, ...] = ()  # with these set to 1, its launchers run as root
     no_files_variables: Mapping[str, str] = {}  # with these, it reads no parameter file outside HOME
+    interface_setting = "UCX_NET_DEVICES={0} FI_TCP_IFACE={0}"  # keeps its TCP to one interface
     needs_home = False
     singleton_kills_group = False  # after it has started a launcher, MPI_Abort kills its whole process group
     lost_message_sign = ""  # in its output when it has lost its own error message, so that another try may tell more
@@ -54,6 +55,10 @@ class MpiLibrary:
     end_reports: tuple[EndReport, ...] = ()
 
     # Inspection
+
+    def uses_all_interfaces(self, environ: Mapping[str, str]) -> bool:
+        """Whether a rank with those variables spreads its TCP connections over all of its node's interfaces."""
+        return False
 
     def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:
         """Whether it was built with nothing beyond its usual ways of reaching a launcher."""

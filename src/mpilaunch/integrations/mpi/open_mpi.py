@@ -87,9 +87,13 @@ class OpenMpi(MpiLibrary):
         output_files="output-",
         runtime_libraries=rb"/lib(?:open-pal|prrte|pmix)[-.]",
     )
+    interface_setting = "OMPI_MCA_btl_tcp_if_include={0}"
     end_reports = (
         EndReport("MPI_ABORT", "abort", r"MPI_ABORT was invoked on rank (?P<rank>\d+)", act="called MPI_Abort"),
     )
+
+    def uses_all_interfaces(self, environ: Mapping[str, str]) -> bool:
+        return not any(name.startswith("OMPI_MCA_btl_tcp_if_") for name in environ)
 
     def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:
         """Version 4 may have components for Slurm's or Cray's own PMI."""

@@ -405,6 +405,7 @@ RULES = {
             "Aborted (core dumped)",
         ),
         role=Role.SYMPTOM,
+        is_fix_a_step=False,
     ),
     "rank-failed": Rule(
         "One rank dies, and the others wait for it or die of its loss.",
@@ -412,16 +413,19 @@ RULES = {
         "start from that rank's own last lines in the job's output",
         hints=("DUE TO TASK FAILURE",),
         role=Role.SYMPTOM,
+        is_fix_a_step=False,
     ),
     "deadlock": Rule(
         "The job hangs, though its ranks may keep their cores busy.",
         "Every rank waits for another, as when they call different collectives.",
-        "change the program so that the ranks' calls match; the smallest group of ranks is shown first",
+        "compare the calls that the ranks are in; with mpilaunch in front, the job shows them",
+        is_fix_a_step=False,
     ),
     "rank-stuck": Rule(
         "The job hangs, or ends in a timeout, because its ranks wait for one of them.",
         "That rank is held up in its own code, as on a lock, a queue or a stalled file.",
         "find what that rank was doing; with mpilaunch in front, the job says so",
+        is_fix_a_step=False,
     ),
     "watch-incomplete": Rule(
         "The job seems to stand still, and is neither judged nor ended.",

@@ -17,6 +17,7 @@ RULES = {
             "device-side assert triggered",
         ),
         role=Role.SYMPTOM,
+        is_fix_a_step=False,
     ),
     "mpi-misuse": Rule(
         "MPI refuses a call.",
@@ -31,13 +32,26 @@ RULES = {
             ),
             "Invalid buffer pointer, error stack",
             "message sizes do not match across processes in the collective",
-            "Too many communicators",
             "function was called before MPI_INIT was invoked",
             "function was called after MPI_FINALIZE was invoked",
             "Attempting to use an MPI routine",
             "Cannot call MPI_INIT or MPI_INIT_THREAD more than once",
             "has attempted to initialize MPI",
         ),
+    ),
+    "mpi-limit": Rule(
+        "MPI refuses a call that worked earlier, or at a smaller size.",
+        "The program has reached one of MPI's limits: on communicators, on other handles, on a tag or on a count.",
+        "free the communicators, datatypes and requests that the program makes, and split large messages",
+        (
+            "Too many communicators",
+            "Cannot allocate context ID because of fragmentation",
+            "Negative count, value is",
+            "OverflowError: integer...does not fit in 'int'",
+            "Failed to allocate memory for an unexpected message",
+            *(f"Invalid tag, value is {digit}" for digit in "123456789"),
+        ),
+        ("An error occurred in MPI_Comm_...MPI_ERR_INTERN", "Assertion failed in file...req != NULL"),
     ),
     "process-group-missing": Rule(
         "PyTorch refuses a distributed call, such as DistributedDataParallel or SyncBatchNorm.",
@@ -90,7 +104,7 @@ RULES = {
     "peers-unreachable": Rule(
         "Ranks start, but cannot connect to each other.",
         "They share no transport, a firewall is in the way, or they have chosen an interface without a route.",
-        "open the firewall, name a shared network in btl_tcp_if_include or NCCL_SOCKET_IFNAME, and keep self in btl",
+        "open the firewall; name a shared interface in btl_tcp_if_include, GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME",
         (
             "At least one pair of MPI processes are unable to reach each other",
             "at least one MPI process is unreachable from another",
@@ -111,6 +125,7 @@ RULES = {
             "NCCL WARN Connect to...failed",
             "Gloo connectFullMesh failed",
             "gloo/transport/tcp/pair.cc...connect [...Connection refused",
+            "gloo/transport/tcp...failed to connect, willRetry",
             "OFI get address vector map failed",
         ),
     ),
@@ -244,6 +259,16 @@ RULES = {
             "srun: error: Node failure on",
             "PBS: job killed: walltime",
             "TERM_RUNLIMIT",
+        ),
+    ),
+    "launcher-ended": Rule(
+        "The launcher kills ranks that are still at work.",
+        "It has a limit of its own: srun's --wait after the first task has finished, or mpirun's --timeout.",
+        "give srun --wait=0, or raise mpirun's --timeout",
+        (
+            "srun: First task exited...ago",
+            "The user-provided time limit for job execution has been reached",
+            "APPLICATION TIMED OUT",
         ),
     ),
     "ended-from-outside": Rule(

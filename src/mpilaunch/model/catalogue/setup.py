@@ -358,6 +358,9 @@ RULES = {
             "store->get...got error",
             "Socket Timeout",
             "DistStoreError",
+            "TCP client failed to connect/validate to host",
+            "The server socket on...is not yet listening",
+            *(f"The client socket has failed to connect to...(errno: {number}" for number in (110, 111, 113)),
         ),
     ),
     "slurm-step-waits": Rule(
