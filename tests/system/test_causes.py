@@ -290,7 +290,7 @@ def test_what_a_post_mortem_does_not_repeat():
         "raise OSError('\\x1b]0;x AF_UNIX path too long http://a:b@c ' + os.environ['A_TOKEN'])",
     )
     job = piped("mpilaunch python task.py", env={"A_TOKEN": "sesame"})
-    assert "the job said: OSError: \\x1b]0;x AF_UNIX path too long http://(hidden)@c (hidden)\n" in job.out, job
+    assert 'the job said "OSError: \\x1b]0;x AF_UNIX path too long http://(hidden)@c (hidden)" [' in job.out, job
     assert piped("mpilaunch sh -c '/usr/bin/python3 -c \"import mpi4py\" 2>/dev/null; exit 3'").out == ""
     offline = "mpilaunch python -c \"raise OSError(101, 'Network is unreachable')\""
     assert "mpilaunch" not in piped(offline, env={"UCX_NET_DEVICES": "mlx5_0:1"}).out

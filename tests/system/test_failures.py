@@ -209,7 +209,7 @@ def test_sighup_despite_nohup():
     kill(named("script"))
     until(lambda: not named("mpilaunch"), Path("log.txt").read_text)
     found = run("mpilaunch explain --json log.txt").json["findings"][0]
-    assert (found["rule"], "got signal: 1" in found["evidence"][0]) == ("sighup-despite-nohup", True)
+    assert (found["rule"], "got signal: 1" in found["message"]) == ("sighup-despite-nohup", True)
 
 
 def test_oom_kill(memory_cgroup):

@@ -118,7 +118,7 @@ def test_the_culprit_at_any_block_boundary(name):
     texts, rule, candidates, words = JOBS[name]
     dice = random.Random(name)
     for size in (logs.BLOCK, *(dice.randrange(200, 6000) for _ in range(3))):
-        (first, *others), culprit, _ = story(*texts, size=size)
+        (first, *others), culprit, *_ = story(*texts, size=size)
         assert (first.rule, culprit and culprit.ranks) == (rule, candidates)
         assert words in first.message
         assert candidates in (None, first.ranks)

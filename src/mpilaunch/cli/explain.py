@@ -47,7 +47,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
             raise Error(f"cannot read {name}: {error.strerror}{hint}") from None
         finally:
             render.progress("")
-    found, culprit, _ = scanner.story()
+    found, culprit, *_ = scanner.story()
     if "--json" in given:
         render.document(findings=[finding._asdict() for finding in found], culprit=culprit and _fields(culprit))
     elif found:

@@ -55,7 +55,7 @@ def of(
     """Call it before cleaning, which takes evidence away."""
     words = _last_words(monitor, ending)
     # An exception may never have been printed, so a quotation must not give away what is in it.
-    told, _, lines = logs.story_of(masking.masked(words, plan.environ))
+    told, _, lines, last_error = logs.story_of(masking.masked(words, plan.environ))
     told = [finding for finding in told if RULES[finding.rule].role is not Role.SEQUEL]
     if "rank-stuck" in ending.rules:
         told = [finding for finding in told if finding.rule not in _TIMEOUTS]
@@ -67,7 +67,7 @@ def of(
     differences = compare_nodes(ending._replace(rules=known), words) if compare_nodes else []
     found += differences or _withheld(facts, told) or general
     found += crash.findings(facts, plan, ending.status, ending.first_failure, is_explained=bool(found))
-    return (found or _last_error(facts, ending, told)) + _stray_segments(monitor.began)
+    return (found or _buried(last_error, facts, ending)) + _stray_segments(monitor.began)
 
 
 def _last_words(monitor: ResourceMonitor, ending: Ending) -> str:
@@ -143,13 +143,12 @@ def _best_readings(told: Sequence[Finding], lines: Mapping[str, int]) -> set[str
     return rules
 
 
-def _last_error(facts: Facts, ending: Ending, told: Sequence[Finding]) -> list[Finding]:
+def _buried(last_error: Finding | None, facts: Facts, ending: Ending) -> list[Finding]:
     """A launcher's words bury it. Without one, it is the last thing that the user has read."""
     first = ending.first_failure
-    if not (first or facts.command.launcher) or (first and first.where) or ending.was_interrupted:
+    if not (last_error and (first or facts.command.launcher)) or (first and first.where) or ending.was_interrupted:
         return []
-    quoted = (found for found in told if found.rule == story.PROGRAM_ERROR and story.STOPPED_WITH in found.message)
-    return [found._replace(severity=Severity.WARNING) for found in quoted]
+    return [last_error._replace(severity=Severity.WARNING)]
 
 
 def _withheld(facts: Facts, told: Sequence[Finding]) -> list[Finding]:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from mpilaunch.explain import readings, signals
 from mpilaunch.explain.culprit import Culprit, Stuck, Waits
-from mpilaunch.explain.last_error import Said
 from mpilaunch.explain.log_events import QUIET_LINES, Events, Raised, source
 from mpilaunch.model.catalogue import RULES, Role
 from mpilaunch.model.enums import Severity
@@ -20,7 +19,6 @@ from mpilaunch.model.watch import UNKNOWN_RANK, Failure
 from mpilaunch.processes import blame
 
 PROGRAM_ERROR = "program-error"
-STOPPED_WITH = "stopped with"  # in the message that quotes a program's last error
 _KILLED, _CRASHED, _FAILED = "oom-kill", "fatal-signal", "rank-failed"
 _ENDED, _DEADLOCK, _STUCK = "ended-from-outside", "deadlock", "rank-stuck"
 _BY_LAUNCHER, _BY_SCHEDULER = "launcher-ended", "scheduler-ended"
@@ -63,6 +61,7 @@ class Story(NamedTuple):
     findings: list[Finding]
     culprit: Culprit | None  # if ranks waited for another
     lines: dict[str, int]  # on which each rule's phrase stands
+    last_error: Finding | None  # among the findings, the one that quotes the program
 
 
 class _Place(IntEnum):
@@ -95,8 +94,10 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], waits: Waits) -> Story:
     if sender and death and _BY_LAUNCHER in placed:
         placed[_BY_LAUNCHER] = _Place.SEQUEL, _demoted(placed[_BY_LAUNCHER][1], "this came after the first failure")[1]
     erring = next((log for log in (dying, *logs) if log and log.events.last_error), None)
-    if erring and not (raised or waits.timeout or waits.stuck or sender):
-        _add_last_error(placed, ordered, erring, death)
+    has_cause = raised or waits.timeout or waits.stuck or sender or PROGRAM_ERROR in placed
+    last_error = _last_error(erring, ordered, death) if erring and not has_cause else None
+    if last_error:  # after any cause that the catalogue knows, and before the launcher's report of an exit status
+        placed[PROGRAM_ERROR] = (_Place.POSSIBLE_CAUSE, last_error)
     if raising and raised:
         own = [match for match in ordered if match.log == raising.number and RULES[match.rule].role <= Role.SYMPTOM]
         _add_exception(placed, own, raising, raised, death)
@@ -105,7 +106,7 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], waits: Waits) -> Story:
     failed = (_rank(raised, death),) if raised else (death.rank,) if death else ()
     culprit = _add_waits(placed, waits, failed)
     findings = [found for _, found in sorted(placed.values(), key=lambda pair: pair[0])]
-    return Story(findings, culprit, {match.rule: match.line for match in ordered})
+    return Story(findings, culprit, {match.rule: match.line for match in ordered}, last_error)
 
 
 def _quote(name: str, line: int, excerpt: str) -> str:
@@ -136,21 +137,16 @@ def _without_effects_of(
     return [match for match in matches if match == sender or match not in guesses], earlier
 
 
-def _add_last_error(placed: _Placed, matches: Sequence[Match], log: Log, death: Failure | None) -> None:
-    """It comes after any cause that the catalogue knows, and before the launcher's report of an exit status."""
+def _last_error(log: Log, matches: Sequence[Match], death: Failure | None) -> Finding | None:
+    """Return None if a rule knows that line, or if a signal has ended the program and not its error."""
     said = log.events.last_error
-    assert said
     was_killed = death and (death.signal not in (0, signal.SIGABRT) or blame.was_told_to_end(death))
-    is_known = any(match.log == log.number and abs(match.line - said.line) <= 1 for match in matches)
-    if not (was_killed or is_known or PROGRAM_ERROR in placed):
-        placed[PROGRAM_ERROR] = (_Place.POSSIBLE_CAUSE, _of_last_error(said, log.name, death))
-
-
-def _of_last_error(said: Said, name: str, death: Failure | None) -> Finding:
-    """A launcher names the rank that left first, which need not be the one that has spoken."""
+    if not said or was_killed or any(match.log == log.number and abs(match.line - said.line) <= 1 for match in matches):
+        return None
+    # Unless it has aborted, the rank that a launcher names is only the first that left.
     has_aborted = death and death.cause and death.rank != UNKNOWN_RANK
     rank = death.rank if death and has_aborted and said.rank is None else said.rank
-    message = f'{_who(rank, "the program")} {STOPPED_WITH} "{said.text}"{_at(name, said.line)}'
+    message = f'{_who(rank, "the program")} stopped with "{said.text}"{_at(log.name, said.line)}'
     return finding(PROGRAM_ERROR, Severity.INFO, message)._replace(ranks=() if rank is None else (rank,))
 
 

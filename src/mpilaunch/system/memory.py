@@ -38,24 +38,30 @@ class Mapping(NamedTuple):
 
 
 def mappings(pid: int, containing: str = "") -> list[Mapping]:
-    found = []
-    for line in (splitline for splitline in os.fsdecode(processes.maps(pid)).splitlines() if containing in splitline):
-        span, permissions, offset, device, inode, *path = line.split(None, 5)
-        start, end = (int(address, 16) for address in span.split("-"))
-        found.append(Mapping(start, end, permissions, int(offset, 16), f"{device}/{inode}", "".join(path)))
-    return found
+    return [_mapping(line) for line in os.fsdecode(processes.maps(pid)).splitlines() if containing in line]
+
+
+def _mapping(line: str) -> Mapping:
+    span, permissions, offset, device, inode, *path = line.split(None, 5)
+    start, end = (int(address, 16) for address in span.split("-"))
+    return Mapping(start, end, permissions, int(offset, 16), f"{device}/{inode}", "".join(path))
 
 
 class AddressSpace:
-    """A process's mappings, as they were when this was made."""
+    """A process's mappings, as they were when this was made. Of its hundreds, a stack points into only a few."""
 
     def __init__(self, pid: int) -> None:
-        self._mappings = mappings(pid)
-        self._starts = [mapping.start for mapping in self._mappings]
+        self._lines = os.fsdecode(processes.maps(pid)).splitlines()
+        self._starts = [int(line.partition("-")[0], 16) for line in self._lines]
+        self._parsed: dict[int, Mapping] = {}
 
     def mapping_at(self, address: int) -> Mapping | None:
         index = bisect.bisect_right(self._starts, address) - 1
-        return self._mappings[index] if index >= 0 and address < self._mappings[index].end else None
+        if index < 0:
+            return None
+        if index not in self._parsed:
+            self._parsed[index] = _mapping(self._lines[index])
+        return self._parsed[index] if address < self._parsed[index].end else None
 
     def code_at(self, address: int) -> str:
         """Return the path of the program or library whose code is there, or nothing."""

@@ -14,6 +14,7 @@ import ctypes
 import errno
 import mmap
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -34,6 +35,7 @@ _MINUS = 2**64
 _SEIZE_TRIES = 3
 _CATCHING_TRIES, _CATCHING_SECONDS = 80, 1
 _DYING_SECONDS = 5
+_STATUS_FIELD = re.compile(rb"\n(State|TracerPid|(?:non)?voluntary_ctxt_switches):\s*(\w+)")
 
 
 class _Restart(NamedTuple):
@@ -108,8 +110,7 @@ class Status(NamedTuple):
 
 def status(thread: int) -> Status:
     """A main thread's id is its process's pid."""
-    lines = (line.partition(b":") for line in linux.read(f"/proc/{thread}/task/{thread}/status").splitlines())
-    fields = {name: value.strip() for name, _, value in lines}
+    fields = dict(_STATUS_FIELD.findall(linux.read(f"/proc/{thread}/task/{thread}/status")))
     is_traced = fields.get(b"TracerPid", b"0") != b"0"
     switches = (int(fields.get(kind + b"voluntary_ctxt_switches", 0)) for kind in (b"", b"non"))
     return Status(fields.get(b"State", b"X")[:1].decode(), next(switches), next(switches), is_traced)
