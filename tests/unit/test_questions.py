@@ -20,7 +20,7 @@ class Job:
 
     members = anchors = lone_ranks = ()
     running_launchers = frozenset()
-    has_traffic = False
+    has_traffic = asks_scheduler = False
 
     def __init__(self, works, waits):
         self.works, self.cycle = works, works + waits

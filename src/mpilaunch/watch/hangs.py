@@ -13,10 +13,10 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from mpilaunch.model.request import Profile
-from mpilaunch.model.watch import Activity, Blocker, Bond, Counters, Look, RankView, Standing
+from mpilaunch.model.watch import Activity, Blocker, Bond, Counters, Look, RankView, Standing, Wait
 from mpilaunch.watch import hang_findings, judging, policy, progress, timeline
 from mpilaunch.watch.interval import is_bulk
 from mpilaunch.watch.policy import Limits, Place, Verdict
@@ -34,6 +34,7 @@ _STARTING_SECONDS, _STARTING_PAUSE = 30, 1.0  # how long, and how often, a launc
 _STARTED = (Bond.JOINED, Bond.ALONE)  # ranks that are alone to MPI may have met through PyTorch
 _YOUNG_SHARE = 0.05  # of its age, a young launch may go between two glances
 _LOST_SECONDS = 5  # after a longer pause we were stopped or starved, and the job may have been too
+_NAP = Wait(Blocker.TIMER, is_short=True)
 _MOST_LOOKS = 6  # in the timeline
 _KEPT_STANDINGS = 2  # a job that is dying may stand still in another way first
 
@@ -259,6 +260,9 @@ class HangCheck:
         """Other nodes are not asked early, or while there is traffic, unless this one's ranks stand still."""
         due = self._due_periods()
         is_everywhere = self._asks_everywhere or not (self._pulses.has_traffic or all(map(self._is_early, due)))
+        if is_everywhere and (napping := self._look_at_naps(ranks, due)):
+            self._plan_next_look(napping, policy.Decision(None, math.inf), due)
+            return None
         look = self._view.look([rank.launch for rank in ranks], is_everywhere=is_everywhere)
         self._pulses.peek(every=True)  # the other nodes may have taken a while
         self._pulses.learn(self._view.anchors)
@@ -287,6 +291,18 @@ class HangCheck:
             self._told.add(decision.verdict.place)
             self._has_warned = True
         return decision.verdict
+
+    def _look_at_naps(self, ranks: Sequence[RankView], due: Collection[_Period]) -> Look | None:
+        """Return a look at this node if its ranks only nap in their own code, and asking the others would be a step.
+
+        Such ranks are like those that compute: all that can come of them is a statement, which has its own period.
+        """
+        may_wait = self._view.asks_scheduler and self._view.local_ranks and self._limits.stall == math.inf
+        if not may_wait or self._quiet in due or any(self._pulses.wait(rank.pid) != _NAP for rank in ranks):
+            return None
+        look = self._view.look([rank.launch for rank in ranks], is_everywhere=False)
+        seen = {(rank.activity, rank.wait, rank.polls) for rank in look.answers[0].ranks}
+        return look if look.is_partial and seen == {(Activity.SLEEPING, _NAP, False)} else None
 
     def _with_rests(self, look: Look) -> Look:
         here = look.answers[0].host
