@@ -52,6 +52,19 @@ LOGS = {
         "slurmstepd: error: *** JOB 47 ON n1 CANCELLED AT 2026-03-01T10:00:00 ***\n" + KILLED,
         ("ended-from-outside", "job 47 was cancelled", "sacct -j 47"),
     ),
+    "a shell's report": ("job.sh: line 9:  4727 Killed   python train.py\n", ("oom-kill", "SIGKILL", "sacct")),
+    "spawn's report": (
+        "ProcessExitedException: process 1 terminated with signal SIGSEGV\n",
+        ("fatal-signal", "rank 1", "run"),
+    ),
+    "an abort's signal": (
+        "application called MPI_Abort(MPI_COMM_WORLD, 1) - process 0\nsrun: error: n1: task 0: Aborted (core dumped)\n",
+        ("rank-failed", "called MPI_Abort", ""),
+    ),
+    "a large message": (
+        '  File "mpi4py/MPI/msgbuffer.pxi", line 230, in x\nOverflowError: value too large to convert to int\n',
+        ("mpi-limit", "2147483647", "pkl5"),
+    ),
     "SIGILL": ("srun: error: n2: task 1: Illegal instruction\n", ("fatal-signal", "another processor", "-march")),
     "LAMMPS": (
         "ERROR: Lost atoms: original 4000 current 3 (src/thermo.cpp:481)\nLast command: run 100\n" + EXITED,

@@ -29,9 +29,19 @@ _OWN_REPORT = EndReport(
     "first",
     r"mpilaunch: \w+: rank (?P<rank>\d+) on (?P<host>\S+) (?:died|failed) first: (?P<name>SIG[A-Z]+)",
 )
+# A script's shell tells how its command has died, and so does `spawn` of its ranks.
+_PARENTS_REPORTS = (
+    EndReport(": line ", "line", r": line \d+: +\d+ (?P<name>Killed|Aborted|Segmentation fault|Bus error|Illegal \w+)"),
+    EndReport(
+        " terminated with ",
+        "terminated",
+        r"process (?P<rank>\d+) terminated with (?:signal (?P<name>SIG[A-Z]+)|exit code (?P<status>\d+))",
+    ),
+)
 _REPORTS = (
     *dict.fromkeys(report for launcher in launchers.ALL for report in launcher.end_reports),
     *(report for library in mpi.ALL for report in library.end_reports),
+    *_PARENTS_REPORTS,
     _OWN_REPORT,
 )
 _ONE_LINE_REPORTS = tuple(report for report in _REPORTS if not report.fields)
@@ -252,6 +262,8 @@ def source(death: Failure) -> Logged:
 
 def _is_sequel(later: Failure, earlier: Failure, notice: int) -> bool:
     """Return whether the log itself shows that the later report follows from the earlier one."""
+    if earlier.cause and later.signal == signal.SIGABRT and later.rank in (earlier.rank, UNKNOWN_RANK):
+        return True  # some MPIs end a rank that has called MPI_Abort in that way
     if source(earlier).status_may_be_signal and (later.status or 0) > 0 and later.status == earlier.status:
         return True  # an outer launcher repeats the inner one's exit code
     if not (source(earlier).follows_notice and source(later).follows_notice):

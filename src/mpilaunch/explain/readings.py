@@ -20,6 +20,7 @@ _STORE = (
     r" ?[(\[]?(?P<address>{})\]?(?:, |:)(?P<port>\d+)"
 )
 _SHARED = "an interface that all nodes share; `ip -br addr` lists them"
+_SPLIT_IT = "send it in parts, or as fewer elements of a larger datatype; in mpi4py, use mpi4py.util.pkl5"
 _FREE_THEM = "free each communicator that the program makes in a loop, or make it once"
 
 
@@ -133,7 +134,12 @@ _READINGS: dict[str, tuple[Reading, ...]] = {
         Reading(
             r"(?:Negative count, value is|integer) (?P<count>-?\d+)",
             "the count {count} has overflowed: a message can have 2147483647 elements",
-            "send it in parts, or as fewer elements of a larger datatype; in mpi4py, use mpi4py.util.pkl5",
+            _SPLIT_IT,
+        ),
+        Reading(
+            "too large to convert to int|Negative size passed|MPI_ERR_ARG",
+            "a message seems to have passed MPI's limit of 2147483647 elements, or a pickle of as many bytes",
+            _SPLIT_IT,
         ),
     ),
     "mpi-misuse": (
@@ -201,6 +207,9 @@ _READINGS: dict[str, tuple[Reading, ...]] = {
         ),
     ),
     "ended-from-outside": (
+        Reading(
+            r"Received (?:Signals\.)?(?P<signal>\w+) death signal", "torchrun got signal {signal}, and ended its ranks"
+        ),
         Reading(
             r"JOB (?P<job>\d+) ON \S+ CANCELLED AT (?P<time>\S+)",
             "job {job} was cancelled at {time}",

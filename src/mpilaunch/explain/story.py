@@ -235,6 +235,8 @@ def _without_false_leads(matches: Sequence[Match], raised: Raised | None, death:
     if raised or (death and not blame.may_be_by(death, signal.SIGKILL) and not blame.was_told_to_end(death)):
         # Any KILL was then the launcher's, for the other ranks.
         matches = [match for match in matches if (match.rule, match.certainty) != (_KILLED, Certainty.HINT)]
+    if death and death.cause:  # it has aborted, which some MPIs do with a signal
+        matches = [match for match in matches if match.rule != _CRASHED or match.line < source(death).line]
     # C++ prints an exception's type on one line, and on the next its message, which another rule may know.
     starts = {(match.log, match.line) for match in matches if match.rule != PROGRAM_ERROR}
     return [match for match in matches if match.rule != PROGRAM_ERROR or (match.log, match.line + 1) not in starts]

@@ -48,10 +48,16 @@ RULES = {
             "Cannot allocate context ID because of fragmentation",
             "Negative count, value is",
             "OverflowError: integer...does not fit in 'int'",
+            "mpi4py...OverflowError: value too large to convert to int",
+            "Negative size passed to PyBytes_FromStringAndSize",
             "Failed to allocate memory for an unexpected message",
             *(f"Invalid tag, value is {digit}" for digit in "123456789"),
         ),
-        ("An error occurred in MPI_Comm_...MPI_ERR_INTERN", "Assertion failed in file...req != NULL"),
+        (
+            "An error occurred in MPI_Comm_...MPI_ERR_INTERN",
+            "Assertion failed in file...req != NULL",
+            "msgpickle.pxi...MPI_ERR_ARG",  # how mpi4py 4 refuses a pickle of 2 GiB, where MPI has no large counts
+        ),
     ),
     "process-group-missing": Rule(
         "PyTorch refuses a distributed call, such as DistributedDataParallel or SyncBatchNorm.",
@@ -275,7 +281,11 @@ RULES = {
         "The job is ended from outside.",
         "A person, a scheduler or a script sent it a signal.",
         "look for who sent it: `sacct` names the user who cancelled a job",
-        hints=("*** JOB...CANCELLED AT", "srun: Job step aborted: Waiting up to"),
+        hints=(
+            "*** JOB...CANCELLED AT",
+            "srun: Job step aborted: Waiting up to",
+            "Received...death signal, shutting down workers",
+        ),
         role=Role.SYMPTOM,
     ),
     "peer-lost": Rule(
