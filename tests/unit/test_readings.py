@@ -81,6 +81,12 @@ LOGS = {
         "   Error in routine cdiaghg (14):\n   S matrix not positive definite\n" + EXITED,
         ("program-error", "cdiaghg (14): S matrix not positive definite", ""),
     ),
+    "an error stack": (
+        "Fatal error in PMPI_Bcast: Other MPI error, error stack:\nPMPI_Bcast(4)...: MPI_Bcast(count=1) failed\n"
+        "MPIR_Bcast(77)..:\nMPID_send(9)....: out of credits\n(unknown)():\n",
+        ("program-error", '"Fatal error in PMPI_Bcast: out of credits"', ""),
+    ),
+    "an exception alone": ("RuntimeError: shapes differ\n", ("program-error", "RuntimeError: shapes differ", "")),
     "a block": (
         "[1]PETSC ERROR: ------ Error Message --------\n[1]PETSC ERROR: Argument out of range\n"
         "[1]PETSC ERROR: See the FAQ\n" + EXITED,

@@ -11,21 +11,26 @@ from mpilaunch import masking
 _ERROR = re.compile(
     r"[\s*#!>=\[-]*(?:[\w./-]+:? ){0,2}?(?:FATAL|ERROR|CRITICAL|PANIC|ABORT(?:ING)?)\b"
     r"|[\s*#!>=\[-]*(?:(?:[\w./-]+: )?(?:[Ff]atal(?: [Ee]rror)?|[Ee]rror|panic)[:!\]]|(?:Fatal e|E)rror in )"
-    r"|forrtl: severe"
+    r"|forrtl: severe|\s*[\w.]*[a-z]Error: "  # an exception, whose traceback may have gone elsewhere
 )
 # What launchers and libraries say is the catalogue's to know, and mostly follows from the program's end.
 _NOT_THE_PROGRAMS = re.compile(
-    r"^\W*(?:srun|slurm\w*|sbatch|salloc|mpi\w*|prte\w*|orte\w*|proxy|torchrun)\b|torch\.distributed|\bMPI_|\bPMIX\b"
+    r"^\W*(?:srun|slurm\w*|sbatch|salloc|mpi\w*|prte\w*|orte\w*|proxy|torchrun)\b|torch\.distributed|MPI_|\bPMIX\b"
     r"|\b(?:UCX|NCCL|ORTE|PRTE|OPAL)\b|^ERROR (?:conda\.cli|STOP)|/gloo/"
 )
 # After its heading, a message of several lines has nothing more, or only a place in the source.
 _HEADING = re.compile(r"(?:[:)]|-----|ERROR)$")
+# MPI lists the calls through which an error has come up, and only the last of them with a text tells what it is.
+_ERROR_STACK = re.compile(r"(Fatal error in \w+: ).*error stack:$")
+_STACK_ENTRY = re.compile(r"\s*\(?\w+\)?\(\d*\)\.*: *(.*)")
 _WORDS = re.compile(r"[A-Za-z]{2}")
+_HAS_NEWS = re.compile(r"\w: +\w+ \w+ ")
 _SHOWN = 200
 
 
 class Said(NamedTuple):
     line: int
+    last_line: int
     text: str
     rank: int | None
 
@@ -34,23 +39,27 @@ class LastError:
     def __init__(self) -> None:
         self.said: Said | None = None
         self._speaker: bytes | None = None
-        self._last_line = 0  # of that message
         self._is_heading = False
+        self._stack_of = ""  # how its first line begins, while an error stack is being read
 
     def read(self, number: int, speaker: bytes | None, rank: int | None, words: str) -> None:
         """Lines of errors in a row are one message, of which the first with any news is kept."""
-        is_error = bool(_ERROR.match(words)) and not _NOT_THE_PROGRAMS.search(words)
-        is_continued = self.said and speaker == self._speaker and number <= self._last_line + 1
-        if self.said and is_continued and self._is_heading:
-            self._last_line = number
-            if _WORDS.search(words):
-                heading = "" if is_error else self.said.text
-                self.said, self._is_heading = self.said._replace(text=_shown(f"{heading} {words}")), False
+        stack = _ERROR_STACK.search(words)
+        is_error = bool(stack) or (bool(_ERROR.match(words)) and not _NOT_THE_PROGRAMS.search(words))
+        said = self.said if self.said and speaker == self._speaker and number <= self.said.last_line + 1 else None
+        if said and self._stack_of and (entry := _STACK_ENTRY.match(words)):
+            text = _shown(self._stack_of + entry[1]) if entry[1] else said.text
+            self.said = said._replace(last_line=number, text=text)
+        elif said and self._is_heading:
+            self._is_heading = not _WORDS.search(words)
+            text = said.text if self._is_heading else _shown(f"{'' if is_error else said.text} {words}")
+            self.said = said._replace(last_line=number, text=text)
+        elif said and is_error and not stack:
+            self.said = said._replace(last_line=number)
         elif is_error:
-            if not is_continued:
-                self.said, self._speaker = Said(number, _shown(words), rank), speaker
-                self._is_heading = bool(_HEADING.search(words)) and not re.search(r"\w: +\w+ \w+ ", words)
-            self._last_line = number
+            self.said, self._speaker = Said(number, number, _shown(words), rank), speaker
+            self._stack_of = stack[1] if stack else ""
+            self._is_heading = not stack and bool(_HEADING.search(words)) and not _HAS_NEWS.search(words)
 
 
 def _shown(words: str) -> str:

@@ -138,6 +138,7 @@ class Events:
         self.last_raised = 0  # the line of the latest exception, of any kind
         self.death: Failure | None = None
         self._errors = LastError()
+        self._survived = 0  # the line of the latest exception that Python has ignored
         self._notice = 0  # the line of a launcher's first notice that it ends the ranks
         self._raiser: bytes | None = None
         self._open: dict[bytes | None, _Traceback] = {}
@@ -150,9 +151,11 @@ class Events:
     def last_error(self) -> Said | None:
         """The program's own, if it stands near the first report of a rank's end, or else at the end of the log."""
         said = self._errors.said
+        if said and _only_tells_of_another(said.text):
+            return None
         if said and self.death:
             return said if abs(source(self.death).line - said.line) < QUIET_LINES else None
-        return said if said and said.line + _CLOSING_LINES >= self._next_line - 1 else None
+        return said if said and said.last_line + _CLOSING_LINES >= self._next_line - 1 else None
 
     def may_be_in(self, text: bytes, words: set[bytes]) -> bool:
         is_midway = bool(self._open or self._summary)
@@ -167,7 +170,8 @@ class Events:
                 self._read_traceback(line, words)
                 self._read_report(line, words)
                 # A program's output is often buffered, and then comes after the launcher's.
-                if not (self.death and self.last_error and self.last_error.line <= source(self.death).line):
+                is_settled = self.death and self.last_error and self.last_error.line <= source(self.death).line
+                if not is_settled and line.number != self._survived:
                     self._errors.read(line.number, line.speaker, rank_of(line.speaker), words)
         self._next_line = last_line + 1
         self._open = {
@@ -197,13 +201,14 @@ class Events:
 
     def _note_exception(self, line: Line, text: str, traceback: _Traceback) -> None:
         if traceback.is_survived:
+            self._survived = line.number
             return
         is_new_story = line.number > self.last_raised + QUIET_LINES
         is_same_chain = traceback.is_chained and line.speaker == self._raiser
         ends_chain = self.raised and is_same_chain and traceback.line - self.raised.line < _SUMMARY_LINES
         self.last_raised = line.number
-        if blame.LOST_PEER.search(text) or blame.TIMED_OUT.search(text) or _RELAYED.search(text):
-            return  # the fault is another process's
+        if _only_tells_of_another(text):
+            return
         if self.raised and not (ends_chain or is_new_story):
             return  # the first one stands
         rank = rank_of(line.speaker) if traceback.rank is None else traceback.rank
@@ -253,6 +258,11 @@ class Events:
         death = death._replace(may_be_launchers=death.signal == signal.SIGKILL and not source(death).is_root)
         if not self.death or not _is_sequel(death, self.death, self._notice):
             self.death = min(self.death or death, death, key=blame.order)
+
+
+def _only_tells_of_another(error: str) -> bool:
+    """Return whether the fault is another process's."""
+    return any(pattern.search(error) for pattern in (blame.LOST_PEER, blame.TIMED_OUT, _RELAYED))
 
 
 def source(death: Failure) -> Logged:

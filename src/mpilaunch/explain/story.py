@@ -141,7 +141,8 @@ def _last_error(log: Log, matches: Sequence[Match], death: Failure | None) -> Fi
     """Return None if a rule knows that line, or if a signal has ended the program and not its error."""
     said = log.events.last_error
     was_killed = death and (death.signal not in (0, signal.SIGABRT) or blame.was_told_to_end(death))
-    if not said or was_killed or any(match.log == log.number and abs(match.line - said.line) <= 1 for match in matches):
+    own = (match.line for match in matches if match.log == log.number)
+    if not said or was_killed or any(said.line - 1 <= line <= said.last_line + 1 for line in own):
         return None
     # Unless it has aborted, the rank that a launcher names is only the first that left.
     has_aborted = death and death.cause and death.rank != UNKNOWN_RANK
@@ -335,8 +336,8 @@ def _add_death(placed: _Placed, death: Failure, evidence: str) -> None:
     )
     ranks = () if death.rank == UNKNOWN_RANK else (death.rank,)
     hosts = (death.host,) if death.host else ()
-    if death.signal in blame.CRASHES:
-        number = signal.Signals(death.signal)
+    if death.signal in blame.CRASHES or blame.may_be_by(death, signal.SIGSEGV):  # hardly a program exits with 11
+        number = signal.Signals(death.signal or signal.SIGSEGV)
         message = f"The first failure is a crash: {who} died of {number.name}; {signals.FATAL[number].cause}."
         fix = signals.fix_for(number, is_python="python" in source(death).excerpt or source(death).is_root)
         found, place = finding(_CRASHED, Severity.INFO, message, evidence, fix=fix), _Place.SYMPTOM
