@@ -174,7 +174,7 @@ class Cluster:
             until(lambda: "listening" in server.err, server)  # noqa: B023
         return self
 
-    def start_slurm(self, *lines, slurmd_environment=None, affinity=False):
+    def start_slurm(self, *lines, slurmd_environment=None, affinity=False, nodes="NodeName=n[1-2]"):
         tracking = "cgroup" if self.freezer else "linuxproc"
         # Only the backfill scheduler starts a heterogeneous job, and by default it runs every 30 seconds.
         settings = f"""ClusterName=lab SlurmctldHost=head SlurmUser=root StateSaveLocation={SLURM}/state
@@ -184,12 +184,12 @@ class Cluster:
             SelectType=select/cons_tres SelectTypeParameters=CR_CPU
             SlurmdParameters=config_overrides ReturnToService=2 KillWait=15 MailProg=/bin/true
             SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1"""
-        nodes = [
-            f"NodeName=n[1-2] CPUs={2 if affinity else 4} RealMemory=4000",
+        hardware = [
+            f"{nodes} CPUs={2 if affinity else 4} RealMemory=4000",
             "PartitionName=main Nodes=ALL Default=YES State=UP",
         ]
-        _sh(f"mkdir -p /run/munge {SLURM}/{{state,n1,n2}}")
-        write(SLURM / "etc/slurm.conf", "\n".join([*settings.split(), *nodes, *lines, ""]))
+        _sh(f"mkdir -p /run/munge {SLURM}/{{state,n1,n2,node1,node2}}")
+        write(SLURM / "etc/slurm.conf", "\n".join([*settings.split(), *hardware, *lines, ""]))
         write(SLURM / "etc/cgroup.conf", "CgroupPlugin=cgroup/v1\n")
         _sh(f"mungekey -c -k {SLURM}/munge.key; {_START_MUNGE}; slurmctld")
         # A slurmd that finds no controller sleeps for a second before it tries again.
@@ -201,7 +201,7 @@ class Cluster:
             if self.freezer:  # each node sees a part of the real hierarchy as the whole of it
                 (self.freezer / name).mkdir(parents=True)
                 start = f"mount --bind {self.freezer / name} {_FREEZER}; "
-            self.on(name, start + f"slurmd -N {name}", env=slurmd_environment).succeeds()
+            self.on(name, start + "slurmd", env=slurmd_environment).succeeds()
         until(lambda: harness.run("sinfo -h -t idle -o %D").out == "2\n", self.logs)
         return self
 

@@ -254,13 +254,23 @@ def test_the_service_cleans_and_its_log_rotates():
     assert os.path.getsize("/var/log/mpilaunch.log") == 0
 
 
-@pytest.mark.parametrize(("name", "user"), [("pbs", "root"), ("lsf", "alice"), ("flux", "root")])
+@pytest.mark.parametrize(("name", "user"), [("pbs", "root"), ("lsf", "alice"), ("lsf", "root"), ("flux", "root")])
 def test_the_other_epilogs_clean_when_run_by_hand(name, user):
     """No PBS, LSF or Flux runs them here."""
     tmpfs("/var/log", "mode=755")
     shell(SEGMENT + "; touch -d '1 second ago' /dev/shm/*", user="alice").succeeds()
     run([str(write("/mnt/site/epilog", shipped(f"epilogs/{name}")))], user=user).quietly_succeeds()
     assert files() == []
+
+
+def test_the_hook_for_pbs_cleans_and_accepts():
+    """The module `pbs` is a stand-in."""
+    tmpfs("/var/log", "mode=755")
+    shell(SEGMENT + "; touch -d '1 second ago' /dev/shm/*", user="alice").succeeds()
+    event = "Namespace(job=Namespace(id='7.head'), accept=lambda: print('accepted'))"
+    write("/mnt/site/pbs.py", f"from argparse import Namespace\ndef event():\n    return {event}\n")
+    hook = write("/mnt/site/hook", shipped("epilogs/pbs-hook"))
+    assert run(f"python {hook}").quietly_succeeds().out == "accepted\n" and files() == []
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from mpilaunch import masking
 from mpilaunch.choose import layout as layouts
 from mpilaunch.errors import Error
-from mpilaunch.integrations import frameworks, launchers, mpi
+from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
 from mpilaunch.model.enums import MpiUse, Severity
 from mpilaunch.model.finding import finding
 from mpilaunch.model.request import DEFAULT_ORIGIN, Profile
@@ -44,16 +44,31 @@ def make(survey: Survey, profile: Profile) -> Start:
         # That is how torchrun behaves. The survivors may spin in CUDA, where the watch could prove nothing.
         ends_on_failure=is_framework and is_ending,
     )
-    program = launcher.program_words(_program(survey, installed))
-    unset = [word for name in launcher.unset_for(order) for word in ("-u", name)]
+    is_pool = kind is Kind.MPI and bool(survey.as_pool) and layout.ranks > 1  # a single master spawns its pool
+    evidence += "; rank 0 runs it, and the others are its MPIPoolExecutor's workers" if is_pool else ""
+    program = launcher.program_words(_program(survey, installed, is_pool=is_pool))
+    scheduler = schedulers.get(schedulers.allocation(survey.environ).scheduler)
+    rivals = [name for name in scheduler.rival_variables if name in survey.environ] if launcher.starts_mpi else []
+    unset = [word for name in (*rivals, *launcher.unset_for(order)) for word in ("-u", name)]
     before = ["env", *unset] if unset else []
     argv = (*before, *installed.words, *launcher.options_for(order), *site_options, *program)
     needed = launcher.variables_for(order) | (survey.for_other_nodes if len(layout.counts) != 1 else {})
     variables = {name: value for name, value in needed.items() if name not in survey.environ}
     settings |= {f"env.default.{name}": value for name, value in variables.items()}
     settings |= {f"env.set.{name}": value for name, value in launcher.overwritten(order).items()}
+    settings |= {f"env.set.{name}": value for name, value in _shared_threads(survey, layout).items()}
     made = Start(argv, installed.name, kind, evidence, layout, variables, settings, tuple(findings))
     return made._replace(watch_ends_on_failure=order.ends_on_failure and launcher.ignores_exit_status)
+
+
+def _shared_threads(survey: Survey, layout: Layout) -> dict[str, str]:
+    """A scheduler that sets the threads unasked may give each rank all of a node's CPUs. A number that fits stays."""
+    if not (survey.own_threads and layout.counts):
+        return {}
+    at_most = sum(len(core.cpus) for core in survey.here.cores) // max(layout.counts.values())
+    is_known = all(slots.cpus for slots in survey.allocation)
+    share = max(1, layout.cpus_per_rank if is_known else at_most)
+    return {"OMP_NUM_THREADS": str(share)} if share < survey.own_threads else {}
 
 
 def _check_words(survey: Survey, separates_programs: bool, title: str) -> None:
@@ -168,11 +183,12 @@ def _plugin(installed: Installed, survey: Survey) -> str:
     return ""
 
 
-def _program(survey: Survey, installed: Installed) -> list[str]:
+def _program(survey: Survey, installed: Installed, *, is_pool: bool) -> list[str]:
     """An mpirun may put its own directory first in PATH, or start from another PATH on another node."""
-    words = list(survey.argv)
-    if survey.path and launchers.get(installed.name).is_mpirun:
-        at = len(words) - len(survey.program.program.argv)
+    words, own = list(survey.argv), survey.program.program.argv
+    at = len(words) - len(own)
+    words[at:] = survey.as_pool if is_pool else own
+    if survey.path and words[at] == own[0] and launchers.get(installed.name).is_mpirun:
         words[at] = words[at] if "/" in words[at] else os.path.abspath(survey.path)
     return words
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mpilaunch.errors import Error
-from mpilaunch.integrations import launchers
+from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.integrations.machine import is_this_host
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
@@ -92,15 +92,17 @@ def _offers(survey: Survey, profile: Profile) -> list[_Offer]:
         found = survey.here if is_this_host(host, survey.hostname) else survey.elsewhere.get(host, Resources())
         cores, threads = len(found.cores), sum(len(core.cpus) for core in found.cores)
         usable = min(cores, max(1, int(found.quota))) if found.quota else cores
-        auto = len(found.gpus) if counts_gpus and found.gpus else usable
+        auto = (_gpu_count(found, host, survey.wanted) if counts_gpus and not given else 0) or usable
         offers.append(_Offer(host, given, given, given) if given else _Offer(host, auto, cores, threads))
     return offers
 
 
 def _allocated(survey: Survey, *, counts_gpus: bool) -> list[_Offer]:
     """Every node is taken to have as many GPUs as this one, if this is one of them."""
-    is_inside = any(_short(slots.host) == _short(survey.hostname) for slots in survey.allocation)
-    gpus = len(survey.here.gpus) if counts_gpus and is_inside and not survey.has_chosen_tasks else 0
+    own_names = (_short(survey.hostname), schedulers.node_name(survey.environ))
+    is_inside = any(_short(slots.host) in own_names for slots in survey.allocation)
+    is_by_gpus = counts_gpus and is_inside and not survey.has_chosen_tasks
+    gpus = _gpu_count(survey.here, survey.hostname, survey.wanted) if is_by_gpus else 0
     offers = {_short(host): _Offer(host, gpus or tasks, tasks, cpus) for host, tasks, cpus in survey.allocation}
     chosen = []
     for host, given, _ in survey.wanted.hosts:
@@ -114,6 +116,16 @@ def _allocated(survey: Survey, *, counts_gpus: bool) -> list[_Offer]:
         order = {offer.host: at for at, offer in enumerate(offers.values())}
         chosen.sort(key=lambda offer: order[offer.host])
     return chosen or list(offers.values())
+
+
+def _gpu_count(found: Resources, host: str, wanted: Wanted) -> int:
+    """A rank for each core would crowd a GPU that could not be counted."""
+    if found.uncounted_gpu and not (wanted.ranks or wanted.per_node):
+        raise Error(
+            f"-n auto: {host} has the device of an {found.uncounted_gpu}, but nothing tells how many there are",
+            "give the number yourself, as with -n 1; for a rank on each core, add --set launcher.auto=cores",
+        )
+    return len(found.gpus)
 
 
 def _short(host: str) -> str:

@@ -6,8 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 
 from mpilaunch.errors import Error
-from mpilaunch.facts import command, node, packages, programs
+from mpilaunch.facts import command, node, packages, pools, programs
 from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
+from mpilaunch.model.enums import MpiUse
 from mpilaunch.model.program import Command, InspectedProgram
 from mpilaunch.model.request import Profile
 from mpilaunch.model.start import Installed, Kind, Survey, Wanted
@@ -15,6 +16,7 @@ from mpilaunch.processes import identity
 from mpilaunch.state.cache import Cache
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import files, linux, processes
+from mpilaunch.text import first
 
 _MPIRUNS = tuple(dict.fromkeys(name for launcher in launchers.ALL if launcher.is_mpirun for name in launcher.commands))
 
@@ -28,11 +30,14 @@ def survey(wanted: Wanted, argv: Sequence[str], environ: dict[str, str], profile
     library = program.library
     given = environ | dict(parsed.head.variables)
     scheduler = schedulers.get(schedulers.allocation(environ).scheduler)
-    allocation = scheduler.slots(machine)
+    allocation = scheduler.with_cpus(scheduler.slots(machine), machine)
     beside = os.path.dirname(files.which(program.python[0], given)) if program.python else ""
 
-    def installed(word: str) -> Installed | None:
-        return _installed([word], machine, profile) if machine.which(word) else None
+    path = "" if parsed.head.selectors else files.which(parsed.head.argv[0], given)
+    schedulers_words = first(launchers.get(scheduler.launcher).commands).split()
+
+    def installed(*words: str) -> Installed | None:
+        return _installed(words, machine, profile) if machine.which(first(words)) else None
 
     if profile["launcher.command"] and not machine.which(profile["launcher.command"]):
         origin = profile.origin("launcher.command")
@@ -45,13 +50,15 @@ def survey(wanted: Wanted, argv: Sequence[str], environ: dict[str, str], profile
         environ,
         machine.hostname,
         program,
-        "" if parsed.head.selectors else files.which(parsed.head.argv[0], given),
+        path,
         node.gather_resources(given),
         allocation=allocation,
         has_chosen_tasks=bool(allocation) and scheduler.has_chosen_tasks(environ),
+        own_threads=scheduler.own_threads(given),
+        as_pool=pools.with_runner(program, path) if program.use is not MpiUse.UNUSED else (),
         is_batch_script=bool(allocation) and _is_batch_script(scheduler.task_parent, environ),
         site_launcher=installed(profile["launcher.command"] or ""),
-        scheduler_launcher=installed(scheduler.launcher) if allocation else None,
+        scheduler_launcher=installed(*schedulers_words) if allocation else None,
         framework_launcher=_framework_launcher(program, python, beside, machine) if may_be_framework else None,
         for_other_nodes=mpi.get(library.vendor).variables_for_other_nodes(library, machine) if library else {},
         mpiruns=_mpiruns(program, beside, machine),

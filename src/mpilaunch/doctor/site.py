@@ -19,6 +19,7 @@ from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import SHM, Node
 from mpilaunch.model.outcome import Item
 from mpilaunch.model.site import Services, Space, Topology
+from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import linux, sockets
 
 _EXAMPLES = 5
@@ -35,6 +36,7 @@ def check(services: Services, node: Node, topology: Topology, environ: Mapping[s
         yield finding("hwloc-gl", Severity.INFO, message, *services.x_listeners, fix="export HWLOC_COMPONENTS=-gl")
     if services.has_gl_plugin:
         yield from _exposed_daemons(services)
+    yield from services.skipped_epilogs
     if services.removes_ipc:
         yield finding("remove-ipc", Severity.INFO, "your last logout will remove your running jobs' shared memory")
     if node.cma_denied:
@@ -99,11 +101,13 @@ def everyones_leftovers(dead: Sequence[Item], users: Mapping[int, str]) -> Itera
 
 def gather_services(uid: int) -> Services:
     ports = sorted({s.port for s in sockets.table() if s.state == sockets.LISTEN and s.port in sockets.X_PORTS})
+    machine = LocalMachine({})
     return Services(
         has_gl_plugin=any(map(glob.glob, _GL_PLUGINS)),
         x_listeners=tuple(f"port {port} is held by {sockets.listener(port) or 'an unknown process'}" for port in ports),
         exposed_daemons=_daemons_with_gl(),
         removes_ipc=uid >= _FIRST_USER and _removes_ipc(uid),
+        skipped_epilogs=tuple(filter(None, (scheduler.skipped_epilog(machine) for scheduler in schedulers.ALL))),
     )
 
 

@@ -238,6 +238,8 @@ def _with_node(found: Facts, profile: Profile, environ: dict[str, str], cache: C
     # A training launcher's workers choose their device by local rank, and so must see all.
     claims_gpu = profile["gpus.one_per_rank"] and found.is_rank and launchers.of(found).starts_mpi
     here = node.gather(found, LocalMachine(found.variables(environ)), list_gpus=claims_gpu)
+    if profile["frameworks.env"] or Hint.ACCELERATE in found.hints:
+        here = node.with_accelerators(here, LocalMachine(found.variables(environ)))
     if not (claims_gpu and here.gpus):
         return found._replace(node=here)
     # A rank knows only its own cores, so the ranks take turns.

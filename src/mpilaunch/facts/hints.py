@@ -28,6 +28,7 @@ _WORDS: dict[Hint, tuple[str, ...]] = {
     Hint.SPAWNS: ("Spawn", "_spawn", "UNIVERSE_SIZE", "mpi4py.futures", "MPIPoolExecutor"),
     Hint.GPU_PER_RANK: ("nccl", "set_device", "lightning"),
     Hint.NEEDS_SHARED_MEMORY: ("DataLoader", "nccl", "lightning", "deepspeed"),
+    Hint.MPI4PY: ("mpi4py",),
     Hint.GLOO: ("gloo",),
     Hint.SETS_INTERFACE: ("_SOCKET_IFNAME",),
     Hint.LIGHTNING: ("lightning",),
@@ -47,10 +48,16 @@ RESTRAINING = _OF_PROGRAMS_ONLY | {
     *(Hint.SETS_INTERFACE, Hint.SETS_TRANSPORTS, Hint.SETS_TOPOLOGY, Hint.SETS_THREADS, Hint.SETS_VISIBLE_GPUS),
     *(Hint.GPU_BY_LOCAL_RANK, Hint.FORBIDS_OVERSUBSCRIPTION, Hint.NAMES_RENDEZVOUS_PORT),
     *(Hint.READS_TMPDIR, Hint.NEEDS_TMPDIR, Hint.AVOIDS_TMP, Hint.NAMES_WHOLE_TMPDIR, Hint.MOVES_FILES),
+    *(Hint.STARTS_RANKS, Hint.SHARES_ALLOCATION, Hint.MPI4PY, Hint.ONE_DEVICE),
     *(Hint.MAY_EMPTY_TMPDIR, Hint.LINKS_TO_TMPDIR, Hint.MAKES_SOCKETS),
 }
 # The words are looked for first, since most texts have none of them.
 _PATTERNS = {
+    Hint.SHARES_ALLOCATION: (
+        ("&", "mpilaunch"),
+        r"(?<![&>|])&[ \t]*(?:\n|\)|done\b|wait\b)|mpilaunch(?: +-[^\n;|&]*?)? +--?np?(?:[ =]*\d|[ =]+(?:auto|[\"$]))",
+    ),
+    Hint.ONE_DEVICE: (("devices",), r"""devices["']?\s*[=: ]\s*(?:1\b|\[\d+\])"""),
     Hint.NAMES_WHOLE_TMPDIR: (
         ("TMPDIR", "gettempdir"),
         r"""\$\{?TMPDIR\b(?!\}?"?/[^\s"';)])|["']TMPDIR["']|gettempdir""",

@@ -15,6 +15,7 @@ from mpilaunch.model.machine import Gpu, Node
 from mpilaunch.model.start import Core, Resources
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import cgroups, cpus, files, linux, processes, sockets
+from mpilaunch.text import first
 
 _SECCOMP_SECONDS = 5
 _RDMA = "InfiniBand, RoCE or EFA"
@@ -26,14 +27,13 @@ _FABRICS: dict[str, Signs] = {
     "usNIC": (("/sys/class/usnic_verbs", ""),),
     "BXI": (("/dev", "bxi"),),
 }
+# Those of Habana, AWS, Google, Huawei, Cambricon, Moore Threads, Tecorigin, MetaX and Iluvatar, and a Jetson's GPU.
+_ACCELERATORS: Signs = tuple(
+    ("/dev", name) for name in "accel hl neuron davinci cambricon mtgpu tcaicard mxcd iluvatar nvgpu nvhost".split()
+)
+_TPU_DRIVER = "/sys/bus/pci/drivers/vfio-pci"  # a newer TPU has no device of its own name
 _OTHERS: dict[str, Signs] = {
-    "another GPU or accelerator": (
-        ("/dev/dri", "render"),
-        ("/dev/accel", ""),
-        ("/dev", "neuron"),
-        ("/dev", "accel"),
-        ("/dev", "hl"),
-    ),
+    "another GPU or accelerator": (("/dev/dri", "render"), *_ACCELERATORS),
     "KNEM or XPMEM": (("/dev", "knem"), ("/dev", "xpmem")),
 }
 _NUMA_NODES = "/sys/devices/system/node"
@@ -102,12 +102,22 @@ def gather_hardware(machine: Machine, *, list_gpus: bool) -> Node:
     return node._replace(gpus=visible, gpu_variable=vendor.visible_variable)
 
 
+def with_accelerators(node: Node, machine: Machine) -> Node:
+    """It takes proof to say that the job can compute on nothing but CPUs."""
+    count = len(visible_gpus(machine.environ))
+    may_have_others = not machine.exists("/sys/class/net") or shows(machine, (*_ACCELERATORS, (_TPU_DRIVER, "0000:")))
+    may_have_any = bool(count) or may_have_others or any(vendor.has_uncounted(machine) for vendor in gpus.ALL)
+    return node._replace(usable_gpus=count, may_have_accelerator=may_have_any)
+
+
 def gather_resources(environ: Mapping[str, str]) -> Resources:
     if not hasattr(os, "sched_getaffinity"):
         return Resources(tuple(Core(frozenset([cpu])) for cpu in range(os.cpu_count() or 1)))
     own = frozenset(os.sched_getaffinity(0))
     allowed = units.parse_ranges(cgroups.cpu_list()) or cpus.read_list(f"{cpus.SYSFS}/online")
-    return Resources(cores(own), visible_gpus(environ), cgroups.cpu_quota(), is_narrowed=own < allowed)
+    machine, visible = LocalMachine(environ), visible_gpus(environ)
+    uncounted = [vendor.hardware for vendor in gpus.present(machine) if not visible and vendor.has_uncounted(machine)]
+    return Resources(cores(own), visible, cgroups.cpu_quota(), own < allowed, uncounted_gpu=first(uncounted))
 
 
 def visible_gpus(environ: Mapping[str, str]) -> tuple[Gpu, ...]:

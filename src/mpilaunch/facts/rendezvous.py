@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from mpilaunch import text
-from mpilaunch.integrations import frameworks, host_lists, launchers, schedulers
+from mpilaunch.integrations import frameworks, launchers, schedulers
 from mpilaunch.integrations.machine import is_this_host
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.rank import Rendezvous
@@ -44,7 +44,8 @@ def gather(facts: Facts, given: Rendezvous | None, environ: Mapping[str, str], c
         if given and given.reserved_on == facts.host.name:
             return given._replace(address=_LOOPBACK)
         return Rendezvous(_LOOPBACK, _agreed_here(facts, cache) or _derived(_own_number(facts, environ)))
-    return _across_nodes(facts, given, environ)
+    found = _across_nodes(facts, given, environ)
+    return found._replace(address=_on_network(found.address, facts, environ))
 
 
 def _has_been_set(facts: Facts) -> bool:
@@ -70,14 +71,22 @@ def _agreed_here(facts: Facts, cache: Cache) -> dict[str, int] | None:
 def _across_nodes(facts: Facts, given: Rendezvous | None, environ: Mapping[str, str]) -> Rendezvous:
     launcher = launchers.of(facts)
     origin = launcher.origin(environ, identity.launchers_above())
-    allocated = host_lists.first(schedulers.get(facts.allocation.scheduler).hosts(environ))
     known = origin.first_host or (given.address if given else "")
-    address = known or allocated or origin.host
+    address = known or schedulers.get(facts.allocation.scheduler).first_host(LocalMachine(environ)) or origin.host
     if given and is_this_host(address, given.reserved_on):
         return given._replace(address=address)
     ports = _derived(min(given.ports.values()) if given else _own_number(facts, environ))
     found = Rendezvous(address, ports)
     return found._replace(doubt=_doubt(found, facts, is_known=bool(known))) if facts.rank.info.rank == 0 else found
+
+
+def _on_network(node: str, facts: Facts, environ: Mapping[str, str]) -> str:
+    """A scheduler's name for a node need not be a host's. One that resolves stays, and so costs no question."""
+    scheduler = schedulers.get(facts.allocation.scheduler)
+    if not (node and scheduler.name) or network.addresses(node) != ():
+        return node
+    names = scheduler.addresses(node, LocalMachine(scheduler.client_environment(environ)))
+    return next((name for name in names if network.addresses(name)), node)
 
 
 def _own_number(facts: Facts, environ: Mapping[str, str]) -> int:
@@ -94,6 +103,7 @@ def _doubt(found: Rendezvous, facts: Facts, *, is_known: bool) -> str:
     """Only rank 0 can tell that the others will look for it in vain."""
     if not found.address:
         return f"{launchers.of(facts).title} does not tell them where it runs"
+    is_known |= found.address == schedulers.node_name(facts.environ)
     if not (is_known or is_this_host(found.address, facts.host.name) or network.is_own(found.address)):
         return f"they will look on {found.address}, but it runs on {facts.host.name}"
     taken = [port for port in found.ports.values() if network.free_port(port) is None]

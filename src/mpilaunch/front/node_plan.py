@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 # How the names begin of the processes that start many ranks on one node. Under a launcher that is missing here, each
 # rank plans for itself and has an agent of its own.
-STARTERS = ("slurmstepd", "mpirun", "mpiexec", "orterun", "orted", "prte", "hydra_pmi_proxy")
+STARTERS = ("slurmstepd", "mpirun", "mpiexec", "orterun", "orted", "prte", "hydra_pmi_proxy", "flux-shell")
 _LOCAL_FILE_SYSTEMS = (b"tmpfs", b"ext", b"xfs", b"btrfs", b"zfs", b"f2fs", b"overlay", b"rootfs")
 _LINKS = ("cwd", "root", "ns/mnt", "ns/user", "ns/uts", "ns/ipc", "ns/pid")
 _FIRST_DESCRIPTOR = 200  # a stale PMI_FD may name a low one

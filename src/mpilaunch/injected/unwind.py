@@ -9,6 +9,7 @@ import base64
 import ctypes
 import json
 import mmap
+import os
 import re
 import sys
 from contextlib import suppress
@@ -18,6 +19,8 @@ from typing import Any
 MAX_FRAMES = 200
 TRIES = 3
 FINALIZE = re.compile("P?MPI_Finalize")
+MACHINE = os.uname().machine
+SIGNATURE_MASK = -2  # libdw takes it as this register from version 0.192, and an older one only refuses it
 NEXT_THREAD = CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p))
 READ_WORD = CFUNCTYPE(c_bool, c_void_p, c_uint64, POINTER(c_uint64), c_void_p)
 SET_REGISTERS = CFUNCTYPE(c_bool, c_void_p, c_void_p)
@@ -72,6 +75,22 @@ def load_libdw() -> ctypes.CDLL:
         return ctypes.CDLL(next((line[line.index("/") :].strip() for line in maps if "/libdw" in line), "libdw.so.1"))
 
 
+def signature_mask(pid: int) -> int:
+    """Return the bits of a return address in which ARM64 may keep a signature. They lie above every real address.
+
+    The kernel tells them only of a stopped thread, and a sleeping one is never stopped.
+    """
+    if MACHINE != "aarch64":
+        return 0
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            ends = [int(line.split()[0].partition(b"-")[2], 16) - 1 for line in maps]
+    except OSError:  # it has gone
+        return 0
+    highest = max((end for end in ends if end < 2**63), default=2**64 - 1)
+    return (1 << 64) - (1 << highest.bit_length())
+
+
 def native_frames(libdw: ctypes.CDLL, pid: int, sample: "dict[str, Any]", wanted: "list[int]") -> "list[list[Any]]":
     """Function, source file, line, library and the wanted registers' values; the outermost first."""
     pages = {int(address): base64.b64decode(text) for address, text in sample["stack"].items()}
@@ -82,6 +101,7 @@ def native_frames(libdw: ctypes.CDLL, pid: int, sample: "dict[str, Any]", wanted
     finders = (libdw.dwfl_linux_proc_find_elf, libdw.dwfl_build_id_find_debuginfo)
     settings = (c_void_p * 4)(*(ctypes.cast(finder, c_void_p) for finder in finders))
     session = c_void_p(libdw.dwfl_begin(settings))
+    mask = signature_mask(pid)
     addresses: list[int] = []
     registers: list[list[int]] = []
 
@@ -98,6 +118,8 @@ def native_frames(libdw: ctypes.CDLL, pid: int, sample: "dict[str, Any]", wanted
     def set_registers(thread: int, _argument: int) -> bool:
         for number, value in sample["registers"].items():
             libdw.dwfl_thread_state_registers(c_void_p(thread), int(number), 1, byref(c_uint64(value)))
+        if mask:
+            libdw.dwfl_thread_state_registers(c_void_p(thread), SIGNATURE_MASK, 1, byref(c_uint64(mask)))
         libdw.dwfl_thread_state_register_pc(c_void_p(thread), c_uint64(sample["program_counter"]))
         return True
 
@@ -141,7 +163,8 @@ def lost_finalize(libdw: ctypes.CDLL, session: c_void_p, pid: int, pages: "dict[
     with open(f"/proc/{pid}/maps") as maps:
         rows = [line.split() for line in maps if "/libmpi" in line]
     code = [range(*(int(bound, 16) for bound in row[0].split("-"))) for row in rows if "x" in row[1]]
-    words = {word for page in pages.values() for word in memoryview(page).cast("Q")} if code else set()
+    unsigned = ~signature_mask(pid)
+    words = {word & unsigned for page in pages.values() for word in memoryview(page).cast("Q")} if code else set()
     for word in words:
         if any(word in span for span in code):
             # A pointer to the function itself names its first byte, and a return address comes after a call.

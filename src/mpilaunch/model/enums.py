@@ -71,6 +71,12 @@ class Hint(Word):
     CONTAINER = "container"
     STARTS_LAUNCHER = "starts-launcher"
     SPAWNS = "spawns"
+    JOINS_RANKS = "joins-ranks"  # it has a call by which a training program's copies become one job
+    STARTS_RANKS = "starts-ranks"  # itself, without a launcher
+    SHARES_ALLOCATION = "shares-allocation"  # it runs commands side by side, or has `mpilaunch -n` start one
+    MPI4PY = "mpi4py"
+    ACCELERATE = "accelerate"
+    ONE_DEVICE = "one-device"  # it tells Lightning to use one
     GPU_PER_RANK = "gpu-per-rank"
     GPU_BY_LOCAL_RANK = "gpu-by-local-rank"
     NEEDS_SHARED_MEMORY = "needs-shared-memory"

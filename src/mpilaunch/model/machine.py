@@ -69,6 +69,8 @@ class Node(NamedTuple):
     has_fabric: bool = False
     has_rdma: bool = False
     gpus: Optional[tuple[Gpu, ...]] = None  # those that the job will see
+    may_have_accelerator: bool = True  # that a training program could use; looked at only for such a program
+    usable_gpus: int = 0  # how many a rank sees; looked at only for frameworks.env
     gpu_variable: str = ""  # the one that chooses among them
     cma_denied: str = ""  # by what
     has_address: bool = True

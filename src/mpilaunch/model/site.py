@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, Optional
 
+from mpilaunch.model.finding import Finding
+
 
 class Device(NamedTuple):
     kind: str  # gpu or nic
@@ -27,6 +29,7 @@ class Services(NamedTuple):
     x_listeners: tuple[str, ...]
     exposed_daemons: dict[str, str]  # by scheduler, its daemon whose environment leaves hwloc's gl component on
     removes_ipc: bool
+    skipped_epilogs: tuple[Finding, ...] = ()
 
 
 class HookFailures(NamedTuple):

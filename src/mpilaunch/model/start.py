@@ -16,6 +16,14 @@ class Slots(NamedTuple):
     cpus: int  # how many it can run; 0 if that is unknown
 
 
+class Granted(NamedTuple):
+    """What an allocation gives."""
+
+    slots: tuple[Slots, ...]
+    tasks: int  # that were asked for as such; 0 if they may only stand for CPUs
+    gpus: int  # on this node
+
+
 class Kind(Word):
     """How a program's ranks find each other."""
 
@@ -43,6 +51,7 @@ class Resources(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     quota: Optional[float] = None
     is_narrowed: bool = False  # by an affinity mask, which a launcher that binds would overrule
+    uncounted_gpu: str = ""  # the kind of one that seems to be there, though none could be counted
 
 
 class Installed(NamedTuple):
@@ -66,6 +75,8 @@ class Survey(NamedTuple):
     elsewhere: dict[str, Resources] = {}  # noqa: RUF012 (of the hosts that were asked and answered; never changed)
     allocation: tuple[Slots, ...] = ()
     has_chosen_tasks: bool = False
+    own_threads: int = 0  # the OMP_NUM_THREADS that the scheduler has set
+    as_pool: tuple[str, ...] = ()  # the program's words as one master, if the other ranks are to be its workers
     is_batch_script: bool = False  # the allocation's own shell: in no step of it, and in no container
     site_launcher: Optional[Installed] = None
     scheduler_launcher: Optional[Installed] = None

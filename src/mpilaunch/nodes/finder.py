@@ -31,6 +31,7 @@ class Finder:
         self._proven: dict[tuple[int, int], str] = {}  # a launcher's job, by its pid and start
         self._found, self._found_for, self._found_until = Nodes(), set[tuple[int, int]](), 0.0
         self._shells: dict[str, RemoteShell] = {}  # by host
+        self._asked_hosts = ""
 
     def note_shells(self, members: Iterable[Process]) -> None:
         """Call it while the launcher runs. Its nodes are also asked after it has ended."""
@@ -42,13 +43,15 @@ class Finder:
         scheduler = schedulers.get(allocation.scheduler)
         if parts := scheduler.parts(job):
             return Nodes(tuple(parts))
-        if hosts := scheduler.hosts(job):
-            is_only_this = hosts == os.uname().nodename.partition(".")[0]
-            return Nodes() if is_only_this else Nodes(((allocation, hosts),))
-        # Outside an allocation, a scheduler's launcher has made one of its own, or has been told which to use.
         remote = [
             process for process in members if process.name in launchers.REMOTE_PROCESS_NAMES and not process.is_fork
         ]
+        if not self._asked_hosts and (remote or scheduler.is_task(job)):
+            self._asked_hosts = scheduler.asked_hosts(_client(scheduler, job))
+        if hosts := scheduler.hosts(job) or self._asked_hosts:
+            is_only_this = hosts == os.uname().nodename.partition(".")[0]
+            return Nodes() if is_only_this else Nodes(((allocation, hosts),))
+        # Outside an allocation, a scheduler's launcher has made one of its own, or has been told which to use.
         self.note_shells(members)
         found = self._of_launchers(remote) if remote else Nodes()
         return found._replace(hosts=tuple(dict.fromkeys(peers)), shells=tuple(self._shells.values()))

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.machine import Allocation
 from mpilaunch.nodes.shells import RemoteShell
+from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import commands, deadline, files
 
 if TYPE_CHECKING:
@@ -206,10 +207,11 @@ class Call(Generic[Value]):
 
     def _start_step(self, hosts: Sequence[str], allocation: Allocation, *, is_on_all: bool = False) -> None:
         scheduler = schedulers.get(allocation.scheduler)
+        machine = LocalMachine(self._carrier_environ)
         if is_on_all:
-            argv, environ = scheduler.on_each_node(allocation, len(hosts), self._words, self._carrier_environ)
+            argv, environ = scheduler.on_each_node(allocation, len(hosts), self._words, machine)
         else:
-            argv, environ = scheduler.on_nodes(allocation, hosts, self._words, self._carrier_environ)
+            argv, environ = scheduler.on_nodes(allocation, hosts, self._words, machine)
         self._start(argv, environ, hosts, allocation)
 
     def _start_ssh(self, hosts: Sequence[str]) -> None:

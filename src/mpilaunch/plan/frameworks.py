@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 from mpilaunch.integrations import frameworks, launchers
-from mpilaunch.model.enums import Severity
+from mpilaunch.model.enums import Hint, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import finding
 from mpilaunch.model.plan import Draft
+from mpilaunch.model.rank import RankInfo
 from mpilaunch.model.request import Profile
+from mpilaunch.text import whole_number
 
 
 def export(plan: Draft, facts: Facts, profile: Profile) -> None:
+    _choose_cpus(plan, facts, profile)
     meeting = facts.rendezvous
     if not meeting:
         return
     if not facts.is_rank:
         _check_shared_rank(plan, facts, profile)
         return
-    node = launchers.of(facts).node_number(facts.environ)
+    node, info = launchers.of(facts).node_number(facts.environ), facts.rank.info
+    info = info._replace(local_size=info.local_size or whole_number(plan.environ.get(frameworks.LOCAL_SIZE)))
     origin, is_ours = profile.origin("frameworks.env"), False
     for name in profile["frameworks.env"]:
         framework = frameworks.get(name)
-        variables = framework.variables(
-            facts.rank.info, node, meeting.address, meeting.ports.get(name, 0), plan.environ
-        )
+        variables = framework.variables(info, node, meeting.address, meeting.ports.get(name, 0), plan.environ)
+        if framework.local_device_variable and _has_gpu_for_each(info, facts):
+            variables[framework.local_device_variable] = info.local_rank
         is_ours |= all(users_value(plan, facts, variable) is None for variable in framework.meeting_variables)
         for variable, value in variables.items():
             if variable in framework.meeting_variables and _has_own_meeting(variable, facts):
@@ -33,6 +37,28 @@ def export(plan: Draft, facts: Facts, profile: Profile) -> None:
     if meeting.doubt and is_ours and facts.rank.info.rank == 0:
         message = "the ranks may not find rank 0"
         plan.findings.append(finding("rendezvous-unknown", Severity.WARNING, message, meeting.doubt))
+
+
+def _has_gpu_for_each(info: RankInfo, facts: Facts) -> bool:
+    """A node's only rank is meant to use all of them. A script that chooses its own would number them anew."""
+    gpus = facts.node.usable_gpus if facts.node else 0
+    return 1 < (info.local_size or 0) <= gpus and Hint.SETS_VISIBLE_GPUS not in facts.hints
+
+
+def _choose_cpus(plan: Draft, facts: Facts, profile: Profile) -> None:
+    """Only where the ranks can use nothing else, and only for them: a job that they submit may get GPUs.
+
+    The ranks of an MPI program may each be meant to train a model of their own.
+    """
+    is_for_ranks = facts.is_rank or (facts.stays_here and not launchers.of(facts).starts_mpi)
+    if not (is_for_ranks and facts.node and (facts.size or 0) > 1) or facts.node.may_have_accelerator:
+        return
+    if facts.may_submit or facts.uses_mpi or Hint.MPI4PY in facts.hints:
+        return
+    for framework in map(frameworks.get, profile["frameworks.env"]):
+        for name, value in framework.cpu_variables.items():
+            reason = "without it, the ranks may each train alone on a node that has no accelerator"
+            plan.default(name, value, reason, profile.origin("frameworks.env"), local=True)
 
 
 def _has_own_meeting(variable: str, facts: Facts) -> bool:

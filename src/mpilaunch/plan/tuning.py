@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from resource import RLIM_INFINITY
 
-from mpilaunch.integrations import frameworks, gpus, launchers, mpi
+from mpilaunch.integrations import frameworks, gpus, launchers, mpi, schedulers
 from mpilaunch.model.catalogue import RULES
 from mpilaunch.model.enums import Hint, Position, Severity
 from mpilaunch.model.facts import Facts
@@ -80,26 +80,32 @@ def decide_threads(plan: Draft, facts: Facts, cpus: Cpus, profile: Profile) -> N
     is_plain = launcher.is_mpirun if facts.command.launcher else launchers.of(facts).starts_mpi
     if not (ranks and cpus.own and is_plain and facts.stays_here) or launcher.places_ranks(plan, facts):
         return
+    schedulers_own = schedulers.get(facts.allocation.scheduler).own_threads(facts.variables(plan.environ))
     if launcher.binds_to_one_core(ranks):
-        _unbind_threaded_ranks(plan, facts, cpus, ranks, profile)
-        return
-    is_chosen = Hint.SETS_THREADS in facts.hints or any(THREADS_ENDING in name for name in plan.environ)
+        _unbind_threaded_ranks(plan, facts, cpus, ranks, profile, is_chosen=not schedulers_own)
+        if not (schedulers_own and profile["threads.share"]):
+            return
+    counts = [name for name in plan.environ if THREADS_ENDING in name and not (schedulers_own and name == _THREADS)]
+    is_chosen = Hint.SETS_THREADS in facts.hints or bool(counts)
+    most = schedulers_own or len(cpus.own)
     # A script may start other ranks, or send the value elsewhere.
     is_opaque = facts.position is Position.SINGLETON and (facts.may_spread or not facts.is_visible)
     threads = share_of_threads(cpus, ranks, is_rank=facts.is_rank)
     may_choose = facts.has_unread_calls or _THREADS in plan.left_alone
-    if is_chosen or may_choose or is_opaque or facts.may_submit or threads >= len(cpus.own):
+    if is_chosen or may_choose or is_opaque or facts.may_submit or threads >= most:
         return
     quota = f" and a quota of {cpus.quota:g}" if cpus.quota else ""
     reason = f"{ranks} {'rank has' if ranks == 1 else 'ranks share'} {cpus.pool} CPUs{quota}"
     if profile["threads.share"]:
         plan.set(_THREADS, str(threads), reason, profile.origin("threads.share"), local=True)
     else:
-        message, fix = f"each rank may start {len(cpus.own)} threads", f"set {_THREADS}={threads}"
+        message, fix = f"each rank may start {most} threads", f"set {_THREADS}={threads}"
         plan.findings.append(finding("thread-oversubscription", Severity.INFO, message, reason, fix=fix))
 
 
-def _unbind_threaded_ranks(plan: Draft, facts: Facts, cpus: Cpus, ranks: int, profile: Profile) -> None:
+def _unbind_threaded_ranks(
+    plan: Draft, facts: Facts, cpus: Cpus, ranks: int, profile: Profile, *, is_chosen: bool
+) -> None:
     asked = whole_number(facts.variables(plan.environ).get(_THREADS, "").partition(",")[0]) or 1
     if asked <= 1 or len(cpus.own) <= ranks:
         return
@@ -108,7 +114,8 @@ def _unbind_threaded_ranks(plan: Draft, facts: Facts, cpus: Cpus, ranks: int, pr
         launcher.unbind(plan, facts, f"{asked} threads need more than one core", profile.origin("threads.share"))
     else:
         message = f"{launcher.title} will bind each rank's {asked} threads to one core"
-        plan.findings.append(finding("bound-to-one-core", Severity.WARNING, message, f"{_THREADS}={asked}"))
+        severity = Severity.WARNING if is_chosen else Severity.INFO
+        plan.findings.append(finding("bound-to-one-core", severity, message, f"{_THREADS}={asked}"))
 
 
 def share_of_threads(cpus: Cpus, ranks: int, *, is_rank: bool) -> int:

@@ -23,6 +23,7 @@ _VARIABLES = "memfd:mpilaunch-variables"
 _BYTES = 2**18
 _LONGEST_CAUSE = 300
 _NOTE = re.compile(rb"^note (.*)\n", re.MULTILINE)
+_GROUP = re.compile(rb"^group (\d+) ([01])\n", re.MULTILINE)
 _SPAWNED = re.compile(r"ProcessRaisedException: -- Process (\d+) terminated")
 _TRACEBACK_LINE = re.compile(r'^  File "(.*)", line (\d+).*\n(?:  .*\n)*?(?=  File |\S)', re.MULTILINE)
 _LIFELINE = re.compile(rb"lifeline (\d+) (\d+)\n")
@@ -69,8 +70,17 @@ def read(fd: int) -> Note | None:
 
 def passed_up() -> list[Note]:
     """Return the notes that processes below this mpilaunch have left with it, the oldest first."""
+    return _parse(_passed_up_lines())
+
+
+def groups() -> dict[int, bool]:
+    """Return whether it had ever joined torch.distributed, for each process below that has exited with PyTorch."""
+    return {int(pid): joined == b"1" for pid, joined in _GROUP.findall(_passed_up_lines())}
+
+
+def _passed_up_lines() -> bytes:
     own = [fd for fd, target in processes.descriptors(os.getpid()).items() if _PASSED_UP in target]
-    return [note for fd in own for note in _parse(linux.read(f"/proc/self/fd/{fd}"))]
+    return b"".join(linux.read(f"/proc/self/fd/{fd}") for fd in own)
 
 
 def of_spawned(note: Note) -> tuple[int, Note] | None:

@@ -170,6 +170,10 @@ def _by_task(members: Collection[Member]) -> dict[Task, list[Member]]:
     return found
 
 
+def stage_of(pid: int) -> Stage:
+    return _stage(threads.names(pid), is_joining=False)
+
+
 def _stage(thread_names: Collection[str], *, is_joining: bool) -> Stage:
     stages = [stage for prefix, stage in _STAGES.items() if any(name.startswith(prefix) for name in thread_names)]
     return max([*stages, Stage.JOINING if is_joining else Stage.NONE])

@@ -18,15 +18,20 @@ from mpilaunch.model.watch import RankView
 from mpilaunch.processes.roles import Member
 from mpilaunch.system import linux, processes
 from mpilaunch.watch import judging
+from mpilaunch.watch.allocation import AllocationCheck
+from mpilaunch.watch.joining import JoinCheck
+from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.verdicts import Verdicts
 
 _MOST_LAUNCHES = 8
 
 
 class StartCheck:
-    def __init__(self, request: Request, facts: Facts, verdicts: Verdicts) -> None:
+    def __init__(self, request: Request, facts: Facts, tracker: Tracker, verdicts: Verdicts) -> None:
         self._request, self._facts, self._verdicts = request, facts, verdicts
         self._unseen = UnseenLaunches(request)
+        self._joining = JoinCheck(request, facts, tracker)
+        self._allocation = AllocationCheck(request, facts, tracker)
 
     def note(self, remote_launchers: Sequence[Member]) -> None:
         if self._request.expect:
@@ -35,19 +40,32 @@ class StartCheck:
     def step(self, ranks: Sequence[RankView]) -> None:
         ranks = self._judged(ranks)
         for launch in dict.fromkeys(rank.launch for rank in ranks):
-            found = self._weighed(self._fault([rank for rank in ranks if rank.launch == launch]))
-            if found and launch not in self._verdicts.ended_launches:
-                is_error = found.severity is Severity.ERROR
-                news = None if self._has_been_said(found) else found
-                self._verdicts.act(news, REFUSED if is_error else None, [launch], before_job=not is_error)
+            self._act(self._fault([rank for rank in ranks if rank.launch == launch]), launch)
 
-    def conclude(self, seen: Sequence[RankView]) -> None:
+    def step_here(self) -> None:
+        """The checks that only this node's processes can answer."""
+        if unjoined := self._joining.step():
+            self._act(*unjoined)
+        self._verdicts.act(self._allocation.step(), None, (), before_job=True)
+
+    def _act(self, fault: Finding | None, launch: str) -> None:
+        found = self._weighed(fault)
+        if found and launch not in self._verdicts.ended_launches:
+            is_error = found.severity is Severity.ERROR
+            news = None if self._has_been_said(found) else found
+            self._verdicts.act(news, REFUSED if is_error else None, [launch], before_job=not is_error)
+
+    def conclude(self, seen: Sequence[RankView], *, has_succeeded: bool) -> None:
         """A short job may end between two looks. --expect takes what was seen of it, and never passes on nothing."""
         seen = self._judged(seen)
         found, expect = self._fault(seen), self._request.expect
         if expect and not found:
             found = judging.unseen(seen, self._facts, expect)
             found = self._unseen.judge(found) if found and not seen else found
+        if has_succeeded:
+            found = found or self._joining.conclude()
+            if unused := self._allocation.conclude():
+                self._verdicts.say(unused, before_job=True)
         found = self._weighed(found)
         if found and not self._has_been_said(found):
             self._verdicts.say(found, before_job=found.severity is not Severity.ERROR)

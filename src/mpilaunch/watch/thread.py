@@ -67,7 +67,7 @@ class Watch:
         self._view.must_abort = facts.is_rank and not request.needs_parent
         self._leadership = Leadership(request, facts, plan, self._tracker)
         self._verdicts = Verdicts(request, facts, plan, self._view, self._leadership)
-        self._start = StartCheck(request, facts, self._verdicts)
+        self._start = StartCheck(request, facts, self._tracker, self._verdicts)
         self._failure = FailureCheck(request, facts, self._tracker, self._view, self._leadership, self._verdicts)
         self._exits = ExitCheck(self._tracker, self._view, self._verdicts) if request.ends_on_failure else None
         self._hangs = HangCheck(self._view, limits_of(request.profile, request.stall_timeout))
@@ -155,7 +155,7 @@ class Watch:
         """Once the job has ended and the watch has stopped: the status to exit with, and the first failure."""
         with self._lock:
             self._tracker.step(reaped)
-        self._conclude_start()
+        self._conclude_start(has_succeeded=not (status or was_interrupted))
         ordered = self._verdicts.end_with
         status = self._verdicts.final_status(status)
         if status and was_interrupted and self._leadership.has_handed_over:
@@ -202,7 +202,7 @@ class Watch:
             self._take_news()
             self._tracker.step()
             if end.rank == 0:
-                self._conclude_start()
+                self._conclude_start(has_succeeded=not (status or was_interrupted))
             if ordered := self._verdicts.end_with:
                 return ordered, None
             pid = end.command or end.pid
@@ -237,9 +237,10 @@ class Watch:
         )
         return judging.rank_failed(first._replace(is_alive=False), ()).message if first and is_told_elsewhere else ""
 
-    def _conclude_start(self) -> None:
+    def _conclude_start(self, *, has_succeeded: bool) -> None:
         if self._leadership.leads and not (self.orders_end or self._verdicts.ended_launches):
-            self._start.conclude([*self._tracker.seen.values(), *self._seen_elsewhere.values()])
+            seen = [*self._tracker.seen.values(), *self._seen_elsewhere.values()]
+            self._start.conclude(seen, has_succeeded=has_succeeded)
 
     @property
     def _is_over(self) -> bool:
@@ -303,6 +304,7 @@ class Watch:
         if self._leadership.leads:
             self._start.note(self._view.remote_launchers)
             self._start.step(self._tracker.ranks)
+            self._start.step_here()
         self._failure.step()
         if self._exits and not self._is_over:
             self._exits.step()

@@ -208,6 +208,25 @@ def _pass_up(error, agents):  # type: (BaseException, list[int]) -> None
         file.write(_note(error))
 
 
+def _tell_of_group(agents):  # type: (list[int]) -> None
+    """At exit, say whether the program has ever joined torch.distributed. It may do so for too short to be seen."""
+    import atexit
+
+    pid = os.getpid()
+
+    def at_exit():  # type: () -> None
+        try:
+            # Unlike is_initialized(), this outlasts destroy_process_group(). Where it is missing, nothing is said.
+            backend = sys.modules["torch.distributed.distributed_c10d"].__dict__["_backend"]
+            if os.getpid() == pid:
+                with open(_exceptions_file(agents), "ab", buffering=0) as file:
+                    file.write(b"\ngroup %d %d\n" % (pid, backend not in (None, "undefined")))
+        except Exception:
+            pass
+
+    atexit.register(at_exit)
+
+
 def _admit_tracer(anyone, agents):  # type: (bool, list[int]) -> None
     """Under Yama's mode 1 only an ancestor may read a process, and mpilaunch reads stacks through a helper of its own.
 
@@ -240,6 +259,7 @@ def _install(wanted):  # type: (list[str]) -> None
     agents = [int(word[len(AGENT) :]) for word in wanted if word.startswith(AGENT)]
     steps = [
         (EXCEPTION, lambda: _on_fatal_exception(lambda error: _pass_up(error, agents))),
+        (EXCEPTION, lambda: _tell_of_group(agents)),
         (RANK, _keep_notes),
         (RANK, _keep_variables),
         (ABORT, abort_on_exception),

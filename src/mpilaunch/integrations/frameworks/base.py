@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from mpilaunch.model.enums import Hint
 from mpilaunch.model.rank import RankInfo
@@ -19,7 +19,10 @@ class Framework:
     copied_variables: Mapping[str, str] = {}  # those that differ on a node, each with its field of RankInfo
     meeting_variables: tuple[str, ...] = ()  # they say where rank 0 listens
     asks_for_local_device = False  # its programs use the GPU whose index is their local rank
+    local_device_variable = ""  # without it, each of a node's ranks may take all of its GPUs
     one_device_variables: Mapping[str, str] = {}  # they tell it that a rank sees only its own GPU
+    cpu_variables: Mapping[str, str] = {}  # without these, its ranks may not join on a node that has no accelerator
+    training_frames: tuple[tuple[str, str], ...] = ()  # the end of a file's path, and a function there that trains
     hint_words: Mapping[Hint, tuple[str, ...]] = {}
 
     def variables(
@@ -27,3 +30,7 @@ class Framework:
     ) -> dict[str, object]:
         """What one rank needs, on the node with that number. A value that is not known is None or empty."""
         raise NotImplementedError
+
+    def how_to_join(self, hints: Collection[Hint], environ: Mapping[str, str], *, has_accelerator: bool) -> str:
+        """The fix for ranks with these variables that each work alone. Empty if none is known."""
+        return ""

@@ -14,7 +14,9 @@ class Jax(Framework):
     distributed_names = ("jax.distributed",)
     understood_launchers = ("orterun",)
     meeting_variables = ("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_PORT")
-    one_device_variables: Mapping[str, str] = {"JAX_LOCAL_DEVICE_IDS": "0"}
+    local_device_variable = "JAX_LOCAL_DEVICE_IDS"  # it takes the local rank itself only under those two
+    copied_variables: Mapping[str, str] = {local_device_variable: "local_rank"}
+    one_device_variables: Mapping[str, str] = {local_device_variable: "0"}
 
     def variables(
         self, info: RankInfo, node: int | None, address: str, port: int, environ: Mapping[str, str]

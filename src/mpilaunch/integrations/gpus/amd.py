@@ -27,6 +27,11 @@ class Amd(GpuVendor):
         listed = next((environ[name] for name in _HIP_VARIABLES if name in environ), None)
         return tuple(dict.fromkeys(select(left, listed)))
 
+    def has_uncounted(self, machine: Machine) -> bool:
+        """A container may have the device without its part of sysfs."""
+        is_hidden = any(machine.environ.get(name) in ("", "-1") for name in (self.visible_variable, *_HIP_VARIABLES))
+        return machine.is_readable(self.devices[0]) and not machine.entries(_NODES) and not is_hidden
+
     def showing(self, gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[str, str]:
         in_order = ",".join(map(str, range(len(gpus))))
         return super().showing(gpus, environ) | {name: in_order for name in self.other_variables if name in environ}

@@ -28,6 +28,10 @@ class GpuVendor:
         """The GPUs as the job will see them."""
         raise NotImplementedError
 
+    def has_uncounted(self, machine: Machine) -> bool:
+        """Whether the job may be able to use a GPU that `visible` cannot know of."""
+        return False
+
     def showing(self, gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[str, str]:
         """The variables with which a process sees just these, in this order."""
         return {self.visible_variable: ",".join(gpu.name for gpu in gpus)}

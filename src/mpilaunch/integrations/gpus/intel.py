@@ -12,6 +12,7 @@ from mpilaunch.model.machine import Gpu
 _DRM = "/sys/class/drm"
 _VENDOR = "0x8086"
 _INTEGRATED = "0000:00:02.0"
+_LIBRARY_DIRECTORIES = ("/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib")
 
 
 class Intel(GpuVendor):
@@ -22,6 +23,10 @@ class Intel(GpuVendor):
 
     def is_present(self, machine: Machine) -> bool:
         return bool(_cards(machine))
+
+    def has_uncounted(self, machine: Machine) -> bool:
+        """An integrated one computes too, where its driver is installed."""
+        return any(machine.exists(f"{directory}/{self.driver}.so.1") for directory in _LIBRARY_DIRECTORIES)
 
     def visible(self, machine: Machine) -> tuple[Gpu, ...]:
         has_whole_cards = machine.environ.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"

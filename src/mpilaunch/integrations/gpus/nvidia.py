@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, from the driver's files in /proc.
+"""NVIDIA's GPUs, from the driver's files in /proc, or from nvidia-smi where there are none, as under WSL.
 
 A GPU is named by its index, since vLLM and DeepSpeed cannot read a UUID. An index is that of the order of the buses,
 which is also CUDA's own order where all GPUs are of one model.
@@ -6,6 +6,7 @@ which is also CUDA's own order where all GPUs are of one model.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from mpilaunch.integrations.gpus.base import GpuVendor, cpus_near, select
@@ -13,6 +14,7 @@ from mpilaunch.integrations.machine import Machine
 from mpilaunch.model.machine import Gpu
 
 _DRIVER = "/proc/driver/nvidia/gpus"
+_WSL_SMI = "/usr/lib/wsl/lib/nvidia-smi"
 _ORDER, _BY_BUS = "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
 
 
@@ -35,6 +37,10 @@ class Nvidia(GpuVendor):
             return tuple(gpu._replace(name=gpu.uuid) for gpu in found)
         return tuple(found)
 
+    def has_uncounted(self, machine: Machine) -> bool:
+        is_hidden = machine.environ.get(self.visible_variable, "0").strip() in ("", "-1", "NoDevFiles")
+        return not is_hidden and _lacks_files(machine) and not _present(machine)
+
     def showing(self, gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[str, str]:
         variables = super().showing(gpus, environ)
         # Indices that the user or a scheduler gave are meant in the order that was in force.
@@ -47,7 +53,22 @@ def _has_indices(listed: str) -> bool:
     return listed.strip().removeprefix("+")[:1].isdigit()
 
 
+def _lacks_files(machine: Machine) -> bool:
+    """Whether a GPU's device is there without the driver's files. Some containers hide those too."""
+    devices = [name for name in machine.entries("/dev") if re.fullmatch(r"dxg|nvidia\d+", name)]
+    return not machine.entries(_DRIVER) and any(machine.is_readable(f"/dev/{name}") for name in devices)
+
+
+def _listed_by_smi(machine: Machine) -> list[Gpu]:
+    smi = machine.which("nvidia-smi") or machine.which(_WSL_SMI)
+    listing = machine.output([smi, "--list-gpus"], depends_on=None) if smi else ""
+    found = re.findall(r"^GPU (\d+): .*\(UUID: (\S+)\)", listing, re.MULTILINE)
+    return [Gpu(index, uuid=uuid) for index, uuid in found]
+
+
 def _present(machine: Machine) -> list[Gpu]:
+    if _lacks_files(machine):
+        return _listed_by_smi(machine)
     present: list[Gpu] = []
     for bus in machine.entries(_DRIVER):
         lines = (line.partition(":") for line in machine.text(f"{_DRIVER}/{bus}/information").splitlines())

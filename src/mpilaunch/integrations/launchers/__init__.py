@@ -76,8 +76,9 @@ def of(facts: Facts) -> Launcher:
 
 
 def behind(command: str, path: str, machine: Machine) -> Launcher:
-    """The launcher that a command stands for. Where several share it, its file tells; the path may be empty."""
+    """The launcher that a command or a process stands for. Where several share it, its file tells, if it has one."""
     candidates = [launcher for launcher in ALL if command in launcher.commands]
+    candidates = candidates or [launcher for launcher in ALL if command in launcher.process_names]
     if len(candidates) > 1 and path:
         directory, name = os.path.split(machine.real_path(path))
         named = [launcher for launcher in candidates if launcher.real_name and launcher.real_name in name]

@@ -151,6 +151,10 @@ class Srun(Launcher):
         # Slurm 22.05 to 23.02 do not take this from the allocation.
         if asked := whole_number(environ.get("SLURM_CPUS_PER_TASK")):
             words.append(f"--cpus-per-task={min(asked, layout.cpus_per_rank) or 1}")
+        # The variable has to go (`rival_variables`), and with it the binding that it implies. See also `unset_for`.
+        per_gpu = next(filter(None, map(environ.get, slurm.Slurm.rival_variables)), "")
+        if per_gpu and order.kind is Kind.MPI and not {"SLURM_GPU_BIND", "SLURM_TRES_BIND"} & environ.keys():
+            words.append(f"--gpu-bind=single:{per_gpu}")
         if layout.exceeds_cpus:
             words.append("--overcommit")
         # A step around this one holds the CPUs. And on one node, a script may start several trainings side by side.
@@ -258,7 +262,8 @@ class Srun(Launcher):
         if not (place := self._nodes_to_compare(facts, failed_host)):
             return None
         exports = [word for option in command.options if option.name == "export" for word in option.words]
-        size = [*place, "--ntasks-per-node=1", "--cpus-per-task=1"]
+        may_count = facts.environ.keys().isdisjoint(slurm.Slurm.rival_variables)
+        size = [*place, *(["--ntasks-per-node=1"] if may_count else []), "--cpus-per-task=1"]
         return [*exports, *size, "--overlap", "--mpi=none", "--cpu-bind=none", "--chdir=/", "--job-name=mpilaunch"]
 
     def _nodes_to_compare(self, facts: Facts, failed_host: str) -> list[str]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from mpilaunch.integrations import host_lists
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
@@ -67,6 +68,7 @@ class Scheduler:
     node_daemon = ""  # its daemon on each node, if that loads hwloc
     node_daemon_settings = ""  # where that daemon's environment is set
     configuration_variable = ""  # tells its commands which cluster to ask
+    rival_variables: tuple[str, ...] = ()  # with these, its launcher refuses to be told the ranks for each node
     launcher = ""  # its own, by its name in integrations.launchers
 
     def job_id(self, environ: Mapping[str, str]) -> str:
@@ -82,6 +84,14 @@ class Scheduler:
     def slots(self, machine: Machine) -> tuple[Slots, ...]:
         """The allocation's nodes, in its own order. Empty if they are unknown."""
         return ()
+
+    def with_cpus(self, slots: tuple[Slots, ...], machine: Machine) -> tuple[Slots, ...]:
+        """Those with their CPUs, where that takes a question to its server."""
+        return slots
+
+    def own_threads(self, environ: Mapping[str, str]) -> int:
+        """The value of OMP_NUM_THREADS if it has set that itself, as it does whether or not it is asked. Else 0."""
+        return 0
 
     def is_on_this_node_alone(self, machine: Machine) -> bool:
         """For a scheduler that lists a job's hosts, but does not count them."""
@@ -108,6 +118,14 @@ class Scheduler:
         """Whether the user has asked for those tasks. If not, they only follow from the CPUs."""
         return True
 
+    def asked_tasks(self, environ: Mapping[str, str]) -> int:
+        """The number of processes that the job has asked for. 0 if its slots may be meant for threads."""
+        return 0
+
+    def is_task(self, environ: Mapping[str, str]) -> bool:
+        """Whether its own tool has started us beside the batch script, as it may on each node."""
+        return False
+
     def can_submit(self, machine: Machine) -> bool:
         """Whether a job could be submitted from this machine."""
         return any(machine.which(command.split()[0]) for command in self.submit_commands)
@@ -119,6 +137,22 @@ class Scheduler:
     def hosts(self, environ: Mapping[str, str]) -> str:
         """The allocation's nodes as ranges, if `on_each_node` can reach them."""
         return ""
+
+    def asked_hosts(self, machine: Machine) -> str:
+        """The same, where no variable lists them, and it has to be asked."""
+        return ""
+
+    def first_host(self, machine: Machine) -> str:
+        """For a rank: the first of its job's nodes."""
+        return host_lists.first(self.hosts(machine.environ))
+
+    def addresses(self, node: str, machine: Machine) -> list[str]:
+        """What one of its nodes is called on the network, where its own name for it is no host's."""
+        return []
+
+    def skipped_epilog(self, machine: Machine) -> Finding | None:
+        """If mpilaunch's epilog is installed on this node in a place where it is never run."""
+        return None
 
     def running_jobs(self, machine: Machine, *, everyones: bool = False) -> list[RunningJob]:
         """By default, the user's own. This asks the controller."""
@@ -153,13 +187,13 @@ class Scheduler:
         return None
 
     def on_each_node(
-        self, job: Allocation, nodes: int, words: Sequence[str], environ: Mapping[str, str]
+        self, job: Allocation, nodes: int, words: Sequence[str], machine: Machine
     ) -> tuple[list[str], dict[str, str]]:
         """The command and the environment that run these words once on each node, beside the job's own tasks."""
         raise NotImplementedError
 
     def on_nodes(
-        self, job: Allocation, hosts: Sequence[str], words: Sequence[str], environ: Mapping[str, str]
+        self, job: Allocation, hosts: Sequence[str], words: Sequence[str], machine: Machine
     ) -> tuple[list[str], dict[str, str]]:
         """The same for some of the job's nodes."""
         raise NotImplementedError
@@ -169,3 +203,7 @@ class Scheduler:
 
     def check(self, facts: Facts, environ: Mapping[str, str]) -> Iterator[Finding]:
         yield from ()
+
+    def check_lone_rank(self, facts: Facts, argv: Sequence[str], gpus: int, *, is_waiting: bool) -> Finding | None:
+        """For a job's only process, which waits for others in torch.distributed, or has formed a group of one."""
+        return None

@@ -1,5 +1,7 @@
 """LSF, from its documentation; it has not been run."""
 
+from collections.abc import Mapping
+
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.schedulers.base import Scheduler, counted, summed
 from mpilaunch.model.start import Slots
@@ -16,6 +18,9 @@ class Lsf(Scheduler):
     tmpdir_variable = "__LSF_JOB_TMPDIR__"
     submit_commands = ("bsub", "blaunch", "lsrun")
     submit_hints = ("bsub", "blaunch")
+
+    def is_task(self, environ: Mapping[str, str]) -> bool:
+        return "LSF_PM_TASKID" in environ  # blaunch numbers its tasks
 
     def slots(self, machine: Machine) -> tuple[Slots, ...]:
         environ = machine.environ

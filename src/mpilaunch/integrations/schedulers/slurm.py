@@ -1,6 +1,6 @@
 """Slurm: its allocations and its configuration. Its hooks have a file of their own, and srun is among the launchers.
 
-Only `running_jobs`, `launcher_pids`, `shown_jobs` and the command from `on_each_node` contact the controller.
+Only `running_jobs`, `launcher_pids`, `shown_jobs`, `addresses` and `on_each_node`'s command contact the controller.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from mpilaunch import masking
 from mpilaunch.integrations import host_lists
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.schedulers.base import Placement, RunningJob, Scheduler
@@ -25,6 +26,7 @@ _CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/
 _CREDENTIALS = ("/run/munge/munge.socket.2", "/run/slurm/sack.socket")
 _MEMORY_VARIABLES = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NODE")
 _FIRST_COMPONENT = "_HET_GROUP_0"
+_FIRST_YEAR_OF_NO_VNI = 23
 MAX_INCLUDE_DEPTH = 4
 # A job that has been requeued is pending, and its next run starts with an empty TMPDIR.
 _NOT_RUNNING = """BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PENDING PREEMPTED REQUEUE_HOLD
@@ -79,6 +81,18 @@ def client_environment(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: environ[name] for name in kept if name in environ}
 
 
+def _reserves_slingshot(machine: Machine) -> bool:
+    """Whether a step on several nodes takes a VNI and a share of each NIC, which the job's own step may have used up.
+
+    From 23.02 a step can do without. Before that, the option is an error.
+    """
+    srun = machine.which("srun")
+    if not setting(configuration(srun, machine), "SwitchType", machine).endswith("hpe_slingshot"):
+        return False
+    version = re.search(r"(\d+)\.\d+", machine.output([srun, "--version"], depends_on=None))
+    return bool(version and int(version[1]) >= _FIRST_YEAR_OF_NO_VNI)
+
+
 def _of_each_part(name: str, environ: Mapping[str, str]) -> list[str]:
     """That variable's values in a heterogeneous job. An srun that has made the job sets only the older names."""
     values = []
@@ -118,6 +132,7 @@ class Slurm(Scheduler):
     node_daemon = "slurmd"
     node_daemon_settings = "/etc/default/slurmd or /etc/sysconfig/slurmd"
     configuration_variable = "SLURM_CONF"
+    rival_variables = ("SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES")
     launcher = "srun"
 
     def parts(self, environ: Mapping[str, str]) -> list[tuple[Allocation, str]]:
@@ -147,6 +162,9 @@ class Slurm(Scheduler):
 
     def has_chosen_tasks(self, environ: Mapping[str, str]) -> bool:
         return "SLURM_NTASKS" in environ or "SLURM_NTASKS_PER_NODE" in environ
+
+    def asked_tasks(self, environ: Mapping[str, str]) -> int:
+        return whole_number(environ.get("SLURM_NTASKS")) or 0
 
     def requested(self, command: Command, environ: Mapping[str, str]) -> Placement | None:
         # In an allocation srun starts a step, whatever partition it names.
@@ -195,6 +213,12 @@ class Slurm(Scheduler):
 
     def hosts(self, environ: Mapping[str, str]) -> str:
         return environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", "")
+
+    def addresses(self, node: str, machine: Machine) -> list[str]:
+        """The controller knows those of cloud and dynamic nodes too, which slurm.conf does not."""
+        scontrol = machine.which("scontrol")
+        shown = machine.output([scontrol, "--oneliner", "show", "node", node], depends_on=None) if scontrol else ""
+        return [*_values(shown, "NodeHostName")[:1], *_values(shown, "NodeAddr")[:1]]
 
     def running_jobs(self, machine: Machine, *, everyones: bool = False) -> list[RunningJob]:
         if not (self.can_submit(machine) and machine.which("squeue")):
@@ -259,21 +283,22 @@ class Slurm(Scheduler):
         return f"Slurm says that job {job_id} is {' and '.join(states)}" if has_ended else ""
 
     def on_each_node(
-        self, job: Allocation, nodes: int, words: Sequence[str], environ: Mapping[str, str]
+        self, job: Allocation, nodes: int, words: Sequence[str], machine: Machine
     ) -> tuple[list[str], dict[str, str]]:
-        own = client_environment(environ)
+        own = client_environment(machine.environ)
         size = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1"]
         manner = ["--overlap", "--mpi=none", "--cpu-bind=none", "--gres=none", "--kill-on-bad-exit=0", "--chdir=/"]
+        manner += ["--network=no_vni"] if _reserves_slingshot(machine) else []
         # Without its allocation's variables, srun starts nothing in a heterogeneous job unless it is told the part.
         where = [f"--jobid={job.id}"] + ([] if job.part is None else [f"--het-group={job.part}"])
         argv = ["srun", *where, *size, *manner, "--job-name=mpilaunch", "--quiet", "--input=none", *words]
         return argv, own | {"MPILAUNCH_DISABLE": "1"}  # the task prolog has nothing to do for it
 
     def on_nodes(
-        self, job: Allocation, hosts: Sequence[str], words: Sequence[str], environ: Mapping[str, str]
+        self, job: Allocation, hosts: Sequence[str], words: Sequence[str], machine: Machine
     ) -> tuple[list[str], dict[str, str]]:
         # A site's WaitTime would end the slower nodes' tasks.
-        return self.on_each_node(job, len(hosts), [f"--nodelist={','.join(hosts)}", "--wait=0", *words], environ)
+        return self.on_each_node(job, len(hosts), [f"--nodelist={','.join(hosts)}", "--wait=0", *words], machine)
 
     def repair(self, plan: Draft, facts: Facts) -> None:
         """Slurm's commands read the variables of the job around them as options."""
@@ -291,9 +316,32 @@ class Slurm(Scheduler):
 
     def check(self, facts: Facts, environ: Mapping[str, str]) -> Iterator[Finding]:
         gpus = len(facts.node.gpus or ()) if facts.node and not facts.gpu else 0
-        # Under Slurm, Lightning starts no processes itself, unless the job has one of these names.
-        is_managed = environ.get("SLURM_NTASKS") and environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
         is_alone = facts.local_size == 1 and not facts.command.launcher and facts.rank.launcher in ("", "srun")
-        if Hint.LIGHTNING in facts.hints and is_managed and is_alone and gpus > 1:
+        has_one_task = self._tasks_for_lightning(facts) == 1 or facts.is_rank
+        if self._tasks_for_lightning(facts) and has_one_task and is_alone and gpus > 1:
             message = f"Lightning expects a Slurm task for each GPU, but this node has one task and {gpus} GPUs"
-            yield finding("slurm-task-count", Severity.WARNING, message, fix=f"use srun --ntasks-per-node={gpus}")
+            fix = _for_lightning(str(gpus), facts.command.argv)
+            yield finding("slurm-task-count", Severity.WARNING, message, fix=fix)
+
+    def check_lone_rank(self, facts: Facts, argv: Sequence[str], gpus: int, *, is_waiting: bool) -> Finding | None:
+        tasks, job = self._tasks_for_lightning(facts), f"job {facts.allocation.id}"
+        why = "under Slurm, Lightning starts no processes itself, whatever its `devices` says"
+        if tasks > 1 and is_waiting:
+            message = f"Lightning waits for the {tasks} tasks of {job}, but only this one was started"
+            fix = f"start it with: {masking.command_line(['mpilaunch', '-n', 'auto', *argv])}"
+        elif tasks == 1 and not is_waiting and gpus != 1 and Hint.ONE_DEVICE not in facts.hints:
+            message = f"Lightning runs as rank 0 of 1, since {job} has one task"
+            fix = _for_lightning(str(gpus or "DEVICES"), argv)
+        else:
+            return None
+        return finding("slurm-task-count", Severity.WARNING, message, why, fix=fix)
+
+    def _tasks_for_lightning(self, facts: Facts) -> int:
+        """The number of ranks that it takes from Slurm. With one of these names for the job, it starts its own."""
+        is_managed = facts.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
+        return self.asked_tasks(facts.environ) if is_managed and Hint.LIGHTNING in facts.hints else 0
+
+
+def _for_lightning(devices: str, argv: Sequence[str]) -> str:
+    line = masking.command_line(["mpilaunch", "-n", "auto", *argv])
+    return f"submit with --ntasks-per-node={devices}, and start it with: {line}"

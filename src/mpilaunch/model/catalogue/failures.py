@@ -28,9 +28,9 @@ RULES = {
         ("CPU binding outside of job step allocation", "SLURM_MEM_PER_NODE are mutually exclusive"),
     ),
     "slurm-task-count": Rule(
-        "Lightning trains on one GPU, or waits for ever at its start.",
-        "Under Slurm it starts no processes itself, and expects one task for each GPU.",
-        "make srun's --ntasks-per-node the number of GPUs, or name the job `interactive`",
+        "Lightning trains on one device, or waits for ever at its start.",
+        "Under Slurm it starts no processes itself, and expects one task for each device.",
+        "make --ntasks-per-node the number of devices, and start it with `mpilaunch -n auto` or srun",
         ("in Lightning, but the number of tasks per node configured in SLURM",),
         ("Initializing distributed: GLOBAL_RANK: 0, MEMBER: 1/1",),
     ),

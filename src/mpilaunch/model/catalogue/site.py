@@ -18,6 +18,11 @@ RULES = {
         "Its Python, its profile or its log is broken, or it ran out of time.",
         "see the hooks' log, and `mpilaunch slurm status`",
     ),
+    "epilog-skipped": Rule(
+        "mpilaunch's epilog is installed, but the scheduler never runs it, so dead jobs' files stay.",
+        "PBS runs no epilogue beside a hook for that event, and Flux no housekeeping.d beside a single script.",
+        "under PBS, install the hook in its place; under Flux, call it from that script",
+    ),
     "node-differs": Rule(
         "A node has another MPI library, launcher or mpilaunch than most, so a job that spans it may fail.",
         "An upgrade missed it, or a file system is not mounted there.",

@@ -32,6 +32,16 @@ RULES = {
         "give it num_processes and process_id from WORLD_SIZE and RANK, or start it with one of those",
         ("Number of processes must be defined", "process id of the current process must be defined"),
     ),
+    "ranks-not-joined": Rule(
+        "The copies of a training program each work alone, as rank 0 of 1, and the job succeeds.",
+        "They never call init_process_group. On CPUs, Accelerate and the Hugging Face Trainer do so only if told to.",
+        "start it with `mpilaunch -n`; for Accelerate on CPUs, export ACCELERATE_USE_CPU=true",
+    ),
+    "allocation-unused": Rule(
+        "A program that can run as several ranks leaves nodes, tasks or GPUs of its allocation idle.",
+        "A batch script runs once, on the first node, and nothing in it starts the other ranks.",
+        "start it with `mpilaunch -n auto`, or ask for less",
+    ),
     "rank-variable-set": Rule(
         "With frameworks.env, all ranks get the same RANK, and then wait for ever or each train alone.",
         "A value of yours wins, and RANK was set before the launcher started, as some container platforms do.",
