@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 import machines
@@ -14,10 +15,23 @@ pytestmark = pytest.mark.slow
 TORCHRUN = "torchrun --standalone --nproc-per-node 2"
 ACCELERATE = "$JOBS/with_accelerate.py"
 HELLO = "python $JOBS/hello.py"
+PLAIN = """import sys, torch
+if "--ddp" in sys.argv:
+    torch.distributed.init_process_group()
+model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+while "stop" in sys.argv:
+    model(torch.ones(256, 256)).sum().backward()
+"""
 
 
 def fix_of(text):
     return re.search(r"start it with: (mpilaunch .*)", text)[1]
+
+
+def children(job):
+    """Return the command lines of mpilaunch's own children."""
+    own = psutil.process_iter(["ppid", "cmdline"])
+    return [process.info["cmdline"] or [] for process in own if process.info["ppid"] == job.pid]
 
 
 def batch(cluster, options, script, stack, **arguments):
@@ -64,7 +78,7 @@ def test_cpus_are_chosen_only_where_there_is_nothing_else():
 
 def test_copies_that_have_finished_without_joining_are_told_of():
     machines.bare_metal()
-    write("train.py", "import sys, torch\nif '--ddp' in sys.argv:\n    torch.distributed.init_process_group()\n")
+    write("train.py", PLAIN)
     job = run(f"mpilaunch {TORCHRUN} train.py", "torch").succeeds()
     assert job.err.count("[ranks-not-joined]") == 1 and "2 copies of `python train.py`" in job.err, job
 
@@ -86,12 +100,13 @@ def test_a_short_job_of_accelerate_that_has_not_joined(start, status):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("strict", ["", "--strict"])
-def test_copies_that_train_without_having_joined_are_told_of_at_once(strict):
-    write("train.sh", f"#!/bin/sh\n{TORCHRUN} {JOBS}/with_accelerate.py stop\n")  # no rank has the hook
+@pytest.mark.parametrize(("strict", "program"), [("", f"{JOBS}/with_accelerate.py"), ("--strict", "plain.py")])
+def test_copies_that_train_without_having_joined_are_told_of_at_once(strict, program):
+    write("plain.py", PLAIN)
+    write("train.sh", f"#!/bin/sh\n{TORCHRUN} {program} stop\n")  # no rank has the hook
     job = Job(f"mpilaunch {strict} --set watch.silence=4s ./train.sh", "torch")
     until(lambda: "[ranks-not-joined]" in job.err, job)
-    assert "trains already (with_accelerate.py:12)" in job.err, job
+    assert "trains already" in job.err, job
     if not strict:
         write("stop", "")
     assert job.wait().status == (125 if strict else 0) and job.err.count("[ranks-not-joined]") == 1, job
@@ -99,15 +114,24 @@ def test_copies_that_train_without_having_joined_are_told_of_at_once(strict):
 
 @pytest.mark.exhaustive
 def test_ranks_that_join_late_and_for_a_moment_and_a_farm_are_left_alone():
-    write("late.py", "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.1)\n")
-    write("train.py", f"import torch, late\n{(JOBS / 'gloo.py').read_text()}")
+    late = "import os, time, torch\nwhile not os.path.exists('go'):\n    time.sleep(0.1)\n"
+    write("train.py", late + (JOBS / "gloo.py").read_text())
     job = Job(f"mpilaunch --strict --set watch.silence=4s {TORCHRUN} train.py", "torch")
-    until(lambda: "unwind.py" in run("ps -eww -o args").out, job)  # a stack is being read
+    until(lambda: any("unwind.main" in word for child in children(job) for word in child), job)  # a stack is read
     write("go", "")
     assert worlds(job.succeeds()) == TWO and "mpilaunch:" not in job.err, job
     write("farm.py", "import os, torch\nprint('shard', os.environ['RANK'])\n")
     job = run(f"mpilaunch --strict {TORCHRUN} farm.py", "torch").succeeds()
     assert job.out.count("shard") == 2 and "mpilaunch:" not in job.err, job
+
+
+@pytest.mark.exhaustive
+def test_accelerate_that_uses_its_group_is_left_alone():
+    machines.bare_metal()
+    job = Job(f"mpilaunch --strict --set watch.silence=4s -n 2 python {ACCELERATE} stop", "torch")
+    until(lambda: "trained" in job.out, job)
+    write("stop", "")
+    assert worlds(job.succeeds()) == TWO and "mpilaunch:" not in job.err, job
 
 
 def test_an_idle_node_is_told_of_with_a_line_that_uses_it(freezer):
@@ -149,7 +173,7 @@ def test_a_script_that_runs_one_rank_is_told_while_it_runs(freezer, stack):
     write("solve.sh", f"#!/bin/sh\npython {JOBS}/hold.py go\n")
     job = Cluster(freezer).start_slurm().on("n1", "salloc -Q -N2 mpilaunch ./solve.sh", "alice", stack)
     until(lambda: "fix:" in job.err, job)
-    write("go", "")
+    write("go", "on")
     assert fix_of(job.succeeds().err) == f"mpilaunch -n auto --as mpi python {JOBS}/hold.py go", job
     assert job.err.count("[allocation-unused]") == 1, job
 
@@ -167,13 +191,15 @@ def test_a_training_on_one_of_two_nodes(freezer, program):
 @pytest.mark.exhaustive
 def test_one_rank_on_two_gpus(freezer):
     machines.bare_metal()
-    machines.add_gpus("0", "1")
-    for bus in Path("/sys/bus/pci/devices").iterdir():
-        write(bus / "class", "0x030200\n")  # Gloo reads it
+    write("/dev/nvidia0", "")  # a node's own /proc has none of the driver's files
+    write("bin/nvidia-smi", "#!/bin/sh\nprintf 'GPU %s: Invented (UUID: GPU-%s)\\n' 0 0 1 1\n")
     alone = "dist.init_process_group('gloo', 'tcp://127.0.0.1:29555', rank=0, world_size=1)"
     write("train.py", f"import torch.distributed as dist\n{alone}\n")
     job = batch(
-        Cluster(freezer).start_slurm(), "-n1 -c2", "CUDA_VISIBLE_DEVICES=0,1 mpilaunch python train.py", "torch"
+        Cluster(freezer).start_slurm(),
+        "-n1 -c2",
+        "PATH=$PWD/bin:$PATH CUDA_VISIBLE_DEVICES=0,1 mpilaunch python train.py",
+        "torch",
     )
     assert "has 2 GPUs on n1" in job.out and fix_of(job.out) == "mpilaunch -n 2 python train.py", job
 

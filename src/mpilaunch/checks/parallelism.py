@@ -6,7 +6,7 @@ was to be one parallel whole. watch/joining.py and watch/allocation.py make the 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mpilaunch import masking
@@ -30,11 +30,11 @@ class Usage(NamedTuple):
     has_group: bool = False  # it has started MPI or torch.distributed, so it is meant to have a GPU for each rank
 
 
-def not_joined(rank: RankView, seen: str, facts: Facts, environ: dict[str, str]) -> Finding:
+def not_joined(rank: RankView, seen: str, facts: Facts, environ: Mapping[str, str]) -> Finding:
     """`seen` is what that rank did without the others, and `environ` its variables."""
     program = _shown(launchers.alone(facts.command, facts.command.programs[0], facts.environ))
     message = f"{rank.size} copies of `{program}` were started as one job, but they have not joined: each works alone"
-    evidence = f"rank {rank.rank} on {rank.host} {seen} without a process group of torch.distributed"
+    evidence = f"rank {rank.rank} on {rank.host} {seen}"
     has_accelerator = not facts.node or facts.node.may_have_accelerator
     fix = frameworks.get(Kind.TORCH).how_to_join(facts.hints, environ, has_accelerator=has_accelerator)
     found = finding("ranks-not-joined", Severity.WARNING, message, evidence)

@@ -43,8 +43,9 @@ _WORDS: dict[Hint, tuple[str, ...]] = {
 }
 # These are about what the programs do. A launcher's own words have been parsed, and need no guessing.
 _OF_PROGRAMS_ONLY = {Hint.OTHER_NODES, Hint.SUBMITS_JOBS, Hint.CONTAINER, Hint.SETS_MPI_VARIABLES}
-# These can only make mpilaunch do less, so they count even in a script that may never be run.
+# These can only make mpilaunch do less, or look at what runs, so they count even in a script that may never be run.
 RESTRAINING = _OF_PROGRAMS_ONLY | {
+    *(Hint.JOINS_RANKS, Hint.ACCELERATE, Hint.LIGHTNING),
     *(Hint.SETS_INTERFACE, Hint.SETS_TRANSPORTS, Hint.SETS_TOPOLOGY, Hint.SETS_THREADS, Hint.SETS_VISIBLE_GPUS),
     *(Hint.GPU_BY_LOCAL_RANK, Hint.FORBIDS_OVERSUBSCRIPTION, Hint.NAMES_RENDEZVOUS_PORT),
     *(Hint.READS_TMPDIR, Hint.NEEDS_TMPDIR, Hint.AVOIDS_TMP, Hint.NAMES_WHOLE_TMPDIR, Hint.MOVES_FILES),

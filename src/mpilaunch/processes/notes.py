@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from mpilaunch import masking
 from mpilaunch.front import inheritance
+from mpilaunch.model.enums import Word
 from mpilaunch.model.watch import INSTALLED_FILES
 from mpilaunch.system import linux, processes
 
@@ -23,10 +24,18 @@ _VARIABLES = "memfd:mpilaunch-variables"
 _BYTES = 2**18
 _LONGEST_CAUSE = 300
 _NOTE = re.compile(rb"^note (.*)\n", re.MULTILINE)
-_GROUP = re.compile(rb"^group (\d+) ([01])\n", re.MULTILINE)
+_GROUP = re.compile(rb"^group (\d+) (none|ignored|joined)\n", re.MULTILINE)
 _SPAWNED = re.compile(r"ProcessRaisedException: -- Process (\d+) terminated")
 _TRACEBACK_LINE = re.compile(r'^  File "(.*)", line (\d+).*\n(?:  .*\n)*?(?=  File |\S)', re.MULTILINE)
 _LIFELINE = re.compile(rb"lifeline (\d+) (\d+)\n")
+
+
+class Group(Word):
+    """What a process has made of torch.distributed."""
+
+    NONE = "none"
+    IGNORED = "ignored"  # it had a process group, but Accelerate took it for the only process
+    JOINED = "joined"
 
 
 class Note(NamedTuple):
@@ -73,9 +82,9 @@ def passed_up() -> list[Note]:
     return _parse(_passed_up_lines())
 
 
-def groups() -> dict[int, bool]:
-    """Return whether it had ever joined torch.distributed, for each process below that has exited with PyTorch."""
-    return {int(pid): joined == b"1" for pid, joined in _GROUP.findall(_passed_up_lines())}
+def groups() -> dict[int, Group]:
+    """Return it for each process below this mpilaunch that has exited with PyTorch loaded, by pid."""
+    return {int(pid): Group(word.decode()) for pid, word in _GROUP.findall(_passed_up_lines())}
 
 
 def _passed_up_lines() -> bytes:

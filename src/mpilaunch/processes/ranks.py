@@ -20,6 +20,8 @@ from mpilaunch.system import linux, processes, sockets, threads
 from mpilaunch.system.processes import Process
 
 _FRAMEWORK_THREADS = ("gloo_", "pt_gloo", "pt_nccl")  # how the names of torch.distributed's own threads begin
+_GLOO_WORKER, _OTHER_BACKENDS = "pt_gloo", ("pt_nccl", "pt_xccl")
+_SLEEPS_AT_START = 2  # of a thread that has never been given work
 _STARTING_SECONDS = 3
 _MOST_LONE = 8
 _OURS = (*roles.HELPER_NAMES, "mpilaunch")
@@ -131,6 +133,15 @@ def view(each: Member) -> RankView:
     elif bond is Bond.UNKNOWN and (not launcher.starts_mpi or frameworks.can_meet(each.environ)):
         bond = Bond.ABLE
     return RankView(each.launch, info.rank, info.size, os.uname().nodename, pid, launcher.name, library.name, bond)
+
+
+def has_unused_group(pid: int) -> bool:
+    """Return whether its only process groups are Gloo's, and have run no collective. Each would wake one of these."""
+    names = threads.others(pid)
+    workers = [thread for thread, name in names.items() if name.startswith(_GLOO_WORKER)]
+    if not workers or any(name.startswith(_OTHER_BACKENDS) for name in names.values()):
+        return False
+    return sum(threads.status(thread).sleeps for thread in workers) <= _SLEEPS_AT_START * len(workers)
 
 
 def _talks_to_pmix(each: Member) -> bool | None:

@@ -113,14 +113,15 @@ class AllocationCheck:
         if not self._is_on:
             return None
         groups = notes.groups()
-        has_group = any(groups.values())
+        has_group = notes.Group.JOINED in groups.values()
         if has_group and len(self._tracker.seen) <= 1 and (found := self._of_scheduler(0, is_waiting=False)):
             return found
         is_parallel = facts.uses_mpi or has_group or (groups and Hint.JOINS_RANKS in facts.hints)
-        if self._unsaid or self._last or not (is_parallel and self._may_be_unused):
+        if self._unsaid or not (is_parallel and self._may_be_unused):
             return self._unsaid
         kind = Kind.MPI if facts.uses_mpi else Kind.TORCH
-        is_one_rank = not (self._may_start_ranks or (Hint.MAKES_SOCKETS in facts.hints and facts.uses_mpi))
+        may_have_workers = facts.uses_mpi and Hint.MAKES_SOCKETS in facts.hints  # as multiprocessing does
+        is_one_rank = not (self._may_start_ranks or may_have_workers) and len(self._tracker.seen) <= 1
         usage = Usage(kind, self._words(0), is_one_rank, has_group or facts.uses_mpi)
         return parallelism.unused(self._granted, usage, facts)
 

@@ -2,12 +2,15 @@
 
 A rank that has not joined yet is no fault, since it may prepare its data for an hour first. Nor does it prove anything
 that we never saw it joined, since a short job can join and leave between two looks. There are two proofs: its stack
-shows that it trains already, or its hook says at its exit that it never joined.
+shows that it trains already, or its hook says at its exit that it has worked alone.
+
+Accelerate on CPUs makes a process group and then ignores it. So for Accelerate, a group counts only once it is used.
 """
 
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 
 from mpilaunch.checks import parallelism
 from mpilaunch.integrations import frameworks, launchers
@@ -16,37 +19,46 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import INSTALLED_FILES, Bond, RankView
-from mpilaunch.processes import notes
-from mpilaunch.processes import ranks as rank_processes
+from mpilaunch.processes import notes, ranks
+from mpilaunch.processes.notes import Group
 from mpilaunch.watch import stacks
 from mpilaunch.watch.tracker import Tracker
 
 _FIRST_LOOK = 0.25  # as a share of watch.silence; most jobs have joined by then, and never pay for a look
 _BACK_OFF = 0.3  # the next look comes after this share of the time so far
 _HELP_OPTIONS = ("-h", "--help")
+_AT_EXIT = {
+    Group.NONE: "has finished without a process group of torch.distributed",
+    Group.IGNORED: "has finished as Accelerate's process 0 of 1",
+}
 
 
 class JoinCheck:
     def __init__(self, request: Request, facts: Facts, tracker: Tracker) -> None:
         self._facts, self._tracker = facts, tracker
         self._first_look = _FIRST_LOOK * request.profile["watch.silence"]
-        self._is_on = Hint.JOINS_RANKS in facts.hints
+        self._may_ignore_group = Hint.ACCELERATE in facts.hints
+        self._is_looking = Hint.JOINS_RANKS in facts.hints
         self._began = self._next_look = time.monotonic()
-        self._suspects: dict[int, tuple[RankView, dict[str, str]]] = {}  # by pid, each with its variables
+        self._suspects: dict[int, tuple[RankView, Mapping[str, str]]] = {}  # by pid, each with its variables
 
     def step(self) -> tuple[Finding, str] | None:
         """Return the finding and its launch, once."""
         # Any rank that has joined shows that the program does so. Its children may be those that do.
-        self._is_on = self._is_on and not any(rank.bond is Bond.JOINED for rank in self._tracker.seen.values())
-        ranks = [rank for rank in self._tracker.ranks if self._is_meant_to_join(rank)] if self._is_on else []
+        self._is_looking = self._is_looking and (self._may_ignore_group or not self._has_seen_group)
+        current = list(filter(self._is_meant_to_join, self._tracker.ranks)) if self._is_looking else []
         now = time.monotonic()
-        if any(rank.pid not in self._suspects for rank in ranks):
-            self._suspects = {rank.pid: (rank, self._tracker.members[rank.pid].environ) for rank in ranks}
+        if any(rank.pid not in self._suspects for rank in current):
+            self._suspects = {rank.pid: (rank, self._tracker.members[rank.pid].environ) for rank in current}
             self._began, self._next_look = now, now + self._first_look
-        if not (ranks and self._first_look) or now < self._next_look:
+        if not (current and self._first_look) or now < self._next_look:
             return None
         self._next_look = now + max(_BACK_OFF * (now - self._began), self._first_look / 4)
-        return self._look(ranks[0])
+        return self._look(current[0])
+
+    @property
+    def _has_seen_group(self) -> bool:
+        return any(rank.bond is Bond.JOINED for rank in self._tracker.seen.values())
 
     def _is_meant_to_join(self, rank: RankView) -> bool:
         """A farm's tasks are not told where to meet. Ranks that have loaded MPI may meet through that."""
@@ -55,30 +67,34 @@ class JoinCheck:
         return bool(self._facts.expect) or frameworks.can_meet(self._tracker.members[rank.pid].environ)
 
     def _look(self, rank: RankView) -> tuple[Finding, str] | None:
-        read = stacks.read([rank], {rank.pid: []}).ranks[0]
-        if not any(frameworks.is_training(frame) for frame in read.frames):
+        frames = stacks.read([rank], {}).ranks[0].frames if self._is_alone(rank) else ()
+        # It may have joined while its stack was read.
+        self._is_looking = self._is_alone(rank)
+        if not (self._is_looking and any(map(frameworks.is_training, frames))):
             return None
-        # It may have joined since the tracker last looked. That look is older than the stack, and this one is newer.
-        if rank_processes.view(self._tracker.members[rank.pid]).bond is Bond.JOINED:
-            return None
-        self._is_on = False
-        own = [frame for frame in read.frames if frame.line and not INSTALLED_FILES.search(frame.file)]
-        seen = f"trains already ({own[-1].place})" if own else "trains already"
+        self._is_looking = False
+        own = [frame for frame in frames if frame.line and not INSTALLED_FILES.search(frame.file)]
+        place = f" ({own[-1].place})" if own else ""
+        seen = f"trains already{place}, and has exchanged nothing with the others"
         return parallelism.not_joined(rank, seen, self._facts, self._suspects[rank.pid][1]), rank.launch
 
+    def _is_alone(self, rank: RankView) -> bool:
+        if ranks.view(self._tracker.members[rank.pid]).bond is not Bond.JOINED:
+            return True
+        return self._may_ignore_group and ranks.has_unused_group(rank.pid)
+
     def conclude(self) -> Finding | None:
-        """For a job that has succeeded."""
-        seen = self._tracker.seen.values()
-        # A parent that starts its ranks itself never joins them.
-        if not self._is_on or Hint.STARTS_RANKS in self._facts.hints or len({rank.launch for rank in seen}) != 1:
-            return None
-        if any(rank.bond is Bond.JOINED for rank in seen) or self._has_asked_for_help():
+        """For a job that has succeeded. A parent that starts its ranks itself never joins them."""
+        launches = {rank.launch for rank in self._tracker.seen.values()}
+        if not self._suspects or Hint.STARTS_RANKS in self._facts.hints or len(launches) != 1:
             return None
         groups = notes.groups()
-        if any(groups.values()):
+        if Group.JOINED in groups.values() or self._has_asked_for_help():
             return None
-        rank, environ = next((pair for pid, pair in self._suspects.items() if pid in groups), (None, {}))
-        return parallelism.not_joined(rank, "has finished", self._facts, environ) if rank else None
+        for pid, (rank, environ) in self._suspects.items():
+            if groups.get(pid) is Group.IGNORED or (groups.get(pid) is Group.NONE and not self._has_seen_group):
+                return parallelism.not_joined(rank, _AT_EXIT[groups[pid]], self._facts, environ)
+        return None
 
     def _has_asked_for_help(self) -> bool:
         return any(word in _HELP_OPTIONS for program in self._facts.command.programs for word in program.argv)

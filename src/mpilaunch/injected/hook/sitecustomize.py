@@ -1,7 +1,7 @@
 """The hook in a rank's own Python, which tells mpilaunch of the exception that has ended the program.
 
 It gets there through PYTHONPATH, and first of all takes itself out again, so the program and its children see the
-variables and the sys.path that they would see bare. Then it only adds: an exit handler, and descriptors above 200.
+variables and the sys.path that they would see bare. Then it only adds: exit handlers, and descriptors above 200.
 It replaces nothing, since every stand-in for a part of Python is found out by some library. plan/python.py says who
 gets it. It must load in any Python, and import as little as it can.
 """
@@ -208,19 +208,30 @@ def _pass_up(error, agents):  # type: (BaseException, list[int]) -> None
         file.write(_note(error))
 
 
+def _group():  # type: () -> str
+    """Return whether the program has ever joined torch.distributed. Raises an error where that cannot be told.
+
+    These variables outlast destroy_process_group(), which nothing public does.
+    """
+    state = vars(sys.modules["torch.distributed.distributed_c10d"])
+    if state["_backend"] in (None, "undefined") and state["_default_pg_init_method"] is None:
+        return "none"
+    accelerate = sys.modules.get("accelerate.state")
+    return "ignored" if accelerate and accelerate.PartialState._shared_state.get("num_processes") == 1 else "joined"
+
+
 def _tell_of_group(agents):  # type: (list[int]) -> None
-    """At exit, say whether the program has ever joined torch.distributed. It may do so for too short to be seen."""
+    """A short job may join and leave again without being seen from outside."""
     import atexit
 
     pid = os.getpid()
 
     def at_exit():  # type: () -> None
         try:
-            # Unlike is_initialized(), this outlasts destroy_process_group(). Where it is missing, nothing is said.
-            backend = sys.modules["torch.distributed.distributed_c10d"].__dict__["_backend"]
+            line = "\ngroup " + str(pid) + " " + _group() + "\n"
             if os.getpid() == pid:
                 with open(_exceptions_file(agents), "ab", buffering=0) as file:
-                    file.write(b"\ngroup %d %d\n" % (pid, backend not in (None, "undefined")))
+                    file.write(line.encode())
         except Exception:
             pass
 

@@ -62,7 +62,7 @@ class Torch(Framework):
     def how_to_join(self, hints: Collection[Hint], environ: Mapping[str, str], *, has_accelerator: bool) -> str:
         if "LOCAL_RANK" not in environ:
             return "give the ranks PyTorch's variables, with --set frameworks.env=torch"
-        if Hint.ACCELERATE in hints and environ.get(_USE_CPU) != "true":
+        if Hint.ACCELERATE in hints and environ.get(_USE_CPU, "").lower() not in ("true", "1"):
             return f"{'if it is to run on CPUs, ' if has_accelerator else ''}export {_USE_CPU}=true"
         if Hint.ACCELERATE in hints:
             return "pass cpu=True to PartialState(), which does not read ACCELERATE_USE_CPU"

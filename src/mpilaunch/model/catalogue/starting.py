@@ -34,7 +34,7 @@ RULES = {
     ),
     "ranks-not-joined": Rule(
         "The copies of a training program each work alone, as rank 0 of 1, and the job succeeds.",
-        "They never call init_process_group. On CPUs, Accelerate and the Hugging Face Trainer do so only if told to.",
+        "They never call init_process_group, or Accelerate ignores that group, as it does on CPUs unless told.",
         "start it with `mpilaunch -n`; for Accelerate on CPUs, export ACCELERATE_USE_CPU=true",
     ),
     "allocation-unused": Rule(
