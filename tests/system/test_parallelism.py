@@ -158,6 +158,7 @@ def test_an_idle_node_is_told_of_with_a_line_that_uses_it(freezer):
         ("-N2", f"mpilaunch bash -c '{HELLO}; srun --mpi=pmi2 {HELLO}'", ""),
         ("-N1 -n2", f"for seed in 1 2; do mpilaunch {HELLO} & done; wait", ""),
         ("-N1 -n2", f"seq 2 | xargs -P2 -n1 mpilaunch {HELLO}", ""),
+        ("-N2", f"printf 'cd /\\nmpilaunch {HELLO}\\nsrun true\\n' > inner.sh; exec sh inner.sh", ""),
         ("-N2", f"srun -N1 -n1 mpilaunch {HELLO}", ""),
     ],
 )
@@ -215,6 +216,24 @@ def test_lightning_in_a_job_of_one_task(freezer):
         assert worlds(mended) == TWO and "mpilaunch:" not in mended.out, mended
 
 
+@pytest.mark.exhaustive
+def test_a_program_that_starts_its_own_ranks_fills_a_node_but_no_more(freezer):
+    source = """import torch, torch.distributed as dist
+def work(rank):
+    dist.init_process_group("gloo", "tcp://127.0.0.1:29557", rank=rank, world_size=2)
+    dist.barrier()
+    print("joined", flush=True)
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work, nprocs=2)
+"""
+    write("train.py", source)
+    cluster = Cluster(freezer).start_slurm()
+    job = batch(cluster, "-N1 -n2", "mpilaunch python train.py", "torch")
+    assert job.out.count("joined") == 2 and "mpilaunch:" not in job.out, job
+    assert "fix: ask for one node" in batch(cluster, "-N2", "mpilaunch python train.py", "torch").out
+
+
+@pytest.mark.exhaustive
 def test_lightning_that_waits_for_tasks_which_nobody_starts(freezer):
     cluster = Cluster(freezer).start_slurm()
     shell("chmod a+rwx .").succeeds()

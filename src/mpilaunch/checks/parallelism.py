@@ -59,7 +59,7 @@ def unused(granted: Granted, usage: Usage, facts: Facts) -> Finding | None:
 
 
 def _way_to_fill(granted: Granted, usage: Usage, facts: Facts) -> str:
-    if Hint.STARTS_RANKS in facts.hints:  # each of several copies would start them all
+    if usage.kind is Kind.TORCH and Hint.STARTS_RANKS in facts.hints:  # each of several copies would start them all
         return "ask for one node, since the program starts its ranks itself, and only on its own node"
     ranks, cpus = granted.gpus * len(granted.slots), sum(slots.cpus for slots in granted.slots)
     needs_number = granted.gpus > 1 and ranks > sum(slots.tasks for slots in granted.slots)

@@ -24,6 +24,7 @@ from mpilaunch.processes import notes, own_ranks, roles
 from mpilaunch.processes.groups import Stage
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import processes
+from mpilaunch.system.processes import Process
 from mpilaunch.watch.hangs import limits_of
 from mpilaunch.watch.tracker import Tracker
 
@@ -41,7 +42,7 @@ class AllocationCheck:
         self._is_on = bool(facts.allocation.id) and (self._is_alone or self._has_local_launcher)
         self._began = time.monotonic()
         self._next_look = self._began + _SHORTEST_PAUSE
-        self._last: tuple[int, Stage] | None = None  # the only process in torch.distributed, at the last look
+        self._last_stages: dict[int, Stage] = {}  # of the processes in torch.distributed at the last look, by pid
         self._unsaid: Finding | None = None
 
     @property
@@ -70,35 +71,42 @@ class AllocationCheck:
         self._is_on = not found
         return found
 
-    def _look(self, programs: Sequence[processes.Process]) -> Finding | None:
-        stages = [(process.pid, stage) for process in programs if (stage := own_ranks.stage_of(process.pid))]
+    def _look(self, programs: Sequence[Process]) -> Finding | None:
+        stages = {process.pid: stage for process in programs if (stage := own_ranks.stage_of(process.pid))}
+        is_only = len(stages) == 1 and len(self._tracker.seen) <= 1
+        has_lasted, self._last_stages = stages == self._last_stages, stages
         # Rank 0 of a program that starts its own ranks is alone for a moment, so one look proves nothing.
-        only = stages[0] if len(stages) == 1 and len(self._tracker.seen) <= 1 else None
-        is_alone_in_group, self._last = bool(only) and only == self._last, only
-        if (
-            only
-            and is_alone_in_group
-            and (found := self._of_scheduler(only[0], is_waiting=only[1] is not Stage.JOINED))
-        ):
+        if is_only and not has_lasted:
+            return None
+        is_group_of_one = is_only and Stage.JOINED in stages.values()
+        if is_only and (found := self._of_scheduler(min(stages), is_waiting=not is_group_of_one)):
             return found
-        if not self._may_be_unused or (only and not is_alone_in_group):
+        if not self._may_be_unused:
             return None
         for process in programs:
-            maps = processes.maps(process.pid)
-            has_mpi = mpi.mapped(maps).has_started(maps)
-            if has_mpi or (b"/libtorch" in maps and (stages or Hint.JOINS_RANKS in self._facts.hints)):
-                # Until it has its group, a program may yet start ranks of its own.
-                has_group = has_mpi or is_alone_in_group
-                is_one_rank = (has_group or not self._may_start_ranks) and len(stages) <= 1
-                is_one_rank &= not any(map(roles.is_worker, programs)) or not has_mpi
-                usage = Usage(Kind.MPI if has_mpi else Kind.TORCH, self._words(process.pid), is_one_rank, has_group)
+            if usage := self._usage(process, programs, is_group_of_one=is_group_of_one):
                 self._unsaid = parallelism.unused(self._granted, usage, self._facts)
                 return self._unsaid if self._is_sure else None
         return None
 
+    def _usage(self, process: Process, programs: Sequence[Process], *, is_group_of_one: bool) -> Usage | None:
+        """Return None unless that process shows that it can run as several ranks."""
+        maps = processes.maps(process.pid)
+        has_mpi, has_torch = mpi.mapped(maps).has_started(maps), b"/libtorch" in maps
+        is_training = has_torch and (bool(self._last_stages) or Hint.JOINS_RANKS in self._facts.hints)
+        if not (has_mpi or is_training):
+            return None
+        # Lightning starts MPI only to ask for its size. A training's loader workers are no use of further tasks.
+        kind = Kind.TORCH if is_training and not self._facts.uses_mpi else Kind.MPI
+        others = [other for other in programs if other != process and not roles.is_helper(other)]
+        others = [other for other in others if not (is_training and roles.is_worker(other))]
+        is_one_rank = is_group_of_one or not (others or self._last_stages or self._may_start_ranks)
+        return Usage(kind, self._words(process.pid), is_one_rank, has_group=is_group_of_one or not has_torch)
+
     @property
     def _may_start_ranks(self) -> bool:
-        return bool(self._facts.command.launcher or self._facts.hints & {Hint.STARTS_RANKS, Hint.LIGHTNING})
+        facts = self._facts
+        return facts.size != 1 if facts.command.launcher else bool(facts.hints & {Hint.STARTS_RANKS, Hint.LIGHTNING})
 
     @property
     def _is_sure(self) -> bool:

@@ -49,7 +49,14 @@ class Torch(Framework):
     hint_words: Mapping[Hint, tuple[str, ...]] = {
         Hint.GPU_BY_LOCAL_RANK: ("lightning", "deepspeed"),
         Hint.JOINS_RANKS: (*_OWN_WORDS, *_ACCELERATE_WORDS, *_LIGHTNING_WORDS),
-        Hint.STARTS_RANKS: (".spawn(", "import spawn", "start_processes(", "notebook_launcher(", "Process("),
+        Hint.STARTS_RANKS: (
+            ".spawn(",
+            "import spawn",
+            "start_processes(",
+            "notebook_launcher(",
+            "mp.Process(",
+            "ray.train",
+        ),
         Hint.ACCELERATE: _ACCELERATE_WORDS,
     }
 

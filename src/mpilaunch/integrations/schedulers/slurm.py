@@ -318,7 +318,13 @@ class Slurm(Scheduler):
         gpus = len(facts.node.gpus or ()) if facts.node and not facts.gpu else 0
         is_alone = facts.local_size == 1 and not facts.command.launcher and facts.rank.launcher in ("", "srun")
         has_one_task = self._tasks_for_lightning(facts) == 1 or facts.is_rank
-        if self._tasks_for_lightning(facts) and has_one_task and is_alone and gpus > 1:
+        if (
+            self._tasks_for_lightning(facts)
+            and has_one_task
+            and is_alone
+            and gpus > 1
+            and Hint.ONE_DEVICE not in facts.hints
+        ):
             message = f"Lightning expects a Slurm task for each GPU, but this node has one task and {gpus} GPUs"
             fix = _for_lightning(str(gpus), facts.command.argv)
             yield finding("slurm-task-count", Severity.WARNING, message, fix=fix)
