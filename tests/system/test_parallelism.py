@@ -56,8 +56,11 @@ def test_accelerate_joins_on_cpus(program):
 @pytest.mark.exhaustive
 def test_accelerate_joins_on_the_cpus_of_two_nodes(freezer):
     machines.bare_metal()
-    job = batch(Cluster(freezer).start_slurm(), "-N2", f"mpilaunch -n auto python {ACCELERATE}", "torch")
+    cluster, line = Cluster(freezer).start_slurm(), f"mpilaunch -n auto python {ACCELERATE}"
+    job = batch(cluster, "-N2", line, "torch")
     assert worlds(job) == TWO and "mpilaunch:" not in job.out, job
+    apart = batch(cluster, "-N2", f"ACCELERATE_USE_CPU=false {line}", "torch")
+    assert worlds(apart) == ONE + ONE and apart.out.count("[ranks-not-joined]") == 1, apart
 
 
 def test_cpus_are_chosen_only_where_there_is_nothing_else():
