@@ -8,6 +8,7 @@ import pytest
 
 from cluster import Cluster
 from harness import Job, alive, run, shell, until, write
+from sandbox import forget_exit_statuses
 from system.test_terminal import Terminal
 
 pytestmark = pytest.mark.slow
@@ -96,6 +97,16 @@ def test_a_c_rank_that_crashes():
     write("crash.c", CRASH)
     run("mpicc.openmpi crash.c -o crash").succeeds()
     blames(run(f"{WRAP} {FOUR} ./crash"), 2, "SIGSEGV")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stack", ["ompi4", "ompi5"])
+def test_before_linux_6_15_a_rank_is_named_only_if_it_ended_before_the_others_had_finished(stack):
+    forget_exit_statuses()
+    blames(run(f"{WRAP} {FOUR} python $JOBS/faults.py SIGKILL", stack), 3, "SIGKILL")
+    write("job.py", START + "rank = world.rank\nMPI.Finalize()\nif rank: time.sleep(1); sys.exit(3)")
+    job = run(f"{WRAP} mpirun -n 2 python job.py", stack)
+    assert job.status == 3 and (report()["first_failure"] or {"rank": 1})["rank"] == 1, job
 
 
 def test_a_rank_with_its_own_exception_hook_is_named_and_its_launch_ended():

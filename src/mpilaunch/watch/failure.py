@@ -22,6 +22,7 @@ from mpilaunch.watch.view import ClusterView
 _SETTLE_SECONDS = 1  # between two looks after a failure
 _LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
 _LAST_RANKS_SECONDS = 5
+_SIGNAL_BASE = 128
 _LONGEST_PAUSE, _QUESTION_SECONDS = 30, 30
 _RECENT_SECONDS = 60  # an older failure is not why the job has ended
 _MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them asks all the others
@@ -86,6 +87,8 @@ class FailureCheck:
         known = judging.latest_failures(
             failure for failure in recorded if failure.is_announced or failure.launch not in ended
         )
+        if not blame.first_failure(known):
+            known = [*self._from_launchers_status(status), *known]
         first = blame.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
             return status, None
@@ -102,6 +105,17 @@ class FailureCheck:
             self._mode == "end" and first.is_announced and not leadership.leads
         )
         return (judging.exit_status(first) if was_ended_for_it else status), first
+
+    def _from_launchers_status(self, status: int) -> list[Failure]:
+        """Before Linux 6.15 a reaped rank's status is lost. But Open MPI exits with that of the first to fail."""
+        seen, is_mpirun = list(self._tracker.seen.values()), launchers.get(self._facts.command.launcher).is_mpirun
+        if not (is_mpirun and status > 0 and self._verdicts.end_with is None and judging.is_all_here(seen)):
+            return []
+        if len(self._tracker.early_ends) != 1 or launchers.get(seen[0].launcher).kills_at_once:
+            return []
+        own = _SIGNAL_BASE - status if status - _SIGNAL_BASE in signal.valid_signals() else status
+        (failure,) = self._tracker.early_ends.values()
+        return [failure._replace(status=own, cause=failure.cause if own == failure.status else "")]
 
     def conclude_success(self) -> Failure | None:
         """For a command that has exited 0: the failure among the ranks that it had started itself, if there was one.

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from mpilaunch.integrations import launchers
+from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.rank import Place
 from mpilaunch.model.watch import Bond, Failure, Question, RankView
 from mpilaunch.processes import notes, own_ranks, ranks
@@ -31,6 +31,7 @@ _RECHECK_SHARE = 0.25  # an older process may still exec, so it is read again af
 # The search for ranks that the program starts itself gets this share of a core, and may save up so many CPU seconds.
 _SEARCH_SHARE, _SEARCH_SAVINGS = 0.0005, 0.5
 _PARENT_SECONDS = 60  # after a rank's death, its parent may take so long to raise the rank's exception
+_FINALIZING_SECONDS = 0.15  # Open MPI lets the other ranks live for at least a quarter of a second
 _OOM_CAUSE = "the kernel killed it for want of memory"
 
 
@@ -69,6 +70,7 @@ class Tracker:
         self.members: dict[int, Member] = {}
         self.failures: list[Failure] = []
         self.lost_statuses: set[str] = set()  # launches with a rank that was reaped before we could look
+        self.early_ends: dict[str, Failure] = {}  # for such a launch: that rank, if it ended before MPI_Finalize
         self.seen: dict[tuple[str, int], RankView] = {}  # the last view of every rank that there has been
         self._followed: dict[int, _Followed] = {}
         self._settled: dict[int, float] = {}  # until when each pid needs no further look to tell what it is
@@ -314,7 +316,7 @@ class Tracker:
         if note and code is None:
             code = notes.STATUS
         if is_parallel_rank and code is None:
-            self.lost_statuses.add(followed.view.launch)
+            self._note_lost_status(followed)
         has_failed = code not in (0, None)
         has_recovered = followed.has_raised and code == 0  # recording status 0 withdraws its failure
         if has_recovered or (is_parallel_rank and has_failed):
@@ -326,6 +328,22 @@ class Tracker:
             self.ends.add_departure(self._failure(followed, code, None))
         self._forget(pid)
         self.members.pop(pid, None)
+
+    def _note_lost_status(self, followed: _Followed) -> None:
+        """MPI_Finalize returns only when all have called it. So if another rank stays in MPI, this one has failed."""
+        view = followed.view
+        is_first = view.launch not in self.lost_statuses
+        self.lost_statuses.add(view.launch)
+        others = [rank.pid for rank in self.ranks if rank.launch == view.launch and rank.pid != view.pid]
+        if not is_first or view.bond is Bond.UNKNOWN:
+            return
+        failure = self._failure(followed, -signal.SIGKILL, None)  # so that it gets the cause of an OOM kill
+        until = time.monotonic() + _FINALIZING_SECONDS
+        while any(mpi.is_initialised(processes.maps(pid)) for pid in others):
+            if time.monotonic() > until:
+                self.early_ends[view.launch] = failure
+                return
+            time.sleep(_SHORTEST_PAUSE)
 
     def _note_own_rank(self, failure: Failure, place: Place, parent: int) -> None:
         """A rank that the program has started itself has failed. The others keep their numbers, even if yet to meet."""
