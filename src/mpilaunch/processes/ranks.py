@@ -123,10 +123,10 @@ def view(each: Member) -> RankView:
     if library.name and launcher.starts_mpi:
         bond = library.bond(maps, each.environ, _child_names(pid))
         # MPI_Finalize hangs up too, but only after it has unmapped its segments. Hence the second look.
-        if bond is Bond.UNKNOWN and library.has_started(maps) and _talks_to_pmix(each) is False:
+        if bond is Bond.UNKNOWN and library.has_started(maps) and talks_to_pmix(each) is False:
             bond = Bond.ALONE if library.has_started(processes.maps(pid)) else bond
         # A node's only rank may map no segment. It connects early in MPI_Init, which may yet fail while it is young.
-        elif bond is Bond.ABLE and each.process.age > _STARTING_SECONDS and _talks_to_pmix(each):
+        elif bond is Bond.ABLE and each.process.age > _STARTING_SECONDS and talks_to_pmix(each):
             bond = Bond.JOINED
     names = threads.names(pid)
     # A program may find the others without any variable of ours. Then its rank 0 shows by the store that it serves.
@@ -147,7 +147,7 @@ def has_unused_group(pid: int) -> bool:
     return sum(threads.status(thread).sleeps for thread in workers) <= _SLEEPS_AT_START * len(workers)
 
 
-def _talks_to_pmix(each: Member) -> bool | None:
+def talks_to_pmix(each: Member) -> bool | None:
     """Whether it has a connection to the PMIx server that its variables name. Any other address is unknown."""
     addresses = [value for name, value in each.environ.items() if name.startswith("PMIX_SERVER_URI")]
     found = [re.search(r";tcp[46]://.*:(\d+)$", address) for address in addresses]

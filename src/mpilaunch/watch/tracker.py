@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from mpilaunch.integrations import launchers, mpi
+from mpilaunch.integrations import launchers
 from mpilaunch.model.rank import Place
 from mpilaunch.model.watch import Bond, Failure, Question, RankView
 from mpilaunch.processes import notes, own_ranks, ranks
@@ -339,7 +339,8 @@ class Tracker:
             return
         failure = self._failure(followed, -signal.SIGKILL, None)  # so that it gets the cause of an OOM kill
         until = time.monotonic() + _FINALIZING_SECONDS
-        while any(mpi.is_initialised(processes.maps(pid)) for pid in others):
+        # A rank hangs up on its launcher in MPI_Finalize, while some of its segments stay mapped.
+        while any(ranks.talks_to_pmix(self._followed[pid].member) for pid in others):
             if time.monotonic() > until:
                 self.early_ends[view.launch] = failure
                 return
