@@ -27,6 +27,7 @@ REFERENCE = {
         "~/.config/mpilaunch/profiles, /etc/mpilaunch/profiles": "Profiles.",
         "/etc/mpilaunch/site.yaml": "Settings on top of the built-in profiles.",
         "/tmp/mpilaunch-UID": "Records, caches and jobs' directories.",
+        "~/.local/state/mpilaunch": "The history of runs.",
     },
     "PROFILE KEYS": {name: key.help.replace("`", "") for name, key in KEYS.items()},
 }

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from mpilaunch.explain import logs
-from mpilaunch.model.catalogue import RULES, failures, running, setup, site, starting
+from mpilaunch.model.catalogue import RULES, failures, history, running, setup, site, starting
 from sandbox import STACKS
 
 LINE = "There are not enough slots available in the system to satisfy the 4 slots"
@@ -50,7 +50,7 @@ def test_every_phrase_finds_its_rule():
 
 
 def test_no_rule_takes_the_place_of_another():
-    assert len(RULES) == sum(len(each.RULES) for each in (failures, running, setup, site, starting))
+    assert len(RULES) == sum(len(each.RULES) for each in (failures, history, running, setup, site, starting))
 
 
 def test_sure_signs_come_first_and_vague_words_name_nothing():

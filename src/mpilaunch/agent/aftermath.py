@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -85,7 +86,9 @@ class Job(NamedTuple):
         if limit:
             limit = guarded(step, partial(self._with_places, limit, find_members), request) or limit
         if not postmortem.was_asked_to_end(ending.status):
-            shortages = guarded(step, partial(postmortem.shortages, self.monitor), request) or []
+            first, kill = ending.first_failure, self.watch.oom_kill if self.watch else None
+            killed_pid = first.pid if first and first.signal == signal.SIGKILL else None
+            shortages = guarded(step, partial(postmortem.shortages, self.monitor, kill, killed_pid), request) or []
             found = guarded(step, partial(self._causes, ending, shortages), request) or shortages
         found += [limit] if limit else []
         found = weigh(preflight.located(found, self.facts), request.profile.table("rules"))

@@ -22,6 +22,7 @@ from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import describe
 from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers
+from mpilaunch.model.outcome import Outcome
 from mpilaunch.output import messages
 from mpilaunch.processes import roles
 from mpilaunch.processes.snapshot import ProcessSnapshot
@@ -31,6 +32,7 @@ from mpilaunch.system.processes import Process
 from mpilaunch.text import say
 
 if TYPE_CHECKING:
+    from mpilaunch.history.recorder import Recorder
     from mpilaunch.watch.thread import Watch
 
 _USERS_POLL_MILLISECONDS = 1000
@@ -42,7 +44,12 @@ _SIGNAL_BASE = 128
 
 
 def start(
-    prepared: Prepared, *, detach: bool, keeps_stderr: bool = False, make_watch: Callable[[int], Watch] | None = None
+    prepared: Prepared,
+    *,
+    detach: bool,
+    keeps_stderr: bool = False,
+    make_watch: Callable[[int], Watch] | None = None,
+    recorder: Recorder | None = None,
 ) -> Process | None:
     """Start one that waits for this process to end. `make_watch` is given its pid."""
     launch, pidfd = prepared.launch, linux.open_pidfd(os.getpid())
@@ -50,7 +57,13 @@ def start(
     def after_launch() -> job.Leftovers | None:
         if make_watch:
             _start_watch(make_watch, launch.pid, prepared)
-        close_launch(prepared.record, launch.pid, launch.start, wait_for_status(launch.pid, launch.start, pidfd))
+        began = time.monotonic()
+        if recorder:
+            recorder.follow_unwatched(launch.pid)
+        status = wait_for_status(launch.pid, launch.start, pidfd)
+        close_launch(prepared.record, launch.pid, launch.start, status)
+        if recorder:  # before cleaning, since a scheduler is about to kill what is left of the job
+            recorder.finish(Outcome(status or 0, seconds=time.monotonic() - began, is_status_known=status is not None))
         return finish(prepared, Remover(), [launch.pid])
 
     kept = [fd for fd in (pidfd, 2 if keeps_stderr else None) if fd is not None]

@@ -32,6 +32,7 @@ from mpilaunch.system import deadline, mounts, processes
 from mpilaunch.system.processes import Process
 
 if TYPE_CHECKING:
+    from mpilaunch.history.recorder import Recorder
     from mpilaunch.watch.thread import Watch
 
 _INSTANT_SECONDS = 0.01
@@ -67,7 +68,9 @@ class ParentAgent:
         self._job.release()
         _close_pipes({fd: target for fd, target in inherited.items() if f"/dev/fd/{fd}" != request.report})
 
-    def stay(self, compare_nodes: NodeComparison | None = None, *, post_mortem: bool = True) -> Outcome:
+    def stay(
+        self, compare_nodes: NodeComparison | None = None, recorder: Recorder | None = None, *, post_mortem: bool = True
+    ) -> Outcome:
         command, request = self._job, self._request
         command.wait(_INSTANT_SECONDS)
         if command.status != 0 or request.expect:  # of a job that has succeeded at once, there is nothing to tell
@@ -75,6 +78,10 @@ class ParentAgent:
         if self._watch:
             command.on_warning = self._watch.note_signal
             self._watch.start()
+        if recorder:
+            recorder.follow(self._watch, self._monitor)
+            if command.status is None:
+                recorder.start()
         limit = self._wait()
         seconds = time.monotonic() - command.began
         command.mirrors_stops = False
@@ -92,6 +99,8 @@ class ParentAgent:
                 "tell how it failed", partial(self._watch.failure_of_only_rank, command.pid, own_status), request
             )
             outcome = outcome._replace(first_failure=only, culprit=outcome.culprit or only)
+        if recorder:
+            recorder.conclude(outcome)
         if not has_ended:
             self._family.end(whole=True)
         elif outcome.status < 0 and self._facts.position is Position.DAEMON and _is_schedulers_task():
@@ -149,6 +158,7 @@ class ParentAgent:
             first_failure=first,
             culprit=watch.culprit,
             samples=watch.samples,
+            was_interrupted=was_interrupted,
         )
 
     def _explain(self, outcome: Outcome, limit: Finding | None, compare_nodes: NodeComparison | None) -> Outcome:

@@ -28,6 +28,7 @@ from mpilaunch.errors import TIME_LIMIT
 from mpilaunch.front import inheritance
 from mpilaunch.front.node_plan import PlanFile
 from mpilaunch.front.rank import WAKE
+from mpilaunch.history.recorder import Recorder
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Ending, Outcome
@@ -36,7 +37,6 @@ from mpilaunch.model.watch import RankEnd
 from mpilaunch.output import documents, messages
 from mpilaunch.system import linux, mounts, processes
 
-Reporter = Callable[[Facts, Outcome], None]
 _POLL_SECONDS = 0.25  # only where there is no pidfd
 _EXIT_SECONDS = 0.25
 _DAY = 86400
@@ -65,7 +65,7 @@ class Member:
         return messages.on_stderr_of([] if self.status is None else [self.pid])
 
 
-def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, report: Reporter) -> job.Leftovers | None:
+def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, recorder: Recorder) -> job.Leftovers | None:
     """Return when every rank has ended: with what keeps the job from being finished, if finishing it fell to us."""
     # Each rank takes about five descriptors here.
     inheritance.set_soft_limits([(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1])])
@@ -73,7 +73,7 @@ def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, report: Re
         make_watch = partial(known.make_watch, prepared.record, ())
         known = known._replace(watch=guarded("watch the job", make_watch, known.request))
     try:
-        return _RankAgent(known, prepared, plan_file, report).run()
+        return _RankAgent(known, prepared, plan_file, recorder).run()
     except Exception as error:
         aftermath.tell_trouble("stay with the job, so a later launch has to clean up after it", error, known.request)
         return None
@@ -90,8 +90,8 @@ def _in_background(work: Callable[[], object]) -> threading.Thread:
 
 
 class _RankAgent:
-    def __init__(self, known: Job, prepared: Prepared, plan_file: PlanFile | None, report: Reporter) -> None:
-        self._job, self._prepared, self._plan_file, self._report = known, prepared, plan_file, report
+    def __init__(self, known: Job, prepared: Prepared, plan_file: PlanFile | None, recorder: Recorder) -> None:
+        self._job, self._prepared, self._plan_file, self._recorder = known, prepared, plan_file, recorder
         self._request, self._monitor, self._watch = known.request, known.monitor, known.watch
         self._record, self._read_bytes = prepared.record, 0
         self._members: dict[int, Member] = {}  # those that have ended are in that order
@@ -100,6 +100,7 @@ class _RankAgent:
         self._explained: set[int] = set()  # statuses; all ranks of a job may fail alike
         self._left: job.Leftovers | None = None  # known once this agent has cleaned up, as the last on the node
         self._limit_findings: list[Finding] = []
+        self._outcome: Outcome | None = None  # of the rank that stands for this node's in the history
         self._is_closed = self._has_let_failure_go = False
         self._events = select.epoll()
         self._signals = linux.signal_descriptor(WAKE)
@@ -108,6 +109,7 @@ class _RankAgent:
     def run(self) -> job.Leftovers | None:
         if self._watch:
             self._watch.start()
+        self._recorder.follow(self._watch, self._monitor)
         gone: list[Member] = []
         while True:
             self._let_go_in_turn()
@@ -163,6 +165,7 @@ class _RankAgent:
             self._watch.add_rank(member.pid, member.rank)
         if not member.has_parent:
             member.wake()
+        self._recorder.add_rank(member.rank, member.pid)
 
     def _check_time_limit(self, member: Member) -> None:
         limit = member.time_limit.reached()
@@ -187,7 +190,12 @@ class _RankAgent:
                 member.ender.join()
             member.family.remover.items.clear()  # what was ended there did not leak
         mounts.refresh()
-        self._leaving[member] = outcome = self._conclude(member, own, seconds)
+        outcome = self._conclude(member, own, seconds)
+        outcome = outcome._replace(was_interrupted=member.was_interrupted, is_status_known=own is not None)
+        if self._stands_for_node(outcome):
+            self._outcome = outcome
+            self._recorder.conclude(outcome)  # a scheduler may kill the whole step as soon as a rank has failed
+        self._leaving[member] = outcome
         if not is_waiting:
             cleanup_daemon.close_launch(self._record, member.pid, member.start, own)
         else:
@@ -196,6 +204,14 @@ class _RankAgent:
             if processes.descendants(member.pid) != {member.pid}:
                 member.has_leftovers = True
                 _in_background(partial(self._end_leftovers, member, was_killed=was_killed))
+
+    def _stands_for_node(self, outcome: Outcome) -> bool:
+        """Return whether it tells more than the ends before it: the first failure, or else the first error."""
+
+        def weight(known: Outcome) -> tuple[bool, ...]:
+            return bool(known.first_failure or known.culprit), bool(known.status), not known.is_status_known
+
+        return not self._outcome or weight(outcome) > weight(self._outcome)
 
     def _end_leftovers(self, member: Member, *, was_killed: bool) -> None:
         try:
@@ -221,6 +237,9 @@ class _RankAgent:
         if not (self._members or self._leaving):
             self._close(member.family.remover)
         outcome = aftermath.with_cleanup(outcome, member.family.remover.items, self._request)
+        if self._is_closed:
+            whole = outcome if not self._outcome or self._stands_for_node(outcome) else self._outcome
+            self._recorder.finish(whole._replace(items=outcome.items, seconds=outcome.seconds))
         if member.status is not None:
             self._write_report(member, outcome)
             if outcome.status != member.status:
@@ -273,7 +292,7 @@ class _RankAgent:
     def _write_report(self, member: Member, outcome: Outcome) -> None:
         if self._request.report:
             outcome = outcome._replace(samples=self._watch.samples if self._watch else 0)
-            guarded("write the report", partial(self._report, self._facts_of(member), outcome), self._request)
+            guarded("write the report", partial(self._recorder.report, self._facts_of(member), outcome), self._request)
 
     def _facts_of(self, member: Member) -> Facts:
         facts = self._job.facts
@@ -294,5 +313,6 @@ class _RankAgent:
         self._is_closed = True
         if self._watch:
             self._watch.stop()
+        self._recorder.stop()
         finish = partial(cleanup_daemon.finish, self._prepared, remover or Remover(), self._pids)
         self._left = guarded("clean up", finish, self._request)

@@ -9,6 +9,7 @@ from mpilaunch.cli import nodes, options
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.doctor import fleet
 from mpilaunch.errors import Error
+from mpilaunch.history import past
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import Allocation, Host
@@ -28,13 +29,14 @@ OPTIONS = (
     Option("--stacks", "", "show where every rank is, on all of its nodes"),
     Option("--sample", "D", "with --stacks, each rank's share of waiting over D"),
     Option("--job", "ID|PID", "only this job: its id, the scheduler's, or a pid"),
+    Option("--past", "", "list your earlier runs, the newest first"),
     Option("--all-users", "", "as root, everyone's jobs"),
     nodes.OPTION,
     options.JSON,
     options.PROFILE,
     options.HELP,
 )
-_IF_NOT_RUNNING = "`mpilaunch ps` lists the running ones; for a job that has ended, try `mpilaunch explain` on its log"
+_IF_NOT_RUNNING = "`mpilaunch ps` lists the running ones; for a job that has ended, try `mpilaunch explain --job`"
 USAGE = f"""\
 usage: mpilaunch ps [OPTIONS]
 
@@ -42,6 +44,7 @@ List your MPI jobs on this node, whether or not mpilaunch started them.
 With --job, it also works from a login node. The jobs go on running.
 
 {options.describe(OPTIONS)}"""
+_ONLY_FOR_RUNNING = ("--stacks", "--sample", "--all-users", "--nodes")
 _NODE_SECONDS = 15
 _STACK_SECONDS = 90
 _LONGEST_SAMPLE = 600
@@ -56,6 +59,9 @@ def main(words: list[str], environ: dict[str, str]) -> int:
     if "--help" in given:
         print(USAGE)
         return 0
+    if "--past" in given:
+        _show_past(given, environ)
+        return 0
     _sample_seconds(given)
     profile, here = lookup.load(given.last("--profile"), environ), host.supervised("ps")
     all_users = nodes.wants_all_users(given, here, "ps")
@@ -66,6 +72,19 @@ def main(words: list[str], environ: dict[str, str]) -> int:
         jobs = overview.jobs(here, kinds.segments(profile), troubles.append, all_users=all_users)
         _show(given, jobs, troubles, here, environ)
     return 0
+
+
+def _show_past(given: Given, environ: dict[str, str]) -> None:
+    if other := next((name for name in _ONLY_FOR_RUNNING if name in given), None):
+        raise Error(f"{other} is for running jobs; for one that has ended, write: mpilaunch explain --job ID")
+    history, wanted = past.History(lookup.load(given.last("--profile"), environ), environ), given.last("--job")
+    entries = history.entries if wanted is None else history.named(wanted)
+    if "--json" in given:
+        render.unmasked_document(runs=[entry.fields for entry in entries])  # they were masked as they were written
+    elif entries:
+        render.table(past.COLUMNS, history.rows(entries))
+    else:
+        render.lines([f"No earlier run has the id '{wanted}'." if history.entries else f"None: {history.why_empty}."])
 
 
 def _sample_seconds(given: Given) -> float:

@@ -40,6 +40,7 @@ _SETTINGS = (
     "watch.stuck=end",
     "watch.rank_failure=end",
     "cleanup.grace=2s",
+    "history.keep=0",
     "mpi.allow_root=true",
     "mpi.oversubscribe=true",
 )

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from mpilaunch import text, units
 from mpilaunch.clean import kinds, survey_files
@@ -18,6 +19,9 @@ from mpilaunch.model.watch import Frame
 from mpilaunch.processes import waits
 from mpilaunch.system import cgroups, files, linux, processes
 from mpilaunch.system.processes import Process
+
+if TYPE_CHECKING:
+    from mpilaunch.processes.memory_use import Kill
 
 _SIBLINGS = 4  # a pipeline's processes are among its shell's latest children
 _FILL_RATE = 2**31  # bytes a second; a file system is looked at about as often as it could fill up
@@ -89,8 +93,8 @@ def was_asked_to_end(code: int) -> bool:
     return -code in _ASKED_TO_END or code - 128 in _ASKED_TO_END
 
 
-def shortages(monitor: ResourceMonitor) -> list[Finding]:
-    """Call it before cleaning, which takes evidence away."""
+def shortages(monitor: ResourceMonitor, kill: Kill | None, killed_pid: int | None) -> list[Finding]:
+    """Call it before cleaning, which takes evidence away. The pid is of a process that has died of SIGKILL."""
     monitor.look()
     found = []
     for space in monitor.spaces:
@@ -101,12 +105,19 @@ def shortages(monitor: ResourceMonitor) -> list[Finding]:
             rule = "shm-too-small" if space.path == SHM else "tmpdir-unusable"
             message = f"{space.path} ({units.format_size(space.size)}) ran full while the job ran"
             found.append(finding(rule, Severity.WARNING, message, *evidence))
-    kills, limit = cgroups.oom_kills() - monitor.oom_kills, cgroups.memory_limit()
-    if kills > 0:
-        evidence = [f"its limit is {units.format_size(limit)}"] if limit else []
-        message = f"the kernel killed {text.plural(kills, 'process')} in the job's cgroup for want of memory"
-        found.append(finding("oom-kill", Severity.WARNING, message, *evidence))
+    if (kills := cgroups.oom_kills() - monitor.oom_kills) > 0:
+        found.append(_oom_finding(kills, kill, killed_pid))
     return found
+
+
+def _oom_finding(count: int, kill: Kill | None, killed_pid: int | None) -> Finding:
+    evidence = kill.lines(killed_pid) if kill else []
+    if not evidence and (limit := cgroups.memory_limit()):
+        evidence = [f"its limit is {units.format_size(limit)}"]
+    is_shared = kill and kill.is_of_shared_memory
+    fix = f"keep less in {SHM}, whose files count as the job's memory, or ask for more memory" if is_shared else ""
+    message = f"the kernel killed {text.plural(count, 'process')} in the job's cgroup for want of memory"
+    return finding("oom-kill", Severity.WARNING, message, *evidence, fix=fix)
 
 
 def _unbacked(since: float) -> list[str]:

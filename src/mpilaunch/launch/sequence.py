@@ -9,9 +9,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
-from mpilaunch import masking
 from mpilaunch.agent import cleanup_daemon, parent, prepare
 from mpilaunch.agent.prepare import Prepared
 from mpilaunch.clean import kinds, sweep
@@ -20,6 +19,7 @@ from mpilaunch.facts import execute, judge
 from mpilaunch.facts.judge import Judged
 from mpilaunch.front import own_process
 from mpilaunch.front import rank as front
+from mpilaunch.history.recorder import Recorder
 from mpilaunch.launch import fallback
 from mpilaunch.launch.fallback import Trouble, attempt
 from mpilaunch.model.enums import Verbosity
@@ -27,13 +27,10 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Ending, Outcome
 from mpilaunch.model.request import Request
-from mpilaunch.output import documents, messages
+from mpilaunch.output import messages
 from mpilaunch.system import host
 from mpilaunch.text import say
 from mpilaunch.trial import verify
-
-if TYPE_CHECKING:
-    from mpilaunch.agent.rank_agent import Reporter
 
 Result = TypeVar("Result")
 _STAYING = "stay with the job, so it runs without time limits and is not cleaned up after"
@@ -49,24 +46,13 @@ def run(request: Request) -> int:
     except Exception as error:
         fallback.give_up(request, error)
         execute.exec_job(request.argv, request.environ)
-    report = partial(_report, request, judged, began, time.monotonic())
-    outcome = Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, report)
-    report(judged.facts, outcome)
+    recorder = Recorder(request, judged, began)
+    outcome = Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, recorder)
+    if judged.refused:
+        recorder.conclude(outcome)
+    recorder.report(judged.facts, outcome)
+    recorder.finish(outcome)
     return outcome.status
-
-
-def _report(request: Request, judged: Judged, began: float, ready: float, facts: Facts, outcome: Outcome) -> None:
-    """The facts are those of the rank whose outcome it is."""
-    _, plan, findings = judged
-    # Of several ranks, the first to fail writes the report, and else rank 0. A forwarded one only tells of a fault.
-    speaks_for_job = not facts.is_rank or (facts.rank.info.rank == 0 and not request.role)
-    hangs = any(found.rule in documents.HANG_RULES for found in outcome.findings)
-    if request.report and (speaks_for_job or outcome.first_failure or outcome.culprit or hangs):
-        timings = {"launch": ready - began, "job": outcome.seconds, "total": time.monotonic() - began}
-        fields = documents.of_plan(facts, plan, request.profile.name, [*outcome.findings, *findings])
-        fields |= {"command": masking.masked_words(request.argv), "refused": judged.refused, "timings": timings}
-        fields |= documents.of_outcome(outcome)
-        documents.write(request.report, fields, request.profile)
 
 
 def begin(request: Request) -> tuple[Judged, Prepared | None]:
@@ -156,18 +142,19 @@ def tell(request: Request, judged: Judged, found: list[Finding]) -> None:
         messages.plainly(found, request.verbosity)
 
 
-def _start(request: Request, judged: Judged, prepared: Prepared | None, report: Reporter) -> Outcome:
+def _start(request: Request, judged: Judged, prepared: Prepared | None, recorder: Recorder) -> Outcome:
     facts, plan, said = judged
     try:
         if not prepared and request.needs_parent:  # the plan has no files, so its record is kept in memory
             own_process.block_signals()
             prepared = attempt(_STAYING, lambda: prepare.prepare(facts, plan, request.profile))
         if prepared and facts.is_rank:
-            _start_rank(request, judged, prepared, report)
+            _start_rank(request, judged, prepared, recorder)
         if prepared and not request.exec:
-            return parent.ParentAgent(request, facts, plan, prepared).stay(partial(_compare_nodes, request, facts))
+            agent = parent.ParentAgent(request, facts, plan, prepared)
+            return agent.stay(partial(_compare_nodes, request, facts), recorder)
         if prepared:
-            hand_over(prepared, keeps_stderr=False)
+            hand_over(prepared, keeps_stderr=False, recorder=recorder)
     except (Trouble, parent.NotStarted) as error:
         trouble = Trouble(_STAYING, error.__cause__ or error)
         judged = fallback.without_directories(request, judged).adding(request, [trouble.finding])
@@ -177,11 +164,11 @@ def _start(request: Request, judged: Judged, prepared: Prepared | None, report: 
     return execute.exec_job(judged.plan.argv, judged.plan.environ, judged.plan.limits)
 
 
-def _start_rank(request: Request, judged: Judged, prepared: Prepared, report: Reporter) -> NoReturn:
+def _start_rank(request: Request, judged: Judged, prepared: Prepared, recorder: Recorder) -> NoReturn:
     """From here on the agent does the telling, and writes the report."""
     from mpilaunch.launch import inside_rank  # other launches do not pay for this import
 
-    agent = _or_discard(prepared, partial(inside_rank.join_agent, request, judged, prepared, report))
+    agent = _or_discard(prepared, partial(inside_rank.join_agent, request, judged, prepared, recorder))
     plan = judged.plan
     exec_job = partial(execute.exec_or_explain, plan.argv, agent.named_in(plan.environ), plan.limits)
     stays = inside_rank.has_parent(request, judged.facts)
@@ -196,9 +183,11 @@ def _compare_nodes(request: Request, facts: Facts, ending: Ending, last_words: s
     return other_nodes.after_failure(facts, request.profile, ending, last_words)
 
 
-def hand_over(prepared: Prepared, *, keeps_stderr: bool) -> None:
+def hand_over(prepared: Prepared, *, keeps_stderr: bool, recorder: Recorder | None = None) -> None:
     """Leave the cleaning to the daemon, since this process will be the job."""
-    _or_discard(prepared, lambda: cleanup_daemon.start(prepared, detach=True, keeps_stderr=keeps_stderr))
+    _or_discard(
+        prepared, lambda: cleanup_daemon.start(prepared, detach=True, keeps_stderr=keeps_stderr, recorder=recorder)
+    )
 
 
 def _or_discard(prepared: Prepared, start_agent: Callable[[], Result]) -> Result:

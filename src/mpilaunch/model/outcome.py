@@ -46,3 +46,5 @@ class Outcome(NamedTuple):
     first_failure: Optional[Failure] = None
     culprit: Optional[Failure] = None  # the rank that the others waited for, or else the first failure
     samples: int = 0  # how often the watch has looked at its ranks for progress
+    was_interrupted: bool = False  # someone has asked it to end
+    is_status_known: bool = True  # only a parent is sure to learn it

@@ -36,6 +36,10 @@ class Finder:
         """Call it while the launcher runs. Its nodes are also asked after it has ended."""
         self._shells |= {shell.host: shell for shell in shells.among(members)}
 
+    @property
+    def logged_in_hosts(self) -> list[str]:
+        return list(self._shells)
+
     def find(self, job: Mapping[str, str], members: Sequence[Process], peers: Iterable[str]) -> Nodes:
         """From the job's variables, its processes, and the addresses that its launchers here are connected to."""
         allocation = schedulers.allocation(job)

@@ -1,4 +1,4 @@
-"""The JSON of a plan, and the file that --report writes."""
+"""The JSON of a plan and of a run, and the file that --report writes."""
 
 from __future__ import annotations
 
@@ -41,6 +41,29 @@ def of_plan(facts: Facts, plan: Plan, profile_name: str, findings: Iterable[Find
     }
 
 
+def of_run(facts: Facts, plan: Plan, profile: Profile, findings: Iterable[Finding]) -> dict[str, Any]:
+    """A report gets passed around. Its changes have no value that the user or a profile's `env` gave a variable.
+
+    Its command is left empty, since it is the user's and not the plan's.
+    """
+    fields = of_plan(facts, plan._replace(argv=()), profile.name, findings)
+    private = [name for table in ("set", "default", "prepend", "append") for name in profile.table(f"env.{table}")]
+    for change in fields["changes"]:
+        del change["previous"]
+        if change["value"] is not None and change["name"] in (*private, marker.REPLACED, marker.DEFAULTS):
+            change["value"] = masking.HIDDEN
+    return fields
+
+
+def of_record(value: Any) -> Any:
+    """With every field by its name, even those that have their defaults."""
+    if hasattr(value, "_fields"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {name: of_record(part) for name, part in value.items()}
+    return list(map(of_record, value)) if isinstance(value, (list, tuple)) else value
+
+
 def _of_change(change: Change) -> dict[str, object]:
     values = {"value": change.value, "previous": change.previous}
     return change._asdict() | {key: value and masking.masked_value(change.name, value) for key, value in values.items()}
@@ -54,7 +77,7 @@ def of_item(item: Item) -> dict[str, object]:
 
 def of_outcome(outcome: Outcome) -> dict[str, Any]:
     return {
-        **_of_status(outcome.status),
+        **_of_status(outcome.status if outcome.is_status_known else None),
         "first_failure": outcome.first_failure and _of_failure(outcome.first_failure),
         "culprit": outcome.culprit and _of_failure(outcome.culprit),
         "watch_samples": outcome.samples,
@@ -100,13 +123,8 @@ def _with_earlier(fields: dict[str, Any], text: str, *, is_rank: bool) -> dict[s
     return fields
 
 
-def write(path: str, fields: dict[str, Any], profile: Profile) -> None:
-    """A report gets passed around. It has no value that the user or a profile's `env` gave a variable."""
-    private = [name for table in ("set", "default", "prepend", "append") for name in profile.table(f"env.{table}")]
-    for change in fields["changes"]:
-        del change["previous"]
-        if change["value"] is not None and change["name"] in (*private, marker.REPLACED, marker.DEFAULTS):
-            change["value"] = masking.HIDDEN
+def write(path: str, fields: dict[str, Any]) -> None:
+    """The fields must have been masked."""
     fd = report_descriptor(path)
     try:
         is_file = fd is None and (os.path.isfile(path) or not os.path.lexists(path))
@@ -118,7 +136,7 @@ def write(path: str, fields: dict[str, Any], profile: Profile) -> None:
                 file.seek(0)
                 fields = _with_earlier(fields, file.read(_REPORT_BYTES), is_rank=fields["position"] == Position.RANK)
                 file.truncate(0)
-            json.dump({"version": 1, **masking.masked_document(fields)}, file, indent=2)
+            json.dump(fields, file, indent=2)
             file.write("\n")
     except OSError as error:
         say(f"--report: cannot write {path}: {error.strerror}")

@@ -156,6 +156,12 @@ KEYS = {
     "cleanup.owned_segments": Key(
         values.OWNED_PATTERN.as_list(), [], "More /dev/shm names, with `{pid}` where the owner's pid stands."
     ),
+    "history.dir": Key(
+        PATH,
+        None,
+        "Where each run leaves its entry. By default `$XDG_STATE_HOME/mpilaunch` or `~/.local/state/mpilaunch`.",
+    ),
+    "history.keep": Key(NUMBER, 200, "How many runs the history keeps; 0 switches it off."),
     "rules": Key(choice("error", "warning", "info", "off"), None, "A severity for each rule id.", RULE),
 }
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key} | {k for k, key in KEYS.items() if key.names}

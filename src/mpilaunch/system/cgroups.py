@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 from mpilaunch.system import linux
 
 _ROOT = "/sys/fs/cgroup"
 
 
-def _values(controller: str, name: str) -> list[list[str]]:
-    """The words of that file in our group and each one above it, innermost first.
+def _directories(controller: str) -> list[str]:
+    """Those of our group and each one above it, innermost first.
 
-    A container often has its own group mounted as the root, so paths that do not exist are passed over.
+    A container often has its own group mounted as the root, so some of them may not exist.
     """
     found = []
     for line in os.fsdecode(linux.read("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(",") or not controllers:
             parts = [part for part in path.split("/") if part]
-            paths = ("/".join([_ROOT, controllers, *parts[:depth], name]) for depth in range(len(parts), -1, -1))
-            found += [words for path in paths if (words := linux.read(path).decode().split())]
+            found += ["/".join([_ROOT, controllers, *parts[:depth]]) for depth in range(len(parts), -1, -1)]
     return found
+
+
+def _words(directory: str, name: str) -> list[str]:
+    return linux.read(f"{directory}/{name}").decode().split()
+
+
+def _values(controller: str, name: str) -> list[list[str]]:
+    """The words of that file in each of those groups that has it."""
+    return [words for directory in _directories(controller) if (words := _words(directory, name))]
+
+
+def _counts(words: list[str]) -> dict[str, int]:
+    return dict(zip(words[::2], map(int, words[1::2])))
 
 
 def cpu_quota() -> float | None:
@@ -36,12 +49,34 @@ def cpu_list() -> str:
     return found[0][0] if found else ""
 
 
+class MemoryGroup(NamedTuple):
+    limit: int
+    directory: str
+
+    def shared(self) -> int:
+        """The bytes of shared memory, and of files in a tmpfs, that count against the limit."""
+        counts = _counts(_words(self.directory, "memory.stat"))
+        return counts.get("total_shmem", counts.get("shmem", 0))  # in version 1, the second leaves inner groups out
+
+
+def memory_group() -> MemoryGroup | None:
+    """The one with the lowest limit, if any has a limit."""
+    groups = [
+        MemoryGroup(int(word), directory)
+        for directory in _directories("memory")
+        for word in _words(directory, "memory.max") or _words(directory, "memory.limit_in_bytes")
+        if word.isdigit() and int(word) < 2**62
+    ]
+    return min(groups, default=None)
+
+
 def memory_limit() -> int | None:
-    found = _values("memory", "memory.max") + _values("memory", "memory.limit_in_bytes")
-    return min((int(words[0]) for words in found if words[0].isdigit() and int(words[0]) < 2**62), default=None)
+    group = memory_group()
+    return group.limit if group else None
 
 
 def oom_kills() -> int:
-    for words in _values("memory", "memory.events")[:1] or _values("memory", "memory.oom_control")[:1]:
-        return int(dict(zip(words[::2], words[1::2])).get("oom_kill", 0))
+    for directory in _directories("memory"):
+        if words := _words(directory, "memory.events") or _words(directory, "memory.oom_control"):
+            return _counts(words).get("oom_kill", 0)
     return 0

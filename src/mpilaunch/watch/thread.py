@@ -20,10 +20,12 @@ from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
+from mpilaunch.model.history import RankMemory, Sighting
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Failure, Question, RankEnd, RankView
+from mpilaunch.model.watch import Failure, Question, RankEnd, RankView, Standing
 from mpilaunch.processes import blame, notes
+from mpilaunch.processes.memory_use import Kill
 from mpilaunch.state.record import Record
 from mpilaunch.system import commands, deadline
 from mpilaunch.watch import judging, stack_tree
@@ -48,6 +50,7 @@ _SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of th
 # All else that an agent may need is loaded early, since the install may be another by the time that the job ends.
 _NEEDED_LATER = (
     "mpilaunch.explain.causes",
+    "mpilaunch.history.changes",
     "mpilaunch.trial.other_nodes",
     "mpilaunch.watch.reach",
     "mpilaunch.facts.python_source",
@@ -79,6 +82,8 @@ class Watch:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._began = time.monotonic()
         self._seen_elsewhere: dict[str, RankView] = {}  # one rank of each launch
+        self._standings: list[Standing] = []
+        self.on_news: Callable[[], None] = lambda: None  # for when a `sighting` would tell something new
 
     @property
     def findings(self) -> list[Finding]:
@@ -100,6 +105,29 @@ class Watch:
     def culprit(self) -> Failure | None:
         """Known once the job has been concluded."""
         return self._last_words.culprit
+
+    @property
+    def oom_kill(self) -> Kill | None:
+        return self._tracker.memory.kill
+
+    def sighting(self) -> Sighting:
+        """For another thread. It takes no lock, which may be held for as long as other nodes need to answer."""
+        tracker, host = self._tracker, self._facts.host.name
+        has_handed_over, job = self._leadership.has_handed_over, self._facts.global_job
+        standings = tracker.ends.standings([job]) if has_handed_over else self._standings
+        seen = list(tracker.seen.values())
+        here = {rank: RankMemory(rank, host, peak) for rank, peak in tracker.memory.peaks.copy().items()}
+        return Sighting(
+            findings=tuple(self.findings),
+            standing=next((standing for standing in standings if standing.woke is None), None),
+            stood_until=max((standing.woke or time.time() for standing in standings), default=None),
+            failures=tuple(tracker.failures),
+            ranks=tuple(sorted((here | self._view.remote_memory).values())),
+            size=max((rank.size for rank in seen if rank.size), default=None),
+            hosts=tuple(self._view.logged_in_hosts),
+            main_pid=tracker.memory.main_pid,
+            has_ranks=bool(seen),
+        )
 
     def start(self) -> None:
         mask = own_process.block_signals()
@@ -250,11 +278,17 @@ class Watch:
         is_checked = not self._facts.expect or self._facts.size == self._facts.expect
         return not (is_checked or self._tracker.seen or self._seen_elsewhere)
 
+    @property
+    def _known(self) -> tuple[int, ...]:
+        return len(self.findings), len(self._tracker.failures), self._tracker.memory.main_pid
+
     def _run(self) -> None:
         try:
             while not self._is_over:
                 with self._lock:
-                    pause = self._step()
+                    known, pause = self._known, self._step()
+                    if known != self._known:
+                        self.on_news()
                 before = time.monotonic()
                 self._rest(before + min(pause, self._hangs.pause))
                 self._hangs.paused_for(time.monotonic() - before)
@@ -310,8 +344,10 @@ class Watch:
             return
         changes = self._hangs.standings.changes
         verdict = self._hangs.step()
-        if self._request.is_delegated and changes != self._hangs.standings.changes:
-            self._tracker.ends.put_standings(self._facts.global_job, self._hangs.standings.all())
+        if changes != self._hangs.standings.changes:
+            self._standings = self._hangs.standings.all()
+            if self._request.is_delegated:
+                self._tracker.ends.put_standings(self._facts.global_job, self._standings)
         self._seen_elsewhere |= {rank.launch: rank for rank in self._hangs.remote_ranks}
         self._start.step(self._hangs.remote_ranks)
         if verdict:

@@ -15,6 +15,7 @@ from mpilaunch.integrations import launchers
 from mpilaunch.model.rank import Place
 from mpilaunch.model.watch import Bond, Failure, Question, RankView
 from mpilaunch.processes import notes, own_ranks, ranks
+from mpilaunch.processes.memory_use import MemoryUse
 from mpilaunch.processes.roles import Member
 from mpilaunch.system import cgroups, linux, processes
 from mpilaunch.watch import rank_ends
@@ -76,6 +77,7 @@ class Tracker:
         self._searched: tuple[int, bool] | None = None  # the node's last pid and `whole_node` at the last search
         self._changed = time.monotonic()  # the longer ago this is, the longer `wait` pauses
         self._oom_kills = cgroups.oom_kills()
+        self.memory = MemoryUse()
         self.joining: set[int] = set()  # the pids that have been seen in init_process_group
         self._own_ranks = own_ranks.OwnRanks(ends.state_dir, is_agent=True)
         self._places: dict[int, Place] = {}
@@ -92,7 +94,7 @@ class Tracker:
         """How long the next step can wait."""
         has_formed = self._followed and all(rank.bond is Bond.JOINED for rank in self.ranks)
         longest = _FORMED_PAUSE if has_formed else _LONGEST_PAUSE
-        return min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), longest)
+        return min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), longest, self.memory.pause)
 
     def wait(self, wake: int, seconds: float) -> bool:
         """Wait until a rank has ended or that descriptor can be read. Return False if the time was over first."""
@@ -112,6 +114,7 @@ class Tracker:
         for view in self.ranks:
             self.seen[view.launch, view.rank] = view
         self._withdraw_survived()
+        self.memory.step(self.members, self.ranks)
 
     def note_ends(self, known_statuses: dict[int, int] | None = None) -> None:
         """A parent that has reaped a rank gives its exit code, which older kernels keep from anyone else."""
@@ -337,7 +340,7 @@ class Tracker:
         view = followed.view
         cause, where = (note.cause, note.where) if note else ("", "")
         if status == -signal.SIGKILL and not cause and (kills := cgroups.oom_kills()) > self._oom_kills:
-            cause, self._oom_kills = _OOM_CAUSE, kills
+            cause, self._oom_kills = "; ".join(filter(None, [_OOM_CAUSE, self.memory.figures_of(view.pid)])), kills
         died = followed.died if followed.died > time.time() - _DYING_SECONDS else time.time()
         when = note.time if note else died
         failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, where, view.bond)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
+from mpilaunch.model.history import RankMemory
 from mpilaunch.model.watch import Answer, Failure, Look, Question, RankView, Standing
 from mpilaunch.nodes import ask, finder
 from mpilaunch.nodes.ask import Nodes
@@ -40,6 +41,7 @@ class ClusterView:
         self._began = self._next_peers = time.monotonic()
         self.own_launch = launch_of(facts.rank)
         self.questions = 0
+        self.remote_memory: dict[int, RankMemory] = {}  # by rank, the most that another node has told of
         self.standings: list[Standing] = []  # those that other agents have left, once the job has ended
         self.anchors: Sequence[Anchor] = ()  # of the calls in which the last look has found this node's ranks
         self.must_abort = False  # the ranks have no parent of ours that could give their launcher a status
@@ -136,7 +138,15 @@ class ClusterView:
         if question.sweeps or question.end_with is not None:
             us = processes.read(os.getpid())  # the watch starts later than the job
             question = question._replace(job_seconds=(us.age if us else 0) + _TRAVEL_SECONDS + question.grace)
-        return ask.everyone(question, known, self._environ)
+        answers = ask.everyone(question, known, self._environ)
+        for rank in (rank for given in answers for rank in given.ranks):
+            told = RankMemory(rank.rank, rank.host, rank.counters.memory)
+            self.remote_memory[rank.rank] = max(told, self.remote_memory.get(rank.rank, told))
+        return answers
+
+    @property
+    def logged_in_hosts(self) -> list[str]:
+        return self._finder.logged_in_hosts
 
     def _current(self, found: Iterable[Failure]) -> tuple[Failure, ...]:
         """Launchers make their ids from pids, so an earlier job may have had the same one."""

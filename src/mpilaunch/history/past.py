@@ -1,0 +1,226 @@
+"""Asking the history: the list of earlier runs, and one run's story."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from mpilaunch import masking, units
+from mpilaunch.errors import Error
+from mpilaunch.explain.logs import Scanner
+from mpilaunch.history import changes, logs
+from mpilaunch.history.store import Entry, Store
+from mpilaunch.integrations import schedulers
+from mpilaunch.model.enums import Position, Severity
+from mpilaunch.model.finding import Finding
+from mpilaunch.model.history import Result, Run
+from mpilaunch.model.request import Profile
+from mpilaunch.state.machine import LocalMachine
+from mpilaunch.system import host, processes
+from mpilaunch.text import plural
+
+LAST = "last"
+COLUMNS = ("STARTED", "JOB", "ID", "RANKS", "TIME", "OUTCOME", "COMMAND")
+_COMMAND_WIDTH = 60
+_CONTROLLER_SECONDS = 5
+_LISTING_SECONDS = 0.4  # for all the questions that a list puts to the scheduler
+_SHORTEST_PREFIX = 6  # of our own id; a shorter word may be a scheduler's id that is not in the history
+_ENDINGS = {
+    Result.SUCCEEDED: "it succeeded after {time}",
+    Result.FAILED: "it failed after {time}, with {status}",
+    Result.HUNG: "it stood still, and ended after {time} with {status}",
+    Result.TIMED_OUT: "it met its time limit after {time}",
+    Result.INTERRUPTED: "it was told to end after {time}, and did with {status}",
+    Result.REFUSED: "mpilaunch refused to start it",
+    Result.ENDED: "it ended after {time}; its status is unknown, since mpilaunch was not its parent",
+}
+
+
+class Story(NamedTuple):
+    ending: str
+    findings: list[Finding]
+    remarks: list[str]
+
+
+class History:
+    def __init__(self, profile: Profile, environ: Mapping[str, str]) -> None:
+        self._store, self._environ, self._here = Store(profile, environ), environ, host.gather()
+        self._is_off = not profile["history.keep"]
+        if not self._store.directory:
+            raise Error("the history has no directory, since HOME or a variable in history.dir is not set")
+        try:
+            self.entries = list(self._store.read(self._store.names()))  # the newest first
+        except OSError as error:
+            raise Error(f"cannot read the history in {self._store.directory}: {error.strerror}") from None
+
+    @property
+    def why_empty(self) -> str:
+        if self._is_off:
+            return "the history is switched off, since history.keep is 0"
+        return f"no run has left an entry in {self._store.directory}"
+
+    def find(self, name: str) -> Entry:
+        """Of several runs in one batch job, return the last that did not succeed."""
+        if not self.entries:
+            raise Error(self.why_empty, "to explain a job's log, write: mpilaunch explain LOG")
+        found = self.named(name)
+        if not found:
+            raise Error(
+                f"no run in {self._store.directory} has the id '{name}'",
+                "`mpilaunch ps --past` lists them; to explain a job's log, write: mpilaunch explain LOG",
+            )
+        return next((entry for entry in found if entry.run.outcome is not Result.SUCCEEDED), found[0])
+
+    def named(self, name: str) -> list[Entry]:
+        if name == LAST:
+            return self.entries[:1]
+        exact = [entry for entry in self.entries if name and name in _names(entry.run)]
+        begun = [entry for entry in self.entries if len(name) >= _SHORTEST_PREFIX and entry.run.job.startswith(name)]
+        return exact or begun
+
+    def _is_alive(self, run: Run) -> bool | None:
+        """Return whether the mpilaunch that keeps its entry is. None if this node cannot tell."""
+        origin, here = run.run, self._here
+        if (origin.host, origin.boot, origin.pid_namespace) != (here.name, here.boot, here.pid_namespace):
+            return None
+        return processes.is_alive(origin.pid, origin.pid_start)
+
+    def rows(self, entries: Sequence[Entry]) -> list[list[str]]:
+        until = time.monotonic() + _LISTING_SECONDS
+        return [self._row(entry.run, until - time.monotonic()) for entry in entries]
+
+    def _row(self, run: Run, seconds_left: float) -> list[str]:
+        outcome = str(run.outcome)
+        if run.outcome is Result.UNFINISHED:
+            is_alive = self._is_alive(run)
+            if is_alive is None and seconds_left > 0 and self._schedulers_word(run, seconds_left):
+                is_alive = False
+            outcome = {True: "running", False: "killed", None: outcome}[is_alive]
+            outcome += f" ({run.standstill.rule})" if run.standstill else ""
+        elif run.outcome is Result.FAILED:
+            outcome += f" ({_signal_name(run.signal) if run.signal else run.status})"
+        command = masking.masked(" ".join(run.command))
+        return [
+            _moment(run.run.started),
+            run.name if run.run.allocation else "-",
+            run.job,
+            str(_size(run) or "-"),
+            _duration(run),
+            outcome,
+            command if len(command) <= _COMMAND_WIDTH else command[: _COMMAND_WIDTH - 3] + "...",
+        ]
+
+    def story(self, run: Run) -> Story:
+        findings = [found for found in run.findings if found.severity is not Severity.INFO]
+        if run.standstill and all(found.rule != run.standstill.rule for found in findings):
+            findings.insert(0, run.standstill)
+        remarks: list[str] = []
+        if run.outcome is not Result.SUCCEEDED:
+            told = {found.rule for found in findings}
+            findings += [found for found in self._in_logs(run, remarks) if found.rule not in (*told, changes.RULE)]
+        ending, is_over = self._ending(run)
+        if run.outcome.is_fault or (run.outcome is Result.UNFINISHED and (is_over or run.standstill)):
+            findings += self._changes(run._replace(findings=tuple(findings)), remarks)
+        findings.sort(key=lambda found: found.rule == changes.RULE)
+        return Story(ending, findings, remarks)
+
+    def _ending(self, run: Run) -> tuple[str, bool]:
+        """Also return whether it is known to be over."""
+        if run.outcome is not Result.UNFINISHED:
+            status = _signal_name(run.signal) if run.signal else f"status {run.status}"
+            ending = _ENDINGS[run.outcome].format(time=_duration(run), status=status)
+            was_ended = run.outcome in (Result.HUNG, Result.INTERRUPTED, Result.TIMED_OUT)
+            return "; ".join(filter(None, [ending, self._schedulers_word(run) if was_ended else ""])), True
+        is_alive = self._is_alive(run)
+        if is_alive:
+            return "it is still running", False
+        heard = f"it was last heard of at {_moment(run.run.updated)}, after {_duration(run)}"
+        if word := self._schedulers_word(run):
+            return f"{heard}, and mpilaunch went down with it; {word}", True
+        if is_alive is None:
+            return f"{heard}; it is still running, or mpilaunch went down with it", False
+        return f"{heard}, and mpilaunch was killed before it could record the end", True
+
+    def _schedulers_word(self, run: Run, seconds: float = _CONTROLLER_SECONDS) -> str:
+        """Return its proof that the job has ended, if it has any."""
+        scheduler = schedulers.get(run.run.scheduler)
+        client = LocalMachine(scheduler.client_environment(self._environ), timeout=seconds)
+        return scheduler.proof_of_end(run.run.allocation, client) or ""
+
+    def _in_logs(self, run: Run, remarks: list[str]) -> list[Finding]:
+        later = [entry.run for entry in self.entries if entry.run.run.started > run.run.started]
+        scanner = Scanner(own=True)
+        for log in logs.of(run):
+            try:
+                if logs.is_intact(log, later):
+                    scanner.read(log.path, logs.blocks(log, run, later))
+                    remarks.append(f"its log is {log.path}")
+                else:
+                    remarks.append(f"its log, {log.path}, is not here or has been overwritten")
+            except OSError as error:
+                remarks.append(f"its log, {log.path}, cannot be read: {error.strerror}")
+        return scanner.findings()
+
+    def _changes(self, run: Run, remarks: list[str]) -> list[Finding]:
+        """What the run said itself stays, since the successes that it knew may have been pruned."""
+        if any(found.rule == changes.RULE for found in run.findings):
+            return []
+        successes = self._store.successes(run.setup.program.key, run.run.started)
+        found = changes.since_success(run, successes) if successes else None
+        if successes and not found:
+            last = successes[0]
+            differences = changes.between(last, run)
+            pointer = f"--against {last.job} shows {plural(len(differences), 'difference')}"
+            remarks.append(f"{changes.last_success(last)}; {pointer if differences else 'nothing recorded differs'}")
+        return [found] if found else []
+
+
+def heading(run: Run, ending: str) -> list[str]:
+    """Return the lines that come before a story's findings."""
+    size, nodes = _size(run), ",".join(run.setup.nodes)
+    where = (f" with {plural(size, 'rank')}" if size else "") + (f" on {nodes}" if nodes else f" from {run.run.host}")
+    lines = [f"started {_moment(run.run.started)}{where}, in {run.run.directory}", ending]
+    if blamed := run.culprit or run.first_failure:
+        how = blamed.cause or (_signal_name(blamed.signal) if blamed.signal else f"status {blamed.status}")
+        place = f" at {blamed.where}" if blamed.where and blamed.where not in how else ""
+        title = "the culprit" if run.culprit else "the first to fail"
+        lines.append(f"{title} is rank {blamed.rank} on {blamed.host}: {how}{place}")
+    if largest := max(run.ranks, key=lambda rank: rank.peak_bytes, default=None):
+        peak = units.format_size(largest.peak_bytes)
+        lines.append(f"the most memory that a rank was seen with is {peak} (rank {largest.rank} on {largest.host})")
+    return [f"{title_of(run)}: {masking.command_line(run.command)}", *(f"  {line}" for line in lines)]
+
+
+def title_of(run: Run) -> str:
+    return f"job {run.name}" + ("" if run.name == run.job else f" ({run.job})")
+
+
+def others_remark(name: str, found: Sequence[Entry]) -> list[str]:
+    return [f"{len(found)} runs have the id {name}; `mpilaunch ps --past --job {name}` lists them"] if found[1:] else []
+
+
+def _names(run: Run) -> tuple[str, ...]:
+    """An array's id stands for all of its elements, and PBS's ids may be given without their server."""
+    origin = run.run
+    return run.job, origin.allocation, origin.allocation.partition(".")[0], origin.element, origin.element.split("_")[0]
+
+
+def _size(run: Run) -> int | None:
+    return run.setup.size or (1 if run.position == Position.SINGLETON and len(run.setup.nodes) == 1 else None)
+
+
+def _moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def _duration(run: Run) -> str:
+    return units.format_duration(run.run.updated - run.run.started)
+
+
+def _signal_name(number: int) -> str:
+    with suppress(ValueError):
+        return signal.Signals(number).name
+    return f"signal {number}"

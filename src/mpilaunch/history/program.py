@@ -1,0 +1,115 @@
+"""Which program a command runs, and which state its code is in. Nothing is run, not even git."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from mpilaunch import masking, text
+from mpilaunch.facts import programs
+from mpilaunch.facts.command import is_python
+from mpilaunch.integrations import launchers
+from mpilaunch.integrations.prefixes import is_shell
+from mpilaunch.model.facts import Facts
+from mpilaunch.model.history import Code
+from mpilaunch.system import files
+
+_CHECKED_BYTES = 2**18  # a compiled program has its build's id near its start
+_MOST_MODULES = 100
+_MOST_WORDS = 128
+_PACKED_REFS_BYTES = 2**22
+_RUNNING_MODULES = ("mpi4py", "mpi4py.futures", "mpi4py.run", "cProfile", "pdb")  # each runs the script after it
+
+
+class _Target(NamedTuple):
+    mode: str  # "c" for code, "m" for a module, "f" for a file, and nothing for a word that PATH leads to
+    operand: str
+    arguments: Sequence[str]
+
+
+def identify(facts: Facts, directory: str) -> Code:
+    """Go by the command's words alone. A program stays the same under another launcher, size or interpreter."""
+    mode, operand, arguments = _target(facts)
+    name = masking.masked(operand)
+    if mode == "f":
+        name = os.path.normpath(os.path.join(directory, name))
+    # Two projects may each have a module `train`.
+    key = text.digest(f"{mode} {name} {directory if mode == 'm' else ''}")
+    return Code(text.shortened(name), key, tuple(first_words(arguments)), name if mode == "f" else "")
+
+
+def first_words(argv: Sequence[str]) -> list[str]:
+    """Return them masked. That would take seconds for all the names that a `*` can stand for."""
+    rest = [f"(and {len(argv) - _MOST_WORDS} more)"] if len(argv) > _MOST_WORDS else []
+    return masking.masked_words(argv[:_MOST_WORDS]) + rest
+
+
+def _target(facts: Facts) -> _Target:
+    command, program = facts.command, facts.command.programs[0]
+    if not program.argv or command.container or command.submits or command.unknown:
+        return _Target("c", " ".join(first_words(command.argv)), ())
+    first, *rest = program.argv
+    if words := launchers.get(command.launcher).python_words(command, program, facts.environ):
+        return _python_target(words)
+    if is_python(first) and rest:
+        return _python_target(rest)
+    if is_shell(first) and (script := next((word for word in rest if not word.startswith("-")), "")):
+        at = rest.index(script)
+        is_code = any(re.fullmatch(r"-[a-z]*c[a-z]*", option) for option in rest[:at])
+        return _Target("c" if is_code else "f", script, rest[at + 1 :])
+    return _Target("f" if "/" in first else "", first, rest)
+
+
+def _python_target(words: Sequence[str]) -> _Target:
+    _, mode, operand = programs.python_arguments(words)
+    at = next((at for at, word in enumerate(words) if word.endswith(operand)), len(words))
+    arguments = words[at + 1 :]
+    if mode == "m" and operand in _RUNNING_MODULES and arguments:
+        return _python_target(arguments)
+    return _Target(mode or "f", operand, arguments)
+
+
+def with_state(code: Code, facts: Facts, directory: str) -> Code:
+    """Add what its files say. Call it early, since people go on editing while a job runs."""
+    target = _target(facts)
+    path = code.path or ("" if target.mode else files.which(target.operand, facts.variables(facts.environ)))
+    modules = [module for program in facts.programs[:1] for module in program.modules][:_MOST_MODULES]
+    sources = [os.path.join(directory, source) for source in (path, *sorted(modules)) if source]
+    commit = _commit(os.path.dirname(sources[0])) if sources else _commit(directory) if target.mode == "m" else ""
+    return code._replace(path=sources[0] if path else "", checksum=_checksum(sources), commit=commit)
+
+
+def _checksum(paths: Iterable[str]) -> str:
+    checksum = 0
+    for path in paths:
+        if start := files.head(path, _CHECKED_BYTES):
+            checksum = zlib.crc32(b"%d %b" % (os.path.getsize(path), start), checksum)
+    return f"{checksum:08x}" if checksum else ""
+
+
+def _commit(directory: str) -> str:
+    """Return the commit that is checked out in the repository around that directory, if there is one."""
+    while not files.exists(f"{directory}/.git"):
+        if directory == os.path.dirname(directory):
+            return ""
+        directory = os.path.dirname(directory)
+    # In a worktree or a submodule, `.git` is a file that names the real directory.
+    own = os.path.join(directory, _line(f"{directory}/.git").removeprefix("gitdir: ") or ".git")
+    common = os.path.join(own, _line(f"{own}/commondir"))
+    found = _line(f"{own}/HEAD")
+    if found.startswith("ref: "):
+        branch = found.removeprefix("ref: ")
+        found = _line(f"{common}/{branch}") or _packed(f"{common}/packed-refs", branch)
+    return found if re.fullmatch(r"[0-9a-f]{40,64}", found) else ""
+
+
+def _line(path: str) -> str:
+    return os.fsdecode(files.head(path, 4096)).partition("\n")[0].partition("\0")[0].strip()
+
+
+def _packed(path: str, branch: str) -> str:
+    before, found, _ = files.head(path, _PACKED_REFS_BYTES).partition(b" %b\n" % os.fsencode(branch))
+    return os.fsdecode(before.rpartition(b"\n")[2]) if found else ""
