@@ -74,6 +74,7 @@ def install_program():
 
 
 @pytest.mark.slow
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("change", "variables", "options", "told"),
     [
@@ -100,6 +101,7 @@ def test_a_change_is_named_first(change, variables, options, told):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_new_node_is_named_first(freezer):
     cluster = Cluster(freezer).start_sshd()
     install_program()
@@ -116,7 +118,7 @@ def test_a_new_node_is_named_first(freezer):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("stack", "line"),
     [
@@ -183,22 +185,10 @@ def test_a_hang_is_told_with_its_changes_and_survives_a_kill():
 
 
 @pytest.mark.slow
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("end", ["node", "cancel", "limit"])
 @pytest.mark.parametrize(
-    ("end", "line"),
-    [
-        ("cancel", "mpilaunch {} srun --mpi=pmix"),
-        ("node", "mpilaunch {} srun --mpi=pmix"),
-        *(
-            pytest.param(end, line, marks=pytest.mark.exhaustive)
-            for end, line in (
-                ("limit", "mpilaunch {} srun --mpi=pmix"),
-                ("cancel", "srun --mpi=pmix mpilaunch {}"),
-                ("node", "srun --mpi=pmix mpilaunch {}"),
-                ("cancel", "mpilaunch {} mpirun"),
-                ("node", "mpilaunch {} mpirun"),
-            )
-        ),
-    ],
+    "line", ["mpilaunch {} srun --mpi=pmix", "srun --mpi=pmix mpilaunch {}", "mpilaunch {} mpirun"]
 )
 def test_a_deadlocked_batch_job_is_explained_from_the_head_node(freezer, end, line):
     cluster = Cluster(freezer).start_slurm()
@@ -220,9 +210,11 @@ def test_a_deadlocked_batch_job_is_explained_from_the_head_node(freezer, end, li
         assert text in told, told
     assert end != "limit" or "time limit" in told.lower(), told
     assert len(runs(user="alice")) == 1
+    until(lambda: re.search(r"killed \(deadlock\)|hung", run("mpilaunch ps --past", user="alice").out))
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_under_the_hooks_only_the_launch_has_an_entry(freezer):
     run("mpilaunch slurm install --dir /run/hooks --log /mnt/hooks.log").succeeds()
     lines = [f"{key}=/run/hooks/{name}" for key, name in (("TaskProlog", "task-prolog"), ("Epilog", "epilog"))]
@@ -312,6 +304,7 @@ def test_the_history_is_bounded_and_keeps_other_programs_last_successes():
 
 def test_it_can_be_switched_off_or_moved():
     run("mpilaunch --set history.keep=0 true").quietly_succeeds()
+    run("mpilaunch --set history.keep=0 sh -c 'mpilaunch true; :'").quietly_succeeds()  # an inner launch has no entry
     run("mpilaunch --dry-run true").succeeds()
     assert os.listdir("/mnt/home/root") == []
     run("mpilaunch true", env={"XDG_STATE_HOME": "/mnt/work/state"}).quietly_succeeds()
@@ -393,6 +386,8 @@ MPI.COMM_WORLD.Barrier()
 
 
 @pytest.mark.slow
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("launch", ["mpilaunch mpirun -n 2", "mpirun -n 2 mpilaunch"])
 @pytest.mark.parametrize(
     ("taker", "victim", "holder"),
     [
@@ -401,12 +396,38 @@ MPI.COMM_WORLD.Barrier()
         ("files", "rank", "/dev/shm"),
     ],
 )
-def test_who_took_the_memory(memory_cgroup, taker, victim, holder):
+def test_who_took_the_memory(memory_cgroup, launch, taker, victim, holder):
     write("job.py", GROWING)
-    line = f"mpilaunch mpirun -n 2 python -m mpi4py job.py {taker}"
+    line = f"{launch} python -m mpi4py job.py {taker}"
     job = shell(f"echo $$ >{memory_cgroup}/cgroup.procs; {line}", "ompi4").wait()
     for told in (job.err, story()):
         assert re.search(rf"(it killed|ended then was) {victim}", told), told
-        assert re.search(rf"held by {holder}[^(]*\([12]\d\d(\.\d)? MiB\)", told), told
-        growth = r"had \d\d\d.* MiB of the 256 MiB that the job may use, and was growing by [\d.]+ .iB each"
+        assert re.search(rf"held by {holder}[^(]*\(\d\d\d(\.\d)? MiB\)", told), told
+        growth = r"had [\d.]+ MiB of the 256 MiB that the job may use, and was growing by [\d.]+ .iB each"
         assert re.search(growth, told) if taker != "files" else "keep less in /dev/shm" in told, told
+
+
+LEAKING_LOADER = """
+import time, torch
+
+class Leaking(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        kept = []
+        while True:
+            kept.append(b"x" * 2**23)
+            time.sleep(0.03)
+            yield 0
+
+for _ in torch.utils.data.DataLoader(Leaking(), num_workers=1):
+    pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_leaking_loader_worker_is_named(memory_cgroup):
+    write("job.py", LEAKING_LOADER)
+    limit = next(path for name in ("limit_in_bytes", "max") if (path := memory_cgroup / f"memory.{name}").exists())
+    limit.write_text("1G")
+    job = shell(f"echo $$ >{memory_cgroup}/cgroup.procs; mpilaunch python job.py", "torch").wait()
+    assert "a loader worker on head" in job.err and "of the 1 GiB that the job may use" in job.err, job

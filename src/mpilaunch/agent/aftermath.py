@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import signal
+import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from mpilaunch.agent.prepare import Prepared
@@ -15,6 +16,7 @@ from mpilaunch.clean import kinds
 from mpilaunch.errors import REFUSED, describe
 from mpilaunch.explain import postmortem
 from mpilaunch.explain.postmortem import ResourceMonitor
+from mpilaunch.facts.judge import Judged
 from mpilaunch.model.enums import ItemKind
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, weigh
@@ -24,11 +26,12 @@ from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.output import messages
 from mpilaunch.state.record import Record
-from mpilaunch.system import deadline, mounts
+from mpilaunch.system import deadline, linux, mounts
 from mpilaunch.system.processes import Process
 from mpilaunch.text import say
 
 if TYPE_CHECKING:
+    from mpilaunch.history.recorder import Recorder
     from mpilaunch.watch.thread import Watch
 
 Result = TypeVar("Result")
@@ -48,6 +51,24 @@ def guarded(step: str, work: Callable[[], Result], request: Request) -> Result |
 def tell_trouble(step: str, error: Exception, request: Request) -> None:
     trouble = weigh([preflight.own_trouble(step, describe(error))], request.profile.table("rules"))
     messages.plainly(trouble, request.verbosity)
+
+
+class Recording:
+    """Makes a run's recorder when it is first needed, so that the job does not wait for that."""
+
+    def __init__(self, request: Request, judged: Judged, began: float) -> None:
+        self._request, self._judged, self._began, self._ready = request, judged, began, time.monotonic()
+        self._directory = linux.read_link("/proc/self/cwd") or "/"  # a detached agent leaves it
+
+    @cached_property
+    def recorder(self) -> Recorder | None:
+        is_wanted = self._request.report or (self._request.profile["history.keep"] and not self._request.role)
+        return guarded("keep this run's report and history", self._make, self._request) if is_wanted else None
+
+    def _make(self) -> Recorder:
+        from mpilaunch.history.recorder import Recorder
+
+        return Recorder(self._request, self._judged, self._began, self._ready, self._directory)
 
 
 def watched_directories(facts: Facts, prepared: Prepared) -> list[str]:

@@ -32,7 +32,7 @@ from mpilaunch.system.processes import Process
 from mpilaunch.text import say
 
 if TYPE_CHECKING:
-    from mpilaunch.history.recorder import Recorder
+    from mpilaunch.agent.aftermath import Recording
     from mpilaunch.watch.thread import Watch
 
 _USERS_POLL_MILLISECONDS = 1000
@@ -49,7 +49,7 @@ def start(
     detach: bool,
     keeps_stderr: bool = False,
     make_watch: Callable[[int], Watch] | None = None,
-    recorder: Recorder | None = None,
+    recording: Recording | None = None,
 ) -> Process | None:
     """Start one that waits for this process to end. `make_watch` is given its pid."""
     launch, pidfd = prepared.launch, linux.open_pidfd(os.getpid())
@@ -58,7 +58,7 @@ def start(
         if make_watch:
             _start_watch(make_watch, launch.pid, prepared)
         began = time.monotonic()
-        if recorder:
+        if recorder := recording and recording.recorder:
             recorder.follow_unwatched(launch.pid)
         status = wait_for_status(launch.pid, launch.start, pidfd)
         close_launch(prepared.record, launch.pid, launch.start, status)

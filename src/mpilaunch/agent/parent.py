@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mpilaunch.agent import aftermath, cleanup_daemon
-from mpilaunch.agent.aftermath import guarded
+from mpilaunch.agent.aftermath import Recording, guarded
 from mpilaunch.agent.family import Family
 from mpilaunch.agent.prepare import Prepared
 from mpilaunch.agent.signals import Supervisor
@@ -32,7 +32,6 @@ from mpilaunch.system import deadline, mounts, processes
 from mpilaunch.system.processes import Process
 
 if TYPE_CHECKING:
-    from mpilaunch.history.recorder import Recorder
     from mpilaunch.watch.thread import Watch
 
 _INSTANT_SECONDS = 0.01
@@ -69,7 +68,11 @@ class ParentAgent:
         _close_pipes({fd: target for fd, target in inherited.items() if f"/dev/fd/{fd}" != request.report})
 
     def stay(
-        self, compare_nodes: NodeComparison | None = None, recorder: Recorder | None = None, *, post_mortem: bool = True
+        self,
+        compare_nodes: NodeComparison | None = None,
+        recording: Recording | None = None,
+        *,
+        post_mortem: bool = True,
     ) -> Outcome:
         command, request = self._job, self._request
         command.wait(_INSTANT_SECONDS)
@@ -78,7 +81,7 @@ class ParentAgent:
         if self._watch:
             command.on_warning = self._watch.note_signal
             self._watch.start()
-        if recorder:
+        if recorder := recording and recording.recorder:
             recorder.follow(self._watch, self._monitor)
             if command.status is None:
                 recorder.start()

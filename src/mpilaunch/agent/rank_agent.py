@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from mpilaunch.agent import aftermath, cleanup_daemon
-from mpilaunch.agent.aftermath import Job, guarded
+from mpilaunch.agent.aftermath import Job, Recording, guarded
 from mpilaunch.agent.family import Family
 from mpilaunch.agent.prepare import Prepared
 from mpilaunch.agent.time_limit import TimeLimit
@@ -28,7 +28,6 @@ from mpilaunch.errors import TIME_LIMIT
 from mpilaunch.front import inheritance
 from mpilaunch.front.node_plan import PlanFile
 from mpilaunch.front.rank import WAKE
-from mpilaunch.history.recorder import Recorder
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Ending, Outcome
@@ -65,7 +64,7 @@ class Member:
         return messages.on_stderr_of([] if self.status is None else [self.pid])
 
 
-def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, recorder: Recorder) -> job.Leftovers | None:
+def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, recording: Recording) -> job.Leftovers | None:
     """Return when every rank has ended: with what keeps the job from being finished, if finishing it fell to us."""
     # Each rank takes about five descriptors here.
     inheritance.set_soft_limits([(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1])])
@@ -73,7 +72,7 @@ def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, recorder: 
         make_watch = partial(known.make_watch, prepared.record, ())
         known = known._replace(watch=guarded("watch the job", make_watch, known.request))
     try:
-        return _RankAgent(known, prepared, plan_file, recorder).run()
+        return _RankAgent(known, prepared, plan_file, recording).run()
     except Exception as error:
         aftermath.tell_trouble("stay with the job, so a later launch has to clean up after it", error, known.request)
         return None
@@ -90,8 +89,8 @@ def _in_background(work: Callable[[], object]) -> threading.Thread:
 
 
 class _RankAgent:
-    def __init__(self, known: Job, prepared: Prepared, plan_file: PlanFile | None, recorder: Recorder) -> None:
-        self._job, self._prepared, self._plan_file, self._recorder = known, prepared, plan_file, recorder
+    def __init__(self, known: Job, prepared: Prepared, plan_file: PlanFile | None, recording: Recording) -> None:
+        self._job, self._prepared, self._plan_file, self._recording = known, prepared, plan_file, recording
         self._request, self._monitor, self._watch = known.request, known.monitor, known.watch
         self._record, self._read_bytes = prepared.record, 0
         self._members: dict[int, Member] = {}  # those that have ended are in that order
@@ -109,7 +108,6 @@ class _RankAgent:
     def run(self) -> job.Leftovers | None:
         if self._watch:
             self._watch.start()
-        self._recorder.follow(self._watch, self._monitor)
         gone: list[Member] = []
         while True:
             self._let_go_in_turn()
@@ -165,7 +163,9 @@ class _RankAgent:
             self._watch.add_rank(member.pid, member.rank)
         if not member.has_parent:
             member.wake()
-        self._recorder.add_rank(member.rank, member.pid)
+        if recorder := self._recording.recorder:
+            recorder.follow(self._watch, self._monitor)
+            recorder.add_rank(member.rank, member.pid)
 
     def _check_time_limit(self, member: Member) -> None:
         limit = member.time_limit.reached()
@@ -192,9 +192,9 @@ class _RankAgent:
         mounts.refresh()
         outcome = self._conclude(member, own, seconds)
         outcome = outcome._replace(was_interrupted=member.was_interrupted, is_status_known=own is not None)
-        if self._stands_for_node(outcome):
+        if self._stands_for_node(outcome) and (recorder := self._recording.recorder):
             self._outcome = outcome
-            self._recorder.conclude(outcome)  # a scheduler may kill the whole step as soon as a rank has failed
+            recorder.conclude(outcome)  # a scheduler may kill the whole step as soon as a rank has failed
         self._leaving[member] = outcome
         if not is_waiting:
             cleanup_daemon.close_launch(self._record, member.pid, member.start, own)
@@ -237,9 +237,9 @@ class _RankAgent:
         if not (self._members or self._leaving):
             self._close(member.family.remover)
         outcome = aftermath.with_cleanup(outcome, member.family.remover.items, self._request)
-        if self._is_closed:
+        if self._is_closed and (recorder := self._recording.recorder):
             whole = outcome if not self._outcome or self._stands_for_node(outcome) else self._outcome
-            self._recorder.finish(whole._replace(items=outcome.items, seconds=outcome.seconds))
+            recorder.finish(whole._replace(items=outcome.items, seconds=outcome.seconds))
         if member.status is not None:
             self._write_report(member, outcome)
             if outcome.status != member.status:
@@ -290,9 +290,9 @@ class _RankAgent:
             os.chdir("/")
 
     def _write_report(self, member: Member, outcome: Outcome) -> None:
-        if self._request.report:
+        if self._request.report and (recorder := self._recording.recorder):
             outcome = outcome._replace(samples=self._watch.samples if self._watch else 0)
-            guarded("write the report", partial(self._recorder.report, self._facts_of(member), outcome), self._request)
+            guarded("write the report", partial(recorder.report, self._facts_of(member), outcome), self._request)
 
     def _facts_of(self, member: Member) -> Facts:
         facts = self._job.facts
@@ -313,6 +313,7 @@ class _RankAgent:
         self._is_closed = True
         if self._watch:
             self._watch.stop()
-        self._recorder.stop()
+        if recorder := self._recording.recorder:
+            recorder.stop()
         finish = partial(cleanup_daemon.finish, self._prepared, remover or Remover(), self._pids)
         self._left = guarded("clean up", finish, self._request)

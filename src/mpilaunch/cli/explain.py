@@ -81,10 +81,11 @@ def _explain_run(given: Given, names: list[str], environ: dict[str, str]) -> int
     if names:
         raise Error(f"--job finds the run's log itself; leave out either it or '{names[0]}'")
     history = past.History(lookup.load(given.last("--profile"), environ), environ)
-    run, fields = history.find(wanted)
+    entry = history.find(wanted)
+    run, fields = entry.whole, entry.fields
     if against is not None:
         other = history.find(against)
-        differences = changes.between(other.run, run)
+        differences = changes.between(other.whole, run)
         if "--json" in given:
             listed = [{**found._asdict(), "text": found.text} for found in differences]
             render.document(run=fields, against=other.fields, differences=listed)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+
 from mpilaunch import units
 from mpilaunch.checks import preflight
 from mpilaunch.clean import kinds
@@ -80,7 +82,8 @@ def _show_past(given: Given, environ: dict[str, str]) -> None:
     history, wanted = past.History(lookup.load(given.last("--profile"), environ), environ), given.last("--job")
     entries = history.entries if wanted is None else history.named(wanted)
     if "--json" in given:
-        render.unmasked_document(runs=[entry.fields for entry in entries])  # they were masked as they were written
+        # They were masked as they were written. Indenting megabytes would take Python a second.
+        print(json.dumps({"version": 1, "findings": [], "runs": [entry.fields for entry in entries]}))
     elif entries:
         render.table(past.COLUMNS, history.rows(entries))
     else:

@@ -27,7 +27,7 @@ from mpilaunch.system import files, linux, processes
 from mpilaunch.version import __version__
 
 _MAPPED_CODE = rb" r-xp \S+ \S+ \d+ +(/.*)"
-_LIBRARY = r"(lib.*?)(?:-[0-9a-f]{8})?(?:[-.][\d.]+)?\.so(?:\.[\w.]+)?"  # a wheel adds a hash to its copy's name
+_LIBRARY = r"(lib.*?)(?:-[0-9a-f]{8})*(?:[-.][\d.]+)?\.so(?:\.[\w.]+)?"  # a wheel adds a hash to its copy's name
 _AGE_SHARE, _LONGEST_PAUSE = 0.2, 600  # a process loads most of its libraries while it is young
 
 

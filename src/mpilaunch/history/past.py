@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import time
 from collections.abc import Mapping, Sequence
@@ -103,6 +104,8 @@ class History:
         elif run.outcome is Result.FAILED:
             outcome += f" ({_signal_name(run.signal) if run.signal else run.status})"
         command = masking.masked(" ".join(run.command))
+        if len(command) > _COMMAND_WIDTH:  # `-n` names the launcher and the interpreter by their whole paths
+            command = " ".join(os.path.basename(word) if word.startswith("/") else word for word in command.split(" "))
         return [
             _moment(run.run.started),
             run.name if run.run.allocation else "-",

@@ -1,8 +1,8 @@
 """Keeping a run's entry in the history up to date, and writing its report, which is the same document.
 
-The job must not feel any of it. Before the job, no file is touched. While it runs, a thread of its own looks and
-writes, since HOME may stall, and the watch must go on then. After it, each step has a deadline, and a file system that
-has stalled is not tried again. Trouble with the directory is never told of; a bug is, once.
+The job must not feel any of it. Before the job, not even this module is loaded. While it runs, a thread of its own
+looks and writes, since HOME may stall, and the watch must go on then. After it, each step has a deadline, and a file
+system that has stalled is not tried again. Trouble with the directory is never told of; a bug is, once.
 """
 
 from __future__ import annotations
@@ -57,13 +57,12 @@ def _by_age(age: float, share: float, shortest: float, longest: float) -> float:
 
 
 class Recorder:
-    def __init__(self, request: Request, judged: Judged, began: float) -> None:
-        """`began` is when mpilaunch did, by the monotonic clock."""
+    def __init__(self, request: Request, judged: Judged, began: float, ready: float, directory: str) -> None:
+        """The times are those at which mpilaunch began and had the job ready, by the monotonic clock."""
         facts = judged.facts
         self._request, self._judged = request, judged
-        self._began, self._ready = began, time.monotonic()
-        self._started = time.time() - (self._ready - began)
-        self._directory = linux.read_link("/proc/self/cwd") or "/"
+        self._began, self._ready, self._directory = began, ready, directory
+        self._started = time.time() - (time.monotonic() - began)
         self._observer = Observer(facts, judged.plan, request.profile, self._directory)
         self._store = Store(request.profile, request.environ)
         self._has_rank_0 = not facts.rank.launcher or facts.rank.info.rank == 0
@@ -76,18 +75,14 @@ class Recorder:
         self._stalled_at = self._ready if stalled and mounts.holding(self._store.directory) in stalled else None
         self._written, self._written_news, self._written_state = -math.inf, object(), object()
         self._changed: list[Finding] | None = None  # since the last success, once that has been told
-        self._is_inner: bool | None = None
+        # The hooks' job, which is around every task, does not make a launch an inner one.
+        outer = [launch for job in filter(None, map(record.find, facts.outer)) for launch in job.launches]
+        self._is_outermost = not request.role and all(launch.position == Position.HOOK for launch in outer)
 
     @property
     def _keeps_entry(self) -> bool:
-        request, facts = self._request, self._judged.facts
-        is_wanted = request.profile["history.keep"] and self._store.directory and facts.host.supervised
-        if not is_wanted or request.role or not self._has_rank_0:
-            return False
-        if self._is_inner is None:  # the hooks' job around every task does not count
-            outer = filter(None, map(record.find, facts.outer))
-            self._is_inner = any(launch.position != Position.HOOK for job in outer for launch in job.launches)
-        return not self._is_inner
+        is_wanted = bool(self._request.profile["history.keep"] and self._store.directory)
+        return is_wanted and self._is_outermost and self._has_rank_0 and self._judged.facts.host.supervised
 
     def follow(self, watch: Watch | None, monitor: ResourceMonitor) -> None:
         self._streams = {linux.read_link(path): size for path, size in monitor.outputs.items()} | monitor.copies

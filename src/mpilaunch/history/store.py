@@ -32,8 +32,12 @@ _TABLES = ("packages", "libraries", "variables", "program_variables", "settings"
 
 
 class Entry(NamedTuple):
-    run: Run
+    run: Run  # without the tables of its setup, which would take most of a listing's time
     fields: dict[str, Any]  # all that its file has
+
+    @property
+    def whole(self) -> Run:
+        return codec.decode(Run, self.fields)
 
 
 class Store:
@@ -104,19 +108,20 @@ class Store:
         for name in names:
             deadline.renew()
             with (
-                suppress(AttributeError, OSError, RecursionError, TypeError, ValueError),
+                suppress(AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError),
                 open(f"{self.directory}/{name}", "rb", opener=_open_private) as file,
             ):
                 if os.geteuid() in (0, os.fstat(file.fileno()).st_uid):
                     fields = json.loads(file.read(2 * ENTRY_BYTES))
-                    run = codec.decode(Run, fields)
+                    brief = {name: part for name, part in fields["setup"].items() if name not in _TABLES}
+                    run = codec.decode(Run, fields | {"setup": brief})
                     if isinstance(run.run.started, (int, float)) and isinstance(run.job, str):
                         yield Entry(run, fields)
 
     def successes(self, program: str, before: float) -> list[Run]:
         """The newest first."""
         names = [name for name in self.names() if (name.program, name.state) == (program, retention.SUCCEEDED)]
-        return [entry.run for entry in self.read(names) if entry.run.run.started < before]
+        return [entry.whole for entry in self.read(names) if entry.run.run.started < before]
 
 
 def _open_private(path: str, flags: int) -> int:

@@ -25,9 +25,9 @@ from mpilaunch.state.cache import Cache
 from mpilaunch.system import deadline, files, host
 
 if TYPE_CHECKING:
+    from mpilaunch.agent.aftermath import Recording
     from mpilaunch.agent.prepare import Prepared
     from mpilaunch.front.node_plan import NodePlan, Recipe
-    from mpilaunch.history.recorder import Recorder
 
 # Slurm's first task differs from the others. Beyond that, ranks that differ had better plan side by side.
 _MOST_RECIPES = 2
@@ -68,7 +68,7 @@ def _plan_supervised(request: Request) -> Judged | None:
     return judged
 
 
-def join_agent(request: Request, judged: Judged, prepared: Prepared, recorder: Recorder) -> front.Agent:
+def join_agent(request: Request, judged: Judged, prepared: Prepared, recording: Recording) -> front.Agent:
     """Start the agent first, unless another rank has. Signals must be blocked."""
     plan_file, known = _node_plan(prepared)
     stays = has_parent(request, judged.facts)
@@ -76,7 +76,7 @@ def join_agent(request: Request, judged: Judged, prepared: Prepared, recorder: R
         if known and known["agent"]:
             pid, start = known["agent"]
         else:
-            pid, start = _start_agent(request, judged, prepared, plan_file, recorder)
+            pid, start = _start_agent(request, judged, prepared, plan_file, recording)
         agent = front.Agent(pid, start, prepared.record.fd)
         agent.join(judged.facts.rank.info.rank, has_parent=stays)
         if known:
@@ -111,7 +111,7 @@ def _node_plan(prepared: Prepared) -> tuple[PlanFile | None, NodePlan | None]:
 
 
 def _start_agent(
-    request: Request, judged: Judged, prepared: Prepared, plan_file: PlanFile | None, recorder: Recorder
+    request: Request, judged: Judged, prepared: Prepared, plan_file: PlanFile | None, recording: Recording
 ) -> tuple[int, int]:
     # A supervised rank does not pay for these imports.
     from mpilaunch.agent import aftermath, cleanup_daemon, rank_agent
@@ -120,7 +120,7 @@ def _start_agent(
     monitor = ResourceMonitor(aftermath.watched_directories(judged.facts, prepared))
     own_file = plan_file and PlanFile(plan_file.path)
     serve = partial(
-        rank_agent.serve, aftermath.Job(request, judged.facts, judged.plan, monitor), prepared, own_file, recorder
+        rank_agent.serve, aftermath.Job(request, judged.facts, judged.plan, monitor), prepared, own_file, recording
     )
     kept = [fd for fd in (2, documents.report_descriptor(request.report), monitor.exceptions) if fd is not None]
     agent = cleanup_daemon.spawn(prepared, serve, kept, detach=True)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from mpilaunch.agent import cleanup_daemon, parent, prepare
+from mpilaunch.agent.aftermath import Recording
 from mpilaunch.agent.prepare import Prepared
 from mpilaunch.clean import kinds, sweep
 from mpilaunch.errors import REFUSED, Error
@@ -19,7 +20,6 @@ from mpilaunch.facts import execute, judge
 from mpilaunch.facts.judge import Judged
 from mpilaunch.front import own_process
 from mpilaunch.front import rank as front
-from mpilaunch.history.recorder import Recorder
 from mpilaunch.launch import fallback
 from mpilaunch.launch.fallback import Trouble, attempt
 from mpilaunch.model.enums import Verbosity
@@ -46,12 +46,13 @@ def run(request: Request) -> int:
     except Exception as error:
         fallback.give_up(request, error)
         execute.exec_job(request.argv, request.environ)
-    recorder = Recorder(request, judged, began)
-    outcome = Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, recorder)
-    if judged.refused:
-        recorder.conclude(outcome)
-    recorder.report(judged.facts, outcome)
-    recorder.finish(outcome)
+    recording = Recording(request, judged, began)
+    outcome = Outcome(REFUSED) if judged.refused else _start(request, judged, prepared, recording)
+    if recorder := recording.recorder:
+        if judged.refused:
+            recorder.conclude(outcome)
+        recorder.report(judged.facts, outcome)
+        recorder.finish(outcome)
     return outcome.status
 
 
@@ -142,19 +143,19 @@ def tell(request: Request, judged: Judged, found: list[Finding]) -> None:
         messages.plainly(found, request.verbosity)
 
 
-def _start(request: Request, judged: Judged, prepared: Prepared | None, recorder: Recorder) -> Outcome:
+def _start(request: Request, judged: Judged, prepared: Prepared | None, recording: Recording) -> Outcome:
     facts, plan, said = judged
     try:
         if not prepared and request.needs_parent:  # the plan has no files, so its record is kept in memory
             own_process.block_signals()
             prepared = attempt(_STAYING, lambda: prepare.prepare(facts, plan, request.profile))
         if prepared and facts.is_rank:
-            _start_rank(request, judged, prepared, recorder)
+            _start_rank(request, judged, prepared, recording)
         if prepared and not request.exec:
             agent = parent.ParentAgent(request, facts, plan, prepared)
-            return agent.stay(partial(_compare_nodes, request, facts), recorder)
+            return agent.stay(partial(_compare_nodes, request, facts), recording)
         if prepared:
-            hand_over(prepared, keeps_stderr=False, recorder=recorder)
+            hand_over(prepared, keeps_stderr=False, recording=recording)
     except (Trouble, parent.NotStarted) as error:
         trouble = Trouble(_STAYING, error.__cause__ or error)
         judged = fallback.without_directories(request, judged).adding(request, [trouble.finding])
@@ -164,11 +165,11 @@ def _start(request: Request, judged: Judged, prepared: Prepared | None, recorder
     return execute.exec_job(judged.plan.argv, judged.plan.environ, judged.plan.limits)
 
 
-def _start_rank(request: Request, judged: Judged, prepared: Prepared, recorder: Recorder) -> NoReturn:
+def _start_rank(request: Request, judged: Judged, prepared: Prepared, recording: Recording) -> NoReturn:
     """From here on the agent does the telling, and writes the report."""
     from mpilaunch.launch import inside_rank  # other launches do not pay for this import
 
-    agent = _or_discard(prepared, partial(inside_rank.join_agent, request, judged, prepared, recorder))
+    agent = _or_discard(prepared, partial(inside_rank.join_agent, request, judged, prepared, recording))
     plan = judged.plan
     exec_job = partial(execute.exec_or_explain, plan.argv, agent.named_in(plan.environ), plan.limits)
     stays = inside_rank.has_parent(request, judged.facts)
@@ -183,10 +184,10 @@ def _compare_nodes(request: Request, facts: Facts, ending: Ending, last_words: s
     return other_nodes.after_failure(facts, request.profile, ending, last_words)
 
 
-def hand_over(prepared: Prepared, *, keeps_stderr: bool, recorder: Recorder | None = None) -> None:
+def hand_over(prepared: Prepared, *, keeps_stderr: bool, recording: Recording | None = None) -> None:
     """Leave the cleaning to the daemon, since this process will be the job."""
     _or_discard(
-        prepared, lambda: cleanup_daemon.start(prepared, detach=True, keeps_stderr=keeps_stderr, recorder=recorder)
+        prepared, lambda: cleanup_daemon.start(prepared, detach=True, keeps_stderr=keeps_stderr, recording=recording)
     )
 
 

@@ -1,0 +1,127 @@
+"""Comparing and pruning runs. tests/history has a real entry; each variation of it here is invented."""
+
+import json
+
+import jsonschema
+import pytest
+
+from mpilaunch.history import changes, known, retention
+from mpilaunch.history.retention import OTHER, SUCCEEDED, UNFINISHED, Name
+from mpilaunch.model import codec
+from mpilaunch.model.history import Blamed, LoadedLibrary, Result, Run
+from sandbox import REPOSITORY
+
+ENTRY = json.loads((REPOSITORY / "tests/history/torchrun.json").read_text())
+GOOD = codec.decode(Run, ENTRY)
+CRASH = Blamed(1, "head", 139, 11)
+EXCEPTION = Blamed(1, "head", 1, None, "ddp.py:20", "KeyError: 1")
+
+
+def varied(run=GOOD, **setup):
+    """A table's entries are added to those that it has."""
+    merged = {name: getattr(run.setup, name) | part if isinstance(part, dict) else part for name, part in setup.items()}
+    return run._replace(setup=run.setup._replace(**merged))
+
+
+def told(run, *successes, culprit=CRASH, outcome=Result.FAILED):
+    found = changes.since_success(run._replace(outcome=outcome, status=1, culprit=culprit), successes or [GOOD])
+    return found.message.partition("since then: ")[2].split("; ") if found else []
+
+
+def test_a_stored_entry_still_fits_the_schema_and_is_read():
+    jsonschema.validate(ENTRY, json.loads((REPOSITORY / "share/mpilaunch/report.schema.json").read_text()))
+    assert (GOOD.outcome, GOOD.setup.size, "torch" in GOOD.setup.loaded_packages) == (Result.SUCCEEDED, 2, True)
+    assert codec.decode(Run, ENTRY | {"of a later version": 1}) == GOOD and told(GOOD) == []
+
+
+def test_at_most_five_are_told_and_what_the_failure_names_comes_first():
+    variables = {f"OMP_{letter}": "1" for letter in "ABCD"} | {"NCCL_ALGO": "tree"}
+    run = varied(packages={"torch": "9.0", "tqdm": "9.0"}, variables=variables, kernel="9.0")
+    torch, tqdm = (f"{name} {GOOD.setup.packages[name]} → 9.0" for name in ("torch", "tqdm"))
+    assert told(run)[::5] == [torch, "and 3 more"]
+    assert told(run, culprit=EXCEPTION._replace(cause="TypeError: tqdm() takes no such argument"))[:2] == [tqdm, torch]
+    assert told(run, culprit=None, outcome=Result.HUNG)[:2] == [torch, "NCCL_ALGO is new (tree)"]
+    assert len(changes.between(GOOD, run)) == 8
+
+
+def test_what_differs_between_successes_is_left_out():
+    first, second, third = (varied(variables={"MKL_NUM_THREADS": count}) for count in "248")
+    assert told(third, second) == ["MKL_NUM_THREADS 4 → 8"]
+    assert told(third, second, first) == told(first, second, second, first) == []
+    old, current, new = (varied(packages={"torch": version}) for version in "123")
+    assert (told(new, current, old), told(old, current, old)) == (["torch 2 → 3"], [])
+
+
+def test_what_was_not_seen_of_both_runs_is_no_difference():
+    early = GOOD._replace(
+        setup=GOOD.setup._replace(libraries={}, loaded_packages=(), program_variables=None, size=None)
+    )
+    assert GOOD.setup.libraries and GOOD.setup.program_variables
+    assert changes.between(GOOD, early) == changes.between(early, GOOD) == []
+    assert told(varied(packages={"black": "25.1"}, settings={"watch.silence": "5s"})) == []
+
+
+def test_an_allocations_own_values_are_no_difference():
+    def batch(number, devices):
+        run = varied(variables={"CUDA_VISIBLE_DEVICES": devices, "PYTHONPATH": f"/scratch/{number}/lib"})
+        return run._replace(run=run.run._replace(allocation=number))
+
+    assert told(batch("4711", "2,3"), batch("4690", "0,1")) == []
+    assert told(batch("4711", "2"), batch("4690", "0,1")) == ["CUDA_VISIBLE_DEVICES 2 devices → 1 device"]
+
+
+def test_libraries_that_have_moved_together_are_one_difference():
+    def under(prefix):
+        return varied(libraries={name: LoadedLibrary(f"{prefix}/{name}.so") for name in ("libhwloc", "libmpi", "libz")})
+
+    assert told(under("/new"), under("/old")) == [
+        "libmpi /old/libmpi.so → /new/libmpi.so, with 2 more in that directory"
+    ]
+
+
+def test_where_nodes_always_differ_only_a_crashed_culprits_is_told():
+    run, *successes = (varied(nodes=(nodes,)) for nodes in ("gpu[16-17]", "gpu[01-02]", "gpu[02,16]"))
+    assert told(run, *successes, culprit=CRASH._replace(host="gpu17.site")) == [
+        "rank 1 ran on gpu17.site, which no successful run has used"
+    ]
+    assert told(run, *successes, culprit=CRASH._replace(host="gpu16")) == []
+    assert told(run, *successes, culprit=EXCEPTION._replace(host="gpu17")) == []
+    assert told(run, successes[0], culprit=None) == ["it had gpu16, gpu17, which no successful run has used"]
+    assert told(run, successes[0], varied(nodes=()), culprit=None) == [], "that one's nodes are unknown"
+
+
+@pytest.mark.parametrize("name", ["OMPI_MCA_orte_precondition_transports", "NCCL_COMM_ID", "MASTER_PORT", "HF_TOKEN"])
+def test_a_variable_of_one_run_is_not_recorded(name):
+    assert not known.shapes_launch(name)
+
+
+def after(runs, keep=200):
+    """Return what stays when each of these has written and pruned in turn. A run is its program, batch and state."""
+    names = set()
+    for started, (program, batch, state) in enumerate(runs):
+        own = Name(started, "0" * 12, program, batch, state)
+        names.add(own)
+        names -= set(retention.surplus(names, own, keep))
+        assert own in names and len(names) <= keep
+    return names
+
+
+@pytest.mark.parametrize("has_one_program", [True, False])
+def test_an_array_pushes_out_only_its_own_successes(has_one_program):
+    others = [(f"other{number}", f"other{number}", state) for number in range(8) for state in (SUCCEEDED, OTHER)]
+    array = [("task" if has_one_program else f"task{n}", "array", SUCCEEDED if n % 900 else OTHER) for n in range(3000)]
+    names = after([*others, *array], keep=40)
+    assert {(name.program, name.batch, name.state) for name in names} >= set(others)
+    assert len(names) == 40 and sum((name.batch, name.state) == ("array", OTHER) for name in names) == 4
+
+
+def test_a_last_success_outlasts_many_failures_of_many_programs():
+    names = after([("old", "old", SUCCEEDED), *((f"p{number}", f"p{number}", OTHER) for number in range(50))], keep=10)
+    assert sorted(name.started for name in names) == [0, *range(42, 51)]
+
+
+def test_a_runs_end_replaces_its_earlier_file():
+    running = Name(1, "a" * 12, "b" * 12, "c" * 12, UNFINISHED)
+    ended = running._replace(state=OTHER)
+    assert retention.surplus([running, ended], ended, 200) == [running]
+    assert retention.parse(str(ended)) == ended and retention.parse(f"{ended}.bak") is None
