@@ -141,6 +141,7 @@ def test_two_successes_in_a_row_do_not_differ(stack, line):
     setup = second["setup"]
     assert (setup["size"], setup["nodes"], setup["packages"]["solver"]) == (2, ["head"], "1.4"), setup
     assert "mpi4py" in setup["loaded_packages"] and any("libmpi" in name for name in setup["libraries"]), setup
+    assert setup["transports"] == ["shared memory"]
     assert [rank["rank"] for rank in second["ranks"] if rank["peak_bytes"] > 2**23] == [0, 1]
     assert story(f"{second['job']} --against {first['job']}").endswith(":\n  nothing recorded differs\n")
 

@@ -42,7 +42,7 @@ COMMUNICATION_SOFTWARE = re.compile(r"mpi|nccl|rccl|ucx|uc[cpst]$|gloo|fabric|ve
 # Kernel modules whose `version` in /sys/module is that of a GPU's driver.
 GPU_DRIVERS = ("nvidia", "amdgpu")
 # For schedulers whose arrays' elements each have an id of their own: the array's id, and the element's index.
-ARRAY_VARIABLES = (("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"), ("PBS_ARRAY_ID", "PBS_ARRAY_INDEX"))
+ARRAY_VARIABLES = (("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),)
 # Profile keys that say nothing of a launch, and those that change only what mpilaunch does about it.
 UNRECORDED_KEYS = ("description", "extends", "version", "match.", "history.")
 BYSTANDING_KEYS = ("watch.", "rules.", "cleanup.", "verify.")

@@ -95,8 +95,8 @@ class Observer:
         facts = self._facts
         here = schedulers.node_name(facts.environ) or facts.host.name
         is_all_here = bool(seen.size) and sum(rank.host == facts.host.name for rank in seen.ranks) == seen.size
-        is_confined = facts.stays_here and not (facts.is_rank or seen.size or seen.hosts)
-        if is_all_here or (is_confined and Hint.STARTS_LAUNCHER not in facts.hints):
+        has_inner_launcher = not facts.command.launcher and (seen.size or Hint.STARTS_LAUNCHER in facts.hints)
+        if is_all_here or (facts.stays_here and not (facts.is_rank or has_inner_launcher or seen.hosts)):
             return (here,)
         scheduler = schedulers.get(facts.allocation.scheduler)
         if parts := scheduler.parts(facts.environ):
