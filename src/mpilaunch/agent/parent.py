@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mpilaunch.agent import aftermath, cleanup_daemon
-from mpilaunch.agent.aftermath import guarded
+from mpilaunch.agent.aftermath import Recording, guarded
 from mpilaunch.agent.family import Family
 from mpilaunch.agent.prepare import Prepared
 from mpilaunch.agent.signals import Supervisor
@@ -67,7 +67,13 @@ class ParentAgent:
         self._job.release()
         _close_pipes({fd: target for fd, target in inherited.items() if f"/dev/fd/{fd}" != request.report})
 
-    def stay(self, compare_nodes: NodeComparison | None = None, *, post_mortem: bool = True) -> Outcome:
+    def stay(
+        self,
+        compare_nodes: NodeComparison | None = None,
+        recording: Recording | None = None,
+        *,
+        post_mortem: bool = True,
+    ) -> Outcome:
         command, request = self._job, self._request
         command.wait(_INSTANT_SECONDS)
         if command.status != 0 or request.expect:  # of a job that has succeeded at once, there is nothing to tell
@@ -75,6 +81,10 @@ class ParentAgent:
         if self._watch:
             command.on_warning = self._watch.note_signal
             self._watch.start()
+        if recorder := recording and recording.recorder:
+            recorder.follow(self._watch, self._monitor)
+            if command.status is None:
+                recorder.start()
         limit = self._wait()
         seconds = time.monotonic() - command.began
         command.mirrors_stops = False
@@ -92,6 +102,8 @@ class ParentAgent:
                 "tell how it failed", partial(self._watch.failure_of_only_rank, command.pid, own_status), request
             )
             outcome = outcome._replace(first_failure=only, culprit=outcome.culprit or only)
+        if recorder:
+            recorder.conclude(outcome)
         if not has_ended:
             self._family.end(whole=True)
         elif outcome.status < 0 and self._facts.position is Position.DAEMON and _is_schedulers_task():
@@ -149,6 +161,7 @@ class ParentAgent:
             first_failure=first,
             culprit=watch.culprit,
             samples=watch.samples,
+            was_interrupted=was_interrupted,
         )
 
     def _explain(self, outcome: Outcome, limit: Finding | None, compare_nodes: NodeComparison | None) -> Outcome:
