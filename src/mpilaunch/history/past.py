@@ -165,7 +165,7 @@ class History:
                     remarks.append(f"its log, {log.path}, is not here or has been overwritten")
             except OSError as error:
                 remarks.append(f"its log, {log.path}, cannot be read: {error.strerror}")
-        return scanner.findings()
+        return scanner.story().findings
 
     def _changes(self, run: Run, remarks: list[str]) -> list[Finding]:
         """What the run said itself stays, since the successes that it knew may have been pruned."""
