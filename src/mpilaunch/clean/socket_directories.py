@@ -10,8 +10,10 @@ its parent makes it and lives on.
 
 from __future__ import annotations
 
+import errno
 import os
 import re
+import socket
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -40,7 +42,7 @@ class Found(NamedTuple):
     path: str
     stat: os.stat_result
     born: float | None
-    sockets: tuple[float, ...]  # when each was bound
+    sockets: dict[str, float]  # when each was bound, by its name
 
 
 def find(bases: Iterable[str]) -> Iterator[Found]:
@@ -53,7 +55,8 @@ def find(bases: Iterable[str]) -> Iterator[Found]:
             names = os.listdir(path) if stat.S_ISDIR(status.st_mode) else []
             inside = [os.lstat(os.path.join(path, name)) for name in names if _SOCKET.fullmatch(name)]
             if names and len(inside) == len(names) and all(stat.S_ISSOCK(entry.st_mode) for entry in inside):
-                yield Found(path, status, linux.birth_time(path), tuple(entry.st_mtime for entry in inside))
+                sockets = {name: entry.st_mtime for name, entry in zip(names, inside)}
+                yield Found(path, status, linux.birth_time(path), sockets)
 
 
 def clean(remover: Remover, listed: list[Found], older_than: float = 0) -> None:
@@ -64,6 +67,13 @@ def clean(remover: Remover, listed: list[Found], older_than: float = 0) -> None:
         with guarded(remover.note, ItemKind.SESSION_DIRECTORY, found.path, found.stat.st_uid):
             judged = verdict.aged(survey.judge(found), time.time() - found.stat.st_mtime, older_than)
             remover.delete(ItemKind.SESSION_DIRECTORY, found.path, found.stat, judged)
+
+
+def _is_dead(path: str) -> bool:
+    """Whether it is still there, and unbound. The kernel turns a datagram socket away, so no listener notices."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe, suppress(OSError):
+        return probe.connect_ex(path) == errno.ECONNREFUSED
+    return False
 
 
 class _Survey:
@@ -87,6 +97,9 @@ class _Survey:
         pythons = self._snapshot.having_loaded(rb"python", found.stat.st_uid)
         if user := next((process for process in pythons if self._may_know(process, found)), None):
             return verdict.keep(f"its owner may be {user.label}")
+        # A live owner may have closed its socket since the listing, or be in a namespace whose table was missed.
+        if not all(_is_dead(os.path.join(found.path, name)) for name in found.sockets):
+            return verdict.keep("it may still be in use")
         return Verdict(True, "its sockets are dead, and its owner gone")
 
     def _may_know(self, process: Process, found: Found) -> bool:
@@ -97,6 +110,6 @@ class _Survey:
         made = found.born or found.stat.st_mtime
         if process.age + _SLACK_SECONDS < time.time() - made:
             return False
-        was_made_by_binder = found.born is not None and min(found.sockets) < found.born + _TOGETHER_SECONDS
+        was_made_by_binder = found.born is not None and min(found.sockets.values()) < found.born + _TOGETHER_SECONDS
         children = (linux.read(f"/proc/{child.pid}/cmdline", 1024) for child in self._snapshot.children(process.pid))
         return not was_made_by_binder or any(_TRACKER in line for line in children)
