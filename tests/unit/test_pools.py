@@ -4,7 +4,7 @@ import pytest
 
 from mpilaunch.facts import pools
 
-START = "from mpi4py import MPI\nfrom mpi4py.futures import MPIPoolExecutor\n"
+START = "from mpi4py import MPI\nfrom mpi4py.futures import MPIPoolExecutor\npool = MPIPoolExecutor()\n"
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,16 @@ START = "from mpi4py import MPI\nfrom mpi4py.futures import MPIPoolExecutor\n"
         (START + "from petsc4py import PETSc", False),
         ("from mpi4py import MPI  # no MPIPoolExecutor", False),
         (START + "print 'old'", False),
+        (START + "from mpi4py.MPI import COMM_WORLD as comm\ncomm.allreduce(1)", False),
+        (START + "comm: MPI.Comm = MPI.COMM_WORLD\ncomm.allreduce(1)", False),
+        (START + "def solve(comm=MPI.COMM_WORLD):\n    comm.allreduce(1)", False),
+        (START + "def world():\n    return MPI.COMM_WORLD", False),
+        (START + "comm = given or MPI.COMM_WORLD", False),
+        (START + "world = MPI.COMM_WORLD\ncomm = world\ncomm.Barrier()", False),
+        (START + "is_root = MPI.COMM_WORLD.rank == 0\nif is_root: pass", False),
+        (START + "first = 8 * MPI.COMM_WORLD.Get_rank()\nlast = first + 8\nmine = files[:last]", False),
+        ("from mpi4py.futures import MPIPoolExecutor\nfrom lammps import lammps\nlammps()", False),
+        ("from mpi4py.futures import MPIPoolExecutor as Pool\nPool()", True),
     ],
 )
 def test_a_program_whose_ranks_all_take_part_is_no_master(source, is_master):

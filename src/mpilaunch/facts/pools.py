@@ -53,7 +53,9 @@ def is_master(sources: list[bytes]) -> bool:
     except (MemoryError, RecursionError, SyntaxError, ValueError):
         return False
     names = {name for node in nodes for name in _names(node)}
-    return _POOL in names and _OF_ALL_RANKS.isdisjoint(names) and not _involves_all_ranks(nodes)
+    pools = _known_as(nodes, _POOL)
+    is_used = any(pools.intersection(_names(node)) for node in nodes if isinstance(node, (ast.Name, ast.Attribute)))
+    return is_used and _OF_ALL_RANKS.isdisjoint(names) and not _involves_all_ranks(nodes)
 
 
 def _names(node: ast.AST) -> Iterator[str]:
@@ -67,31 +69,45 @@ def _names(node: ast.AST) -> Iterator[str]:
         yield from (node.module or "").split(".")
 
 
+def _known_as(nodes: list[ast.AST], name: str) -> set[str]:
+    return {name, *(node.asname for node in nodes if isinstance(node, ast.alias) and node.name == name and node.asname)}
+
+
 def _involves_all_ranks(nodes: list[ast.AST]) -> bool:
     """Whether it does more with the world than to ask for its rank, or lets that rank choose what it does."""
-    worlds = {_WORLD, *_assigned_from(nodes, {_WORLD})}
-    ranks = {"rank", "Get_rank"}
-    ranks |= set(_assigned_from(nodes, ranks))
+    assignments = list(_assignments(nodes))
+    worlds = _with_variables(_known_as(nodes, _WORLD), [(name, set(_names(value))) for name, value in assignments])
+    harmless = {value for _, value in assignments}
+    harmless |= {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _QUESTIONS}
+    read = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load))
+    if any(node not in harmless and worlds.intersection(_names(node)) for node in read):
+        return True
+    ranks = _with_variables({"rank", "Get_rank"}, [(name, _all_names(value)) for name, value in assignments])
     for node in nodes:
-        if isinstance(node, ast.Attribute) and worlds.intersection(_names(node.value)) and node.attr not in _QUESTIONS:
-            return True
-        arguments = (*node.args, *(word.value for word in node.keywords)) if isinstance(node, ast.Call) else ()
-        if any(worlds.intersection(_names(argument)) for argument in arguments):
-            return True
         choice = node.slice if isinstance(node, ast.Subscript) else getattr(node, "test", getattr(node, "iter", None))
-        if choice and any(ranks.intersection(_names(part)) for part in ast.walk(choice)):
+        if choice and ranks & _all_names(choice):
             return True
     return False
 
 
-def _assigned_from(nodes: list[ast.AST], names: set[str]) -> Iterator[str]:
-    """Yield the variables that are given the value of one of these names, or of its call."""
+def _all_names(tree: ast.AST) -> set[str]:
+    return {name for node in ast.walk(tree) for name in _names(node)}
+
+
+def _assignments(nodes: list[ast.AST]) -> Iterator[tuple[str, ast.expr]]:
+    """Yield each variable that is given a value, with that value."""
     for node in nodes:
-        if isinstance(node, ast.Assign):
-            for target in node.targets:
+        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 for variable, value in zip(_parts(target), _parts(node.value)):
-                    if names.intersection(_names(value.func if isinstance(value, ast.Call) else value)):
-                        yield from _names(variable)
+                    yield from ((name, value) for name in _names(variable))
+
+
+def _with_variables(names: set[str], sources: list[tuple[str, set[str]]]) -> set[str]:
+    """Add the variables that are made from these names, in any number of steps."""
+    while more := {variable for variable, used in sources if used & names} - names:
+        names = names | more
+    return names
 
 
 def _parts(node: ast.expr) -> list[ast.expr]:
