@@ -19,6 +19,7 @@ PLAIN = """import sys, torch
 if "--ddp" in sys.argv:
     torch.distributed.init_process_group()
 model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+optimizer = torch.optim.AdamW(model.parameters())
 while "stop" in sys.argv:
     model(torch.ones(256, 256)).sum().backward()
 """
@@ -129,6 +130,30 @@ def test_ranks_that_join_late_and_for_a_moment_and_a_farm_are_left_alone():
 
 
 @pytest.mark.exhaustive
+def test_ranks_that_only_infer_need_not_join():
+    write("common.py", "import torch\ndef set_up():\n    torch.distributed.init_process_group()\n")
+    write("infer.py", "import common, torch\nprint(torch.nn.Linear(1, 1)(torch.ones(1)))\n")
+    job = run(f"mpilaunch --strict {TORCHRUN} infer.py", "torch").succeeds()
+    assert "mpilaunch:" not in job.err, job
+    assert "[ranks-not-joined]" in run(f"mpilaunch --expect 2 {TORCHRUN} infer.py", "torch").err
+
+
+@pytest.mark.exhaustive
+def test_a_group_whose_threads_have_no_names_is_a_group():
+    """So are all groups in PyTorch 2.3. Here a backend without threads stands in for them."""
+    source = """import os, torch, torch.distributed as dist, torch.testing._internal.distributed.fake_pg
+rank, port = int(os.environ["RANK"]), int(os.environ["MASTER_PORT"])
+dist.init_process_group("fake", store=dist.TCPStore(os.environ["MASTER_ADDR"], port), rank=rank, world_size=2)
+model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+for step in range(400):
+    model(torch.ones(256, 256)).sum().backward()
+"""
+    write("train.py", source)
+    job = run(f"mpilaunch --strict --set watch.silence=4s {TORCHRUN} train.py", "torch").succeeds()
+    assert "mpilaunch:" not in job.err, job
+
+
+@pytest.mark.exhaustive
 def test_accelerate_that_uses_its_group_is_left_alone():
     machines.bare_metal()
     job = Job(f"mpilaunch --strict --set watch.silence=4s -n 2 python {ACCELERATE} stop", "torch")
@@ -160,6 +185,8 @@ def test_an_idle_node_is_told_of_with_a_line_that_uses_it(freezer):
         ("-N2", f"mpilaunch {HELLO}\nsrun --mpi=pmi2 {HELLO}", ""),
         ("-N2", f"mpilaunch bash -c '{HELLO}; srun --mpi=pmi2 {HELLO}'", ""),
         ("-N1 -n2", f"for seed in 1 2; do mpilaunch {HELLO} & done; wait", ""),
+        ("-N1 -n2", f"for seed in 1 2; do mpilaunch {HELLO} & pids+=($!); done; wait", ""),
+        ("-N1 -n2", f"mpilaunch {HELLO} --help", ""),
         ("-N1 -n2", f"seq 2 | xargs -P2 -n1 mpilaunch {HELLO}", ""),
         ("-N2", f"printf 'cd /\\nmpilaunch {HELLO}\\nsrun true\\n' > inner.sh; exec sh inner.sh", ""),
         ("-N2", f"srun -N1 -n1 mpilaunch {HELLO}", ""),

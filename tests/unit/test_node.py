@@ -7,10 +7,10 @@ import pytest
 
 from mpilaunch import units
 from mpilaunch.checks import preflight
-from mpilaunch.facts import command, gather
+from mpilaunch.facts import command, gather, hints
 from mpilaunch.integrations import launchers
 from mpilaunch.integrations.gpus import nvidia
-from mpilaunch.model.enums import Position
+from mpilaunch.model.enums import Hint, Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.machine import SHM, Cpus, Disk, Gpu, Host, Node, Port
 from mpilaunch.model.plan import Plan
@@ -67,12 +67,32 @@ def alarms(line, machine, environ=None, **limits):
         ("torchrun --nproc-per-node 9 t.py", DGX, {}, ["gpu-visibility"]),
         ("python lightning_train.py", DGX, {"environ": BATCH}, ["slurm-task-count"]),
         ("python lightning_train.py", DGX, {"environ": BATCH | {"SLURM_JOB_NAME": "bash"}}, []),
+        ("python -c lightning.Trainer(plugins=LightningEnvironment())", DGX, {"environ": BATCH}, []),
         ("mpirun -n 2 app", DGX._replace(library_prefix="/opt/hpcx"), {}, ["mixed-install"]),
         ("torchrun t.py", DGX._replace(port=Port(29500, True, "x", 1)), {}, ["master-port-in-use"]),
     ],
 )
 def test_checks(line, machine, more, expected):
     assert alarms(line, machine, **more) == expected
+
+
+@pytest.mark.parametrize(
+    ("script", "shares"),
+    [
+        ("work & pid=$!", True),
+        ("work & sleep 5\nwait", True),
+        ("$MPIRUN ./solver", True),
+        ('prepare && "${MPI_EXEC}" ./solver', True),
+        ("$TOOL -n 4 ./solver", True),
+        ("ibrun ./solver", True),
+        ("seq 8 | parallel work", True),
+        ("mpilaunch --profile ci \\\n  -n 2 ./solver", True),
+        ("cd $RUN_DIR && work >log 2>&1", False),
+        ("$PYTHON train.py --mode parallel --out $RUN", False),
+    ],
+)
+def test_which_scripts_may_use_the_rest_of_an_allocation(script, shares):
+    assert (Hint.SHARES_ALLOCATION in hints.search(script, {}).hints) == shares
 
 
 def test_thread_shares():

@@ -52,12 +52,18 @@ RESTRAINING = _OF_PROGRAMS_ONLY | {
     *(Hint.STARTS_RANKS, Hint.SHARES_ALLOCATION, Hint.MPI4PY, Hint.ONE_DEVICE),
     *(Hint.MAY_EMPTY_TMPDIR, Hint.LINKS_TO_TMPDIR, Hint.MAKES_SOCKETS),
 }
+_COMMAND_START = r"(?:^|[\n;&|(])[ \t]{0,40}"
+_WAYS_TO_SHARE = (
+    r"(?<![&>|])&[ \t]*(?:\n|\)|done\b)|\$!",  # a command in the background
+    rf"{_COMMAND_START}wait(?:[ \t]*[\n;]| +[-$\"])",
+    r"mpilaunch(?: +[-\\](?:[^\n;|&]|(?<=\\)\n)*?)? +--?np?(?:[ =]*\d|[ =]+(?:auto|[\"$]))",
+    # A launcher in a variable, a site's own, or GNU Parallel.
+    rf"{_COMMAND_START}\"?\$\{{?(?:\w{{0,40}}(?i:run|exec|launch|mpi)\w*\}}?\"? |\w+\}}?\"? +-np? )",
+    rf"{_COMMAND_START}(?:ibrun|aprun|jsrun|mpprun|ccc_mprun|parallel) +[^\s=]",
+)
 # The words are looked for first, since most texts have none of them.
 _PATTERNS = {
-    Hint.SHARES_ALLOCATION: (
-        ("&", "mpilaunch"),
-        r"(?<![&>|])&[ \t]*(?:\n|\)|done\b|wait\b)|mpilaunch(?: +-[^\n;|&]*?)? +--?np?(?:[ =]*\d|[ =]+(?:auto|[\"$]))",
-    ),
+    Hint.SHARES_ALLOCATION: (("&", "$", "mpilaunch", "run ", "parallel "), "|".join(_WAYS_TO_SHARE)),
     Hint.ONE_DEVICE: (("devices",), r"""devices["']?\s*[=: ]\s*(?:1\b|\[\d+\])"""),
     Hint.NAMES_WHOLE_TMPDIR: (
         ("TMPDIR", "gettempdir"),

@@ -42,6 +42,10 @@ class Command(NamedTuple):
     submits: bool = False  # it submits a job, or logs in to another host
     unknown: str = ""  # the first word that was not understood; what follows it may mean anything
 
+    @property
+    def asks_for_help(self) -> bool:
+        return any(word in ("-h", "-help", "--help", "--version") for each in self.programs for word in each.argv)
+
     def option(self, *names: str) -> Optional[Option]:
         """The last one with any of these names."""
         return next((option for option in reversed(self.options) if option.name in names), None)

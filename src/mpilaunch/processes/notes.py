@@ -24,7 +24,7 @@ _VARIABLES = "memfd:mpilaunch-variables"
 _BYTES = 2**18
 _LONGEST_CAUSE = 300
 _NOTE = re.compile(rb"^note (.*)\n", re.MULTILINE)
-_GROUP = re.compile(rb"^group (\d+) (none|ignored|joined)\n", re.MULTILINE)
+_GROUP = re.compile(rb"^group (\d+) (none|unneeded|ignored|joined)\n", re.MULTILINE)
 _SPAWNED = re.compile(r"ProcessRaisedException: -- Process (\d+) terminated")
 _TRACEBACK_LINE = re.compile(r'^  File "(.*)", line (\d+).*\n(?:  .*\n)*?(?=  File |\S)', re.MULTILINE)
 _ERROR_STACK = "error stack:"
@@ -36,6 +36,7 @@ class Group(Word):
     """What a process has made of torch.distributed."""
 
     NONE = "none"
+    UNNEEDED = "unneeded"  # it had none, and has made neither an optimizer nor an Accelerator
     IGNORED = "ignored"  # it had a process group, but Accelerate took it for the only process
     JOINED = "joined"
 

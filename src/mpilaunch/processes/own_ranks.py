@@ -170,6 +170,11 @@ def _by_task(members: Collection[Member]) -> dict[Task, list[Member]]:
     return found
 
 
+def may_have_peers(pid: int) -> bool:
+    """Whether it has a socket such as a process group and its store keep."""
+    return any(link.state == sockets.LISTEN or link.peer_port >= _FIRST_USER_PORT for link in sockets.of(pid))
+
+
 def stage_of(pid: int) -> Stage:
     return _stage(threads.names(pid), is_joining=False)
 

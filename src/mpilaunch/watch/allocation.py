@@ -160,7 +160,7 @@ class AllocationCheck:
     def _may_be_unused(self) -> bool:
         """Whether the allocation is more than one rank's, and this command is all that can use it."""
         facts = self._facts
-        if facts.rank.launcher or self._scheduler.is_task(facts.environ) or facts.expect:
+        if facts.rank.launcher or self._scheduler.is_task(facts.environ) or facts.expect or facts.command.asks_for_help:
             return False
         granted = self._granted
         if max(len(granted.slots), granted.tasks, granted.gpus) <= 1:

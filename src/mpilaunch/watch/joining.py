@@ -2,7 +2,8 @@
 
 A rank that has not joined yet is no fault, since it may prepare its data for an hour first. Nor does it prove anything
 that we never saw it joined, since a short job can join and leave between two looks. There are two proofs: its stack
-shows that it trains already, or its hook says at its exit that it has worked alone.
+shows that it trains already, or its hook says at its exit that it has trained alone. Ranks that only infer, each on
+its own shard, need no group.
 
 Accelerate on CPUs makes a process group and then ignores it. So for Accelerate, a group counts only once it is used.
 """
@@ -19,16 +20,16 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import INSTALLED_FILES, Bond, RankView
-from mpilaunch.processes import notes, ranks
+from mpilaunch.processes import notes, own_ranks, ranks
 from mpilaunch.processes.notes import Group
 from mpilaunch.watch import stacks
 from mpilaunch.watch.tracker import Tracker
 
 _FIRST_LOOK = 0.25  # as a share of watch.silence; most jobs have joined by then, and never pay for a look
 _BACK_OFF = 0.3  # the next look comes after this share of the time so far
-_HELP_OPTIONS = ("-h", "--help")
 _AT_EXIT = {
     Group.NONE: "has finished without a process group of torch.distributed",
+    Group.UNNEEDED: "has finished without a process group of torch.distributed",
     Group.IGNORED: "has finished as Accelerate's process 0 of 1",
 }
 
@@ -80,7 +81,8 @@ class JoinCheck:
 
     def _is_alone(self, rank: RankView) -> bool:
         if ranks.view(self._tracker.members[rank.pid]).bond is not Bond.JOINED:
-            return True
+            # A group's threads have no names in PyTorch 2.3, or with another vendor's backend.
+            return not own_ranks.may_have_peers(rank.pid)
         return self._may_ignore_group and ranks.has_unused_group(rank.pid)
 
     def conclude(self) -> Finding | None:
@@ -89,12 +91,10 @@ class JoinCheck:
         if not self._suspects or Hint.STARTS_RANKS in self._facts.hints or len(launches) != 1:
             return None
         groups = notes.groups()
-        if Group.JOINED in groups.values() or self._has_asked_for_help():
+        if Group.JOINED in groups.values() or self._facts.command.asks_for_help:
             return None
+        lacking = (Group.NONE, Group.UNNEEDED) if self._facts.expect else (Group.NONE,)
         for pid, (rank, environ) in self._suspects.items():
-            if groups.get(pid) is Group.IGNORED or (groups.get(pid) is Group.NONE and not self._has_seen_group):
+            if groups.get(pid) is Group.IGNORED or (groups.get(pid) in lacking and not self._has_seen_group):
                 return parallelism.not_joined(rank, _AT_EXIT[groups[pid]], self._facts, environ)
         return None
-
-    def _has_asked_for_help(self) -> bool:
-        return any(word in _HELP_OPTIONS for program in self._facts.command.programs for word in program.argv)

@@ -214,10 +214,17 @@ def _group():  # type: () -> str
     These variables outlast destroy_process_group(), which nothing public does.
     """
     state = vars(sys.modules["torch.distributed.distributed_c10d"])
-    if state["_backend"] in (None, "undefined") and state["_default_pg_init_method"] is None:
-        return "none"
     accelerate = sys.modules.get("accelerate.state")
-    return "ignored" if accelerate and accelerate.PartialState._shared_state.get("num_processes") == 1 else "joined"
+    is_only_process = accelerate and accelerate.PartialState._shared_state.get("num_processes") == 1
+    if state["_backend"] in (None, "undefined") and state["_default_pg_init_method"] is None:
+        return "none" if is_only_process or _has_been_made(sys.modules["torch.optim"].Optimizer) else "unneeded"
+    return "ignored" if is_only_process else "joined"
+
+
+def _has_been_made(optimizer):  # type: (type) -> bool
+    """PyTorch marks the `step` of a class of optimizers when the first of them is made."""
+    is_marked = hasattr(vars(optimizer).get("step"), "hooked")
+    return is_marked or any(map(_has_been_made, optimizer.__subclasses__()))
 
 
 def _tell_of_group(agents):  # type: (list[int]) -> None

@@ -56,6 +56,7 @@ class Torch(Framework):
             "notebook_launcher(",
             "mp.Process(",
             "ray.train",
+            "LightningEnvironment(",  # with it, Lightning takes no notice of Slurm
         ),
         Hint.ACCELERATE: _ACCELERATE_WORDS,
     }

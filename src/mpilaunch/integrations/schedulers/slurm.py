@@ -345,6 +345,7 @@ class Slurm(Scheduler):
     def _tasks_for_lightning(self, facts: Facts) -> int:
         """The number of ranks that it takes from Slurm. With one of these names for the job, it starts its own."""
         is_managed = facts.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
+        is_managed &= Hint.STARTS_RANKS not in facts.hints
         return self.asked_tasks(facts.environ) if is_managed and Hint.LIGHTNING in facts.hints else 0
 
 
