@@ -108,6 +108,27 @@ def test_a_failure_is_named_although_the_job_exits_0(how, fault):
 
 
 @pytest.mark.exhaustive
+def test_a_rank_that_fails_since_its_parent_has_ended_another_is_not_told_of():
+    source = """import os, time, torch, torch.distributed as dist
+def work(rank):
+    dist.init_process_group("gloo", "tcp://127.0.0.1:29557", rank=rank, world_size=2)
+    while True:
+        dist.barrier()
+        time.sleep(0.05)
+if __name__ == "__main__":
+    first, second = torch.multiprocessing.spawn(work, nprocs=2, join=False).processes
+    while not os.path.exists("enough"):
+        time.sleep(0.05)
+    first.terminate()
+    second.join()
+"""
+    job = Job(f"{WRAP} python {write('serve.py', source)}", "torch")
+    until(lambda: [rank[-1] for rank in seen()] == ["joined"] * 2, job)
+    write("enough", "")
+    assert "mpilaunch:" not in job.succeeds().err, job
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("how", STARTS)
 def test_nothing_is_said_of_ranks_that_all_succeed(how):
     job = start(WRAP, how, "none").succeeds()

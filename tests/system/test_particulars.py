@@ -92,17 +92,17 @@ def test_a_bridge_on_the_compute_nodes_only(freezer, stack, program):
     message, fix = hang_of(job)
     assert "docker0 has the address 172.17.0.1 on each of n[1-2]" in message
     job.kill_tree()
-    assert cluster.on(None, f"{fix.split()[1].rstrip('.')} {line}", "alice", stack).quietly_succeeds().out
+    assert cluster.on(None, f"{fix.split()[1].rstrip('.;')} {line}", "alice", stack).quietly_succeeds().out
 
 
 @pytest.mark.exhaustive
-def test_a_bridge_that_is_not_used_is_not_blamed(freezer):
+@pytest.mark.parametrize("option", ["--mca btl_tcp_if_include eth0", ""], ids=["by an option", "by a file"])
+def test_a_bridge_that_is_not_used_is_not_blamed(freezer, option):
     cluster = Cluster(freezer).start_sshd()
     add_docker_bridges(cluster)
     program = f"{STACKS}/ompi4/bin/python $JOBS/faults.py deadlock"
-    message, fix = hang_of(
-        cluster.on(None, f"{EAGER} mpirun -H n1,n2 --mca btl_tcp_if_include eth0 {program}", "alice")
-    )
+    write("/mnt/home/alice/.openmpi/mca-params.conf", "" if option else "btl_tcp_if_exclude = lo,docker0\n")
+    message, fix = hang_of(cluster.on(None, f"{EAGER} mpirun -H n1,n2 {option} {program}", "alice"))
     assert "docker0" not in message and "calls match" in fix
 
 
@@ -232,6 +232,31 @@ def listen():
     kill(named("python"))
     clean(user="alice")
     assert not sockets_directories()
+
+
+@pytest.mark.exhaustive
+def test_a_directory_stays_whose_owner_closes_its_socket_during_the_survey():
+    code = """\
+import os, signal, multiprocessing.connection as connection
+listener = connection.Listener()
+print(listener.address, flush=True)
+while not os.path.exists("listed"):
+    os.sched_yield()
+listener.close()
+print("closed", flush=True)
+signal.pause()
+"""
+    survey = """\
+import os
+from mpilaunch.clean import socket_directories
+(found,) = socket_directories.find(["/tmp"])
+open("listed", "w").close()
+while os.listdir(found.path):
+    os.sched_yield()
+print(socket_directories._Survey().judge(found).remove)
+"""
+    Job(["python", "-c", code]).says("pymp-")
+    assert run([f"{STACKS}/product/bin/python", "-c", survey]).succeeds().out == "False\n"
 
 
 def test_ps_shows_the_script_of_a_long_command():

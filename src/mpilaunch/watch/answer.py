@@ -19,6 +19,7 @@ from mpilaunch.model.watch import Activity, Answer, Bond, Failure, Links, Questi
 from mpilaunch.processes import notes, ranks, roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state import marker, record, state_dirs
+from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import host as host_facts
 from mpilaunch.system import linux, processes, traffic
 from mpilaunch.system.processes import Process
@@ -107,11 +108,12 @@ def _with_links(found: Sequence[RankView], members: Sequence[Member]) -> list[Ra
     unanswered = traffic.unanswered(rank.pid for rank in found)
     environs = {member.process.pid: member.environ for member in members}
 
-    def links(rank: RankView) -> Links:
-        uses_all = mpi.get(rank.library).uses_all_interfaces(environs.get(rank.pid, {}))
-        return Links(unanswered.get(rank.pid, ()), uses_all)
-
-    return [rank._replace(links=links(rank)) for rank in found]
+    # That takes reading files, so one rank stands for its launch.
+    uses_all = {
+        launch: mpi.get(rank.library).uses_all_interfaces(LocalMachine(environs.get(rank.pid, {})))
+        for launch, rank in {rank.launch: rank for rank in found}.items()
+    }
+    return [rank._replace(links=Links(unanswered.get(rank.pid, ()), uses_all[rank.launch])) for rank in found]
 
 
 def _recovery(found: Sequence[RankView], members: Sequence[Member]) -> Recovery:

@@ -22,6 +22,7 @@ _Networks = Mapping[str, Sequence[Interface]]  # by host
 class Obstacle(NamedTuple):
     sentence: str
     fix: str
+    is_proven: bool = True
 
 
 def obstacle(look: Look, ranks: Sequence[RankView]) -> Obstacle | None:
@@ -126,9 +127,9 @@ def _shared_address(ranks: Sequence[RankView], networks: _Networks) -> Obstacle 
     address, names = shared
     name = ", ".join(dict.fromkeys(names.values()))
     sentence = (
-        f"{name} has the address {address} on each of {stack_tree.folded(names)}, and {senders[0].library} uses it"
+        f"{name} has the address {address} on each of {stack_tree.folded(names)}, and {senders[0].library} may use it"
     )
-    return Obstacle(f"{sentence} to reach the others", f"set {_setting(senders[0], common[0])}")
+    return Obstacle(f"{sentence} to reach the others", f"set {_setting(senders[0], common[0])}", is_proven=False)
 
 
 def _common(networks: _Networks) -> list[str]:

@@ -94,7 +94,10 @@ def _deadlock(look: Look, found: Standstill) -> Finding:
 
 def _with_obstacle(told: Finding, look: Look, ranks: Sequence[RankView]) -> Finding:
     obstacle = contact.obstacle(look, ranks)
-    return told._replace(message=f"{told.message}; {obstacle.sentence}", fix=obstacle.fix) if obstacle else told
+    if not obstacle:
+        return told
+    fix = obstacle.fix if obstacle.is_proven or not told.fix else f"{obstacle.fix}; if it still hangs, {told.fix}"
+    return told._replace(message=f"{told.message}; {obstacle.sentence}", fix=fix)
 
 
 def _deadlock_fix(look: Look, ranks: Sequence[RankView]) -> str:

@@ -56,8 +56,8 @@ class MpiLibrary:
 
     # Inspection
 
-    def uses_all_interfaces(self, environ: Mapping[str, str]) -> bool:
-        """Whether a rank with those variables spreads its TCP connections over all of its node's interfaces."""
+    def uses_all_interfaces(self, machine: Machine) -> bool:
+        """Whether a rank with that machine's variables spreads its TCP connections over all interfaces."""
         return False
 
     def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:

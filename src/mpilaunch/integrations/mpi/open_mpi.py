@@ -17,7 +17,7 @@ from mpilaunch.model.finding import Finding, Misfit, finding
 from mpilaunch.model.leftovers import Segment, Sessions
 from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.program import Command, Library, Parameter, Suspect
+from mpilaunch.model.program import Command, Library, Parameter, Program, Suspect
 from mpilaunch.model.request import Profile
 from mpilaunch.model.watch import Bond
 
@@ -92,8 +92,9 @@ class OpenMpi(MpiLibrary):
         EndReport("MPI_ABORT", "abort", r"MPI_ABORT was invoked on rank (?P<rank>\d+)", act="called MPI_Abort"),
     )
 
-    def uses_all_interfaces(self, environ: Mapping[str, str]) -> bool:
-        return not any(name.startswith("OMPI_MCA_btl_tcp_if_") for name in environ)
+    def uses_all_interfaces(self, machine: Machine) -> bool:
+        mpirun = Command(("mpirun",), Program(("mpirun",)), ())
+        return not any(name.startswith("btl_tcp_if_") for name in self.parameters(mpirun, (), machine))
 
     def is_plain(self, library: Library, version: str, loaded: Sequence[str], machine: Machine) -> bool:
         """Version 4 may have components for Slurm's or Cray's own PMI."""
