@@ -1,6 +1,7 @@
 """What is made of a log's particulars. The logs are written after real ones."""
 
 import json
+import time
 
 import pytest
 
@@ -92,6 +93,14 @@ LOGS = {
         "[1]PETSC ERROR: See the FAQ\n" + EXITED,
         ("program-error", 'rank 1 stopped with "PETSC ERROR: Argument out of range"', ""),
     ),
+    "an error, then the wait": ("ERROR: diverged\n" + EXITED + WAITED + KILLED, ("program-error", "diverged", "")),
+    "a retry long before": (
+        "[c10d] The server socket on [n1]:29500 is not yet listening, will retry.\n" + STEPS + "ERROR: NaN\n" + EXITED,
+        ("program-error", "ERROR: NaN", ""),
+    ),
+    "no end is reported": ("ERROR: no upload\ndone\n", ("program-error", 'last error was "ERROR: no upload"', "")),
+    "a residual": ("ERROR: no convergence, error = 0.5\n" + EXITED, ("program-error", "no convergence", "")),
+    "a count": ("ERROR: 3 atoms are missing\n" + EXITED, ("program-error", "3 atoms", "")),
     "an error before a kill": ("ERROR: retrying\nsrun: error: n2: task 1: Killed\n", ("oom-kill", "SIGKILL", "sacct")),
 }
 
@@ -115,6 +124,28 @@ def test_the_first_finding_has_the_jobs_own_particulars(name, size):
 def test_an_error_that_the_job_has_survived_is_not_its_last_word():
     assert scan("ERROR: could not upload the metrics\n" + STEPS) == []
     assert [found.rule for found in scan("ERROR: could not upload the metrics\n" + STEPS + EXITED)] == ["rank-failed"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("Error: 1.2e-05", "L2 ERROR = 0.3", "MeanSquaredError: 0.02", " RMS ERROR  0.003 eV", "Error: None"),
+        *("Error in energy: 1e-9", "ERROR: 0", "NO ERROR DETECTED", "CRITICAL TEMPERATURE = 2.27"),
+        "ERROR: ld.so: object 'libx.so' from LD_PRELOAD cannot be preloaded: ignored.",
+    ],
+)
+def test_a_result_is_no_error(line):
+    assert scan(f"{STEPS}{line}\n") == []
+
+
+def test_long_rules_of_dashes_are_read_quickly():
+    began = time.process_time()
+    scan(("-" * 2000 + "\n") * 60 + EXITED)
+    assert time.process_time() - began < 2
+
+
+def test_a_reading_of_a_hint_keeps_its_doubt():
+    assert "does not prove" in " ".join(scan(LOGS["store refuses"][0])[0].evidence)
 
 
 @pytest.mark.parametrize("rule", [name for name, rule in RULES.items() if rule.signs or rule.hints])

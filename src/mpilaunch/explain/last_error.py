@@ -9,9 +9,16 @@ from mpilaunch import masking
 
 # Such as "ERROR: Lost atoms", "*** FATAL ERROR", "--> FOAM FATAL ERROR:", "app: error: no input" or "Error in routine".
 _ERROR = re.compile(
-    r"[\s*#!>=\[-]*(?:[\w./-]+:? ){0,2}?(?:FATAL|ERROR|CRITICAL|PANIC|ABORT(?:ING)?)\b"
-    r"|[\s*#!>=\[-]*(?:(?:[\w./-]+: )?(?:[Ff]atal(?: [Ee]rror)?|[Ee]rror|panic)[:!\]]|(?:Fatal e|E)rror in )"
+    r"[\s*#!>=\[-]*(?:[\w./][\w./-]*:? (?:- )?){0,2}?(?:FATAL|ERROR|CRITICAL|PANIC|ABORT(?:ING)?)\b"
+    r"|[\s*#!>=\[-]*(?:(?:[\w./][\w./-]*: )?(?:[Ff]atal(?: [Ee]rror)?|[Ee]rror|panic)[:!\]]|(?:Fatal e|E)rror in )"
     r"|forrtl: severe|\s*[\w.]*[a-z]Error: "  # an exception, whose traceback may have gone elsewhere
+)
+# A numerical program's results, such as "L2 ERROR = 1e-5" and "Error: 0.02", and what says that it does no harm.
+_HARMLESS = re.compile(
+    r"^(?:(?!(?i:error|fatal|abort|panic)).)*"
+    r"(?:(?<!Key)Error(?: in [\w ]{1,40})?|\berror|\bERROR|\bCRITICAL \w+) *[:= ] *"
+    r"(?:(?:[-+]?\d+\.\d+(?:[eE][-+]?\d+)?|\d[eE]-\d+)(?: ?[\w%/]{1,4})?|0|None)$"
+    r"|\bNO ERROR|: ignored\.$"
 )
 # What launchers and libraries say is the catalogue's to know, and mostly follows from the program's end.
 _NOT_THE_PROGRAMS = re.compile(
@@ -45,7 +52,7 @@ class LastError:
     def read(self, number: int, speaker: bytes | None, rank: int | None, words: str) -> None:
         """Lines of errors in a row are one message, of which the first with any news is kept."""
         stack = _ERROR_STACK.search(words)
-        is_error = bool(stack) or (bool(_ERROR.match(words)) and not _NOT_THE_PROGRAMS.search(words))
+        is_error = bool(stack) or _is_own_error(words)
         said = self.said if self.said and speaker == self._speaker and number <= self.said.last_line + 1 else None
         if said and self._stack_of and (entry := _STACK_ENTRY.match(words)):
             text = _shown(self._stack_of + entry[1]) if entry[1] else said.text
@@ -60,6 +67,10 @@ class LastError:
             self.said, self._speaker = Said(number, number, _shown(words), rank), speaker
             self._stack_of = stack[1] if stack else ""
             self._is_heading = not stack and bool(_HEADING.search(words)) and not _HAS_NEWS.search(words)
+
+
+def _is_own_error(words: str) -> bool:
+    return bool(_ERROR.match(words)) and not (_NOT_THE_PROGRAMS.search(words) or _HARMLESS.search(words[:_SHOWN]))
 
 
 def _shown(words: str) -> str:

@@ -94,9 +94,10 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], waits: Waits) -> Story:
     if sender and death and _BY_LAUNCHER in placed:
         placed[_BY_LAUNCHER] = _Place.SEQUEL, _demoted(placed[_BY_LAUNCHER][1], "this came after the first failure")[1]
     erring = next((log for log in (dying, *logs) if log and log.events.last_error), None)
-    has_cause = raised or waits.timeout or waits.stuck or sender or PROGRAM_ERROR in placed
+    has_cause = raised or waits.timeout or waits.stuck or (sender and not death) or PROGRAM_ERROR in placed
     last_error = _last_error(erring, ordered, death) if erring and not has_cause else None
-    if last_error:  # after any cause that the catalogue knows, and before the launcher's report of an exit status
+    if erring and last_error:  # after any cause that the catalogue knows, and before the launcher's report of a status
+        _set_aside_survived(placed, ordered, erring)
         placed[PROGRAM_ERROR] = (_Place.POSSIBLE_CAUSE, last_error)
     if raising and raised:
         own = [match for match in ordered if match.log == raising.number and RULES[match.rule].role <= Role.SYMPTOM]
@@ -147,8 +148,19 @@ def _last_error(log: Log, matches: Sequence[Match], death: Failure | None) -> Fi
     # Unless it has aborted, the rank that a launcher names is only the first that left.
     has_aborted = death and death.cause and death.rank != UNKNOWN_RANK
     rank = death.rank if death and has_aborted and said.rank is None else said.rank
-    message = f'{_who(rank, "the program")} stopped with "{said.text}"{_at(log.name, said.line)}'
+    # A log that tells of no end may be a healthy job's. A job's last words have no name, and are read after a failure.
+    deed = " stopped with" if death or not log.name else "'s last error was"
+    message = f'{_who(rank, "the program")}{deed} "{said.text}"{_at(log.name, said.line)}'
     return finding(PROGRAM_ERROR, Severity.INFO, message)._replace(ranks=() if rank is None else (rank,))
+
+
+def _set_aside_survived(placed: _Placed, matches: Sequence[Match], log: Log) -> None:
+    """A hint from long before the program's last error, such as a connection that was tried again, is not its cause."""
+    said = log.events.last_error
+    for match in matches:
+        place, found = placed[match.rule]
+        if said and place is _Place.POSSIBLE_CAUSE and match.log == log.number and match.line < said.line - QUIET_LINES:
+            placed[match.rule] = _Place.ASIDE, _demoted(found, "the job went on after this")[1]
 
 
 def _own_exception(log: Log, waits: Waits) -> bool:
@@ -302,10 +314,12 @@ def _from_phrase(match: Match) -> Finding:
     place = _at(match.name, match.line)
     if match.certainty is Certainty.OWN and (own := _OWN_FINDING.search(match.excerpt)):
         return finding(match.rule, severity, f"{own[1]}{place}", "mpilaunch said this while the job ran")
+    is_doubtful = is_hint and rule.role is Role.CAUSE
     if reading := readings.of(match.rule, match.passage):
         quote = _quote(match.name, match.line, match.excerpt)
-        return finding(match.rule, severity, reading.message, quote, fix=reading.fix)
-    doubt = "One possible cause, which this log does not prove: " if is_hint and rule.role is Role.CAUSE else ""
+        doubts = ["this log does not prove that the job failed of it"] if is_doubtful else []
+        return finding(match.rule, severity, reading.message, quote, *doubts, fix=reading.fix)
+    doubt = "One possible cause, which this log does not prove: " if is_doubtful else ""
     fix = _KILL_FIX if is_hint and match.rule == _KILLED else ""
     message = f'{_who(match.rank, "the job")} said "{match.excerpt}"{place}'
     return finding(match.rule, severity, message, f"{doubt}{rule.why}", fix=fix)

@@ -11,6 +11,8 @@ from typing import Any
 from mpilaunch import masking, units
 from mpilaunch.clean import audit
 from mpilaunch.facts import command
+from mpilaunch.integrations import launchers
+from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.watch import RankView
 from mpilaunch.output import render
@@ -21,6 +23,7 @@ Entry = dict[str, Any]  # a job as its JSON has it
 _COLUMNS = ("PID", "JOB", "STATE", "RANKS", "DAEMONS", "AGE", "MEMORY", "SEGMENTS", "COMMAND")
 _COMMAND_WIDTH = 60
 _SCRIPTS = (".py", ".sh", ".jl", ".R", ".ipynb")
+_RUNNERS = ("julia", "Rscript", "jupyter", "papermill", "uv", "accelerate", *launchers.COMMANDS)
 _RANK_FIELDS = ("rank", "size", "host", "pid", "launcher", "library", "bond", "activity", "call", "where")
 
 
@@ -103,9 +106,16 @@ def _script_at(words: Sequence[str]) -> int:
     parsed = command.parse(words, lookup.from_defaults("", {}), {}) if words else None
     program = parsed.programs[0] if parsed and parsed.programs else None
     start = max(program.end - len(program.argv), 0) if program and program.argv else 0
-    named = (at for at in range(start, len(words)) if words[at].endswith(_SCRIPTS) or words[at - 1 : at] == ["-m"])
-    return next(named, start)
+    # To any other program, such a word is only an argument.
+    runner = next((at for at in range(start, len(words)) if _runs_scripts(words[at])), len(words))
+    named = (at for at in range(runner + 1, len(words)) if words[at].endswith(_SCRIPTS) or words[at - 1] == "-m")
+    return next((at for at in named if " " not in words[at]), start)
+
+
+def _runs_scripts(word: str) -> bool:
+    return command.is_python(word) or is_shell(word) or os.path.basename(word) in _RUNNERS
 
 
 def _program_at(words: Sequence[str], script: int) -> int:
-    return next((at for at in range(script, 0, -1) if command.is_python(words[at])), script)
+    otherwise = script - 1 if script and words[script - 1] == "-m" else script
+    return next((at for at in range(script, 0, -1) if command.is_python(words[at])), otherwise)
