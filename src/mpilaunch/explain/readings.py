@@ -201,6 +201,16 @@ _READINGS: dict[str, tuple[Reading, ...]] = {
             "submit it again, with checkpoints and --requeue, or in a partition without preemption",
         ),
         Reading(
+            r"(?:JOB|STEP) (?P<job>\d+)\S* ON \S+ CANCELLED AT (?P<time>\S+) DUE TO NODE FAILURE",
+            "Slurm ended job {job} at {time}, since one of its nodes had failed",
+            "submit it again; `sinfo -R` names the nodes that are down",
+        ),
+        Reading(
+            r"(?:JOB|STEP) (?P<job>\d+)\S* ON \S+ CANCELLED AT (?P<time>\S+) DUE TO JOB REQUEUE",
+            "Slurm ended job {job} at {time}, to start it again",
+            "see with `squeue -j {job}` whether it has; it needs a checkpoint to go on from",
+        ),
+        Reading(
             r"Node failure on (?P<host>\S+)",
             "Slurm ended the job, since its node {host} had failed",
             "submit it again, with --exclude={host}",

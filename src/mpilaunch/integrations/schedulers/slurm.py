@@ -323,6 +323,8 @@ class Slurm(Scheduler):
             and has_one_task
             and is_alone
             and gpus > 1
+            and Hint.JOINS_RANKS in facts.hints  # the library's name alone may be that of a package to install
+            and not facts.command.asks_for_help
             and Hint.ONE_DEVICE not in facts.hints
         ):
             message = f"Lightning expects a Slurm task for each GPU, but this node has one task and {gpus} GPUs"
@@ -345,6 +347,7 @@ class Slurm(Scheduler):
     def _tasks_for_lightning(self, facts: Facts) -> int:
         """The number of ranks that it takes from Slurm. With one of these names for the job, it starts its own."""
         is_managed = facts.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
+        is_managed &= Hint.STARTS_RANKS not in facts.hints
         return self.asked_tasks(facts.environ) if is_managed and Hint.LIGHTNING in facts.hints else 0
 
 
