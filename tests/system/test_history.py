@@ -10,7 +10,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from batch import ended, output, prints, submit
+from batch import completes, ended, output, prints, submit
 from cluster import Cluster
 from harness import Job, becomes_clean, kill, run, shell, until, write
 from sandbox import REPOSITORY, STACKS, mount, tmpfs
@@ -231,6 +231,76 @@ def test_under_the_hooks_only_the_launch_has_an_entry(freezer):
     told = story(number, user="alice")
     assert told.startswith(f"job {number}_3 (") and f"2 runs have the id {number}" in told, told
     assert "it succeeded" in story(f"{number}_0", user="alice")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_sruns_ranks_are_looked_at_on_the_batch_jobs_node(freezer):
+    Cluster(freezer).start_slurm()
+    install_program()
+    line = "mpilaunch srun --mpi=pmix python solve.py"
+    completes(submit(f"{line}; LD_LIBRARY_PATH=/mnt/work/new {line}", env=USUAL))
+    second, first = runs(user="alice")
+    assert [(rank["rank"], rank["host"]) for rank in first["ranks"] if rank["peak_bytes"] > 2**23][:2] == [
+        (0, "n1"),
+        (1, "n1"),
+    ]
+    assert "mpi4py" in first["setup"]["loaded_packages"] and first["setup"]["nodes"] == ["n[1-2]"]
+    assert story(f"{second['job']} --against {first['job']}", user="alice").splitlines()[1:] == [
+        "  libsolve /mnt/work/old/libsolve.so → /mnt/work/new/libsolve.so",
+        "  LD_LIBRARY_PATH has gained /mnt/work/new and lost /mnt/work/old",
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_one_nodes_success_is_not_told_as_the_jobs(freezer):
+    Cluster(freezer).start_slurm()
+    waiting = "until grep -qs succeeded ~/.local/state/mpilaunch/*; do sleep 0.05; done"
+    number = submit(f"srun mpilaunch sh -c 'test $SLURM_PROCID = 0 || {{ {waiting}; exit 1; }}'", options="-N 2")
+    assert ended(number) == "FAILED"
+    assert "succeeded (on n1)" in run("mpilaunch ps --past", user="alice").out
+    assert "how those on other nodes ended is not recorded" in story(number, user="alice")
+
+
+@pytest.mark.exhaustive
+def test_a_job_that_ends_well_when_it_is_told_to_has_not_succeeded():
+    job = Job("mpilaunch sh -c 'trap \"exit 0\" TERM; echo ready; while :; do sleep 0.05; done'")
+    until(lambda: "ready" in job.out and runs())
+    until(lambda: re.search(r" [1-9][\d.]*s +running", run("mpilaunch ps --past").out))  # its entry is older
+    job.process.send_signal(signal.SIGTERM)
+    assert job.wait().status == 0
+    assert [(entry["outcome"], entry["status"]) for entry in runs()] == [("interrupted", 0)]
+
+
+@pytest.mark.exhaustive
+def test_a_job_that_outlives_a_hangup_has_succeeded():
+    job = Job("nohup mpilaunch sh -c 'echo ready; until test -e go; do sleep 0.05; done'")
+    until(lambda: "ready" in job.out and runs())
+    job.process.send_signal(signal.SIGHUP)
+    write("go", "")
+    assert (job.wait().status, runs()[0]["outcome"]) == (0, "succeeded")
+
+
+@pytest.mark.exhaustive
+def test_a_loop_of_commands_pushes_out_no_last_success():
+    run("mpilaunch /bin/echo").succeeds()
+    shell('for i in $(seq 5); do mpilaunch --set history.keep=4 sh -c ": $i"; done').quietly_succeeds()
+    assert [entry["command"][0] for entry in runs()] == ["sh", "sh", "sh", "/bin/echo"]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_home_that_answers_again_gets_the_entry():
+    server = serve()
+    stall(server)
+    reader, writer = os.pipe()
+    job = Job("mpilaunch sh -c 'echo ready; read line'", env={"HOME": STALLED}, stdin=reader)
+    until(lambda: "ready" in job.out)
+    server.process.send_signal(signal.SIGCONT)
+    until(lambda: list(Path(STALLED).rglob("*-open.json")))
+    os.write(writer, b"\n")
+    assert job.wait().status == 0 and list(Path(STALLED).rglob("*-ok.json"))
 
 
 def test_each_outcome_is_listed_and_fits_the_schema():

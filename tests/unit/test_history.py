@@ -1,14 +1,18 @@
 """Comparing and pruning runs. tests/history has a real entry; each variation of it here is invented."""
 
 import json
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
-from mpilaunch.history import changes, known, retention
+from mpilaunch.facts import command
+from mpilaunch.history import changes, known, past, program, retention
 from mpilaunch.history.retention import OTHER, SUCCEEDED, UNFINISHED, Name
 from mpilaunch.model import codec
 from mpilaunch.model.history import Blamed, LoadedLibrary, Result, Run
+from mpilaunch.profile import lookup
+from mpilaunch.system import host
 from sandbox import REPOSITORY
 
 ENTRY = json.loads((REPOSITORY / "tests/history/torchrun.json").read_text())
@@ -95,11 +99,71 @@ def test_a_variable_of_one_run_is_not_recorded(name):
     assert not known.shapes_launch(name)
 
 
+def test_tensorflows_variables_are_recorded_and_terraforms_are_not():
+    names = ("TF_CPP_MIN_LOG_LEVEL", "TF_TOKEN_app_terraform_io", "TF_VAR_connection", "TF_CONFIG")
+    assert list(filter(known.shapes_launch, names)) == ["TF_CPP_MIN_LOG_LEVEL"]
+
+
+def test_a_jobs_own_and_temporary_directories_are_no_difference():
+    def batch(number, temporary, size=1):
+        libraries = {
+            "libsolve": LoadedLibrary(f"/tmp/{temporary}/libsolve.so", size),
+            "libz": LoadedLibrary("/lib64/z"),
+        }
+        run = varied(interpreter=f"/localscratch/alice.{number}.0/env/bin/python", libraries=libraries)
+        return run._replace(run=run.run._replace(allocation=number))
+
+    success = batch("64", "tmp.8cSTN2AZfm")
+    assert changes.between(success, batch("4711", "tmpk_3x9a0b")) == []
+    assert told(batch("4711", "tmp.zMxNHpL88C", 2), success) == [
+        "libsolve has been replaced (/tmp/TEMPORARY/libsolve.so)"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("srun -N 2 torchrun --nproc-per-node 2 a.py x", "a.py"),
+        ("mpirun -n 2 python -m torch.distributed.run a.py x", "a.py"),
+        ("mpirun -n 2 ./bind.sh python -u a.py x", "a.py"),
+        ("srun bash bind.sh ./solver x", "solver"),
+        ("./bind.sh ./data x", "bind.sh"),
+        ("./bind.sh --python python3 x", "bind.sh"),
+        ("./solver ./bind.sh x", "solver"),
+        ("ncu --set full python a.py x", "a.py"),
+        ("python -m cProfile -o out.prof a.py x", "a.py"),
+        ("python a.py --then python b.py x", "a.py"),
+        ("uv run a.py x", "a.py"),
+        ("julia --project a.jl x", "a.jl"),
+        ("bash -euo pipefail job.sh x", "job.sh"),
+        ("python - x", ""),
+        ("bash -s x", ""),
+    ],
+)
+def test_the_program_is_found_behind_launchers_and_wrappers(tmp_path, line, name):
+    for file, start in {"bind.sh": "#!/bin/sh\n", "solver": "\x7fELF", "data": "1 2 3"}.items():
+        (tmp_path / file).write_text(start)
+    profile = lookup.load(None, {})
+    facts = SimpleNamespace(command=command.parse(line.split(), profile, {}), environ={})
+    code = program.identify(facts, profile, str(tmp_path))
+    assert (code.name, code.arguments[-1:]) == ((f"{tmp_path}/{name}", ("x",)) if name else ("", ()))
+
+
+def test_a_run_from_before_this_nodes_restart_is_over(tmp_path):
+    origin = ENTRY["run"] | {"host": host.gather().name, "boot": "an earlier one"}
+    (tmp_path / "mpilaunch").mkdir()
+    path = tmp_path / "mpilaunch" / str(Name(1, "a" * 12, "b" * 12, "c" * 12, UNFINISHED))
+    path.write_text(json.dumps(ENTRY | {"outcome": "unfinished", "run": origin}))
+    history = past.History(lookup.load(None, {}), {"XDG_STATE_HOME": str(tmp_path)})
+    (row,) = history.rows(history.entries)
+    assert (row[4][0], row[5]) == (">", "killed")
+
+
 def after(runs, keep=200):
     """Return what stays when each of these has written and pruned in turn. A run is its program, batch and state."""
     names = set()
-    for started, (program, batch, state) in enumerate(runs):
-        own = Name(started, "0" * 12, program, batch, state)
+    for started, (key, batch, state) in enumerate(runs):
+        own = Name(started, "0" * 12, key, batch, state)
         names.add(own)
         names -= set(retention.surplus(names, own, keep))
         assert own in names and len(names) <= keep
@@ -113,6 +177,12 @@ def test_an_array_pushes_out_only_its_own_successes(has_one_program):
     names = after([*others, *array], keep=40)
     assert {(name.program, name.batch, name.state) for name in names} >= set(others)
     assert len(names) == 40 and sum((name.batch, name.state) == ("array", OTHER) for name in names) == 4
+
+
+def test_each_program_of_a_batch_job_keeps_its_last_success():
+    steps = [(name, "batch", SUCCEEDED) for name in ("prepare", "train", "evaluate")]
+    others = [(f"p{number}", f"p{number}", OTHER) for number in range(50)]
+    assert {name.program for name in after([*steps, *others], keep=40)} >= {"prepare", "train", "evaluate"}
 
 
 def test_a_last_success_outlasts_many_failures_of_many_programs():

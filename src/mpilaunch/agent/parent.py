@@ -161,7 +161,7 @@ class ParentAgent:
             first_failure=first,
             culprit=watch.culprit,
             samples=watch.samples,
-            was_interrupted=was_interrupted,
+            was_interrupted=was_interrupted if status else self._job.was_cut_short,
         )
 
     def _explain(self, outcome: Outcome, limit: Finding | None, compare_nodes: NodeComparison | None) -> Outcome:

@@ -41,6 +41,7 @@ class Parent:
         self.reaped: dict[int, int] = {}  # the wait statuses of our latest children, by pid
         self.began = time.monotonic()
         self.was_interrupted = False  # someone has asked the job to end
+        self.was_cut_short = False  # and not with a signal that it was started to ignore, as by nohup
         self._last_notice = -float("inf")  # when it was last told to save its work
         self.group = os.getpgrp()  # the one that our caller knows
         gate, self._gate = os.pipe()
@@ -83,6 +84,7 @@ class Parent:
         if sender == os.getpid() or (number == signal.SIGCHLD and code > 0):
             return
         self.was_interrupted |= number in INTERRUPTS
+        self.was_cut_short |= number in INTERRUPTS and signal.getsignal(number) != signal.SIG_IGN
         if number in _NOTICES:
             self._last_notice = time.monotonic()
         try:

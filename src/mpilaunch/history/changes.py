@@ -123,39 +123,45 @@ def _values(run: Run, *, inside: bool) -> Values:
         Topic.SYSTEM: {"the GPU driver": setup.gpu_driver, "the kernel": setup.kernel, "mpilaunch": setup.mpilaunch},
     }
     values = {topic: {name: value for name, value in own.items() if value} for topic, own in single.items()}
-    values[Topic.CODE][_ARGUMENTS] = _without_job_id(" ".join(code.arguments), run)
+    values[Topic.CODE][_ARGUMENTS] = " ".join(code.arguments)
     values[Topic.SETTING] = setup.settings
     values[Topic.MODULE] = dict(module.partition("/")[::2] for module in modules)
     values[Topic.VARIABLE] = {name: _comparable(name, value, run) for name, value in variables.items()}
     return values | ({Topic.PACKAGE: setup.packages} if setup.packages else {})
 
 
-def _without_job_id(value: str, run: Run) -> str:
-    """A path often has the job's id in it."""
-    job = re.escape(run.run.allocation)
-    return re.sub(rf"(?<![\d.]){job}(?!\d|\.\d)", "JOBID", value) if job and "/" in value else value
+def _lasting(value: str, run: Run) -> str:
+    """Return it without what is another in each run. A path often has the job's id in it, or a temporary name."""
+    if "/" not in value:
+        return value
+    for job in filter(None, (run.run.allocation.partition(".")[0], run.run.element.partition("_")[0])):
+        value = re.sub(rf"(?<!\d){re.escape(job)}(?!\d| bytes)", "JOBID", value)
+    return known.TEMPORARY.sub("TEMPORARY", value)
 
 
 def _comparable(name: str, value: str, run: Run) -> str:
     if name in known.DEVICE_LISTS and run.run.allocation and value:
         return text.plural(value.count(",") + 1, "device")
     if name in known.SEARCH_PATHS:  # loading a module twice, or a nested shell, repeats entries
-        value = ":".join(dict.fromkeys(value.split(":")))
-    return _without_job_id(value, run)
+        return ":".join(dict.fromkeys(value.split(":")))
+    return value
 
 
 class _Comparison:
     def __init__(self, old: Run, new: Run) -> None:
         inside = old.setup.program_variables is not None and new.setup.program_variables is not None
         self._old, self._new = _values(old, inside=inside), _values(new, inside=inside)
+        self._runs = old, new
         self._is_whole = not (old.is_truncated or new.is_truncated)
 
     def _pair(self, topic: Topic, name: str) -> tuple[str | None, str | None] | None:
         """Return both values, or None if one is unknown."""
         if topic not in self._old or topic not in self._new:
             return None
-        pair = self._old[topic].get(name), self._new[topic].get(name)
-        return pair if None not in pair or (topic in _WHOLLY_KNOWN and self._is_whole) else None
+        before, after = self._old[topic].get(name), self._new[topic].get(name)
+        if before is None or after is None:
+            return (before, after) if topic in _WHOLLY_KNOWN and self._is_whole else None
+        return (before, after) if before == after else (_lasting(before, self._runs[0]), _lasting(after, self._runs[1]))
 
     def are_equal(self, topic: Topic, name: str) -> bool | None:
         pair = self._pair(topic, name)
@@ -173,12 +179,12 @@ def between(old: Run, new: Run) -> list[Difference]:
     found = list(_Comparison(old, new).differences())
     if old.setup.program.key != new.setup.program.key:
         found.insert(0, Difference(Topic.CODE, "name", old.setup.program.name, new.setup.program.name))
-    if _nodes(old.setup) and _nodes(new.setup) and _nodes(old.setup) != _nodes(new.setup):
+    if nodes_of(old.setup) and nodes_of(new.setup) and nodes_of(old.setup) != nodes_of(new.setup):
         found.append(Difference(Topic.NODE, "the nodes", ",".join(old.setup.nodes), ",".join(new.setup.nodes)))
     return found
 
 
-def _nodes(setup: Setup) -> set[str]:
+def nodes_of(setup: Setup) -> set[str]:
     with suppress(ValueError):
         hosts = [host for part in setup.nodes for host in (host_lists.expand(part) if "[" in part else part.split(","))]
         return set(map(_short_name, hosts))
@@ -294,8 +300,8 @@ def _phrases(differences: Sequence[Difference]) -> Mapping[Difference, str]:
 
 def _new_nodes(run: Run, successes: Sequence[Run]) -> Iterator[_Told]:
     """On a large cluster every run has new nodes. Then only the culprit's is told of, and not for its own error."""
-    earlier = [_nodes(success.setup) for success in successes]
-    new = sorted(_nodes(run.setup).difference(*earlier))
+    earlier = [nodes_of(success.setup) for success in successes]
+    new = sorted(nodes_of(run.setup).difference(*earlier))
     if not (new and all(earlier)) or any(success.is_truncated for success in successes):
         return
     do_vary, blamed = any(nodes != earlier[0] for nodes in earlier), _blamed(run)

@@ -20,14 +20,16 @@ COMMUNICATION = (
 )
 _OTHERS = (
     *"""OMP_ GOMP_ KMP_ MKL_ OPENBLAS_ NUMEXPR_ CUDA_ CUBLAS_ CUDNN_ NVIDIA_TF32_ HIP_ HSA_ MIOPEN_ PYTORCH_ TORCH_
-    XLA_ JAX_ TF_ MPI4PY_ HWLOC_ MALLOC_ HDF5_USE_""".split(),
+    XLA_ JAX_ MPI4PY_ HWLOC_ MALLOC_ HDF5_USE_""".split(),
+    # Terraform's variables begin with TF_ too, and hold credentials.
+    *(f"TF_{topic}_" for topic in "CPP CUDNN DETERMINISTIC DISABLE ENABLE FORCE GPU NUM USE XLA".split()),
 )
 _WHOLE_NAMES = (*SEARCH_PATHS, *DEVICE_LISTS, "LD_PRELOAD", "PYTHONHOME", "PYTHONNOUSERSITE", "OPAL_PREFIX")
 # Among those, the names that hold an address, a file or an identity which is another in each run or each rank.
 _OF_ONE_RUN = re.compile(
     r"(?i:_(?:dir|directory|file|id|uuid|key|port|addr|address|rank)$)"
     r"|^(?:I_MPI_(?:INFO|PIN_(?:INFO|MAPPING|UNIT)|HYDRA_(?:UUID|TOPOLIB))|MPIR_CVAR_CH3_INTERFACE_HOSTNAME)"
-    r"|^(?:TF_CONFIG|JAX_COORDINATOR|HOROVOD_(?:HOSTNAME|GLOO_RENDEZVOUS)|HWLOC_XMLFILE|FI_PSM\d_UUID)"
+    r"|^(?:JAX_COORDINATOR|HOROVOD_(?:HOSTNAME|GLOO_RENDEZVOUS)|HWLOC_XMLFILE|FI_PSM\d_UUID)"
 )
 
 # The files that a rank has mapped while it uses each transport.
@@ -41,8 +43,10 @@ TRANSPORTS = {
 COMMUNICATION_SOFTWARE = re.compile(r"mpi|nccl|rccl|ucx|uc[cpst]$|gloo|fabric|verbs|pmi|psm|torch", re.IGNORECASE)
 # Kernel modules whose `version` in /sys/module is that of a GPU's driver.
 GPU_DRIVERS = ("nvidia", "amdgpu")
-# For schedulers whose arrays' elements each have an id of their own: the array's id, and the element's index.
-ARRAY_VARIABLES = (("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),)
+# A directory that has another name in each run: mktemp's, Python's, uv's, PyInstaller's, and our own.
+TEMPORARY = re.compile(r"(?<=/)(?:tmp\.\w{10}|tmp[a-z\d_]{8}|\.tmp\w{6}|_MEI\w+|[0-9a-f]{12}(?:\.\w+)?)(?![^/:\s])")
+# Interpreters other than Python, and how the names of their programs end.
+INTERPRETERS = {"Rscript": (".R", ".r"), "julia": (".jl",), "java": (".jar",), "perl": (".pl",), "ruby": (".rb",)}
 # Profile keys that say nothing of a launch, and those that change only what mpilaunch does about it.
 UNRECORDED_KEYS = ("description", "extends", "version", "match.", "history.")
 BYSTANDING_KEYS = ("watch.", "rules.", "cleanup.", "verify.")

@@ -19,7 +19,7 @@ from mpilaunch.history.packages import IN_PACKAGE, Packages
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.history import LoadedLibrary, Setup, Sighting
+from mpilaunch.model.history import LoadedLibrary, RankMemory, Setup, Sighting
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import DEFAULT_ORIGIN, Profile
 from mpilaunch.profile import schema
@@ -39,20 +39,38 @@ class Observer:
         self._mapped: set[str] = set()
         self._process, self._executable = 0, ""
         self._since = self._due = 0.0
+        self._began = self._search_due = time.monotonic()
+        self.scheduled_peaks: dict[int, RankMemory] = {}  # by rank; it is replaced as a whole too
 
     def look(self, seen: Sighting) -> None:
         if not self.setup.mpilaunch:
             self.setup = self._from_facts()
             self._read_files()
         self.setup = self.setup._replace(nodes=self._nodes(seen), size=seen.size or self.setup.size)
-        if seen.main_pid and (seen.main_pid != self._process or time.monotonic() >= self._due):
-            self._look_at(seen.main_pid)
+        main_pid = seen.main_pid or self._scheduled_rank()
+        if main_pid and (main_pid != self._process or time.monotonic() >= self._due):
+            self._look_at(main_pid)
+
+    def _scheduled_rank(self) -> int:
+        """Now and then, note the memory of the ranks that a scheduler has started here, and return the lowest's pid."""
+        now = time.monotonic()
+        if not self._facts.command.is_remote or now < self._search_due:
+            return 0
+        from mpilaunch.history import scheduled  # other launches do not pay for this import
+
+        self._search_due = now + min(_AGE_SHARE * (now - self._began), _LONGEST_PAUSE)
+        found, peaks = scheduled.ranks(self._facts.global_job), dict(self.scheduled_peaks)
+        for rank, (peak, _) in found.items():
+            now_seen = RankMemory(rank, self._facts.host.name, peak)
+            peaks[rank] = max(now_seen, peaks.get(rank, now_seen))
+        self.scheduled_peaks = peaks
+        return found[min(found)][1] if found else 0
 
     def _from_facts(self) -> Setup:
         facts = self._facts
         environ = facts.variables(facts.environ)
         return Setup(
-            program=program.identify(facts, self._directory),
+            program=program.identify(facts, self._profile, self._directory),
             launcher=facts.rank.launcher if facts.is_rank else facts.command.launcher,
             modules=_modules(environ),
             variables=_shaping(environ),
@@ -65,7 +83,8 @@ class Observer:
         """A job may end before any of its processes is seen, or have none on this node."""
         facts, command = self._facts, self._facts.command
         environ = facts.variables(self._plan.environ)
-        self.setup = self.setup._replace(program=program.with_state(self.setup.program, facts, self._directory))
+        code = program.with_state(self.setup.program, facts, self._profile, self._directory)
+        self.setup = self.setup._replace(program=code)
         if not command.is_remote:
             self._note_node()
         launcher = self._which(command.head.argv[0], environ) if command.launcher else ""

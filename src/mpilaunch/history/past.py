@@ -85,6 +85,8 @@ class History:
     def _is_alive(self, run: Run) -> bool | None:
         """Return whether the mpilaunch that keeps its entry is. None if this node cannot tell."""
         origin, here = run.run, self._here
+        if origin.host == here.name and origin.boot and here.boot and origin.boot != here.boot:
+            return False  # this node has gone down since
         if (origin.host, origin.boot, origin.pid_namespace) != (here.name, here.boot, here.pid_namespace):
             return None
         return processes.is_alive(origin.pid, origin.pid_start)
@@ -94,13 +96,17 @@ class History:
         return [self._row(entry.run, until - time.monotonic()) for entry in entries]
 
     def _row(self, run: Run, seconds_left: float) -> list[str]:
-        outcome = str(run.outcome)
+        outcome, duration = str(run.outcome), _duration(run)
         if run.outcome is Result.UNFINISHED:
             is_alive = self._is_alive(run)
             if is_alive is None and seconds_left > 0 and self._schedulers_word(run, seconds_left):
                 is_alive = False
             outcome = {True: "running", False: "killed", None: outcome}[is_alive]
             outcome += f" ({run.standstill.rule})" if run.standstill else ""
+            # Its entry may be an hour old.
+            duration = units.format_duration(time.time() - run.run.started) if is_alive else f">{duration}"
+        elif _is_one_nodes_success(run):
+            outcome += f" (on {run.run.host})"
         elif run.outcome is Result.FAILED:
             outcome += f" ({_signal_name(run.signal) if run.signal else run.status})"
         command = masking.masked(" ".join(run.command))
@@ -111,7 +117,7 @@ class History:
             run.name if run.run.allocation else "-",
             run.job,
             str(_size(run) or "-"),
-            _duration(run),
+            duration,
             outcome,
             command if len(command) <= _COMMAND_WIDTH else command[: _COMMAND_WIDTH - 3] + "...",
         ]
@@ -132,6 +138,9 @@ class History:
 
     def _ending(self, run: Run) -> tuple[str, bool]:
         """Also return whether it is known to be over."""
+        if _is_one_nodes_success(run):
+            unknown = "how those on other nodes ended is not recorded"
+            return f"its ranks on {run.run.host} succeeded after {_duration(run)}; {unknown}", True
         if run.outcome is not Result.UNFINISHED:
             status = _signal_name(run.signal) if run.signal else f"status {run.status}"
             ending = _ENDINGS[run.outcome].format(time=_duration(run), status=status)
@@ -142,10 +151,10 @@ class History:
             return "it is still running", False
         heard = f"it was last heard of at {_moment(run.run.updated)}, after {_duration(run)}"
         if word := self._schedulers_word(run):
-            return f"{heard}, and mpilaunch went down with it; {word}", True
+            return f"{heard}, and its end was not recorded; {word}", True
         if is_alive is None:
             return f"{heard}; it is still running, or mpilaunch went down with it", False
-        return f"{heard}, and mpilaunch was killed before it could record the end", True
+        return f"{heard}, and mpilaunch was killed, or could not write to the history", True
 
     def _schedulers_word(self, run: Run, seconds: float = _CONTROLLER_SECONDS) -> str:
         """Return its proof that the job has ended, if it has any."""
@@ -171,7 +180,7 @@ class History:
         """What the run said itself stays, since the successes that it knew may have been pruned."""
         if any(found.rule == changes.RULE for found in run.findings):
             return []
-        successes = self._store.successes(run.setup.program.key, run.run.started)
+        successes = self._store.successes(run.setup.program, run.run.started)
         found = changes.since_success(run, successes) if successes else None
         if successes and not found:
             last = successes[0]
@@ -209,6 +218,11 @@ def _names(run: Run) -> tuple[str, ...]:
     """An array's id stands for all of its elements, and PBS's ids may be given without their server."""
     origin = run.run
     return run.job, origin.allocation, origin.allocation.partition(".")[0], origin.element, origin.element.split("_")[0]
+
+
+def _is_one_nodes_success(run: Run) -> bool:
+    """Inside the ranks, the agent that keeps the entry learns only of its own node's statuses."""
+    return run.outcome is Result.SUCCEEDED and run.position == Position.RANK and len(changes.nodes_of(run.setup)) > 1
 
 
 def _size(run: Run) -> int | None:

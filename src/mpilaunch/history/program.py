@@ -10,18 +10,22 @@ from typing import NamedTuple
 
 from mpilaunch import masking, text
 from mpilaunch.facts import programs
-from mpilaunch.facts.command import is_python
+from mpilaunch.facts.command import is_python, parse
+from mpilaunch.history import known
 from mpilaunch.integrations import launchers
 from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.history import Code
+from mpilaunch.model.request import Profile
 from mpilaunch.system import files
 
 _CHECKED_BYTES = 2**18  # a compiled program has its build's id near its start
 _MOST_MODULES = 100
 _MOST_WORDS = 128
+_MOST_LAYERS = 8
 _PACKED_REFS_BYTES = 2**22
-_RUNNING_MODULES = ("mpi4py", "mpi4py.futures", "mpi4py.run", "cProfile", "pdb")  # each runs the script after it
+# Each of these runs the script after it.
+_RUNNING_MODULES = ("mpi4py", "mpi4py.futures", "mpi4py.run", "cProfile", "coverage", "debugpy", "pdb")
 
 
 class _Target(NamedTuple):
@@ -30,9 +34,12 @@ class _Target(NamedTuple):
     arguments: Sequence[str]
 
 
-def identify(facts: Facts, directory: str) -> Code:
-    """Go by the command's words alone. A program stays the same under another launcher, size or interpreter."""
-    mode, operand, arguments = _target(facts)
+_STANDARD_INPUT = _Target("c", "", ())
+
+
+def identify(facts: Facts, profile: Profile, directory: str) -> Code:
+    """A program stays the same under another launcher, wrapper, size or interpreter."""
+    mode, operand, arguments = _target(facts, profile, directory)
     name = masking.masked(operand)
     if mode == "f":
         name = os.path.normpath(os.path.join(directory, name))
@@ -47,34 +54,83 @@ def first_words(argv: Sequence[str]) -> list[str]:
     return masking.masked_words(argv[:_MOST_WORDS]) + rest
 
 
-def _target(facts: Facts) -> _Target:
-    command, program = facts.command, facts.command.programs[0]
-    if not program.argv or command.container or command.submits or command.unknown:
-        return _Target("c", " ".join(first_words(command.argv)), ())
-    first, *rest = program.argv
-    if words := launchers.get(command.launcher).python_words(command, program, facts.environ):
-        return _python_target(words)
-    if is_python(first) and rest:
+def _target(facts: Facts, profile: Profile, directory: str) -> _Target:
+    """Look through launchers inside launchers, as in `srun torchrun`, and through wrappers."""
+    command = facts.command
+    for _ in range(_MOST_LAYERS):
+        program = command.programs[0]
+        if not program.argv or command.container or command.submits or command.unknown:
+            break
+        if words := launchers.get(command.launcher).python_words(command, program, facts.environ):
+            return _python_target(words)
+        inner = parse(program.argv, profile, facts.environ)
+        if not inner.launcher:
+            target = _plain_target(program.argv)
+            if not (wrapped := _wrapped(target, program.argv, directory)):
+                return target
+            inner = parse(wrapped, profile, facts.environ)
+        command = inner
+    return _Target("c", " ".join(first_words(facts.command.argv)), ())
+
+
+def _plain_target(argv: Sequence[str]) -> _Target:
+    first, *rest = argv
+    if is_python(first):
         return _python_target(rest)
-    if is_shell(first) and (script := next((word for word in rest if not word.startswith("-")), "")):
-        at = rest.index(script)
-        is_code = any(re.fullmatch(r"-[a-z]*c[a-z]*", option) for option in rest[:at])
-        return _Target("c" if is_code else "f", script, rest[at + 1 :])
-    return _Target("f" if "/" in first else "", first, rest)
+    if is_shell(first):
+        return _shell_target(rest)
+    endings = known.INTERPRETERS.get(os.path.basename(first), ())
+    if script := next((word for word in rest if word.endswith(endings)), ""):
+        return _Target("f", script, rest[rest.index(script) + 1 :])
+    return _Target("f" if "/" in first or first.endswith(".py") else "", first, rest)
+
+
+def _wrapped(target: _Target, argv: Sequence[str], directory: str) -> Sequence[str]:
+    """Return the command in the arguments of a tool or a script, as in `./bind-gpu.sh ./solver`, if there is one."""
+    arguments = target.arguments
+    if target.mode == "c" or is_python(argv[0]):
+        return ()
+    for at, word in enumerate(arguments):
+        inner = _python_target(arguments[at + 1 :]) if is_python(word) else None
+        if word in launchers.COMMANDS or (inner and (inner.mode == "m" or inner.operand.endswith(".py"))):
+            return arguments[at:]
+    if (
+        target.mode == "f"
+        and arguments
+        and "/" in arguments[0]
+        and files.shebang(os.path.join(directory, target.operand))
+    ):
+        is_program = files.head(os.path.join(directory, arguments[0]), 4).startswith((b"#!", b"\x7fELF"))
+        return arguments if is_program else ()
+    return ()
+
+
+def _shell_target(words: Sequence[str]) -> _Target:
+    at, mode = 0, "f"
+    while at < len(words) and words[at].startswith(("-", "+")):
+        letters = "" if words[at].startswith("--") else words[at]
+        if "s" in letters:
+            return _STANDARD_INPUT
+        mode = "c" if "c" in letters else mode
+        at += 2 if letters.endswith(("o", "O")) else 1  # as in `-euo pipefail`
+    return _Target(mode, words[at], words[at + 1 :]) if words[at:] else _STANDARD_INPUT
 
 
 def _python_target(words: Sequence[str]) -> _Target:
     _, mode, operand = programs.python_arguments(words)
+    if not operand:
+        return _STANDARD_INPUT
     at = next((at for at, word in enumerate(words) if word.endswith(operand)), len(words))
     arguments = words[at + 1 :]
     if mode == "m" and operand in _RUNNING_MODULES and arguments:
-        return _python_target(arguments)
+        start = next((at for at, word in enumerate(arguments) if word == "-m" or word.endswith(".py")), 0)
+        return _python_target(arguments[start:])
     return _Target(mode or "f", operand, arguments)
 
 
-def with_state(code: Code, facts: Facts, directory: str) -> Code:
+def with_state(code: Code, facts: Facts, profile: Profile, directory: str) -> Code:
     """Add what its files say. Call it early, since people go on editing while a job runs."""
-    target = _target(facts)
+    target = _target(facts, profile, directory)
     path = code.path or ("" if target.mode else files.which(target.operand, facts.variables(facts.environ)))
     modules = [module for program in facts.programs[:1] for module in program.modules][:_MOST_MODULES]
     sources = [os.path.join(directory, source) for source in (path, *sorted(modules)) if source]

@@ -24,7 +24,7 @@ from mpilaunch.explain import postmortem
 from mpilaunch.explain.postmortem import ResourceMonitor
 from mpilaunch.facts.judge import Judged
 from mpilaunch.front import own_process
-from mpilaunch.history import known, logs, program, retention
+from mpilaunch.history import logs, program, retention
 from mpilaunch.history.observer import Observer
 from mpilaunch.history.store import Store
 from mpilaunch.integrations import schedulers
@@ -50,6 +50,7 @@ _STANDSTILLS = ("deadlock", "rank-stuck", "stalled")
 _SCHEDULER = "scheduler-ended"
 _RECENT_SECONDS = 90  # a job that has got on for longer has not ended of its standstill
 _CPU_SHARE, _LONGEST_PAUSE = 0.0002, 30
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 5, 3600  # each try at a stalled file system may leave a process stuck in it
 
 
 def _by_age(age: float, share: float, shortest: float, longest: float) -> float:
@@ -73,6 +74,7 @@ class Recorder:
         self._is_started = self._is_stopped = self._is_stuck = self._has_complained = False
         stalled = {mounts.holding(path) for path in facts.stalled}
         self._stalled_at = self._ready if stalled and mounts.holding(self._store.directory) in stalled else None
+        self._retry_seconds: float = _FIRST_RETRY_SECONDS
         self._written, self._written_news, self._written_state = -math.inf, object(), object()
         self._changed: list[Finding] | None = None  # since the last success, once that has been told
         # The hooks' job, which is around every task, does not make a launch an inner one.
@@ -184,15 +186,19 @@ class Recorder:
         seen = self._look()
         news = (seen.findings, seen.failures, seen.standing and seen.standing.is_told)
         state, waited = (self._observer.setup, seen.standing), time.monotonic() - self._written
+        has_waited_out_stall = (
+            self._stalled_at is not None and time.monotonic() > self._stalled_at + self._retry_seconds
+        )
         is_due = (
-            news != self._written_news
+            has_waited_out_stall
+            or news != self._written_news
             or (state != self._written_state and waited > _by_age(age, 0.2, 0.5, 60))
             or waited > _by_age(age, 0.25, 60, 3600)
         )
         if not (is_due and age > _FIRST_WRITE_SECONDS and self._keeps_entry):
             return
-        if self._stalled_at is not None and time.monotonic() > self._stalled_at + _by_age(age, 0.25, 60, 3600):
-            self._stalled_at = None
+        if has_waited_out_stall:
+            self._stalled_at, self._retry_seconds = None, min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
             mounts.refresh()
         self._written, self._written_news, self._written_state = time.monotonic(), news, state
         # A rank that computes for long is told of too, but only as a fact, which has no fix.
@@ -220,25 +226,28 @@ class Recorder:
                 self._tell_changes(codec.decode(Run, fields))
                 fields = self._document(outcome, seen) if self._changed else fields
             self._store.write(self._name(fields["outcome"]), fields)
+            self._retry_seconds = _FIRST_RETRY_SECONDS
         except TimeoutError:
             self._stalled_at = time.monotonic()
 
     def _tell_changes(self, run: Run) -> None:
-        if successes := self._store.successes(run.setup.program.key, self._started):
+        if successes := self._store.successes(run.setup.program, self._started):
             from mpilaunch.history import changes  # a job that succeeds at once does not pay for this import
 
             if found := changes.since_success(run, successes):
                 self._changed = self._say([found])
 
     def _name(self, result: Result) -> retention.Name:
-        facts, key = self._judged.facts, self._observer.setup.program.key
-        batch = _array(facts)[0] or facts.allocation.id
+        facts, code = self._judged.facts, self._observer.setup.program
+        # A loop makes a new program of `sh -c "task $i"` each time, and is an array in all but name.
+        is_inline = " " in code.name and not code.path
+        batch = _array(facts)[0] or facts.allocation.id or (self._directory if is_inline else "")
         states = {Result.UNFINISHED: retention.UNFINISHED, Result.SUCCEEDED: retention.SUCCEEDED}
         return retention.Name(
             started=int(self._started * 1000),
             job=facts.global_job,
-            program=key,
-            batch=text.digest(batch) if batch else key,
+            program=code.key,
+            batch=text.digest(batch) if batch else code.key,
             state=states.get(result, retention.OTHER),
         )
 
@@ -266,13 +275,16 @@ class Recorder:
             "run": documents.of_record(self._origin()),
         }
         # The setup is masked already, and may have a thousand texts.
-        added = {"setup": self._observer.setup, "ranks": seen.ranks, "is_truncated": False}
+        peaks = {peak.rank: peak for peak in sorted([*seen.ranks, *self._observer.scheduled_peaks.values()])}
+        added = {"setup": self._observer.setup, "ranks": list(peaks.values()), "is_truncated": False}
         return {**masking.masked_document(fields), **documents.of_record(added)}
 
     def _result(self, outcome: Outcome, seen: Sighting) -> Result:
         rules = {found.rule for found in outcome.findings}
-        if not outcome.status:
-            return Result.SUCCEEDED if outcome.is_status_known else Result.ENDED
+        if not (outcome.status or outcome.is_status_known):
+            return Result.ENDED
+        if not outcome.status:  # Hydra, and a program that saves on SIGTERM, may end with 0 though they are not done
+            return Result.INTERRUPTED if outcome.was_interrupted else Result.SUCCEEDED
         if self._judged.refused:
             return Result.REFUSED
         has_failed_itself = outcome.first_failure and outcome.first_failure == outcome.culprit
@@ -306,8 +318,9 @@ class Recorder:
 def _array(facts: Facts) -> tuple[str, str]:
     """Return the id of the job's array, and its own name in it. Both are empty outside any."""
     environ, allocation = facts.environ, facts.allocation
-    for array, index in known.ARRAY_VARIABLES:
-        if allocation.id and environ.get(array) and environ.get(index):
-            return environ[array], f"{environ[array]}_{environ[index]}"
-    index = environ.get(schedulers.get(allocation.scheduler).index_variable, "")
+    scheduler = schedulers.get(allocation.scheduler)
+    ids = [environ.get(name, "") for name in scheduler.array_variables]
+    if ids and all(ids):
+        return ids[0], "_".join(ids)
+    index = environ.get(scheduler.index_variable, "")
     return (allocation.id, f"{allocation.id}.{index}") if index.isdigit() and index != "0" else ("", "")

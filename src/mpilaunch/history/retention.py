@@ -19,7 +19,7 @@ class Name(NamedTuple):
     started: int  # in milliseconds
     job: str
     program: str
-    batch: str  # stands for its job array, or its allocation; outside any, for its program
+    batch: str  # stands for its job array, or its allocation; outside any, for its program's file or its directory
     state: str
 
     def __str__(self) -> str:
@@ -46,9 +46,12 @@ def surplus(names: Iterable[Name], own: Name, keep: int) -> list[Name]:
     known = set(names)
     newest_first = current(known)
     last_successes = {name.program: name for name in reversed(newest_first) if name.state == SUCCEEDED}
-    # An array whose tasks each run a program of their own gets one such place.
-    of_batches = {name.batch: name for name in sorted(last_successes.values())}
-    spared = set(sorted(of_batches.values(), reverse=True)[: max(keep // 2, 1)])
+    # A batch job has a few programs, but an array's tasks may each have one of their own.
+    of_batches: dict[str, list[Name]] = {}
+    for name in sorted(last_successes.values(), reverse=True):
+        of_batches.setdefault(name.batch, []).append(name)
+    few = [name for own_programs in of_batches.values() for name in own_programs[: max(keep // 10, 1)]]
+    spared = set(sorted(few, reverse=True)[: max(keep // 2, 1)])
     counts: Counter[tuple[str, str]] = Counter()
     beyond_share = set()
     for name in newest_first:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from mpilaunch.history import retention
 from mpilaunch.history.retention import Name
 from mpilaunch.model import codec
-from mpilaunch.model.history import Run
+from mpilaunch.model.history import Code, Run
 from mpilaunch.model.request import Profile
 from mpilaunch.plan import places
 from mpilaunch.system import deadline, mounts
@@ -118,9 +118,11 @@ class Store:
                     if isinstance(run.run.started, (int, float)) and isinstance(run.job, str):
                         yield Entry(run, fields)
 
-    def successes(self, program: str, before: float) -> list[Run]:
-        """The newest first."""
-        names = [name for name in self.names() if (name.program, name.state) == (program, retention.SUCCEEDED)]
+    def successes(self, program: Code, before: float) -> list[Run]:
+        """The newest first. A program without a name came on standard input, and may have been any."""
+        if not program.name:
+            return []
+        names = [name for name in self.names() if (name.program, name.state) == (program.key, retention.SUCCEEDED)]
         return [entry.whole for entry in self.read(names) if entry.run.run.started < before]
 
 

@@ -151,8 +151,9 @@ def _level(size: int) -> int:
 
 class MemoryUse:
     def __init__(self) -> None:
-        self._group = cgroups.memory_group()
-        self._limit = self._group.limit if self._group else _of_node(b"MemTotal")
+        group, of_node = cgroups.memory_group(), _of_node(b"MemTotal")
+        self._group = group if group and not 0 < of_node < group.limit else None  # else the node runs out first
+        self._limit = self._group.limit if self._group else of_node
         self._kills = cgroups.oom_kills()
         self._began = self._due = time.monotonic()
         self._growths: dict[int, _Growth] = {}
@@ -229,7 +230,7 @@ class MemoryUse:
             if self._main_peak < math.inf:  # what a script has run so far was no rank
                 self.peaks = {}
             self.main_pid, self._main_peak = min(ranks, key=ranks.__getitem__), math.inf
-        programs = [pid for pid, use in uses.items() if use.kind is Kind.OTHER and _may_be_main(use.process)]
+        programs = [pid for pid, use in uses.items() if use.kind is Kind.OTHER and may_be_main(use.process)]
         largest = max(programs, key=peaks.__getitem__, default=0)
         if largest and peaks[largest] >= self._main_peak:
             self.main_pid, self._main_peak = largest, peaks[largest]
@@ -238,7 +239,13 @@ class MemoryUse:
             self.peaks[rank] = max(self.peaks.get(rank, 0), peaks[pid])
 
 
-def _may_be_main(process: Process) -> bool:
+def peak_of(pid: int) -> int:
+    """Return the most resident memory that it has had."""
+    found = _FIELDS.search(linux.read(f"/proc/{pid}/status", 2**12))
+    return int(found[1]) * 1024 if found else 0
+
+
+def may_be_main(process: Process) -> bool:
     return roles.is_program(process) and not is_shell(process.name) and process.name not in roles.CARRIERS
 
 

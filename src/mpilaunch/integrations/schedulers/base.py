@@ -53,6 +53,7 @@ class Scheduler:
     name = ""
     job_variables: tuple[str, ...] = ()  # the first that is set holds the job's id
     index_variable = ""  # tells the elements of an array apart, if they share that id
+    array_variables: tuple[str, ...] = ()  # if each has an id of its own: the array's id, and the element's index
     node_count_variables: tuple[str, ...] = ()
     host_variables: tuple[str, ...] = ()  # launchers take their hosts from these
     variable_prefixes: tuple[str, ...] = ()  # of all variables by which a launcher notices it

@@ -117,6 +117,7 @@ def shown_jobs(number: str, machine: Machine) -> list[str] | None:
 class Slurm(Scheduler):
     name = "slurm"
     job_variables = ("SLURM_JOB_ID", "SLURM_JOBID")
+    array_variables = ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
     node_count_variables = ("SLURM_JOB_NUM_NODES", "SLURM_NNODES")
     host_variables = ("SLURM_NODELIST", "SLURM_JOB_NODELIST")
     variable_prefixes = ("SLURM_",)
