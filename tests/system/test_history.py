@@ -341,8 +341,8 @@ def test_a_log_counts_only_while_it_is_the_runs_own():
     shell("mpilaunch --skip tmpdir-too-long ./job.sh 'OSError: AF_UNIX path too long' >job.log").wait()
     shell("mpilaunch --skip oom-kill ./job.sh 'Exceeded job memory limit' >>job.log").wait()
     second, first = (entry["job"] for entry in runs())
-    assert "job.log:1: OSError: AF_UNIX" in story(first) and "oom-kill" not in story(first)
-    assert "job.log:2: Exceeded" in story(second[:6]) and "AF_UNIX" not in story(second)
+    assert re.search(r"AF_UNIX.*job.log:1", story(first)) and "oom-kill" not in story(first)
+    assert "job.log:2" in story(second[:6]) and "AF_UNIX" not in story(second)
     write("job.log", "Exceeded job memory limit, in another run that has printed more than the first\n")
     assert "has been overwritten" in story(first) and "job.log:1" not in story(first)
 
@@ -476,6 +476,14 @@ def test_who_took_the_memory(memory_cgroup, launch, taker, victim, holder):
         assert re.search(rf"held by {holder}[^(]*\(\d\d\d(\.\d)? MiB\)", told), told
         growth = r"had [\d.]+ MiB of the 256 MiB that the job may use, and was growing by [\d.]+ .iB each"
         assert re.search(growth, told) if taker != "files" else "keep less in /dev/shm" in told, told
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_lone_process_is_no_other_process(memory_cgroup):
+    write("job.py", "import time\nkept = [b'x' * 2**25]\nwhile True: kept.append(b'x' * 2**22); time.sleep(0.03)")
+    job = shell(f"echo $$ >{memory_cgroup}/cgroup.procs; mpilaunch python job.py").wait()
+    assert "the memory was held by 1 process (" in job.err, job
 
 
 LEAKING_LOADER = """

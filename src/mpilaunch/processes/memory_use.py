@@ -111,7 +111,8 @@ class Kill(NamedTuple):
         amounts = {_SHARED: self.before.shared}
         for kind in Kind:
             if sizes := [use.bytes for use in self.before.uses.values() if use.kind is kind]:
-                amounts[plural(len(sizes), kind.value)] = sum(sizes)
+                is_all = kind is Kind.OTHER and len(sizes) == len(self.before.uses)
+                amounts[plural(len(sizes), "process" if is_all else kind.value)] = sum(sizes)
         ordered = sorted(amounts, key=lambda name: -amounts[name])
         return [f"{name} ({units.format_size(amounts[name])})" for name in ordered]
 
