@@ -129,6 +129,8 @@ def test_a_jobs_own_and_temporary_directories_are_no_difference():
         ("srun bash bind.sh ./solver x", "solver"),
         ("./bind.sh ./data x", "bind.sh"),
         ("./bind.sh --python python3 x", "bind.sh"),
+        ("./bind.sh --launcher torchrun --lr 3 x", "bind.sh"),
+        ("./bind.sh mpirun -n 2 ./solver x", "solver"),
         ("./solver ./bind.sh x", "solver"),
         ("ncu --set full python a.py x", "a.py"),
         ("python -m cProfile -o out.prof a.py x", "a.py"),

@@ -90,19 +90,20 @@ def _wrapped(target: _Target, argv: Sequence[str], directory: str) -> Sequence[s
     arguments = target.arguments
     if target.mode == "c" or is_python(argv[0]):
         return ()
-    for at, word in enumerate(arguments):
-        inner = _python_target(arguments[at + 1 :]) if is_python(word) else None
-        if word in launchers.COMMANDS or (inner and (inner.mode == "m" or inner.operand.endswith(".py"))):
+    for at, word in enumerate(arguments[:_MOST_WORDS]):
+        rest = arguments[at + 1 : _MOST_WORDS]
+        inner = _python_target(rest) if is_python(word) else None
+        if inner and (inner.mode == "m" or inner.operand.endswith(".py")):
             return arguments[at:]
-    if (
-        target.mode == "f"
-        and arguments
-        and "/" in arguments[0]
-        and files.shebang(os.path.join(directory, target.operand))
-    ):
-        is_program = files.head(os.path.join(directory, arguments[0]), 4).startswith((b"#!", b"\x7fELF"))
-        return arguments if is_program else ()
-    return ()
+        # A launcher's name may also be a mere choice, as in `./train.sh --launcher torchrun`.
+        if word in launchers.COMMANDS and any(later.endswith(".py") or _is_program(later, directory) for later in rest):
+            return arguments[at:]
+    is_script = target.mode == "f" and files.shebang(os.path.join(directory, target.operand))
+    return arguments if is_script and arguments and _is_program(arguments[0], directory) else ()
+
+
+def _is_program(word: str, directory: str) -> bool:
+    return "/" in word and files.head(os.path.join(directory, word), 4).startswith((b"#!", b"\x7fELF"))
 
 
 def _shell_target(words: Sequence[str]) -> _Target:
