@@ -6,6 +6,7 @@ import pytest
 
 import cluster
 import general_text
+import harness
 import sandbox
 from harness import GLITCHES, STARTED, until
 
@@ -77,7 +78,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
     def test():
         pyfuncitem.obj(**arguments)
-        printed = (os.fsdecode(Path(f"/proc/self/fd/{file.fileno()}").read_bytes()) for own in STARTED for file in own)
+        printed = (harness.printed_to(file.name) for own in STARTED for file in own)
         assert not [found for text in printed for found in general_text.in_output(text)]
 
     failure = sandbox.call(test)

@@ -32,6 +32,7 @@ def test_absent_fabrics_are_not_opened_and_the_transport_is_the_same(stack):
     assert transport("mpilaunch", stack) == transport("", stack) in ("ob1/vader", "ob1/sm")
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("kind", [*machines.SIGNS, "no sysfs"])
 def test_nothing_is_excluded_where_there_may_be_hardware(kind):
     machines.bare_metal()

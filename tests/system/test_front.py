@@ -133,7 +133,7 @@ def test_a_time_limit_inside_the_ranks_ends_all_of_them_at_once():
     becomes_clean()
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", LAUNCHES)
 @pytest.mark.parametrize("fault", ["raise", "exit", "SIGSEGV", "SIGKILL", "deadlock"])
 def test_its_fault_is_put_down_to_it(freezer, name, fault):

@@ -420,7 +420,8 @@ def test_bad_questions_and_damaged_entries():
     assert "no run has left an entry" in refused("explain --job last")
     run("mpilaunch true").succeeds()
     (path,) = HISTORY.iterdir()
-    for number, text in enumerate(("", "[]", '{"job": 1}', path.read_text()[:200])):
+    edited = json.dumps(json.loads(path.read_text()) | {"command": None})
+    for number, text in enumerate(("", "[]", '{"job": 1}', path.read_text()[:200], edited)):
         write(path.with_name(f"999999999999{number}{path.name[13:]}"), text)
     assert len(runs()) == 1 and "it succeeded" in story()
     assert "explain --job 4711" in refused("explain 4711")

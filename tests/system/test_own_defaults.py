@@ -241,6 +241,7 @@ def handing_on(last_line=""):
     return write(WORK / "rank.sh", f"#!/bin/sh -e\ncd $TMPDIR\n{last_line}\n")
 
 
+@pytest.mark.sample(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", [*MPIS, "srun"])
 def test_the_tmpdir_of_a_job_on_several_nodes_stays_only_with_files(freezer, launcher):

@@ -48,9 +48,10 @@ def batch(cluster, options, script, stack, **arguments):
 @pytest.mark.parametrize("program", [ACCELERATE, "$JOBS/with_trainer.py"])
 def test_accelerate_joins_on_cpus(program):
     machines.bare_metal()
-    bare = run(f"{TORCHRUN} {program}", "torch").succeeds()
+    env = {"PYTHONPATH": str(next(STACKS.glob("transformers/lib/*/site-packages")))} if "trainer" in program else {}
+    bare = run(f"{TORCHRUN} {program}", "torch", env=env).succeeds()
     assert worlds(bare) == ONE + ONE, bare
-    job = run(f"mpilaunch -n 2 python {program}", "torch").succeeds()
+    job = run(f"mpilaunch -n 2 python {program}", "torch", env=env).succeeds()
     assert worlds(job) == TWO and "mpilaunch:" not in job.err, job
 
 

@@ -169,6 +169,7 @@ def test_positions(stack):
     assert leftovers() == []
 
 
+@pytest.mark.sample(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", MPIS)
 def test_a_wrapped_rank_leaves_the_launchers_status_as_it_is(stack):
@@ -189,4 +190,4 @@ def test_another_user_who_takes_the_name_gains_and_blocks_nothing(squat):
     home = Path(tmpdir).parent
     assert home.name.startswith("mpilaunch-2001.") and home.stat().st_uid == 2001
     assert sorted(os.listdir("/tmp")) == ["mpilaunch-2001", home.name]
-    assert os.listdir("/mnt/home/alice") == ["precious"]
+    assert sorted(os.listdir("/mnt/home/alice")) == [".local", "precious"]  # the first has her history

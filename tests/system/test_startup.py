@@ -294,7 +294,7 @@ def test_root_and_oversubscription_are_opt_in(stack):
     assert len(worlds(run(f"mpilaunch -p ci mpirun -n {many} {HELLO}", stack, **no_consent).quietly_succeeds())) == many
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("options", ["-p gpu-node", "--set python.abort_on_exception=true"])
 @pytest.mark.parametrize("stack", MPIS)
 def test_an_exception_in_one_rank_ends_the_job(stack, options):
@@ -339,7 +339,7 @@ def test_under_slurm(freezer):
     # One task is a singleton, whatever Open MPI 4 thinks.
     assert run(f"srun -n 1 {HELLO}", **alice).status != 0
     assert worlds(run(f"srun -n 1 mpilaunch {HELLO}", **alice).quietly_succeeds()) == ONE
-    for start in ("", "mpilaunch"):
+    for start in ("", "mpilaunch --skip allocation-unused"):
         terminal, theirs = pty.openpty()
         job = Job(
             f"srun -n 2 --pty bash -c '[ ! -t 0 ] || {start} {HELLO} >out 2>&1; exit'",

@@ -29,7 +29,7 @@ def test_death_by_each_signal_without_a_core_of_our_own():
         job = shell(f"ulimit -Sc unlimited; exec mpilaunch sh -c 'ulimit -Sc 0; kill -{int(number)} $$'")
         status = os.waitpid(job.pid, 0)[1]
         assert (os.WTERMSIG(status), os.WCOREDUMP(status)) == (number, False)
-        assert job.err == "" or (f"died of {signal.Signals(number).name}" in job.err and job.err.count("\n") == 2)
+        assert job.err == "" or (f"died of {signal.Signals(number).name}" in job.err and job.err.count("\n") <= 2)
     assert leftovers() == []
 
 

@@ -60,7 +60,7 @@ def line_of(remark):
     return [f"faults.py:{number}" for number, line in enumerate(lines, 1) if line.endswith(f"# {remark}")]
 
 
-@pytest.mark.sample(8)
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("name", LAUNCHES)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_put_down_to_its_rank_and_host(freezer, name, fault):

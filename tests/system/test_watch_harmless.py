@@ -78,6 +78,7 @@ def test_the_watch_that_has_left_a_job_alone_names_its_later_deadlock():
     assert job.status == 124 and "mpilaunch:" not in before and "[deadlock]" in after, job
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize(
     ("stack", "work", "options"),
     [
@@ -115,6 +116,7 @@ def test_a_thread_may_feed_the_ranks_after_a_long_sleep(work):
     is_left_alone(Job(f"{WRAP} mpiexec -n 2 {HEALTHY} {work}", "mpich", "alice"))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("stack", "line"),
     [

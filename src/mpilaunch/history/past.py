@@ -80,7 +80,8 @@ class History:
             return self.entries[:1]
         exact = [entry for entry in self.entries if name and name in _names(entry.run)]
         begun = [entry for entry in self.entries if len(name) >= _SHORTEST_PREFIX and entry.run.job.startswith(name)]
-        return exact or begun
+        job, dot, step = name.partition(".")  # a step's entry has only its job's id
+        return exact or begun or (self.named(job) if dot and step.isalnum() and job != LAST else [])
 
     def _is_alive(self, run: Run) -> bool | None:
         """Return whether the mpilaunch that keeps its entry is. None if this node cannot tell."""

@@ -115,7 +115,7 @@ class Store:
                     fields = json.loads(file.read(2 * ENTRY_BYTES))
                     brief = {name: part for name, part in fields["setup"].items() if name not in _TABLES}
                     run = codec.decode(Run, fields | {"setup": brief})
-                    if isinstance(run.run.started, (int, float)) and isinstance(run.job, str):
+                    if codec.fits(Run, run):
                         yield Entry(run, fields)
 
     def successes(self, program: Code, before: float) -> list[Run]:

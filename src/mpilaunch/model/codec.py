@@ -31,6 +31,20 @@ def decode(kind: type[Record], value: Any) -> Record:
     return decoded
 
 
+def fits(kind: Any, value: Any) -> bool:
+    """Return whether a decoded value has that type throughout. It need not, if someone has edited its file."""
+    container, inner = get_origin(kind), get_args(kind)
+    if container is Union:
+        return value is None or fits(inner[0], value)
+    if container is dict:
+        return isinstance(value, dict) and all(fits(inner[1], item) for item in value.values())
+    if container is tuple and inner[-1] is ...:
+        return isinstance(value, tuple) and all(fits(inner[0], item) for item in value)
+    if hasattr(kind, "_fields"):
+        return isinstance(value, kind) and all(map(fits, kind.__annotations__.values(), value))
+    return kind is Any or isinstance(value, (int, float) if kind is float else container or kind)
+
+
 def _decode(kind: Any, value: Any) -> Any:
     return value if value is None else _decoder(kind)(value)
 

@@ -110,7 +110,7 @@ RULES = {
     "peers-unreachable": Rule(
         "Ranks start, but cannot connect to each other.",
         "They share no transport, a firewall is in the way, or they have chosen an interface without a route.",
-        "open the firewall; name a shared interface in btl_tcp_if_include, GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME",
+        "open the firewall; name a shared interface in btl_tcp_if_include or NCCL_SOCKET_IFNAME; and keep self in btl",
         (
             "At least one pair of MPI processes are unable to reach each other",
             "at least one MPI process is unreachable from another",
