@@ -187,6 +187,8 @@ RULES = {
             "Test NCCL failure",
             "NCCL failure common.cu",
             "ncclCommInitRank failed",
+            "unhandled system error",
+            "unhandled cuda error",
             "ncclSystemError",
             "ncclInternalError",
             "ncclUnhandledCudaError",

@@ -319,6 +319,7 @@ RULES = {
         ("Invalid MPI type", "Couldn't find the specified plugin name for mpi/", "cannot find mpi plugin for"),
         (
             "PMI_Init returned",
+            "PMII_singinit: execv failed",
             "PMI2_Init failed",
             "PMI_Init failed",
             "PMI_KVS_Get returned",
