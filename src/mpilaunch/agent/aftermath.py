@@ -49,9 +49,8 @@ def guarded(step: str, work: Callable[[], Result], request: Request) -> Result |
 
 
 def tell_trouble(step: str, error: Exception, request: Request) -> None:
-    if messages.is_new_trouble(why := describe(error)):
-        trouble = weigh([preflight.own_trouble(step, why)], request.profile.table("rules"))
-        messages.plainly(trouble, request.verbosity)
+    trouble = weigh([preflight.own_trouble(step, describe(error))], request.profile.table("rules"))
+    messages.plainly(trouble, request.verbosity)
 
 
 class Recording:

@@ -13,7 +13,6 @@ from __future__ import annotations
 import errno
 import os
 import re
-import socket
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -71,6 +70,8 @@ def clean(remover: Remover, listed: list[Found], older_than: float = 0) -> None:
 
 def _is_dead(path: str) -> bool:
     """Whether it is still there, and unbound. The kernel turns a datagram socket away, so no listener notices."""
+    import socket  # few jobs leave such a directory, and the others do not pay for this import
+
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe, suppress(OSError):
         return probe.connect_ex(path) == errno.ECONNREFUSED
     return False

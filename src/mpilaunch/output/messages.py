@@ -27,7 +27,7 @@ _SHOWN = {
     Verbosity.VERBOSE: set(Severity),
 }
 _REMEMBERED = 256
-_troubles: set[str] = set()
+_told_troubles: set[tuple[str, ...]] = set()  # by their evidence
 
 
 def plan_lines(facts: Facts, plan: Plan, profile_name: str) -> list[str]:
@@ -58,7 +58,7 @@ def findings(
     found: Iterable[Finding], facts: Facts, state_dir: str, verbosity: Verbosity, *, afterwards: bool = False
 ) -> None:
     """Print each finding once for all launches of a job on this node."""
-    shown = [finding for finding in found if finding.severity in _SHOWN[verbosity]]
+    shown = _to_show(found, verbosity)
     # Warnings about a job that will not run would only bury the error.
     if verbosity is not Verbosity.VERBOSE and not afterwards:
         shown = errors(shown) or shown
@@ -75,19 +75,28 @@ def findings(
             )
             return
     if not (facts.is_rank and facts.rank.info.local_rank):
-        plainly(shown, verbosity)
+        _print(shown)
 
 
 def plainly(found: Iterable[Finding], verbosity: Verbosity) -> None:
-    if lines := [line for finding in found if finding.severity in _SHOWN[verbosity] for line in finding.lines()]:
+    _print(_to_show(found, verbosity))
+
+
+def _to_show(found: Iterable[Finding], verbosity: Verbosity) -> list[Finding]:
+    """One bug of ours may break several steps, and is worth one warning."""
+    shown = []
+    for finding in found:
+        is_trouble = finding.rule == "own-trouble" and finding.severity is not Severity.ERROR
+        if finding.severity in _SHOWN[verbosity] and not (is_trouble and finding.evidence in _told_troubles):
+            shown.append(finding)
+            if is_trouble:
+                _told_troubles.add(finding.evidence)
+    return shown
+
+
+def _print(shown: Iterable[Finding]) -> None:
+    if lines := [line for finding in shown for line in finding.lines()]:
         say(*lines)
-
-
-def is_new_trouble(why: str) -> bool:
-    """Return whether this process has yet to tell of that trouble of its own. One bug may break several steps."""
-    is_new = why not in _troubles
-    _troubles.add(why)
-    return is_new
 
 
 def summary(sentence: str, verbosity: Verbosity) -> None:

@@ -24,7 +24,6 @@ from mpilaunch.model.history import RankMemory, Sighting
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Failure, Question, RankEnd, RankView, Standing
-from mpilaunch.output import messages
 from mpilaunch.processes import blame, notes
 from mpilaunch.processes.memory_use import Kill
 from mpilaunch.state.record import Record
@@ -295,7 +294,7 @@ class Watch:
                 self._rest(before + min(pause, self._hangs.pause))
                 self._hangs.paused_for(time.monotonic() - before)
         except Exception as error:
-            if not self._verdicts.is_too_late and messages.is_new_trouble(describe(error)):
+            if not self._verdicts.is_too_late:
                 self._verdicts.say(preflight.own_trouble("go on watching the job", describe(error)))
 
     def _rest(self, until: float) -> None:
