@@ -159,7 +159,11 @@ class HangCheck:
         return self._pulses.peek_pause
 
     def peek(self) -> None:
-        self._pulses.peek()
+        """Peeking is the costliest way to see progress, so a young job that needs it gets half as many glances."""
+        if self._pulses.peek():
+            self._next_glance = time.monotonic() + self._pause(2 * _YOUNG_SHARE)
+            for period in (self._all_rest, self._most_rest, self._quiet):  # that glance will find them ended
+                period.due = max(period.due, self._next_glance)
 
     def paused_for(self, seconds: float) -> None:
         if seconds > _LOST_SECONDS:
@@ -231,9 +235,9 @@ class HangCheck:
         self._note_periods(self._remote.rest_since)
         return self._remote.ranks
 
-    def _pause(self) -> float:
+    def _pause(self, share: float = _YOUNG_SHARE) -> float:
         """Most failures come soon after the start, and a week's job must not pay for that."""
-        young = max(self._early / 2, _YOUNG_SHARE * (time.monotonic() - self._launched))
+        young = max(self._early / 2, share * (time.monotonic() - self._launched))
         return max(min(young, self.pace / 6, _LONGEST_PAUSE), _SHORTEST_PAUSE)
 
     def _note_periods(

@@ -193,11 +193,13 @@ class Pulses:
             self.quiet_since = time.monotonic()
         self.peek(every=True)
 
-    def peek(self, *, every: bool = False) -> None:
-        """Between glances one rank is enough, since the others wait for it or with it."""
+    def peek(self, *, every: bool = False) -> bool:
+        """Return whether a call has returned. Between glances one rank is enough, since the others wait with it."""
         watched = [pulse for pulse in self._pulses.values() if pulse.watched]
-        if any(pulse.has_returned() for pulse in (watched if every else self._spinning[:1])):
+        has_returned = any(pulse.has_returned() for pulse in (watched if every else self._spinning[:1]))
+        if has_returned:
             self.start_again()
+        return has_returned
 
     def learn(self, anchors: Iterable[Anchor]) -> None:
         """A look has just found the ranks in those calls."""
