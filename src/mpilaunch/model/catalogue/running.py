@@ -187,8 +187,6 @@ RULES = {
             "Test NCCL failure",
             "NCCL failure common.cu",
             "ncclCommInitRank failed",
-            "unhandled system error",
-            "unhandled cuda error",
             "ncclSystemError",
             "ncclInternalError",
             "ncclUnhandledCudaError",
