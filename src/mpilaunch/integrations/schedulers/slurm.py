@@ -337,7 +337,7 @@ class Slurm(Scheduler):
         why = "under Slurm, Lightning starts no processes itself, whatever its `devices` says"
         if tasks > 1 and is_waiting:
             message = f"Lightning waits for the {tasks} tasks of {job}, but only this one was started"
-            fix = f"start it with: {masking.command_line(['mpilaunch', '-n', 'auto', *argv])}"
+            fix = _start_with_auto(argv)
         elif tasks == 1 and not is_waiting and gpus != 1 and Hint.ONE_DEVICE not in facts.hints:
             message = f"Lightning runs as rank 0 of 1, since {job} has one task"
             fix = _for_lightning(str(gpus or "DEVICES"), argv)
@@ -353,5 +353,8 @@ class Slurm(Scheduler):
 
 
 def _for_lightning(devices: str, argv: Sequence[str]) -> str:
-    line = masking.command_line(["mpilaunch", "-n", "auto", *argv])
-    return f"submit with --ntasks-per-node={devices}, and start it with: {line}"
+    return f"submit with --ntasks-per-node={devices}, and {_start_with_auto(argv)}"
+
+
+def _start_with_auto(argv: Sequence[str]) -> str:
+    return f"start it with: {masking.command_line(['mpilaunch', '-n', 'auto', *argv])}"

@@ -21,6 +21,5 @@ class Rule(NamedTuple):
     signs: tuple[str, ...] = ()
     hints: tuple[str, ...] = ()  # the same, for phrases that have other causes too, such as a bug in the program
     role: Role = Role.CAUSE
-    is_fix_a_step: bool = (
-        True  # else it only says how to go about it, which is for `explain RULE` and not for a finding
-    )
+    # A fix that only says how to go about it is shown by `explain RULE`, and not with a finding.
+    is_fix_a_step: bool = True
