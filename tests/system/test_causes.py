@@ -163,17 +163,42 @@ def test_what_another_node_lacks(freezer, stack):
     assert "mpilaunch" not in launch("false").out, "a job that fails for a reason of its own"
 
 
+# A rank that fails in its first moment may be gone before the agent on its node has seen it.
+RAISES_WHEN_FOLLOWED = """
+import glob, os, sys, time
+
+def notes(pid):
+    found = set()
+    for path in glob.glob(f"/proc/{pid}/fd/*"):
+        try:
+            if "mpilaunch-notes" in os.readlink(path):
+                found.add(path)
+        except OSError:
+            pass
+    return found
+
+if os.uname()[1] == "n2":
+    while notes("[0-9]*") == notes(os.getpid()):
+        time.sleep(0.02)
+    raise RuntimeError(sys.argv[1])
+"""
+
+
 def test_differences_are_not_blamed_for_a_programs_own_fault(freezer):
     cluster = Cluster(freezer).start_sshd()
     variables = {"NCCL_DEBUG": "INFO", "NCCL_IB_DISABLE": "1", "UCX_TLS": "tcp,self"}
-    write("bug.py", "import os, sys\nif os.uname()[1] == 'n2':\n    raise RuntimeError(sys.argv[1])")
+    write("bug.py", RAISES_WHEN_FOLLOWED)
     write("save.sh", "test $(uname -n) = n1 && exec touch $1 saved\nuntil test -e saved; do sleep 0.05; done\nexit 3")
 
-    def said(words):
-        line = f"touch /tmp/notes; mpilaunch mpirun -H n1,n2 {words} 2>&1 | cat"
+    def said(words, wrapper="mpilaunch"):
+        line = f"touch /tmp/notes; {wrapper} mpirun -H n1,n2 {words} 2>&1 | cat"
         return cluster.on("n1", line, "alice", "ompi4", variables).wait().out
 
     assert "nodes-differ" not in said("/usr/bin/python3 bug.py shapes /tmp/notes")
+    # Without an agent on its node, nobody sees its exception.
+    write("at_once.py", "import os\nassert os.uname()[1] != 'n2'")
+    unseen = said("/usr/bin/python3 at_once.py /tmp/notes", "mpilaunch --set nodes.wrap=false")
+    assert "AssertionError" in unseen and "nodes-differ" not in unseen, unseen
     assert "nodes-differ" not in said("sh save.sh /tmp/result")
     assert fix_of(said("/usr/bin/python3 bug.py 'NCCL gave up'"), "nodes-differ") == "add: -x NCCL_IB_DISABLE"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import time
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.trial import Needs, NodeReport, Provided
+from mpilaunch.model.watch import Failure
 from mpilaunch.system import files, linux
 
 SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
@@ -35,22 +37,25 @@ _MOST = 32  # of each kind
 _REPORT = re.compile(r"mpilaunch-node (\S+) (\w+) (.*)")
 
 
-def gather(facts: Facts, environ: Mapping[str, str], last_words: str, exception: str, began: float) -> Needs:
-    """The exception is that of the first rank to fail, and `began` is when the job did."""
+def gather(facts: Facts, environ: Mapping[str, str], last_words: str, first: Failure | None, began: float) -> Needs:
+    """`began` is when the job did, or infinity before it has run."""
     command = facts.command
+    exception = first.cause if first and first.status is not None else ""  # a rank that has left early has neither
     programs = {program.argv[0]: files.which(program.argv[0], environ) for program in command.programs if program.argv}
     words = [word.rpartition("=")[2] for program in command.programs for word in program.argv[1:]]
     mentioned = re.findall(r"No such file or directory: '([^'\n]+)'|(/[^\s:'\"]+)'?: No such file", last_words)
     paths = [os.path.abspath(path) for path in (*words, *map("".join, mentioned)) if path and files.exists(path)]
-    # An exception names a file that it misses. A file that the job has written is no input.
-    inputs = [path for path in paths if not exception or os.path.basename(path) in last_words]
-    inputs = [path for path in inputs if not _is_written_since(path, began)]
+    scripts = [path for path in paths if path.endswith((".py", ".sh"))]
+    # An exception names a file that it misses. A Python rank whose end nobody saw may have raised one too.
+    may_have_raised = not first and began < math.inf and any(program.python for program in facts.programs)
+    suspects = [] if exception else scripts if may_have_raised else paths
+    inputs = [path for path in paths if path in suspects or os.path.basename(path) in last_words]
+    inputs = [path for path in inputs if not _is_written_since(path, began)]  # the job's own are no inputs
     # A variable counts if the program could read it: its name is in the command, the script or the last words.
     interpreters = {program.python[0] for program in facts.programs if program.python}
     own = [
         path for name, path in programs.items() if name not in interpreters and not path.startswith(("/usr/", "/bin/"))
     ]
-    scripts = [path for path in paths if path.endswith((".py", ".sh"))]
     modules = [path for program in facts.programs for path in program.modules]
     sources = [os.fsdecode(files.head(path, _SOURCE_BYTES)) for path in (*own, *scripts, *modules)[:_MOST]]
     typed = [word for program in command.programs for word in program.argv]

@@ -45,8 +45,7 @@ def compare(
     facts: Facts, profile: Profile, last_words: str = "", first: Failure | None = None, began: float = math.inf
 ) -> list[Finding]:
     environ, failed_host = facts.variables(facts.environ), first.host if first else ""
-    exception = first.cause if first and first.status is not None else ""  # a rank that has left early has neither
-    needed = needs.gather(facts, environ, last_words, exception, began)
+    needed = needs.gather(facts, environ, last_words, first, began)
     designed = trial_design.on_each_node(facts, needs.probe_words(needed), failed_host)
     if not designed:
         return []
