@@ -45,6 +45,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}es" if noun.endswith("s") else f"{count} {noun}s"
 
 
+def short_host(host: str) -> str:
+    """Return a host's name without its domain. An address stays whole."""
+    return host if host.replace(".", "").isdigit() else host.partition(".")[0]
+
+
 def first(words: Sequence[str]) -> str:
     """Empty if there is none."""
     return words[0] if words else ""

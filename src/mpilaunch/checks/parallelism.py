@@ -16,7 +16,7 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.start import Granted, Kind
 from mpilaunch.model.watch import RankView
-from mpilaunch.text import plural, shortened
+from mpilaunch.text import plural, short_host, shortened
 
 _MOST_NAMED = 4
 
@@ -42,11 +42,11 @@ def not_joined(rank: RankView, seen: str, facts: Facts, environ: Mapping[str, st
 
 
 def unused(granted: Granted, usage: Usage, facts: Facts) -> Finding | None:
-    here = facts.host.name.partition(".")[0]
+    here = short_host(facts.host.name)
     job, program = f"job {facts.allocation.id}", _shown(usage.argv)
     if len(granted.slots) > 1:
         own = (here, schedulers.node_name(facts.environ))
-        idle = [slots.host for slots in granted.slots if slots.host.partition(".")[0] not in own]
+        idle = [slots.host for slots in granted.slots if short_host(slots.host) not in own]
         named = ", ".join(idle[:_MOST_NAMED]) + (", ..." if len(idle) > _MOST_NAMED else "")
         message = f"{job} has {len(granted.slots)} nodes, but `{program}` runs on {here} alone, and not on {named}"
     elif usage.is_one_rank and granted.tasks > 1:

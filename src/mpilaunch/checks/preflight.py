@@ -33,16 +33,12 @@ def check(facts: Facts, plan: Plan) -> list[Finding]:
 
 
 def located(findings: Iterable[Finding], facts: Facts) -> list[Finding]:
-    """Give them this host, and this rank. Of several troubles of our own, the first is warning enough."""
+    """Give them this host, and this rank."""
     ranks = (facts.rank.info.rank,) if facts.is_rank else ()
-    found = [
+    return [
         finding if finding.hosts else finding._replace(hosts=(facts.host.name,), ranks=ranks)
         for finding in dict.fromkeys(findings)
     ]
-    later = [finding for finding in found if finding.rule == _OWN_TROUBLE and finding.severity is not Severity.ERROR][
-        1:
-    ]
-    return [finding for finding in found if finding not in later]
 
 
 def stalled(paths: Iterable[str]) -> list[Finding]:

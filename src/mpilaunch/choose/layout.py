@@ -13,7 +13,7 @@ from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.request import Profile
 from mpilaunch.model.start import Layout, Resources, Slots, Survey, Wanted
-from mpilaunch.text import plural, shortened
+from mpilaunch.text import plural, short_host, shortened
 
 _UNLIMITED = 2**31
 _MOST_LISTED = 64  # an mpirun is told the hosts, since it may have been built without support for the scheduler
@@ -99,14 +99,14 @@ def _offers(survey: Survey, profile: Profile) -> list[_Offer]:
 
 def _allocated(survey: Survey, *, counts_gpus: bool) -> list[_Offer]:
     """Every node is taken to have as many GPUs as this one, if this is one of them."""
-    own_names = (_short(survey.hostname), schedulers.node_name(survey.environ))
-    is_inside = any(_short(slots.host) in own_names for slots in survey.allocation)
+    own_names = (short_host(survey.hostname), schedulers.node_name(survey.environ))
+    is_inside = any(short_host(slots.host) in own_names for slots in survey.allocation)
     is_by_gpus = counts_gpus and is_inside and not survey.has_chosen_tasks
     gpus = _gpu_count(survey.here, survey.hostname, survey.wanted) if is_by_gpus else 0
-    offers = {_short(host): _Offer(host, gpus or tasks, tasks, cpus) for host, tasks, cpus in survey.allocation}
+    offers = {short_host(host): _Offer(host, gpus or tasks, tasks, cpus) for host, tasks, cpus in survey.allocation}
     chosen = []
     for host, given, _ in survey.wanted.hosts:
-        offer = offers.get(_short(survey.hostname if is_this_host(host, survey.hostname) else host))
+        offer = offers.get(short_host(survey.hostname if is_this_host(host, survey.hostname) else host))
         if not offer:
             raise Error(f"--hosts: {host} is not in this allocation, which has {shortened(','.join(offers))}")
         chosen.append(
@@ -126,10 +126,6 @@ def _gpu_count(found: Resources, host: str, wanted: Wanted) -> int:
             "give the number yourself, as with -n 1; for a rank on each core, add --set launcher.auto=cores",
         )
     return len(found.gpus)
-
-
-def _short(host: str) -> str:
-    return host.partition(".")[0]
 
 
 def _automatic(offers: Sequence[_Offer]) -> list[int]:

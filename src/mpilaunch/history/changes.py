@@ -187,12 +187,8 @@ def between(old: Run, new: Run) -> list[Difference]:
 def nodes_of(setup: Setup) -> set[str]:
     with suppress(ValueError):
         hosts = [host for part in setup.nodes for host in (host_lists.expand(part) if "[" in part else part.split(","))]
-        return set(map(_short_name, hosts))
+        return set(map(text.short_host, hosts))
     return set()
-
-
-def _short_name(host: str) -> str:
-    return host if re.fullmatch(r"[\d.]+", host) else host.partition(".")[0]
 
 
 class _Told(NamedTuple):
@@ -306,7 +302,7 @@ def _new_nodes(run: Run, successes: Sequence[Run]) -> Iterator[_Told]:
         return
     do_vary, blamed = any(nodes != earlier[0] for nodes in earlier), _blamed(run)
     order = list(Topic).index(Topic.NODE)
-    if blamed and _short_name(blamed.host) in new and not (do_vary and _is_own_error(run)):
+    if blamed and text.short_host(blamed.host) in new and not (do_vary and _is_own_error(run)):
         # Where the nodes are always others, that says less than any other change.
         phrase = f"rank {blamed.rank} ran on {blamed.host}, which no successful run has used"
         yield _Told(is_unnamed=do_vary, is_remote=do_vary, is_off_topic=False, order=order, text=phrase)

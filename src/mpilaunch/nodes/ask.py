@@ -18,10 +18,10 @@ from mpilaunch.model.machine import Allocation
 from mpilaunch.model.remote_command import RemoteCommand, Reply
 from mpilaunch.model.start import Resources
 from mpilaunch.model.watch import Answer, Frame, Question
-from mpilaunch.nodes.remote import Call, short
+from mpilaunch.nodes.remote import Call
 from mpilaunch.nodes.shells import RemoteShell
 from mpilaunch.system import linux, network
-from mpilaunch.text import shortened
+from mpilaunch.text import short_host, shortened
 
 QUESTION, COMMAND, RESOURCES = "question", "command", "resources"
 _STRAGGLER_SECONDS = 10  # after a sample, to find where a node's busiest rank works
@@ -65,7 +65,7 @@ def _call(question: Question, environ: Mapping[str, str]) -> Call[Answer]:
 def _hop_by_hop(question: Question, nodes: Nodes, environ: Mapping[str, str]) -> list[Answer]:
     """Ask the nodes that the launcher has reached, in its way, then the peers that they name, and so on."""
     answers = []
-    asked, addresses = {short(os.uname().nodename)}, list(nodes.hosts)
+    asked, addresses = {short_host(os.uname().nodename)}, list(nodes.hosts)
     shells = {shell.host: shell for shell in nodes.shells}
     pattern = next((shell for shell in nodes.shells if shell.ends_in_host), None)
     # An address need not have the name that the launcher has used. If each has a shell, none is asked for itself.
@@ -76,16 +76,16 @@ def _hop_by_hop(question: Question, nodes: Nodes, environ: Mapping[str, str]) ->
             new = [address for address in dict.fromkeys(addresses) if address not in known]
             known.update(new)
             names = (network.host_name(address) for address in new if not network.is_own_address(address))
-            hosts = [host for host in dict.fromkeys(names) if short(host) not in asked]
+            hosts = [host for host in dict.fromkeys(names) if short_host(host) not in asked]
             shells = {host: pattern.to(host) for host in hosts} if pattern else {}
         if not hosts:
             break
         replies = _call(question, environ).once(hosts, shells=shells)
         for answer in (*replies.values(), *_unknown(hosts - replies.keys())):
-            if short(answer.host) not in asked:  # a node may go by several names
+            if short_host(answer.host) not in asked:  # a node may go by several names
                 answers.append(answer)
-                asked.add(short(answer.host))
-        asked.update(map(short, hosts))
+                asked.add(short_host(answer.host))
+        asked.update(map(short_host, hosts))
         addresses += [peer for answer in replies.values() for peer in answer.peers]
         hosts = []
     return answers
@@ -94,16 +94,16 @@ def _hop_by_hop(question: Question, nodes: Nodes, environ: Mapping[str, str]) ->
 def _in_allocation(question: Question, allocation: Allocation, ranges: str, environ: Mapping[str, str]) -> list[Answer]:
     from ClusterShell.NodeSet import NodeSet  # a job that never asks does not pay for this import
 
-    hosts, here = list(NodeSet(ranges)), short(os.uname().nodename)
+    hosts, here = list(NodeSet(ranges)), short_host(os.uname().nodename)
     if allocation.part is not None:
         # Parts are asked in turn. An order that ended this node's ranks would end us before the next part had it.
-        hosts = [host for host in hosts if short(host) not in (here, short(schedulers.node_name(environ)))]
+        hosts = [host for host in hosts if short_host(host) not in (here, short_host(schedulers.node_name(environ)))]
         if not hosts:
             return []
     replies = _call(question, environ).once(hosts, allocation)
     # The scheduler may know a node by another name than its own, so names decide only if answers are missing.
-    missing = set(map(short, hosts - replies.keys())) - {here} if len(replies) < len(hosts) else ()
-    return [answer for answer in replies.values() if short(answer.host) != here] + _unknown(missing)
+    missing = set(map(short_host, hosts - replies.keys())) - {here} if len(replies) < len(hosts) else ()
+    return [answer for answer in replies.values() if short_host(answer.host) != here] + _unknown(missing)
 
 
 def _unknown(hosts: Iterable[str]) -> list[Answer]:

@@ -17,6 +17,7 @@ from mpilaunch.state import marker
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import processes
 from mpilaunch.system.processes import Process
+from mpilaunch.text import short_host
 
 _CONTROLLER_SECONDS = 10
 # An answer is reused for this many times as long as it took, so that a slow controller does not hold up every question.
@@ -53,7 +54,7 @@ class Finder:
         if not self._asked_hosts and (remote or scheduler.is_task(job)):
             self._asked_hosts = scheduler.asked_hosts(_client(scheduler, job))
         if hosts := scheduler.hosts(job) or self._asked_hosts:
-            is_only_this = hosts == os.uname().nodename.partition(".")[0]
+            is_only_this = hosts == short_host(os.uname().nodename)
             return Nodes() if is_only_this else Nodes(((allocation, hosts),))
         # Outside an allocation, a scheduler's launcher has made one of its own, or has been told which to use.
         self.note_shells(members)

@@ -27,6 +27,7 @@ from mpilaunch.model.machine import Allocation
 from mpilaunch.nodes.shells import RemoteShell
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import commands, deadline, files
+from mpilaunch.text import short_host
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -43,10 +44,6 @@ _MAX_WAVES = 4
 _CLUSH_SECONDS = 5  # to start and to end
 _MAX_SINGLE_STEPS = 64
 _SSH_OPTIONS = "-oBatchMode=yes -oConnectTimeout=10"
-
-
-def short(host: str) -> str:
-    return host if host.replace(".", "").isdigit() else host.partition(".")[0]
 
 
 def _pack(value: object) -> str:
@@ -109,7 +106,7 @@ class Inbox(Generic[Value]):
 
 def _listed_as(name: str, hosts: Collection[str]) -> str:
     """Return the host that a node's name stands for. Either may have a domain that the other lacks."""
-    return name if name in hosts else next((host for host in hosts if short(host) == short(name)), name)
+    return name if name in hosts else next((host for host in hosts if short_host(host) == short_host(name)), name)
 
 
 def _without_rank(environ: Mapping[str, str]) -> dict[str, str]:
@@ -187,7 +184,7 @@ class Call(Generic[Value]):
     def _start_all(self, routes: Mapping[str, Allocation]) -> None:
         groups: dict[Allocation, list[str]] = {}
         for host, allocation in routes.items():
-            if short(host) == short(os.uname().nodename):
+            if short_host(host) == short_host(os.uname().nodename):
                 self._start(self._words, self._environ, [host])
             else:
                 groups.setdefault(allocation, []).append(host)

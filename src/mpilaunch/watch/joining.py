@@ -19,10 +19,10 @@ from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import INSTALLED_FILES, Bond, RankView
+from mpilaunch.model.watch import Bond, RankView
 from mpilaunch.processes import notes, own_ranks, ranks
 from mpilaunch.processes.notes import Group
-from mpilaunch.watch import stacks
+from mpilaunch.watch import calls, stacks
 from mpilaunch.watch.tracker import Tracker
 
 _FIRST_LOOK = 0.25  # as a share of watch.silence; most jobs have joined by then, and never pay for a look
@@ -74,8 +74,7 @@ class JoinCheck:
         if not (self._is_looking and any(map(frameworks.is_training, frames))):
             return None
         self._is_looking = False
-        own = [frame for frame in frames if frame.line and not INSTALLED_FILES.search(frame.file)]
-        place = f" ({own[-1].place})" if own else ""
+        place = f" ({own.place})" if (own := calls.own_line(frames)) else ""
         seen = f"trains already{place}, and has exchanged nothing with the others"
         return parallelism.not_joined(rank, seen, self._facts, self._suspects[rank.pid][1]), rank.launch
 

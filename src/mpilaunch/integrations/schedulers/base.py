@@ -14,7 +14,7 @@ from mpilaunch.model.machine import Allocation
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.program import Command
 from mpilaunch.model.start import Slots
-from mpilaunch.text import whole_number
+from mpilaunch.text import short_host, whole_number
 
 
 class RunningJob(NamedTuple):
@@ -98,8 +98,8 @@ class Scheduler:
         """For a scheduler that lists a job's hosts, but does not count them."""
         if any(map(machine.environ.get, self.node_count_variables)):
             return False
-        hosts = {slots.host.partition(".")[0] for slots in self.slots(machine)}
-        return hosts == {machine.hostname.partition(".")[0]}
+        hosts = {short_host(slots.host) for slots in self.slots(machine)}
+        return hosts == {short_host(machine.hostname)}
 
     def placement(self, machine: Machine) -> Placement:
         """Of the job that we are in."""

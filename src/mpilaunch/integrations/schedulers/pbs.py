@@ -17,7 +17,7 @@ from mpilaunch.integrations.schedulers.base import Scheduler, counted
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.start import Slots
-from mpilaunch.text import last, whole_number
+from mpilaunch.text import last, short_host, whole_number
 
 _THREADS = "NCPUS"
 _SETTINGS = "/etc/pbs.conf"
@@ -44,8 +44,8 @@ class Pbs(Scheduler):
         chunks = last(re.findall(r"^ +exec_host = (\S+)", shown.replace("\n\t", ""), re.MULTILINE))
         cpus: Counter[str] = Counter()
         for host, count in re.findall(r"([^+/]+)/\d+(?:\*(\d+))?", chunks):
-            cpus[host.partition(".")[0]] += int(count or 1)
-        return tuple(node._replace(cpus=cpus[node.host.partition(".")[0]] or node.cpus) for node in slots)
+            cpus[short_host(host)] += int(count or 1)
+        return tuple(node._replace(cpus=cpus[short_host(node.host)] or node.cpus) for node in slots)
 
     def own_threads(self, environ: Mapping[str, str]) -> int:
         given = environ.get(_THREADS)

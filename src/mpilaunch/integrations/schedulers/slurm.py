@@ -20,7 +20,7 @@ from mpilaunch.model.machine import Allocation
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.program import Command
 from mpilaunch.model.start import Slots
-from mpilaunch.text import last, whole_number
+from mpilaunch.text import last, short_host, whole_number
 
 _CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _CREDENTIALS = ("/run/munge/munge.socket.2", "/run/slurm/sack.socket")
@@ -189,7 +189,7 @@ class Slurm(Scheduler):
         """From slurm.conf, since every rank may ask. Features that were changed with scontrol do not show there."""
         from mpilaunch.integrations import host_lists  # only a profile that matches by feature pays for it
 
-        name = machine.environ.get("SLURMD_NODENAME") or machine.hostname.partition(".")[0]
+        name = machine.environ.get("SLURMD_NODENAME") or short_host(machine.hostname)
         default = ""
         for line in _lines(configuration(machine.which("scontrol"), machine), machine):
             for nodes in _values(line, "NodeName")[:1]:
@@ -231,7 +231,7 @@ class Slurm(Scheduler):
         listing = machine.output(argv, depends_on=None)
         rows = [row for row in map(str.split, listing.splitlines()) if len(row) == 6 and row[3].isdigit()]
         return [
-            RunningJob(job, array, hosts, host.partition(".")[0], int(sid), batch != "0", self._allocation(job, array))
+            RunningJob(job, array, hosts, short_host(host), int(sid), batch != "0", self._allocation(job, array))
             for job, array, host, sid, batch, hosts in rows
         ]
 
@@ -242,7 +242,7 @@ class Slurm(Scheduler):
 
     def may_use(self, job: RunningJob, session: int, argv: Sequence[str], machine: Machine) -> bool:
         # A job is recorded with the session that asked for it, and one shell may have asked for many.
-        is_from_here = job.session == session and job.submit_host == machine.hostname.partition(".")[0]
+        is_from_here = job.session == session and job.submit_host == short_host(machine.hostname)
         named = re.findall(r" --jobid[= ](\S+)", " ".join(argv))
         return (is_from_here and not job.is_batch) or any(map(job.is_named, named))
 
@@ -254,8 +254,8 @@ class Slurm(Scheduler):
         sruns = re.findall(r" SrunHost:Pid=(\S+):(\d+)", shown)
         if not sruns:
             return set() if re.search(r"^Job step \S+ not found", shown, re.MULTILINE) else None
-        here = machine.hostname.partition(".")[0]
-        return {int(pid) for host, pid in sruns if host.partition(".")[0] == here}
+        here = short_host(machine.hostname)
+        return {int(pid) for host, pid in sruns if short_host(host) == here}
 
     def client_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         return client_environment(environ)
