@@ -8,6 +8,7 @@ import stat
 from pathlib import Path
 
 import jsonschema
+import psutil
 import pytest
 
 from batch import completes, ended, output, prints, submit
@@ -97,6 +98,7 @@ def test_a_change_is_named_first(change, variables, options, told):
     shell(f"touch fail; {change}").succeeds()
     job = run(f"mpilaunch {options} {SOLVE}", env=USUAL | variables)
     assert job.status and changes(job)[0] == told, job
+    assert "solver" in runs()[0]["setup"]["loaded_packages"], "it is pure Python"
     assert told in story() and "the culprit is rank 1 on head: RuntimeError: it has diverged" in story()
 
 
@@ -254,13 +256,63 @@ def test_sruns_ranks_are_looked_at_on_the_batch_jobs_node(freezer):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_one_nodes_success_is_not_told_as_the_jobs(freezer):
+def test_one_nodes_success_is_not_taken_for_the_jobs(freezer):
     Cluster(freezer).start_slurm()
+
+    def task(script, variables=""):
+        write("task.sh", script)
+        number = submit(f"{variables} srun mpilaunch sh task.sh", options="-N 2")
+        return number, ended(number)
+
     waiting = "until grep -qs succeeded ~/.local/state/mpilaunch/*; do sleep 0.05; done"
-    number = submit(f"srun mpilaunch sh -c 'test $SLURM_PROCID = 0 || {{ {waiting}; exit 1; }}'", options="-N 2")
-    assert ended(number) == "FAILED"
-    assert "succeeded (on n1)" in run("mpilaunch ps --past", user="alice").out
-    assert "how those on other nodes ended is not recorded" in story(number, user="alice")
+    number, state = task(f"test $SLURM_PROCID = 0 || {{ {waiting}; exit 1; }}")
+    assert state == "FAILED" and "succeeded (on n1)" in run("mpilaunch ps --past", user="alice").out
+    assert f"Slurm says that a task of {number} has failed" in story(number, user="alice")
+    assert RULE not in output(task("exit 3", "NCCL_ALGO=tree")[0])
+
+    good, state = task("true")
+    assert state == "COMPLETED" and "how those on other nodes ended is not recorded" in story(good, user="alice")
+    assert f"(job {good}, at least on n1); since then: NCCL_ALGO" in output(task("exit 3", "NCCL_ALGO=tree")[0])
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_job_that_srun_has_made_is_known_by_its_id(freezer):
+    cluster = Cluster(freezer).start_slurm()
+    cluster.add_login_node()
+    job = cluster.on("login", "mpilaunch srun -N 2 --mpi=pmix python $JOBS/hold.py order", "alice")
+    job.says("ready 0").says("ready 1")
+    until(lambda: [entry for entry in runs(user="alice") if entry["run"]["allocation"]], job)
+    write("order", "abort")
+    assert job.wait().status
+    (entry,) = runs(user="alice")
+    assert (entry["run"]["allocation"], entry["run"]["cluster"], entry["setup"]["nodes"]) == ("1", "lab", ["n[1-2]"])
+    assert "with 2 ranks on n[1-2]" in story("1", user="alice")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_failed_job_has_the_memory_of_the_ranks_on_other_nodes(freezer):
+    cluster = Cluster(freezer).start_sshd()
+    job = cluster.on("n1", f"mpilaunch mpirun -H n1,n2 {PYTHON} /mnt/jobs/hold.py /mnt/work/order", "alice")
+    job.says("ready 0").says("ready 1")
+    write("order", "abort")
+    assert job.wait().status
+    (entry,) = runs(user="alice")
+    assert [(rank["rank"], rank["host"]) for rank in entry["ranks"] if rank["peak_bytes"]] == [(0, "n1"), (1, "n2")]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_another_clusters_job_is_not_asked_about(freezer):
+    Cluster(freezer).start_slurm()
+    for name, cluster in (("7", "lab"), ("8", "other")):
+        variables = {"SLURM_JOB_ID": name, "SLURM_CLUSTER_NAME": cluster}
+        job = Job("mpilaunch sleep 600", env=variables)
+        until(lambda: run(f"mpilaunch ps --past --job {name} --json").json["runs"], job)  # noqa: B023
+        kill([psutil.Process(job.pid)])
+        job.wait()
+    assert "Slurm no longer knows job 7" in story("7") and "Slurm" not in story("8")
 
 
 @pytest.mark.exhaustive

@@ -85,7 +85,8 @@ def _show_past(given: Given, environ: dict[str, str]) -> None:
         # They were masked as they were written. Indenting megabytes would take Python a second.
         print(json.dumps({"version": 1, "findings": [], "runs": [entry.fields for entry in entries]}))
     elif entries:
-        render.table(past.COLUMNS, history.rows(entries))
+        rows = [[*row, listing.short_command(entry.run.command)] for row, entry in zip(history.rows(entries), entries)]
+        render.table([*past.COLUMNS, "COMMAND"], rows)
     else:
         render.lines([f"No earlier run has the id '{wanted}'." if history.entries else f"None: {history.why_empty}."])
 

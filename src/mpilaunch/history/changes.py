@@ -15,7 +15,7 @@ from typing import NamedTuple
 from mpilaunch import text
 from mpilaunch.history import known
 from mpilaunch.integrations import host_lists
-from mpilaunch.model.enums import Severity, Word
+from mpilaunch.model.enums import Position, Severity, Word
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.history import Blamed, Result, Run, Setup
 
@@ -216,7 +216,13 @@ def since_success(run: Run, successes: Sequence[Run]) -> Finding | None:
 
 def last_success(run: Run) -> str:
     day = time.localtime(run.run.started)
-    return f"it last succeeded on {day.tm_mday} {time.strftime('%b', day)} (job {run.name})"
+    where = f", at least on {run.run.host}" if is_one_nodes_success(run) else ""
+    return f"it last succeeded on {day.tm_mday} {time.strftime('%b', day)} (job {run.name}{where})"
+
+
+def is_one_nodes_success(run: Run) -> bool:
+    """Inside the ranks, the agent that keeps the entry learns only of its own node's statuses."""
+    return run.outcome is Result.SUCCEEDED and run.position == Position.RANK and len(nodes_of(run.setup)) > 1
 
 
 def _unusual(run: Run, successes: Sequence[Run]) -> list[Difference]:

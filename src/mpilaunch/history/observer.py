@@ -37,6 +37,7 @@ class Observer:
         self.setup = Setup()  # it is replaced as a whole, so any thread may read it
         self._packages: Packages | None = None
         self._mapped: set[str] = set()
+        self._imported: set[str] = set()  # by the program's own files
         self._process, self._executable = 0, ""
         self._since = self._due = 0.0
         self._began = self._search_due = time.monotonic()
@@ -83,7 +84,7 @@ class Observer:
         """A job may end before any of its processes is seen, or have none on this node."""
         facts, command = self._facts, self._facts.command
         environ = facts.variables(self._plan.environ)
-        code = program.with_state(self.setup.program, facts, self._profile, self._directory)
+        code, self._imported = program.with_state(self.setup.program, facts, self._profile, self._directory)
         self.setup = self.setup._replace(program=code)
         if not command.is_remote:
             self._note_node()
@@ -113,7 +114,7 @@ class Observer:
         """Return all of them or none, since a part would make a known node look new."""
         facts = self._facts
         here = schedulers.node_name(facts.environ) or facts.host.name
-        is_all_here = bool(seen.size) and sum(rank.host == facts.host.name for rank in seen.ranks) == seen.size
+        is_all_here = len({rank.rank for rank in seen.ranks if rank.host == facts.host.name}) == seen.size
         has_inner_launcher = not facts.command.launcher and (seen.size or Hint.STARTS_LAUNCHER in facts.hints)
         if is_all_here or (facts.stays_here and not (facts.is_rank or has_inner_launcher or seen.hosts)):
             return (here,)
@@ -122,6 +123,8 @@ class Observer:
             return tuple(hosts for _, hosts in parts)
         if allocated := scheduler.hosts(facts.environ):
             return (allocated,)
+        if seen.allocated_hosts:
+            return seen.allocated_hosts
         return tuple(sorted({*seen.hosts, *([here] if seen.has_ranks else [])})) if seen.hosts else ()
 
     def _look_at(self, pid: int) -> None:
@@ -163,6 +166,7 @@ class Observer:
         version = found[0] if found else text.last(re.findall(r"\bpython(\d\.\d+t?)", " ".join(sorted(libraries))))
         self._packages = Packages(interpreter, version, environ, root)
         self._packages.note_mapped(self._mapped)
+        self._packages.note_imported(self._imported)
         self.setup = self.setup._replace(interpreter=masking.masked(interpreter), python_version=version)
         self._note_packages(self._packages)
 

@@ -1,13 +1,14 @@
 """The versions of an interpreter's packages, from the names of their metadata. No Python is started, nothing imported.
 
 From outside, a package shows as loaded only if it has compiled code. So all that the interpreter finds are recorded,
-and those are marked of which the job has a file mapped.
+and those are marked of which the job has a file mapped, or which the program's own files import.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from mpilaunch.system import files
 _METADATA = re.compile(r"([^-]+)-(\d[^-]*?)(?:-py\d.*)?\.(?:dist|egg)-info")
 IN_PACKAGE = re.compile(r"(.*/(?:site|dist)-packages)/(.+)")
 _TEXT_BYTES = 2**12
+# Looking for another name's package reads a file of each. Python 3.9 does not have this list.
+_STANDARD_MODULES: frozenset[str] = getattr(sys, "stdlib_module_names", frozenset())
 
 
 class _Installed(NamedTuple):
@@ -80,6 +83,10 @@ class Packages:
                 self._places.add(place)
                 self.loaded.update(self._owner(place))
 
+    def note_imported(self, modules: Iterable[str]) -> None:
+        for name in map(normalized, set(modules) - _STANDARD_MODULES):
+            self.loaded.update([name] if name in self._installed else self._provider(name))
+
     def _owner(self, place: tuple[str, ...]) -> list[str]:
         """Return the packages that have installed a file below those one or two directories."""
         if place[0] in self._installed:
@@ -87,10 +94,14 @@ class Packages:
         # In a namespace, nvidia/nccl belongs to nvidia-nccl-cu12.
         if inner := [name for name in self._installed if f"{name}-".startswith("-".join(place) + "-")]:
             return inner
+        return self._provider(place[0])
+
+    def _provider(self, module: str) -> list[str]:
+        """Return the package that has installed a module of another name, as PyYAML has `yaml`."""
         if self._owners is None:
             self._owners = {
-                normalized(module): name
+                normalized(top): name
                 for name, installed in self._installed.items()
-                for module in self._text(f"{installed.metadata}/top_level.txt").split()
+                for top in self._text(f"{installed.metadata}/top_level.txt").split()
             }
-        return [self._owners[place[0]]] if place[0] in self._owners else []
+        return [self._owners[module]] if module in self._owners else []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import time
 from collections.abc import Mapping, Sequence
@@ -12,21 +11,17 @@ from typing import NamedTuple
 from mpilaunch import masking, units
 from mpilaunch.errors import Error
 from mpilaunch.explain.logs import Scanner
-from mpilaunch.history import changes, logs
+from mpilaunch.history import changes, controller, logs
 from mpilaunch.history.store import Entry, Store
-from mpilaunch.integrations import schedulers
 from mpilaunch.model.enums import Position, Severity
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.history import Result, Run
 from mpilaunch.model.request import Profile
-from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import host, processes
 from mpilaunch.text import plural
 
 LAST = "last"
-COLUMNS = ("STARTED", "JOB", "ID", "RANKS", "TIME", "OUTCOME", "COMMAND")
-_COMMAND_WIDTH = 60
-_CONTROLLER_SECONDS = 5
+COLUMNS = ("STARTED", "JOB", "ID", "RANKS", "TIME", "OUTCOME")
 _LISTING_SECONDS = 0.4  # for all the questions that a list puts to the scheduler
 _SHORTEST_PREFIX = 6  # of our own id; a shorter word may be a scheduler's id that is not in the history
 _ENDINGS = {
@@ -100,19 +95,16 @@ class History:
         outcome, duration = str(run.outcome), _duration(run)
         if run.outcome is Result.UNFINISHED:
             is_alive = self._is_alive(run)
-            if is_alive is None and seconds_left > 0 and self._schedulers_word(run, seconds_left):
+            if is_alive is None and seconds_left > 0 and controller.proof_of_end(run, self._environ, seconds_left):
                 is_alive = False
             outcome = {True: "running", False: "killed", None: outcome}[is_alive]
             outcome += f" ({run.standstill.rule})" if run.standstill else ""
             # Its entry may be an hour old.
             duration = units.format_duration(time.time() - run.run.started) if is_alive else f">{duration}"
-        elif _is_one_nodes_success(run):
+        elif changes.is_one_nodes_success(run):
             outcome += f" (on {run.run.host})"
         elif run.outcome is Result.FAILED:
             outcome += f" ({_signal_name(run.signal) if run.signal else run.status})"
-        command = masking.masked(" ".join(run.command))
-        if len(command) > _COMMAND_WIDTH:  # `-n` names the launcher and the interpreter by their whole paths
-            command = " ".join(os.path.basename(word) if word.startswith("/") else word for word in command.split(" "))
         return [
             _moment(run.run.started),
             run.name if run.run.allocation else "-",
@@ -120,7 +112,6 @@ class History:
             str(_size(run) or "-"),
             duration,
             outcome,
-            command if len(command) <= _COMMAND_WIDTH else command[: _COMMAND_WIDTH - 3] + "...",
         ]
 
     def story(self, run: Run) -> Story:
@@ -128,40 +119,37 @@ class History:
         if run.standstill and all(found.rule != run.standstill.rule for found in findings):
             findings.insert(0, run.standstill)
         remarks: list[str] = []
-        if run.outcome is not Result.SUCCEEDED:
+        failure_elsewhere = controller.proof_of_failure(run, self._environ)
+        if run.outcome is not Result.SUCCEEDED or failure_elsewhere:
             told = {found.rule for found in findings}
             findings += [found for found in self._in_logs(run, remarks) if found.rule not in (*told, changes.RULE)]
-        ending, is_over = self._ending(run)
+        ending, is_over = self._ending(run, failure_elsewhere)
         if run.outcome.is_fault or (run.outcome is Result.UNFINISHED and (is_over or run.standstill)):
             findings += self._changes(run._replace(findings=tuple(findings)), remarks)
         findings.sort(key=lambda found: found.rule == changes.RULE)
         return Story(ending, findings, remarks)
 
-    def _ending(self, run: Run) -> tuple[str, bool]:
+    def _ending(self, run: Run, failure_elsewhere: str) -> tuple[str, bool]:
         """Also return whether it is known to be over."""
-        if _is_one_nodes_success(run):
-            unknown = "how those on other nodes ended is not recorded"
-            return f"its ranks on {run.run.host} succeeded after {_duration(run)}; {unknown}", True
+        if changes.is_one_nodes_success(run):
+            others = failure_elsewhere or "how those on other nodes ended is not recorded"
+            return f"its ranks on {run.run.host} succeeded after {_duration(run)}; {others}", True
         if run.outcome is not Result.UNFINISHED:
             status = _signal_name(run.signal) if run.signal else f"status {run.status}"
             ending = _ENDINGS[run.outcome].format(time=_duration(run), status=status)
             was_ended = run.outcome in (Result.HUNG, Result.INTERRUPTED, Result.TIMED_OUT)
-            return "; ".join(filter(None, [ending, self._schedulers_word(run) if was_ended else ""])), True
+            return "; ".join(
+                filter(None, [ending, controller.proof_of_end(run, self._environ) if was_ended else ""])
+            ), True
         is_alive = self._is_alive(run)
         if is_alive:
             return "it is still running", False
         heard = f"it was last heard of at {_moment(run.run.updated)}, after {_duration(run)}"
-        if word := self._schedulers_word(run):
+        if word := controller.proof_of_end(run, self._environ):
             return f"{heard}, and its end was not recorded; {word}", True
         if is_alive is None:
             return f"{heard}; it is still running, or mpilaunch went down with it", False
         return f"{heard}, and mpilaunch was killed, or could not write to the history", True
-
-    def _schedulers_word(self, run: Run, seconds: float = _CONTROLLER_SECONDS) -> str:
-        """Return its proof that the job has ended, if it has any."""
-        scheduler = schedulers.get(run.run.scheduler)
-        client = LocalMachine(scheduler.client_environment(self._environ), timeout=seconds)
-        return scheduler.proof_of_end(run.run.allocation, client) or ""
 
     def _in_logs(self, run: Run, remarks: list[str]) -> list[Finding]:
         later = [entry.run for entry in self.entries if entry.run.run.started > run.run.started]
@@ -181,7 +169,8 @@ class History:
         """What the run said itself stays, since the successes that it knew may have been pruned."""
         if any(found.rule == changes.RULE for found in run.findings):
             return []
-        successes = self._store.successes(run.setup.program, run.run.started)
+        recorded = self._store.successes(run.setup.program, run.run.started)
+        successes = controller.from_last_real_success(recorded, self._environ)
         found = changes.since_success(run, successes) if successes else None
         if successes and not found:
             last = successes[0]
@@ -219,11 +208,6 @@ def _names(run: Run) -> tuple[str, ...]:
     """An array's id stands for all of its elements, and PBS's ids may be given without their server."""
     origin = run.run
     return run.job, origin.allocation, origin.allocation.partition(".")[0], origin.element, origin.element.split("_")[0]
-
-
-def _is_one_nodes_success(run: Run) -> bool:
-    """Inside the ranks, the agent that keeps the entry learns only of its own node's statuses."""
-    return run.outcome is Result.SUCCEEDED and run.position == Position.RANK and len(changes.nodes_of(run.setup)) > 1
 
 
 def _size(run: Run) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mpilaunch import masking, text
@@ -129,22 +129,31 @@ def _python_target(words: Sequence[str]) -> _Target:
     return _Target(mode or "f", operand, arguments)
 
 
-def with_state(code: Code, facts: Facts, profile: Profile, directory: str) -> Code:
-    """Add what its files say. Call it early, since people go on editing while a job runs."""
+def with_state(code: Code, facts: Facts, profile: Profile, directory: str) -> tuple[Code, set[str]]:
+    """Add what its files say, and also return the names that they import.
+
+    Call it early, since people go on editing while a job runs.
+    """
     target = _target(facts, profile, directory)
     path = code.path or ("" if target.mode else files.which(target.operand, facts.variables(facts.environ)))
     modules = [module for program in facts.programs[:1] for module in program.modules][:_MOST_MODULES]
     sources = [os.path.join(directory, source) for source in (path, *sorted(modules)) if source]
     commit = _commit(os.path.dirname(sources[0])) if sources else _commit(directory) if target.mode == "m" else ""
-    return code._replace(path=sources[0] if path else "", checksum=_checksum(sources), commit=commit)
+    checksum, imported = 0, {target.operand.partition(".")[0]} if target.mode == "m" else set()
+    for source in sources:
+        if start := files.head(source, _CHECKED_BYTES):
+            checksum = zlib.crc32(b"%d %b" % (os.path.getsize(source), start), checksum)
+            imported.update(_imports(start) if source.endswith(".py") else ())
+    code = code._replace(path=sources[0] if path else "", checksum=f"{checksum:08x}" if checksum else "", commit=commit)
+    return code, imported
 
 
-def _checksum(paths: Iterable[str]) -> str:
-    checksum = 0
-    for path in paths:
-        if start := files.head(path, _CHECKED_BYTES):
-            checksum = zlib.crc32(b"%d %b" % (os.path.getsize(path), start), checksum)
-    return f"{checksum:08x}" if checksum else ""
+def _imports(source: bytes) -> Iterator[str]:
+    """Parsing would take too long for a job that ends at once, and a wrong name only moves a package up a list."""
+    for listed in re.findall(
+        rb"^[ \t]*(?:from|import) +(\w[\w., ]*?)(?: import\b|[ \t]*(?:[#;\r]|$))", source, re.MULTILINE
+    ):
+        yield from (name.decode() for name in re.findall(rb"(?:^|,) *(\w+)", listed))
 
 
 def _commit(directory: str) -> str:

@@ -38,6 +38,7 @@ from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages
 from mpilaunch.processes import blame
 from mpilaunch.state import record
+from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import deadline, linux, mounts, processes
 
 if TYPE_CHECKING:
@@ -231,10 +232,11 @@ class Recorder:
             self._stalled_at = time.monotonic()
 
     def _tell_changes(self, run: Run) -> None:
-        if successes := self._store.successes(run.setup.program, self._started):
-            from mpilaunch.history import changes  # a job that succeeds at once does not pay for this import
+        if recorded := self._store.successes(run.setup.program, self._started):
+            from mpilaunch.history import changes, controller  # a job that succeeds at once does not pay for these
 
-            if found := changes.since_success(run, successes):
+            successes = controller.from_last_real_success(recorded, self._request.environ)
+            if successes and (found := changes.since_success(run, successes)):
                 self._changed = self._say([found])
 
     def _name(self, result: Result) -> retention.Name:
@@ -272,7 +274,7 @@ class Recorder:
             **documents.of_outcome(outcome),
             "outcome": result,
             "standstill": seen.standing.finding._asdict() if seen.standing and result is not Result.SUCCEEDED else None,
-            "run": documents.of_record(self._origin()),
+            "run": documents.of_record(self._origin(seen)),
         }
         # The setup is masked already, and may have a thousand texts.
         peaks = {peak.rank: peak for peak in sorted([*seen.ranks, *self._observer.scheduled_peaks.values()])}
@@ -297,21 +299,25 @@ class Recorder:
         was_ended = outcome.was_interrupted or postmortem.was_asked_to_end(outcome.status) or _SCHEDULER in rules
         return Result.INTERRUPTED if was_ended and not outcome.first_failure else Result.FAILED
 
-    def _origin(self) -> Origin:
+    def _origin(self, seen: Sighting) -> Origin:
         facts, us = self._judged.facts, processes.read(os.getpid())
+        allocation = facts.allocation if facts.allocation.id else seen.allocation
+        scheduler = schedulers.get(allocation.scheduler)
         return Origin(
             started=self._started,
             updated=time.time(),
             host=facts.host.name,
             directory=self._directory,
-            scheduler=facts.allocation.scheduler,
-            allocation=facts.allocation.id,
+            scheduler=allocation.scheduler,
+            allocation=allocation.id,
             element=_array(facts)[1],
             boot=facts.host.boot,
             pid_namespace=facts.host.pid_namespace,
             pid=os.getpid(),
             pid_start=us.start if us else 0,
             logs=self._logs,
+            cluster=scheduler.cluster(LocalMachine(facts.environ)),
+            step=facts.environ.get(scheduler.step_variable, "") if facts.rank.launcher == scheduler.launcher else "",
         )
 
 

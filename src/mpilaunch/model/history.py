@@ -4,6 +4,7 @@ from typing import NamedTuple, Optional
 
 from mpilaunch.model.enums import Word
 from mpilaunch.model.finding import Finding
+from mpilaunch.model.machine import Allocation
 from mpilaunch.model.watch import Failure, Standing
 
 
@@ -45,7 +46,7 @@ class Setup(NamedTuple):
     interpreter: str = ""
     python_version: str = ""
     packages: dict[str, str] = {}  # noqa: RUF012 (the version of each that the interpreter finds; never changed)
-    loaded_packages: tuple[str, ...] = ()  # those of which the job had a file mapped
+    loaded_packages: tuple[str, ...] = ()  # those of which the job had a file mapped, or that its own files import
     libraries: dict[str, LoadedLibrary] = {}  # noqa: RUF012 (never changed)
     launcher: str = ""
     modules: tuple[str, ...] = ()
@@ -92,6 +93,8 @@ class Origin(NamedTuple):
     pid: int = 0
     pid_start: int = 0
     logs: tuple[Log, ...] = ()
+    cluster: str = ""  # several may share a HOME, and each counts its jobs from 1
+    step: str = ""  # the scheduler's id for the launch, if mpilaunch was inside its tasks
 
 
 class Blamed(NamedTuple):
@@ -142,3 +145,5 @@ class Sighting(NamedTuple):
     hosts: tuple[str, ...] = ()  # the other nodes to which its launcher has logged in
     main_pid: int = 0  # of this node's lowest rank, or else of its largest program
     has_ranks: bool = False
+    allocation: Allocation = Allocation()  # the one that its launcher has made for itself
+    allocated_hosts: tuple[str, ...] = ()  # of that allocation, as ranges

@@ -99,6 +99,7 @@ class Counters(NamedTuple):
     tcp: Optional[int] = 0  # bytes; None if the kernel does not tell
     segments: int = 0  # a checksum of its shared memory
     memory: int = 0  # resident bytes
+    peak_memory: int = 0
 
 
 class Meeting(NamedTuple):
@@ -191,6 +192,7 @@ class Failure(NamedTuple):
     may_be_launchers: bool = False  # a KILL, under a launcher that ends the other ranks that way
     library: str = ""  # the MPI that it had loaded
     is_task: bool = False  # the launcher itself had started that process, so no script or parent can make up for it
+    peak_memory: int = 0  # the most resident bytes that it was seen with
     logged: Optional[Logged] = None
 
     @property

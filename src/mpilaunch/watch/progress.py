@@ -17,7 +17,7 @@ from mpilaunch.clean import kinds
 from mpilaunch.facts import node
 from mpilaunch.integrations import gpus, launchers, mpi, prefixes, schedulers
 from mpilaunch.model.watch import Counters, RankView, Task
-from mpilaunch.processes import roles
+from mpilaunch.processes import memory_use, roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import blockers, linux, memory, processes, sockets, threads, traffic
@@ -59,6 +59,7 @@ def measure(ranks: Sequence[RankView], *, thorough: bool) -> list[RankView]:
             tcp=tcp_bytes(rank.pid, connections),
             segments=zlib.crc32(repr(list(checksums)).encode()),
             memory=int((linux.read(f"/proc/{rank.pid}/statm") or b"0 0").split()[1]) * mmap.PAGESIZE,
+            peak_memory=memory_use.peak_of(rank.pid),
         )
         measured.append(rank._replace(counters=counters))
     return measured

@@ -72,6 +72,7 @@ def merged(failures: Iterable[Failure]) -> list[Failure]:
             where=old.where or new.where,
             library=old.library or new.library,
             is_task=old.is_task or new.is_task,
+            peak_memory=max(old.peak_memory, new.peak_memory),
             is_alive=old.is_alive and new.is_alive,
             is_announced=old.is_announced or new.is_announced,
             has_ended_job=old.has_ended_job or new.has_ended_job,

@@ -21,6 +21,7 @@ from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.history import RankMemory, Sighting
+from mpilaunch.model.machine import Allocation
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Failure, Question, RankEnd, RankView, Standing
@@ -50,7 +51,7 @@ _SHORT_JOB_SECONDS = 1  # a job that ends sooner pays neither for a search of th
 # All else that an agent may need is loaded early, since the install may be another by the time that the job ends.
 _NEEDED_LATER = (
     "mpilaunch.explain.causes",
-    "mpilaunch.history.changes",
+    "mpilaunch.history.controller",
     "mpilaunch.trial.other_nodes",
     "mpilaunch.watch.reach",
     "mpilaunch.facts.python_source",
@@ -115,18 +116,20 @@ class Watch:
         tracker, host = self._tracker, self._facts.host.name
         has_handed_over, job = self._leadership.has_handed_over, self._facts.global_job
         standings = tracker.ends.standings([job]) if has_handed_over else self._standings
-        seen = list(tracker.seen.values())
-        here = {rank: RankMemory(rank, host, peak) for rank, peak in tracker.memory.peaks.copy().items()}
+        seen, made = list(tracker.seen.values()), self._view.launchers_allocations
+        here = [RankMemory(rank, host, peak) for rank, peak in tracker.memory.peaks.copy().items()]
         return Sighting(
             findings=tuple(self.findings),
             standing=next((standing for standing in standings if standing.woke is None), None),
             stood_until=max((standing.woke or time.time() for standing in standings), default=None),
             failures=tuple(tracker.failures),
-            ranks=tuple(sorted((here | self._view.remote_memory).values())),
+            ranks=(*here, *self._view.remote_memory.copy().values()),
             size=max((rank.size for rank in seen if rank.size), default=None),
             hosts=tuple(self._view.logged_in_hosts),
             main_pid=tracker.memory.main_pid,
             has_ranks=bool(seen),
+            allocation=made[0][0] if made else Allocation(),
+            allocated_hosts=tuple(hosts for _, hosts in made),
         )
 
     def start(self) -> None:
@@ -281,7 +284,12 @@ class Watch:
 
     @property
     def _known(self) -> tuple[int, ...]:
-        return len(self.findings), len(self._tracker.failures), self._tracker.memory.main_pid
+        return (
+            len(self.findings),
+            len(self._tracker.failures),
+            self._tracker.memory.main_pid,
+            len(self._view.launchers_allocations),
+        )
 
     def _run(self) -> None:
         try:

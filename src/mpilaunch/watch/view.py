@@ -12,6 +12,7 @@ from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.history import RankMemory
+from mpilaunch.model.machine import Allocation
 from mpilaunch.model.watch import Answer, Failure, Look, Question, RankView, Standing
 from mpilaunch.nodes import ask, finder
 from mpilaunch.nodes.ask import Nodes
@@ -38,10 +39,11 @@ class ClusterView:
         self._tracker, self._question, self._facts, self._environ = tracker, question, facts, environ
         self._finder = finder.Finder(environ)
         self._peers: dict[str, None] = {}
-        self._began = self._next_peers = time.monotonic()
+        self._began = self._next_peers = self._next_allocation = time.monotonic()
+        self.launchers_allocations: tuple[tuple[Allocation, str], ...] = ()  # each with its hosts
         self.own_launch = launch_of(facts.rank)
         self.questions = 0
-        self.remote_memory: dict[int, RankMemory] = {}  # by rank, the most that another node has told of
+        self.remote_memory: dict[int, RankMemory] = {}  # by rank, the most that another agent has told of
         self.standings: list[Standing] = []  # those that other agents have left, once the job has ended
         self.anchors: Sequence[Anchor] = ()  # of the calls in which the last look has found this node's ranks
         self.must_abort = False  # the ranks have no parent of ours that could give their launcher a status
@@ -109,12 +111,20 @@ class ClusterView:
     def update(self) -> None:
         """Note the launcher's connections while it has them. After a failure they are gone."""
         now = time.monotonic()
+        self._ask_for_allocation(now)
         if self._facts.is_rank or self._facts.position is Position.DAEMON or now < self._next_peers:
             return
         if not judging.is_all_here(self.local_ranks):
             self._peers |= dict.fromkeys(answer.peers(self.members))
             self._finder.note_shells(member.process for member in self.members)
             self._next_peers = now + max(_PEER_SECONDS, min((now - self._began) / 10, 30))
+
+    def _ask_for_allocation(self, now: float) -> None:
+        """Outside an allocation srun makes one, and people will look for the run by its id."""
+        is_unknown = self._facts.command.is_remote and not (self._facts.allocation.id or self.launchers_allocations)
+        if is_unknown and now >= self._next_allocation and self.started_launchers:
+            self._next_allocation = now + 2 * (now - self._began) + 1
+            self.launchers_allocations = self._nodes().allocations
 
     def _nodes(self) -> Nodes:
         members = self.members
@@ -139,10 +149,16 @@ class ClusterView:
             us = processes.read(os.getpid())  # the watch starts later than the job
             question = question._replace(job_seconds=(us.age if us else 0) + _TRAVEL_SECONDS + question.grace)
         answers = ask.everyone(question, known, self._environ)
-        for rank in (rank for given in answers for rank in given.ranks):
-            told = RankMemory(rank.rank, rank.host, rank.counters.memory)
-            self.remote_memory[rank.rank] = max(told, self.remote_memory.get(rank.rank, told))
+        for given in answers:
+            self._note_memory(given)
         return answers
+
+    def _note_memory(self, given: Answer) -> None:
+        running = [RankMemory(rank.rank, rank.host, rank.counters.peak_memory) for rank in given.ranks]
+        ended = [RankMemory(end.rank, end.host, end.peak_memory) for end in self._current(given.failures)]
+        for told in (*running, *ended):
+            if told.peak_bytes:
+                self.remote_memory[told.rank] = max(told, self.remote_memory.get(told.rank, told))
 
     @property
     def logged_in_hosts(self) -> list[str]:
@@ -212,6 +228,7 @@ class ClusterView:
         has_spread = bool(self._peers) or (bool(self._facts.allocation.id) and (self._facts.command.is_remote or seen))
         if everywhere and has_spread and not judging.is_all_here(seen):
             answers += self._ask_others(question, self._nodes())
+        self._note_memory(answers[0])  # a scheduler's ranks on this node have agents of their own too
         self.standings = [standing for given in answers for standing in given.standings]
         told = self._current(failure for answer in answers for failure in answer.failures)
         return rank_ends.merged([*self._tracker.failures, *told])

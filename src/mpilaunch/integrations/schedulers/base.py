@@ -57,6 +57,7 @@ class Scheduler:
     node_count_variables: tuple[str, ...] = ()
     host_variables: tuple[str, ...] = ()  # launchers take their hosts from these
     variable_prefixes: tuple[str, ...] = ()  # of all variables by which a launcher notices it
+    step_variable = ""  # in a task of its launcher
     queue_variable = ""
     account_variable = ""
     qos_variable = ""
@@ -182,6 +183,14 @@ class Scheduler:
     def has_run_out_of_time(self, job_id: str, machine: Machine) -> bool:
         """Whether it is ending that job for its time limit."""
         return False
+
+    def cluster(self, machine: Machine) -> str:
+        """Return the name of the cluster that its commands would ask. Empty if that is not known."""
+        return ""
+
+    def proof_of_failure(self, job_id: str, step: str, machine: Machine) -> str:
+        """Return its word that a task of that step has failed. Without a step, any of the job's counts."""
+        return ""
 
     def proof_of_end(self, job_id: str, machine: Machine) -> str | None:
         """The controller's word that a job has ended; empty if it may run, and None if there was no answer."""

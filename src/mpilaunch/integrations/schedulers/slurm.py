@@ -1,6 +1,7 @@
 """Slurm: its allocations and its configuration. Its hooks have a file of their own, and srun is among the launchers.
 
-Only `running_jobs`, `launcher_pids`, `shown_jobs`, `addresses` and `on_each_node`'s command contact the controller.
+Only `running_jobs`, `launcher_pids`, `shown_jobs`, `addresses`, the proofs and `on_each_node`'s command contact the
+controller.
 """
 
 from __future__ import annotations
@@ -121,6 +122,7 @@ class Slurm(Scheduler):
     node_count_variables = ("SLURM_JOB_NUM_NODES", "SLURM_NNODES")
     host_variables = ("SLURM_NODELIST", "SLURM_JOB_NODELIST")
     variable_prefixes = ("SLURM_",)
+    step_variable = "SLURM_STEP_ID"
     queue_variable = "SLURM_JOB_PARTITION"
     account_variable = "SLURM_JOB_ACCOUNT"
     qos_variable = "SLURM_JOB_QOS"
@@ -271,6 +273,22 @@ class Slurm(Scheduler):
     def has_run_out_of_time(self, job_id: str, machine: Machine) -> bool:
         shown = shown_jobs(job_id, machine) if whole_number(job_id) is not None and self.can_submit(machine) else None
         return any(re.search(r" JobState=(?:TIMEOUT|COMPLETING Reason=TimeLimit) ", line) for line in shown or ())
+
+    def cluster(self, machine: Machine) -> str:
+        named = machine.environ.get("SLURM_CLUSTER_NAME")
+        return (named or setting(configuration(machine.which("scontrol"), machine), "ClusterName", machine)).lower()
+
+    def proof_of_failure(self, job_id: str, step: str, machine: Machine) -> str:
+        if whole_number(job_id) is None or not self.can_submit(machine):
+            return ""
+        name = f"{job_id}.{step}" if step else job_id
+        argv = [machine.which("sacct"), "--noheader", "--parsable2", "--format=JobIDRaw,ExitCode", f"--jobs={name}"]
+        listed = machine.output(argv, depends_on=None) if argv[0] else ""
+        codes = re.findall(rf"^{re.escape(name)}\|(\d+:\d+)$", listed, re.MULTILINE)
+        if not codes:  # without accounting, the controller knows the worst of a job's steps for a few minutes
+            ended = [line for line in shown_jobs(job_id, machine) or () if " JobState=RUNNING " not in line]
+            name, codes = job_id, re.findall(r" (?:Derived)?ExitCode=(\d+:\d+)", " ".join(ended))
+        return f"Slurm says that a task of {name} has failed" if set(codes) - {"0:0"} else ""
 
     def proof_of_end(self, job_id: str, machine: Machine) -> str | None:
         if whole_number(job_id) is None:
