@@ -1,4 +1,4 @@
-"""A job's record and its lock. docs/cleaning.md describes the format.
+"""A job's record and its lock. docs/architecture.md describes the format.
 
 Each agent of the job holds a shared flock on it, and agents and ranks append JSON lines.
 Whoever gets the lock exclusively is alone with a job that has ended.
