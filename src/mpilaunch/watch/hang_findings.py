@@ -37,8 +37,8 @@ _FIXES = {
     Blocker.TERMINAL: "take the input() or breakpoint() out of the program",
 }
 _FORKED_LOCK = (
-    "a lock that another thread had when the worker was forked is never released; "
-    "start the workers with multiprocessing_context='spawn' or 'forkserver'"
+    "find what should release that lock. If another thread had it when the worker was forked, nothing will; "
+    "then start workers with 'spawn' or 'forkserver', which is a DataLoader's multiprocessing_context"
 )
 _IF_MEANT = "if that is meant to take so long, raise watch.patience"
 _SAME_CALL = "the ranks' calls match, so look at the network between their nodes, or for a peer that is missing"
