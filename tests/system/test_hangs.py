@@ -186,7 +186,7 @@ def test_a_loader_worker_on_a_lock_is_shown_with_its_own_stack(launcher):
     job = run(f"{ENDING} {launcher} {STUCK} gloo loader", "torch")
     deed = r".* waits for its worker pt_data_worker \(pid \d+\), which waits on a lock or queue in \S*__getitem__"
     names_culprit(job, "loader", deed, rank=int(launcher == TORCHRUN))
-    assert job.status == 124 and "multiprocessing_context='spawn'" in job.err, job
+    assert job.status == 124 and "start workers with 'spawn'" in job.err, job
     assert re.search(rf"a worker of rank \d\n(.*\n)*.*> \S*__getitem__ \({line_of('loader')}\)", job.err), job
 
 
