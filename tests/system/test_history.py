@@ -261,18 +261,19 @@ def test_one_nodes_success_is_not_taken_for_the_jobs(freezer):
 
     def task(script, variables=""):
         write("task.sh", script)
-        number = submit(f"{variables} srun mpilaunch sh task.sh", options="-N 2")
-        return number, ended(number)
+        number = submit(f"{variables} srun mpilaunch sh task.sh; exit 9", options="-N 2")
+        ended(number)
+        return number
 
     waiting = "until grep -qs succeeded ~/.local/state/mpilaunch/*; do sleep 0.05; done"
-    number, state = task(f"test $SLURM_PROCID = 0 || {{ {waiting}; exit 1; }}")
-    assert state == "FAILED" and "succeeded (on n1)" in run("mpilaunch ps --past", user="alice").out
-    assert f"Slurm says that a task of {number} has failed" in story(number, user="alice")
-    assert RULE not in output(task("exit 3", "NCCL_ALGO=tree")[0])
+    number = task(f"test $SLURM_PROCID = 0 || {{ {waiting}; exit 1; }}")
+    assert "succeeded (on n1)" in run("mpilaunch ps --past", user="alice").out
+    assert "Slurm says that a step of its job has failed" in story(number, user="alice")
+    assert RULE not in output(task("exit 3", "NCCL_ALGO=tree"))
 
-    good, state = task("true")
-    assert state == "COMPLETED" and "how those on other nodes ended is not recorded" in story(good, user="alice")
-    assert f"(job {good}, at least on n1); since then: NCCL_ALGO" in output(task("exit 3", "NCCL_ALGO=tree")[0])
+    good = task("true")
+    assert "how those on other nodes ended is not recorded" in story(good, user="alice")
+    assert f"(job {good}, at least on n1); since then: NCCL_ALGO" in output(task("exit 3", "NCCL_ALGO=tree"))
 
 
 @pytest.mark.slow
@@ -292,10 +293,13 @@ def test_a_job_that_srun_has_made_is_known_by_its_id(freezer):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_a_failed_job_has_the_memory_of_the_ranks_on_other_nodes(freezer):
-    cluster = Cluster(freezer).start_sshd()
-    job = cluster.on("n1", f"mpilaunch mpirun -H n1,n2 {PYTHON} /mnt/jobs/hold.py /mnt/work/order", "alice")
+@pytest.mark.parametrize("launch", ["mpilaunch mpirun -H n1,n2", "salloc -Q -N 2 mpilaunch srun --mpi=pmix"])
+def test_a_failed_job_has_the_memory_of_the_ranks_on_other_nodes(freezer, launch):
+    cluster = Cluster(freezer).start_slurm() if "srun" in launch else Cluster(freezer).start_sshd()
+    job = cluster.on("n1", f"{launch} {PYTHON} /mnt/jobs/hold.py /mnt/work/order", "alice")
     job.says("ready 0").says("ready 1")
+    for node in ("n1", "n2") if "srun" in launch else ("n2",):
+        until(lambda: cluster.on(node, "grep -rq peak_bytes /tmp/mpilaunch-*").wait().status == 0, job)  # noqa: B023
     write("order", "abort")
     assert job.wait().status
     (entry,) = runs(user="alice")

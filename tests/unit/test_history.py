@@ -8,7 +8,9 @@ import pytest
 
 from mpilaunch.facts import command
 from mpilaunch.history import changes, known, past, program, retention
+from mpilaunch.history.packages import Packages
 from mpilaunch.history.retention import OTHER, SUCCEEDED, UNFINISHED, Name
+from mpilaunch.integrations import schedulers
 from mpilaunch.model import codec
 from mpilaunch.model.history import Blamed, LoadedLibrary, Result, Run
 from mpilaunch.profile import lookup
@@ -197,3 +199,56 @@ def test_a_runs_end_replaces_its_earlier_file():
     ended = running._replace(state=OTHER)
     assert retention.surplus([running, ended], ended, 200) == [running]
     assert retention.parse(str(ended)) == ended and retention.parse(f"{ended}.bak") is None
+
+
+# What Slurm 22.05's sacct printed, with the times counted from 0 and without the batch steps.
+ACCOUNTED = """\
+4|4|FAILED|1:0|39|41|job.sh
+4.0|4.0|COMPLETED|0:0|39|41|mpilaunch
+4.1|4.1|FAILED|1:0|41|41|false
+6_1|7|FAILED|1:0|56|61|job.sh
+6_1.0|7.0|FAILED|1:0|56|61|mpilaunch
+6_2|6|COMPLETED|0:0|61|63|job.sh
+6_2.0|6.0|COMPLETED|0:0|61|63|mpilaunch
+8+0|8|FAILED|1:0|68|74|job.sh
+8+0.0|8.0|COMPLETED|0:0|68|70|mpilaunch
+8+1|9|FAILED|1:0|68|74|job.sh
+8+1.0|9.0|FAILED|1:0|68|74|mpilaunch
+1|1|REQUEUED|0:0|81|86|job.sh
+1.0|1.0|FAILED|1:0|81|86|mpilaunch
+1|1|COMPLETED|0:0|89|91|job.sh
+1.0|1.0|COMPLETED|0:0|89|91|mpilaunch
+5|5|NODE_FAIL|0:0|147|149|job.sh
+5.0|5.0|COMPLETED|0:0|147|149|mpilaunch
+"""
+
+
+@pytest.mark.parametrize(
+    ("job", "moment", "said"),
+    [
+        ("4", 39, ""),
+        ("7", 56, "tasks"),
+        ("6", 61, ""),
+        ("8", 68, "tasks"),
+        ("1", 81, "tasks"),
+        ("1", 89, ""),
+        ("5", 147, "node"),
+    ],
+    ids=["later step", "element", "its sibling", "component", "before a requeue", "after it", "lost node"],
+)
+def test_slurms_word_on_a_step_whose_first_node_has_succeeded(job, moment, said):
+    machine = SimpleNamespace(
+        which=str, real_path=str, output=lambda argv, depends_on: ACCOUNTED if "sacct" in argv else ""
+    )
+    word = schedulers.get("slurm").proof_of_failure(job, "0", moment, machine)
+    assert bool(word) == bool(said) and said in word
+
+
+def test_an_imported_module_is_traced_to_its_package(tmp_path):
+    files = {"beautifulsoup4": "bs4/__init__.py", "google_auth": "google/auth/a.py", "google_api": "google/api/a.py"}
+    for name, file in {**files, "json_repair": "json_repair.py", "six": "six.py"}.items():
+        (tmp_path / f"{name}-1.0.dist-info").mkdir()
+        (tmp_path / f"{name}-1.0.dist-info/RECORD").write_text(f"{file},,\n")
+    packages = Packages("/nowhere/bin/python", "3.11", {"PYTHONPATH": str(tmp_path)})
+    packages.note_imported(["bs4.BeautifulSoup", "google.auth", "json.loads", "six"])
+    assert packages.loaded == {"beautifulsoup4", "google-auth", "six"}

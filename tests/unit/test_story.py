@@ -191,6 +191,12 @@ def test_the_first_finding_at_any_block_boundary(name):
         assert words in " ".join([first.message, *first.evidence])
 
 
+def test_a_step_that_is_cancelled_for_an_abort_was_not_ended_from_outside():
+    cancelled = "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.\n"
+    assert [found.rule for found in scan(cancelled)] == ["ended-from-outside"]
+    assert [found.rule for found in scan(traceback("RuntimeError: boom") + cancelled)] == [OWN]
+
+
 def test_what_followed_is_an_info_and_comes_last():
     found = scan(STORIES["then the time limit"][0] + LOST)
     assert [(each.rule, each.severity) for each in found] == [

@@ -248,6 +248,10 @@ def _without_false_leads(matches: Sequence[Match], raised: Raised | None, death:
     if raised or (death and not blame.may_be_by(death, signal.SIGKILL) and not blame.was_told_to_end(death)):
         # Any KILL was then the launcher's, for the other ranks.
         matches = [match for match in matches if (match.rule, match.certainty) != (_KILLED, Certainty.HINT)]
+    if failure := raised or (source(death) if death and death.cause else None):
+        # Slurm cancels the step of a rank that aborts.
+        later = [match for match in matches if match.rule == _ENDED and match.line > failure.line]
+        matches = [match for match in matches if match not in later or _names_sender(match)]
     if death and death.cause:  # it has aborted, which some MPIs do with a signal
         matches = [match for match in matches if match.rule != _CRASHED or match.line < source(death).line]
     # C++ prints an exception's type on one line, and on the next its message, which another rule may know.

@@ -33,6 +33,7 @@ class Use(NamedTuple):
     through: str = ""  # the package by which it uses MPI
     framework: FrameworkUse | None = None
     foreign: tuple[str, ...] = ()  # the other top-level modules that it imports, which are not under the roots
+    imports: tuple[str, ...] = ()  # all that it imports from elsewhere, as far as their second part
     earlier: Mapping[str, bool] = {}  # the packages that it imports before MPI, in order, and whether it always does
 
 
@@ -95,7 +96,7 @@ def _use(queue: list[_Source], roots: Roots, cache: Cache) -> Use:
     seen = {source.label for source in queue}
     hits: list[_Reached] = []
     of_frameworks: dict[str, str] = {}
-    foreign: list[str] = []
+    foreign_names: list[str] = []
     others: list[_Reached] = []
     is_steered = False
     for source in queue:
@@ -115,13 +116,15 @@ def _use(queue: list[_Source], roots: Roots, cache: Cache) -> Use:
                         seen.add(path)
                         queue.append(_Source(path, is_reached=is_certain, is_main=False, order=reached.order))
             elif not each.name.startswith("."):
-                foreign.append(reached.package)
+                foreign_names.append(each.name)
                 others.append(reached)
+    from_elsewhere = [*foreign_names, *of_frameworks, *(hit.statement.name for hit in hits)]
     read = tuple(source.label for source in queue if source.text is None)
     use = Use(
         files=read,
         framework=_framework(of_frameworks),
-        foreign=tuple(dict.fromkeys(foreign)),
+        foreign=tuple(dict.fromkeys(name.partition(".")[0] for name in foreign_names)),
+        imports=tuple(sorted({".".join(name.split(".")[:2]) for name in from_elsewhere})),
     )
     if not hits:
         return use

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import dropwhile
 
 from mpilaunch.history import changes
 from mpilaunch.integrations import schedulers
 from mpilaunch.model.history import Run
 from mpilaunch.state.machine import LocalMachine
-from mpilaunch.system import deadline
 
 SECONDS = 5
-_MOST_DOUBTED = 3  # each costs a question
 
 
 def proof_of_end(run: Run, environ: Mapping[str, str], seconds: float = SECONDS) -> str:
@@ -20,20 +19,23 @@ def proof_of_end(run: Run, environ: Mapping[str, str], seconds: float = SECONDS)
     return (client and schedulers.get(run.run.scheduler).proof_of_end(run.run.allocation, client)) or ""
 
 
-def proof_of_failure(run: Run, environ: Mapping[str, str]) -> str:
+def proof_of_failure(run: Run, environ: Mapping[str, str], seconds: float = SECONDS) -> str:
     """For a run of which only one node's success is recorded."""
-    client = _client(run, environ, SECONDS) if changes.is_one_nodes_success(run) else None
+    client, origin = _client(run, environ, seconds) if changes.is_one_nodes_success(run) else None, run.run
     if not client:
         return ""
-    with deadline.extended(2 * SECONDS):
-        return schedulers.get(run.run.scheduler).proof_of_failure(run.run.allocation, run.run.step, client)
+    return schedulers.get(origin.scheduler).proof_of_failure(origin.allocation, origin.step, origin.started, client)
 
 
-def from_last_real_success(successes: Sequence[Run], environ: Mapping[str, str]) -> list[Run]:
-    """Return them without the newest ones that have failed on another node."""
-    newest = list(dropwhile(lambda run: proof_of_failure(run, environ), successes[:_MOST_DOUBTED]))
-    older = successes[_MOST_DOUBTED:]
-    return [*newest, *(run for run in older if newest or not changes.is_one_nodes_success(run))]
+def without_failed(runs: Iterable[Run], environ: Mapping[str, str], seconds: float = SECONDS) -> Iterator[Run]:
+    """Pass over the first of those successes while they prove to have failed on another node, or time runs out."""
+    until = time.monotonic() + seconds
+
+    def has_failed(run: Run) -> bool:
+        left = until - time.monotonic()
+        return left > 0 and bool(proof_of_failure(run, environ, left / 2))  # that may take two questions
+
+    return dropwhile(has_failed, runs)
 
 
 def _client(run: Run, environ: Mapping[str, str], seconds: float) -> LocalMachine | None:

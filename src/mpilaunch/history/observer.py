@@ -19,10 +19,12 @@ from mpilaunch.history.packages import IN_PACKAGE, Packages
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.history import LoadedLibrary, RankMemory, Setup, Sighting
+from mpilaunch.model.history import LoadedLibrary, Setup, Sighting
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import DEFAULT_ORIGIN, Profile
+from mpilaunch.model.watch import RankMemory
 from mpilaunch.profile import schema
+from mpilaunch.state.cache import Cache
 from mpilaunch.system import files, linux, processes
 from mpilaunch.version import __version__
 
@@ -37,7 +39,7 @@ class Observer:
         self.setup = Setup()  # it is replaced as a whole, so any thread may read it
         self._packages: Packages | None = None
         self._mapped: set[str] = set()
-        self._imported: set[str] = set()  # by the program's own files
+        self._imported: tuple[str, ...] = ()
         self._process, self._executable = 0, ""
         self._since = self._due = 0.0
         self._began = self._search_due = time.monotonic()
@@ -84,8 +86,9 @@ class Observer:
         """A job may end before any of its processes is seen, or have none on this node."""
         facts, command = self._facts, self._facts.command
         environ = facts.variables(self._plan.environ)
-        code, self._imported = program.with_state(self.setup.program, facts, self._profile, self._directory)
+        code = program.with_state(self.setup.program, facts, self._profile, self._directory)
         self.setup = self.setup._replace(program=code)
+        self._imported = program.imported(facts, self._profile, self._directory, Cache(self._plan.state_dir))
         if not command.is_remote:
             self._note_node()
         launcher = self._which(command.head.argv[0], environ) if command.launcher else ""

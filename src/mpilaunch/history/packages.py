@@ -78,14 +78,18 @@ class Packages:
         for found in filter(None, map(IN_PACKAGE.fullmatch, paths)):
             if found[1] not in self._listed:  # a .pth file or the program has added it
                 self._list(found[1])
-            place = tuple(normalized(part.partition(".")[0]) for part in found[2].split("/")[:2])
-            if place not in self._places:
-                self._places.add(place)
-                self.loaded.update(self._owner(place))
+            self._note_place(part.partition(".")[0] for part in found[2].split("/")[:2])
 
     def note_imported(self, modules: Iterable[str]) -> None:
-        for name in map(normalized, set(modules) - _STANDARD_MODULES):
-            self.loaded.update([name] if name in self._installed else self._provider(name))
+        for parts in (module.split(".") for module in modules):
+            if parts[0] not in _STANDARD_MODULES:
+                self._note_place(parts)
+
+    def _note_place(self, parts: Iterable[str]) -> None:
+        place = tuple(map(normalized, parts))
+        if place not in self._places:
+            self._places.add(place)
+            self.loaded.update(self._owner(place))
 
     def _owner(self, place: tuple[str, ...]) -> list[str]:
         """Return the packages that have installed a file below those one or two directories."""
@@ -94,14 +98,15 @@ class Packages:
         # In a namespace, nvidia/nccl belongs to nvidia-nccl-cu12.
         if inner := [name for name in self._installed if f"{name}-".startswith("-".join(place) + "-")]:
             return inner
-        return self._provider(place[0])
-
-    def _provider(self, module: str) -> list[str]:
-        """Return the package that has installed a module of another name, as PyYAML has `yaml`."""
         if self._owners is None:
             self._owners = {
-                normalized(top): name
+                normalized(module): name
                 for name, installed in self._installed.items()
-                for top in self._text(f"{installed.metadata}/top_level.txt").split()
+                for module in self._top_modules(installed.metadata)
             }
-        return [self._owners[module]] if module in self._owners else []
+        return [self._owners[place[0]]] if place[0] in self._owners else []
+
+    def _top_modules(self, metadata: str) -> list[str]:
+        """Only setuptools lists them. Other builders list each file, which takes longer to read."""
+        listed = self._text(f"{metadata}/top_level.txt").split()
+        return listed or re.findall(r"^(\w+)(?:/|\.py,)", self._text(f"{metadata}/RECORD"), re.MULTILINE)

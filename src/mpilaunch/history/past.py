@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from mpilaunch import masking, units
@@ -23,6 +24,7 @@ from mpilaunch.text import plural
 LAST = "last"
 COLUMNS = ("STARTED", "JOB", "ID", "RANKS", "TIME", "OUTCOME")
 _LISTING_SECONDS = 0.4  # for all the questions that a list puts to the scheduler
+_MOST_DOUBTED = 10  # of a batch job's successes on one node; each costs a question to the scheduler
 _SHORTEST_PREFIX = 6  # of our own id; a shorter word may be a scheduler's id that is not in the history
 _ENDINGS = {
     Result.SUCCEEDED: "it succeeded after {time}",
@@ -68,7 +70,10 @@ class History:
                 f"no run in {self._store.directory} has the id '{name}'",
                 "`mpilaunch ps --past` lists them; to explain a job's log, write: mpilaunch explain LOG",
             )
-        return next((entry for entry in found if entry.run.outcome is not Result.SUCCEEDED), found[0])
+        failed = (entry for entry in found if entry.run.outcome is not Result.SUCCEEDED)
+        doubted = found[:_MOST_DOUBTED] if found[1:] else []
+        failed_elsewhere = (entry for entry in doubted if controller.proof_of_failure(entry.run, self._environ))
+        return next(chain(failed, failed_elsewhere), found[0])
 
     def named(self, name: str) -> list[Entry]:
         if name == LAST:
@@ -170,7 +175,7 @@ class History:
         if any(found.rule == changes.RULE for found in run.findings):
             return []
         recorded = self._store.successes(run.setup.program, run.run.started)
-        successes = controller.from_last_real_success(recorded, self._environ)
+        successes = list(controller.without_failed(recorded, self._environ))
         found = changes.since_success(run, successes) if successes else None
         if successes and not found:
             last = successes[0]
@@ -192,7 +197,10 @@ def heading(run: Run, ending: str) -> list[str]:
         lines.append(f"{title} is rank {blamed.rank} on {blamed.host}: {how}{place}")
     if largest := max(run.ranks, key=lambda rank: rank.peak_bytes, default=None):
         peak = units.format_size(largest.peak_bytes)
-        lines.append(f"the most memory that a rank was seen with is {peak} (rank {largest.rank} on {largest.host})")
+        most = f"the most memory that a rank was seen with is {peak} (rank {largest.rank} on {largest.host})"
+        lines.append(
+            most + (f"; only {len(run.ranks)} of {size} could be measured" if len(run.ranks) < (size or 0) else "")
+        )
     return [f"{title_of(run)}: {masking.command_line(run.command)}", *(f"  {line}" for line in lines)]
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mpilaunch import masking, text
-from mpilaunch.facts import programs
+from mpilaunch.facts import imports, programs
 from mpilaunch.facts.command import is_python, parse
 from mpilaunch.history import known
 from mpilaunch.integrations import launchers
@@ -17,6 +17,7 @@ from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.history import Code
 from mpilaunch.model.request import Profile
+from mpilaunch.state.cache import Cache
 from mpilaunch.system import files
 
 _CHECKED_BYTES = 2**18  # a compiled program has its build's id near its start
@@ -129,31 +130,33 @@ def _python_target(words: Sequence[str]) -> _Target:
     return _Target(mode or "f", operand, arguments)
 
 
-def with_state(code: Code, facts: Facts, profile: Profile, directory: str) -> tuple[Code, set[str]]:
-    """Add what its files say, and also return the names that they import.
-
-    Call it early, since people go on editing while a job runs.
-    """
+def with_state(code: Code, facts: Facts, profile: Profile, directory: str) -> Code:
+    """Add what its files say. Call it early, since people go on editing while a job runs."""
     target = _target(facts, profile, directory)
     path = code.path or ("" if target.mode else files.which(target.operand, facts.variables(facts.environ)))
     modules = [module for program in facts.programs[:1] for module in program.modules][:_MOST_MODULES]
     sources = [os.path.join(directory, source) for source in (path, *sorted(modules)) if source]
     commit = _commit(os.path.dirname(sources[0])) if sources else _commit(directory) if target.mode == "m" else ""
-    checksum, imported = 0, {target.operand.partition(".")[0]} if target.mode == "m" else set()
-    for source in sources:
-        if start := files.head(source, _CHECKED_BYTES):
-            checksum = zlib.crc32(b"%d %b" % (os.path.getsize(source), start), checksum)
-            imported.update(_imports(start) if source.endswith(".py") else ())
-    code = code._replace(path=sources[0] if path else "", checksum=f"{checksum:08x}" if checksum else "", commit=commit)
-    return code, imported
+    return code._replace(path=sources[0] if path else "", checksum=_checksum(sources), commit=commit)
 
 
-def _imports(source: bytes) -> Iterator[str]:
-    """Parsing would take too long for a job that ends at once, and a wrong name only moves a package up a list."""
-    for listed in re.findall(
-        rb"^[ \t]*(?:from|import) +(\w[\w., ]*?)(?: import\b|[ \t]*(?:[#;\r]|$))", source, re.MULTILINE
-    ):
-        yield from (name.decode() for name in re.findall(rb"(?:^|,) *(\w+)", listed))
+def imported(facts: Facts, profile: Profile, directory: str, cache: Cache) -> tuple[str, ...]:
+    """Return the modules from elsewhere that a Python program imports, or that its own modules do."""
+    mode, operand, _ = _target(facts, profile, directory)
+    if mode == "f":
+        path = os.path.join(directory, operand)
+        if not (path.endswith(".py") or is_python(text.first(programs.interpreter_line(path)))):
+            return ()
+        return imports.of(imports.Entry("", path), imports.Roots([os.path.dirname(path)]), cache).imports
+    return imports.of(imports.Entry(mode, operand), imports.Roots([directory]), cache).imports if mode == "m" else ()
+
+
+def _checksum(paths: Iterable[str]) -> str:
+    checksum = 0
+    for path in paths:
+        if start := files.head(path, _CHECKED_BYTES):
+            checksum = zlib.crc32(b"%d %b" % (os.path.getsize(path), start), checksum)
+    return f"{checksum:08x}" if checksum else ""
 
 
 def _commit(directory: str) -> str:

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 
 Answer = TypeVar("Answer")
 _STEP_SECONDS = 3
+_ASKING_SECONDS = 1  # a failed job's exit waits no longer for the scheduler
 _FIRST_WRITE_SECONDS = 0.25  # a shorter job's entry is written only once
 _STANDSTILLS = ("deadlock", "rank-stuck", "stalled")
 _SCHEDULER = "scheduler-ended"
@@ -235,7 +236,7 @@ class Recorder:
         if recorded := self._store.successes(run.setup.program, self._started):
             from mpilaunch.history import changes, controller  # a job that succeeds at once does not pay for these
 
-            successes = controller.from_last_real_success(recorded, self._request.environ)
+            successes = list(controller.without_failed(recorded, self._request.environ, _ASKING_SECONDS))
             if successes and (found := changes.since_success(run, successes)):
                 self._changed = self._say([found])
 

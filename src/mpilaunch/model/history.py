@@ -5,7 +5,7 @@ from typing import NamedTuple, Optional
 from mpilaunch.model.enums import Word
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.machine import Allocation
-from mpilaunch.model.watch import Failure, Standing
+from mpilaunch.model.watch import Failure, RankMemory, Standing
 
 
 class Result(Word):
@@ -60,12 +60,6 @@ class Setup(NamedTuple):
     size: Optional[int] = None
     transports: tuple[str, ...] = ()
     mpilaunch: str = ""
-
-
-class RankMemory(NamedTuple):
-    rank: int
-    host: str
-    peak_bytes: int
 
 
 class Log(NamedTuple):

@@ -192,7 +192,6 @@ class Failure(NamedTuple):
     may_be_launchers: bool = False  # a KILL, under a launcher that ends the other ranks that way
     library: str = ""  # the MPI that it had loaded
     is_task: bool = False  # the launcher itself had started that process, so no script or parent can make up for it
-    peak_memory: int = 0  # the most resident bytes that it was seen with
     logged: Optional[Logged] = None
 
     @property
@@ -240,6 +239,12 @@ class Question(NamedTuple):
     counts_unmarked: bool = False  # a launcher may not have passed the job's id on, so ranks without one count as work
 
 
+class RankMemory(NamedTuple):
+    rank: int
+    host: str
+    peak_bytes: int
+
+
 class Answer(NamedTuple):
     host: str
     ranks: tuple[RankView, ...] = ()
@@ -258,6 +263,7 @@ class Answer(NamedTuple):
     collectives: Optional[Collectives] = None
     interfaces: tuple[Interface, ...] = ()  # those that are up, without the loopback
     standings: tuple[Standing, ...] = ()  # as an agent on this node has left them
+    peaks: tuple[RankMemory, ...] = ()  # likewise
 
 
 class Look(NamedTuple):

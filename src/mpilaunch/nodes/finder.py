@@ -42,6 +42,10 @@ class Finder:
     def logged_in_hosts(self) -> list[str]:
         return list(self._shells)
 
+    def proven(self, found: Nodes) -> tuple[tuple[Allocation, str], ...]:
+        """Return those of the allocations in which the controller has shown one of the job's launchers."""
+        return tuple(pair for pair in found.allocations if pair[0].id in self._proven.values())
+
     def find(self, job: Mapping[str, str], members: Sequence[Process], peers: Iterable[str]) -> Nodes:
         """From the job's variables, its processes, and the addresses that its launchers here are connected to."""
         allocation = schedulers.allocation(job)

@@ -57,7 +57,8 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     recorded = ends.failures({*question.jobs, *launches})
     if not question.stacks:
         measured, standings = progress.measure(found, thorough=False), ends.standings(question.jobs)
-        return Seen(Answer(host, tuple(measured), tuple(recorded), peers(members), standings=tuple(standings)))
+        answer = Answer(host, tuple(measured), tuple(recorded), peers(members))
+        return Seen(answer._replace(standings=tuple(standings), peaks=tuple(ends.peaks(question.jobs))))
 
     working = ranks.with_descendants(members)
     unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 from mpilaunch.model import codec
-from mpilaunch.model.watch import Failure, Standing
+from mpilaunch.model.watch import Failure, RankMemory, Standing
 from mpilaunch.state import state_dirs
 from mpilaunch.state.cache import Cache
 
@@ -48,6 +48,16 @@ class RankEnds:
     def standings(self, jobs: Iterable[str]) -> list[Standing]:
         return [codec.decode(Standing, stored) for job in jobs for stored in self._lists.get(["standings", job]) or ()]
 
+    def add_peaks(self, job: str, peaks: Sequence[RankMemory]) -> None:
+        """These too are left beforehand, since after MPI_Abort there is no time."""
+        self._lists.append(["peaks", job], codec.encode(peaks))
+
+    def peaks(self, jobs: Iterable[str]) -> list[RankMemory]:
+        """Return the highest of each rank."""
+        lists = (stored for job in jobs for stored in self._lists.appended(["peaks", job]))
+        ascending = sorted(codec.decode(RankMemory, peak) for stored in lists for peak in stored)
+        return list({peak.rank: peak for peak in ascending}.values())
+
     def turn(self, launch: str) -> AbstractContextManager[None]:
         """For reading and adding in one step."""
         return self._lists.turn(["failures", launch], _TURN_SECONDS)
@@ -72,7 +82,6 @@ def merged(failures: Iterable[Failure]) -> list[Failure]:
             where=old.where or new.where,
             library=old.library or new.library,
             is_task=old.is_task or new.is_task,
-            peak_memory=max(old.peak_memory, new.peak_memory),
             is_alive=old.is_alive and new.is_alive,
             is_announced=old.is_announced or new.is_announced,
             has_ended_job=old.has_ended_job or new.has_ended_job,

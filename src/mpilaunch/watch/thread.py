@@ -20,11 +20,11 @@ from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
-from mpilaunch.model.history import RankMemory, Sighting
+from mpilaunch.model.history import Sighting
 from mpilaunch.model.machine import Allocation
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Failure, Question, RankEnd, RankView, Standing
+from mpilaunch.model.watch import Failure, Question, RankEnd, RankMemory, RankView, Standing
 from mpilaunch.processes import blame, notes
 from mpilaunch.processes.memory_use import Kill
 from mpilaunch.state.record import Record
@@ -57,6 +57,7 @@ _NEEDED_LATER = (
     "mpilaunch.facts.python_source",
     "mpilaunch.facts.rendezvous",
 )
+_PEAK_STEP = 1.05  # a rank's peak is written anew when it has grown by this factor
 _RECORDING_SECONDS = 0.25  # for a rank with a cause of its own to be recorded
 
 
@@ -84,6 +85,7 @@ class Watch:
         self._began = time.monotonic()
         self._seen_elsewhere: dict[str, RankView] = {}  # one rank of each launch
         self._standings: list[Standing] = []
+        self._left_peaks: dict[int, int] = {}
         self.on_news: Callable[[], None] = lambda: None  # for when a `sighting` would tell something new
 
     @property
@@ -113,17 +115,16 @@ class Watch:
 
     def sighting(self) -> Sighting:
         """For another thread. It takes no lock, which may be held for as long as other nodes need to answer."""
-        tracker, host = self._tracker, self._facts.host.name
+        tracker = self._tracker
         has_handed_over, job = self._leadership.has_handed_over, self._facts.global_job
         standings = tracker.ends.standings([job]) if has_handed_over else self._standings
         seen, made = list(tracker.seen.values()), self._view.launchers_allocations
-        here = [RankMemory(rank, host, peak) for rank, peak in tracker.memory.peaks.copy().items()]
         return Sighting(
             findings=tuple(self.findings),
             standing=next((standing for standing in standings if standing.woke is None), None),
             stood_until=max((standing.woke or time.time() for standing in standings), default=None),
             failures=tuple(tracker.failures),
-            ranks=(*here, *self._view.remote_memory.copy().values()),
+            ranks=(*self._peaks, *self._view.remote_memory.copy().values()),
             size=max((rank.size for rank in seen if rank.size), default=None),
             hosts=tuple(self._view.logged_in_hosts),
             main_pid=tracker.memory.main_pid,
@@ -131,6 +132,19 @@ class Watch:
             allocation=made[0][0] if made else Allocation(),
             allocated_hosts=tuple(hosts for _, hosts in made),
         )
+
+    @property
+    def _peaks(self) -> list[RankMemory]:
+        host = self._facts.host.name
+        return [RankMemory(rank, host, peak) for rank, peak in self._tracker.memory.peaks.copy().items()]
+
+    def _leave_peaks(self) -> None:
+        """For the leading agent, which asks after a failure. A job without ranks has only a made-up rank 0."""
+        if self._request.role and self._tracker.seen:
+            peaks = self._peaks
+            if any(peak.peak_bytes > _PEAK_STEP * self._left_peaks.get(peak.rank, 0) for peak in peaks):
+                self._left_peaks = {peak.rank: peak.peak_bytes for peak in peaks}
+                self._tracker.ends.add_peaks(self._facts.global_job, peaks)
 
     def start(self) -> None:
         mask = own_process.block_signals()
@@ -319,6 +333,7 @@ class Watch:
         self._tracker.whole_node |= self._needs_whole_node()
         self._tracker.step()
         self._view.update()
+        self._leave_peaks()
         pause = max(self._tracker.pause, min((time.thread_time() - began) / _BUSY_SHARE, _LONGEST_REST))
         self._judge()
         if time.monotonic() - self._began > _SHORT_JOB_SECONDS:

@@ -368,12 +368,7 @@ class Tracker:
         failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, where, view.bond)
         is_bare_kill = status == -signal.SIGKILL and not cause
         may_be_launchers = is_bare_kill and launchers.get(view.launcher).kills_at_once
-        return failure._replace(
-            may_be_launchers=may_be_launchers,
-            library=view.library,
-            is_task=followed.is_task,
-            peak_memory=self.memory.peaks.get(view.rank, 0),
-        )
+        return failure._replace(may_be_launchers=may_be_launchers, library=view.library, is_task=followed.is_task)
 
     def _record(self, failure: Failure) -> None:
         self.failures = rank_ends.merged([*self.failures, failure])

@@ -11,9 +11,8 @@ from contextlib import suppress
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.history import RankMemory
 from mpilaunch.model.machine import Allocation
-from mpilaunch.model.watch import Answer, Failure, Look, Question, RankView, Standing
+from mpilaunch.model.watch import Answer, Failure, Look, Question, RankMemory, RankView, Standing
 from mpilaunch.nodes import ask, finder
 from mpilaunch.nodes.ask import Nodes
 from mpilaunch.processes import ranks, roles
@@ -124,7 +123,7 @@ class ClusterView:
         is_unknown = self._facts.command.is_remote and not (self._facts.allocation.id or self.launchers_allocations)
         if is_unknown and now >= self._next_allocation and self.started_launchers:
             self._next_allocation = now + 2 * (now - self._began) + 1
-            self.launchers_allocations = self._nodes().allocations
+            self.launchers_allocations = self._finder.proven(self._nodes())
 
     def _nodes(self) -> Nodes:
         members = self.members
@@ -155,10 +154,8 @@ class ClusterView:
 
     def _note_memory(self, given: Answer) -> None:
         running = [RankMemory(rank.rank, rank.host, rank.counters.peak_memory) for rank in given.ranks]
-        ended = [RankMemory(end.rank, end.host, end.peak_memory) for end in self._current(given.failures)]
-        for told in (*running, *ended):
-            if told.peak_bytes:
-                self.remote_memory[told.rank] = max(told, self.remote_memory.get(told.rank, told))
+        for told in (*running, *given.peaks):
+            self.remote_memory[told.rank] = max(told, self.remote_memory.get(told.rank, told))
 
     @property
     def logged_in_hosts(self) -> list[str]:

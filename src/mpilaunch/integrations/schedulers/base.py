@@ -188,8 +188,8 @@ class Scheduler:
         """Return the name of the cluster that its commands would ask. Empty if that is not known."""
         return ""
 
-    def proof_of_failure(self, job_id: str, step: str, machine: Machine) -> str:
-        """Return its word that a task of that step has failed. Without a step, any of the job's counts."""
+    def proof_of_failure(self, job_id: str, step: str, moment: float, machine: Machine) -> str:
+        """Return its word that the step which ran at that moment has failed. Without a step's id, any counts."""
         return ""
 
     def proof_of_end(self, job_id: str, machine: Machine) -> str | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from mpilaunch import masking
 from mpilaunch.integrations import host_lists
@@ -29,6 +30,8 @@ _MEMORY_VARIABLES = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NO
 _FIRST_COMPONENT = "_HET_GROUP_0"
 _FIRST_YEAR_OF_NO_VNI = 23
 MAX_INCLUDE_DEPTH = 4
+_QUESTION_NAME = "mpilaunch"  # of the steps that carry our questions
+_CLOCK_SLACK = 2  # seconds
 # A job that has been requeued is pending, and its next run starts with an empty TMPDIR.
 _NOT_RUNNING = """BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PENDING PREEMPTED REQUEUE_HOLD
     SPECIAL_EXIT TIMEOUT""".split()
@@ -105,14 +108,49 @@ def _of_each_part(name: str, environ: Mapping[str, str]) -> list[str]:
     return values
 
 
-def shown_jobs(number: str, machine: Machine) -> list[str] | None:
+def shown_jobs(number: str, machine: Machine, *options: str) -> list[str] | None:
     """The controller's line on that job, or on each of its components. None if it did not answer."""
-    shown = machine.output([machine.which("scontrol"), "--oneliner", "show", "job", number], depends_on=None)
+    shown = machine.output([machine.which("scontrol"), "--oneliner", *options, "show", "job", number], depends_on=None)
     lines = [line for line in shown.splitlines() if line.startswith("JobId=")]
     if not lines:
         return [] if "Invalid job id specified" in shown else None
     # An array's number is also that of its last element, and Slurm shows all elements for it.
     return [line for line in lines if re.match(rf"JobId={number} |JobId=\d+ HetJobId={number} ", line)] or lines
+
+
+class _Accounted(NamedTuple):
+    """A line of sacct's, on a job or on one of its steps."""
+
+    typed_id: str  # such as 7+1.0 for a step of a heterogeneous job, or 7_3 for an array's element
+    raw_id: str
+    state: str
+    exit_code: str
+    start: str
+    end: str
+    name: str
+
+    @property
+    def step(self) -> str:
+        return self.raw_id.partition(".")[2].partition("+")[0]
+
+    def is_of(self, job_id: str) -> bool:
+        """sacct takes an array's id for all of its elements, although it is also the last one's own."""
+        return self.raw_id.partition(".")[0] == job_id or self.typed_id.startswith(f"{job_id}+")
+
+    def was_running(self, moment: float) -> bool:
+        start, end = whole_number(self.start), whole_number(self.end)
+        return start is not None and start - _CLOCK_SLACK <= moment <= (end or moment) + _CLOCK_SLACK
+
+
+def _accounted(job_id: str, moment: float, machine: Machine) -> list[_Accounted]:
+    """Return the lines of what ran at that moment. A requeued job uses its steps' ids again."""
+    sacct, fields = machine.which("sacct"), "JobID,JobIDRaw,State,ExitCode,Start,End,JobName"
+    options = ["--noheader", "--parsable2", "--duplicates", f"--format={fields}", f"--jobs={job_id}"]
+    listed = machine.output(["env", "SLURM_TIME_FORMAT=%s", sacct, *options], depends_on=None) if sacct else ""
+    count = len(_Accounted._fields)
+    rows = (line.split("|", count - 1) for line in listed.splitlines())
+    lines = (_Accounted(*row) for row in rows if len(row) == count)
+    return [line for line in lines if line.is_of(job_id) and line.was_running(moment)]
 
 
 class Slurm(Scheduler):
@@ -278,17 +316,21 @@ class Slurm(Scheduler):
         named = machine.environ.get("SLURM_CLUSTER_NAME")
         return (named or setting(configuration(machine.which("scontrol"), machine), "ClusterName", machine)).lower()
 
-    def proof_of_failure(self, job_id: str, step: str, machine: Machine) -> str:
+    def proof_of_failure(self, job_id: str, step: str, moment: float, machine: Machine) -> str:
         if whole_number(job_id) is None or not self.can_submit(machine):
             return ""
-        name = f"{job_id}.{step}" if step else job_id
-        argv = [machine.which("sacct"), "--noheader", "--parsable2", "--format=JobIDRaw,ExitCode", f"--jobs={name}"]
-        listed = machine.output(argv, depends_on=None) if argv[0] else ""
-        codes = re.findall(rf"^{re.escape(name)}\|(\d+:\d+)$", listed, re.MULTILINE)
-        if not codes:  # without accounting, the controller knows the worst of a job's steps for a few minutes
-            ended = [line for line in shown_jobs(job_id, machine) or () if " JobState=RUNNING " not in line]
-            name, codes = job_id, re.findall(r" (?:Derived)?ExitCode=(\d+:\d+)", " ".join(ended))
-        return f"Slurm says that a task of {name} has failed" if set(codes) - {"0:0"} else ""
+        if lines := _accounted(job_id, moment, machine):
+            if any(line.state == "NODE_FAIL" for line in lines):
+                return "Slurm says that its job has lost a node"
+            users = [line for line in lines if line.step.isdigit() and line.name != _QUESTION_NAME]
+            own = [line for line in lines if line.step == step] if step else users
+            has_failed = any(line.exit_code != "0:0" for line in own)
+            return "Slurm says that another of its tasks has failed" if has_failed else ""
+        # Without accounting, the controller knows the worst of a job's steps for a few minutes.
+        shown = shown_jobs(job_id, machine, "--details") or ()
+        ended = " ".join(line for line in shown if " JobState=RUNNING " not in line)
+        has_failed = bool(re.search(r" JobState=NODE_FAIL | DerivedExitCode=(?!0:0)", ended))
+        return "Slurm says that a step of its job has failed" if has_failed else ""
 
     def proof_of_end(self, job_id: str, machine: Machine) -> str | None:
         if whole_number(job_id) is None:
@@ -310,7 +352,7 @@ class Slurm(Scheduler):
         manner += ["--network=no_vni"] if _reserves_slingshot(machine) else []
         # Without its allocation's variables, srun starts nothing in a heterogeneous job unless it is told the part.
         where = [f"--jobid={job.id}"] + ([] if job.part is None else [f"--het-group={job.part}"])
-        argv = ["srun", *where, *size, *manner, "--job-name=mpilaunch", "--quiet", "--input=none", *words]
+        argv = ["srun", *where, *size, *manner, f"--job-name={_QUESTION_NAME}", "--quiet", "--input=none", *words]
         return argv, own | {"MPILAUNCH_DISABLE": "1"}  # the task prolog has nothing to do for it
 
     def on_nodes(
