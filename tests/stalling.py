@@ -14,7 +14,8 @@ def serve(path=STALLED):
     for directory in (back, path):
         os.makedirs(directory, exist_ok=True)
     before = os.stat(path).st_dev
-    server = Job(f"bindfs -f {back} {path}")
+    # With a cache, a call would hang or not, by the age of the last one.
+    server = Job(f"bindfs -f -o attr_timeout=0,entry_timeout=0 {back} {path}")
     until(lambda: os.stat(path).st_dev != before, server)
     return server
 
