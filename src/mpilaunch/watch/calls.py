@@ -34,6 +34,7 @@ _SYSTEM_LIBRARIES = re.compile(r"/(?:libc[.-]|libpthread|librt[.-]|libstdc\+\+|l
 # What MPI calls while it waits: libfabric's providers, UCX's modules and the fabrics' drivers.
 _BENEATH_MPI = re.compile(
     r"/(?:libevent|lib[\w.-]+-fi[.-]|libuc[ctsm][._-]|libibverbs|librdmacm"
+    r"|lib\w+-rdmav\d|libmana\b|libhns\b"  # rdma-core names its drivers so, except those that have an API of their own
     r"|libmlx\d|libefa|libcxi|libhfi|libhcoll|libocoms|hmca_|libsharp|libxpmem|libportals)[^/]*$"
 )
 _OPENMP_LIBRARIES = re.compile(r"/lib(?:gomp|omp|iomp5|nvomp)[^/]*$")
