@@ -192,6 +192,7 @@ class Failure(NamedTuple):
     library: str = ""  # the MPI that it had loaded
     is_task: bool = False  # the launcher itself had started that process, so no script or parent can make up for it
     logged: Optional[Logged] = None
+    is_unprompted: bool = False  # it died in MPI, and not at its launcher's hands; known only where statuses get lost
 
     @property
     def signal(self) -> int:
@@ -256,6 +257,7 @@ class Answer(NamedTuple):
     collectives: Optional[Collectives] = None
     interfaces: tuple[Interface, ...] = ()  # those that are up, without the loopback
     standings: tuple[Standing, ...] = ()  # as an agent on this node has left them
+    lost_ends: tuple[Failure, ...] = ()  # the ranks that were reaped before their status could be read
 
 
 class Look(NamedTuple):
@@ -279,6 +281,10 @@ class Look(NamedTuple):
     @property
     def failures(self) -> list[Failure]:
         return [failure for answer in self.answers for failure in answer.failures]
+
+    @property
+    def lost_ends(self) -> list[Failure]:
+        return [end for answer in self.answers for end in answer.lost_ends]
 
     @property
     def unknown_hosts(self) -> list[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
 from mpilaunch.integrations.prefixes import is_shell
@@ -149,12 +149,29 @@ def has_unused_group(pid: int) -> bool:
 
 def talks_to_pmix(each: Member) -> bool | None:
     """Whether it has a connection to the PMIx server that its variables name. Any other address is unknown."""
-    addresses = [value for name, value in each.environ.items() if name.startswith("PMIX_SERVER_URI")]
-    found = [re.search(r";tcp[46]://.*:(\d+)$", address) for address in addresses]
-    ports = {int(match[1]) for match in found if match}
-    if not (found and all(found) and processes.descriptors(each.process.pid)):
+    ports = _pmix_ports(each)
+    if not (ports and processes.descriptors(each.process.pid)):
         return None
     return not ports.isdisjoint(link.peer_port for link in sockets.of(each.process.pid))
+
+
+def _pmix_ports(member: Member) -> set[int]:
+    addresses = [value for name, value in member.environ.items() if name.startswith("PMIX_SERVER_URI")]
+    found = [re.search(r";tcp[46]://.*:(\d+)$", address) for address in addresses]
+    return {int(match[1]) for match in found if match} if all(found) else set()
+
+
+def links_to_launcher(found: Sequence[Member]) -> dict[int, int]:
+    """Return, by pid, the descriptor on which each of one launch's ranks talks to it. Some may have none."""
+    ports = _pmix_ports(found[0])
+    to_pmix = {f"socket:[{link.inode}]" for link in (sockets.table() if ports else ()) if link.peer_port in ports}
+    links = {}
+    for member in found:
+        inherited = member.environ.get(launchers.CONNECTION_VARIABLE)
+        for fd, target in processes.descriptors(member.process.pid).items():
+            if target in to_pmix or (not ports and str(fd) == inherited and target.startswith("socket:")):
+                links[member.process.pid] = fd
+    return links
 
 
 def _child_names(pid: int) -> list[str]:

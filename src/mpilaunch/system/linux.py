@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
+import re
 import select
 import signal
 import sys
@@ -163,6 +164,21 @@ def reaped_status(pidfd: int) -> int | None:
         if _number(bytes(info[:8])) & _PIDFD_INFO_EXIT:
             return _number(bytes(info[60:]))
     return None
+
+
+def keeps_reaped_statuses() -> bool:
+    """Whether `reaped_status` can work. The request is two versions older than that answer, and may be forbidden."""
+    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    pidfd = open_pidfd(os.getpid()) if version >= (6, 15) else None
+    if pidfd is None:
+        return False
+    try:
+        fcntl.ioctl(pidfd, _PIDFD_GET_INFO, bytearray(64))
+    except OSError:
+        return False
+    finally:
+        os.close(pidfd)
+    return True
 
 
 @contextmanager

@@ -55,9 +55,11 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         sweep.recent_segments(question.job_seconds)
     launches = {*question.launches, *(rank.launch for rank in found)}
     recorded = ends.failures({*question.jobs, *launches})
+    lost_ends = tuple(ends.lost_ends({*question.jobs, *launches}))
     if not question.stacks:
         measured, standings = progress.measure(found, thorough=False), ends.standings(question.jobs)
-        return Seen(Answer(host, tuple(measured), tuple(recorded), peers(members), standings=tuple(standings)))
+        brief = Answer(host, tuple(measured), tuple(recorded), peers(members), standings=tuple(standings))
+        return Seen(brief._replace(lost_ends=lost_ends))
 
     working = ranks.with_descendants(members)
     unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []
@@ -90,6 +92,7 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         interfaces=traffic.interfaces() if spans_nodes else (),
         # Any one rank answers for the whole job, so few nodes ask.
         collectives=nccl.ask(found) if is_waiting and found[0].rank < _ASKING_RANKS else None,
+        lost_ends=lost_ends,
     )
     return Seen(_with_unseen_work(answer, working), anchors)
 

@@ -15,7 +15,7 @@ from mpilaunch.model.request import Request
 from mpilaunch.model.watch import Activity, Blocker, Bond, Failure, Look
 from mpilaunch.processes import blame
 from mpilaunch.system import deadline, processes
-from mpilaunch.watch import hang_findings, judging, rank_ends, stacks, timeline
+from mpilaunch.watch import hang_findings, judging, lost_ends, rank_ends, stacks, timeline
 from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.verdicts import Leadership, Verdicts, mode_of
 from mpilaunch.watch.view import ClusterView
@@ -23,7 +23,6 @@ from mpilaunch.watch.view import ClusterView
 _SETTLE_SECONDS = 1  # between two looks after a failure
 _LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
 _LAST_RANKS_SECONDS = 5
-_SIGNAL_BASE = 128
 _SAME_MOMENT = 0.05  # in seconds; deaths that are noticed together may have come in either order
 _LONGEST_PAUSE, _QUESTION_SECONDS = 30, 30
 _RECENT_SECONDS = 60  # an older failure is not why the job has ended
@@ -86,15 +85,17 @@ class FailureCheck:
         recorded = self._view.failures(everywhere=leadership.leads or must_ask)
         # The ranks of a launch that we have ended have died of that.
         ended = self._verdicts.ended_launches
+        proven = self._first_among_lost_ends(recorded, status)
+        recorded = rank_ends.merged([proven, *recorded]) if proven else recorded
         known = judging.latest_failures(
             failure for failure in recorded if failure.is_announced or failure.launch not in ended
         )
-        if not blame.first_failure(known):
-            known = [*self._from_launchers_status(status), *known]
         first = blame.first_failure(known)
         if not first or (known[-1].time < time.time() - _RECENT_SECONDS and not first.is_announced):
             return status, None
-        if self._verdicts.has_ended_another_since(first) or self._may_follow_unseen(first):
+        is_proven = proven is not None and proven.rank == first.rank
+        may_follow = lost_ends.may_follow(first, self._view.lost_ends) and not is_proven
+        if may_follow or self._verdicts.has_ended_another_since(first):
             return status, None
         if not (first.is_announced or self._has_ended_of(first, known, status)):
             return status, None
@@ -108,16 +109,22 @@ class FailureCheck:
         )
         return (judging.exit_status(first) if was_ended_for_it else status), first
 
-    def _from_launchers_status(self, status: int) -> list[Failure]:
-        """Before Linux 6.15 a reaped rank's status is lost. But Open MPI exits with that of the first to fail."""
-        seen, is_mpirun = list(self._tracker.seen.values()), launchers.get(self._facts.command.launcher).is_mpirun
-        if not (is_mpirun and status > 0 and self._verdicts.end_with is None and judging.is_all_here(seen)):
-            return []
-        if len(self._tracker.early_ends) != 1 or launchers.get(seen[0].launcher).kills_at_once:
-            return []
-        own = _SIGNAL_BASE - status if status - _SIGNAL_BASE in signal.valid_signals() else status
-        (failure,) = self._tracker.early_ends.values()
-        return [failure._replace(status=own, cause=failure.cause if own == failure.status else "")]
+    def _first_among_lost_ends(self, recorded: Sequence[Failure], status: int) -> Failure | None:
+        """Before Linux 6.15 a reaped rank's status is lost. Return the one that has failed first, if that shows."""
+        seen = list(self._tracker.seen.values())
+        if not (seen and self._view.lost_ends) or self._verdicts.end_with is not None:
+            return None
+        launch, size = seen[-1].launch, seen[-1].size
+        launcher = launchers.get(seen[-1].launcher)
+        ends = [end for end in (*recorded, *self._view.lost_ends) if end.launch == launch]
+        first = lost_ends.first(ends, size, launcher)
+        # A launcher that has died of a signal has taken its ranks with it.
+        if not first or status < 0:
+            return None
+        if first.status is not None:
+            return first
+        is_launchers_status = launchers.get(self._facts.command.launcher).is_mpirun
+        return lost_ends.explained(first, launcher, status if is_launchers_status else None)
 
     def conclude_success(self) -> Failure | None:
         """For a command that has exited 0: the failure among the ranks that it had started itself, if there was one.
@@ -182,7 +189,7 @@ class FailureCheck:
             own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
             self._tracker.ends.add_failure((launch, self._facts.global_job), own)
         first = blame.first_failure(rank_ends.merged([*known, own]))
-        if not first or first.rank != rank or self._may_follow_unseen(first):
+        if not first or first.rank != rank or lost_ends.may_follow(first, self._view.lost_ends_here(launch)):
             return status, None
         if self._leadership.is_own_rank:
             self._tell(first, known)
@@ -200,10 +207,6 @@ class FailureCheck:
         if self._leadership.is_own_rank:
             self._tell(first, known)
         return first
-
-    def _may_follow_unseen(self, failure: Failure) -> bool:
-        """Return whether the launcher may have killed it for a rank whose status is lost, as before Linux 6.15."""
-        return failure.may_be_launchers and failure.launch in self._tracker.lost_statuses
 
     def _tell(self, first: Failure, known: Sequence[Failure]) -> None:
         if self._mode != "off" and judging.is_worth_telling(first) and self._tracker.claim(first):

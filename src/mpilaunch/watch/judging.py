@@ -122,7 +122,7 @@ def is_doomed(look: Look, failure: Failure) -> bool:
 def awaits_restart(look: Look) -> bool:
     """Whether a launch has lost a rank, and its launcher is going to start all of them again."""
     lacks_ranks = any(len(ranks) < (ranks[0].size or 0) for ranks in look.launches.values())
-    has_failed = any(failure.launch in look.launches and failure.status != 0 for failure in look.failures)
+    has_failed = any(end.launch in look.launches and end.status != 0 for end in (*look.failures, *look.lost_ends))
     return lacks_ranks and has_failed and any(answer.recovery is Recovery.RESTARTS for answer in look.answers)
 
 
@@ -135,6 +135,14 @@ def is_whole(look: Look, launch: str) -> bool:
 
 
 def vanished(look: Look, launch: str) -> set[int]:
+    """The ranks that have ended, and nobody knows how."""
+    lost = {end.rank for end in look.lost_ends if end.launch == launch and end.bond is Bond.JOINED}
+    lost -= {rank.rank for rank in look.launches.get(launch, [])}
+    lost -= {failure.rank for failure in look.failures if failure.launch == launch}
+    return lost | _unfollowed(look, launch)
+
+
+def _unfollowed(look: Look, launch: str) -> set[int]:
     """The ranks that have ended where nobody followed them. A scheduler's tasks can only be in its allocation."""
     ranks = look.launches.get(launch, [])
     if not (ranks and look.is_of_allocation and launchers.get(ranks[0].launcher).is_remote) or look.may_hide_ranks:

@@ -41,6 +41,14 @@ class RankEnds:
     def departures(self, launches: Iterable[str]) -> list[Failure]:
         return self._read("departures", launches)
 
+    def add_lost_end(self, ids: Iterable[str], end: Failure) -> None:
+        """A rank has ended, well or badly, and its status is lost. The ids are as for a failure."""
+        for own_id in dict.fromkeys(ids):
+            self._lists.append(["lost", own_id], codec.encode(end))
+
+    def lost_ends(self, ids: Iterable[str]) -> list[Failure]:
+        return merged(self._read("lost", ids))
+
     def put_standings(self, job: str, standings: Sequence[Standing]) -> None:
         """A scheduler may kill the agent that has seen them, together with the ranks."""
         self._lists.put(["standings", job], codec.encode(standings), None, _KEPT_SECONDS)
@@ -72,6 +80,7 @@ def merged(failures: Iterable[Failure]) -> list[Failure]:
             where=old.where or new.where,
             library=old.library or new.library,
             is_task=old.is_task or new.is_task,
+            is_unprompted=old.is_unprompted or new.is_unprompted,
             is_alive=old.is_alive and new.is_alive,
             is_announced=old.is_announced or new.is_announced,
             has_ended_job=old.has_ended_job or new.has_ended_job,

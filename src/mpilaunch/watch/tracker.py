@@ -19,6 +19,7 @@ from mpilaunch.processes.memory_use import MemoryUse
 from mpilaunch.processes.roles import Member
 from mpilaunch.system import cgroups, linux, processes
 from mpilaunch.watch import rank_ends
+from mpilaunch.watch.hangups import Hangups
 from mpilaunch.watch.rank_ends import RankEnds
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
@@ -70,8 +71,8 @@ class Tracker:
         self._questions = {question}
         self.members: dict[int, Member] = {}
         self.failures: list[Failure] = []
-        self.lost_statuses: set[str] = set()  # launches with a rank that was reaped before we could look
-        self.early_ends: dict[str, Failure] = {}  # for such a launch: that rank, if it ended before MPI_Finalize
+        self._lost_statuses: set[str] = set()  # launches with a rank that was reaped before we could look
+        self._hangups = Hangups()
         self.seen: dict[tuple[str, int], RankView] = {}  # the last view of every rank that there has been
         self._followed: dict[int, _Followed] = {}
         self._settled: dict[int, float] = {}  # until when each pid needs no further look to tell what it is
@@ -119,6 +120,7 @@ class Tracker:
                 self.last_own_launch = view.launch if self._followed[view.pid].member.place else ""
             self.seen[view.launch, view.rank] = view
         self._withdraw_survived()
+        self._hangups.step(self.ranks, self.members)
         self.memory.step(self.members, self.ranks)
 
     def note_ends(self, known_statuses: dict[int, int] | None = None) -> None:
@@ -318,12 +320,13 @@ class Tracker:
         is_parallel_rank = followed.view.size != 1 and any(view.pid == pid for view in self.ranks)
         if note and code is None:
             code = notes.STATUS
+        is_unprompted = is_parallel_rank and self._hangups.was_unprompted(followed.view, self.members.values())
         if is_parallel_rank and code is None:
-            self._note_lost_status(followed)
+            self._note_lost_status(followed, is_unprompted=is_unprompted)
         has_failed = code not in (0, None)
         has_recovered = followed.has_raised and code == 0  # recording status 0 withdraws its failure
         if has_recovered or (is_parallel_rank and has_failed):
-            failure = self._failure(followed, code, note)
+            failure = self._failure(followed, code, note)._replace(is_unprompted=is_unprompted)
             self._record(failure)
             if followed.member.place:
                 self._note_own_rank(failure, followed.member.place, followed.member.process.ppid)
@@ -332,22 +335,28 @@ class Tracker:
         self._forget(pid)
         self.members.pop(pid, None)
 
-    def _note_lost_status(self, followed: _Followed) -> None:
-        """MPI_Finalize returns only when all have called it. So if another rank stays in MPI, this one has failed."""
+    def _note_lost_status(self, followed: _Followed, *, is_unprompted: bool) -> None:
         view = followed.view
-        is_first = view.launch not in self.lost_statuses
-        self.lost_statuses.add(view.launch)
-        others = [rank.pid for rank in self.ranks if rank.launch == view.launch and rank.pid != view.pid]
-        if not is_first or view.bond is Bond.UNKNOWN:
+        is_first = view.launch not in self._lost_statuses
+        self._lost_statuses.add(view.launch)
+        if view.bond is Bond.UNKNOWN and not is_first:  # a rank's script may run thousands of commands
             return
-        failure = self._failure(followed, -signal.SIGKILL, None)  # so that it gets the cause of an OOM kill
+        end = self._failure(followed, -signal.SIGKILL, None)  # so that it gets the cause of an OOM kill
+        if is_first and view.bond is not Bond.UNKNOWN:
+            is_unprompted = is_unprompted or self._others_stay_in_mpi(view)
+        end = end._replace(status=None, may_be_launchers=False, is_unprompted=is_unprompted)
+        self.ends.add_lost_end((view.launch, *self._question.jobs), end)
+
+    def _others_stay_in_mpi(self, dead: RankView) -> bool:
+        """MPI_Finalize returns only when all have called it. So if another rank stays in MPI, that one has failed."""
+        others = [rank.pid for rank in self.ranks if rank.launch == dead.launch and rank.pid != dead.pid]
         until = time.monotonic() + _FINALIZING_SECONDS
         # A rank hangs up on its launcher in MPI_Finalize, while some of its segments stay mapped.
         while any(ranks.talks_to_pmix(self._followed[pid].member) for pid in others):
             if time.monotonic() > until:
-                self.early_ends[view.launch] = failure
-                return
+                return True
             time.sleep(_SHORTEST_PAUSE)
+        return False
 
     def _note_own_rank(self, failure: Failure, place: Place, parent: int) -> None:
         """A rank that the program has started itself has failed. The others keep their numbers, even if yet to meet."""

@@ -43,6 +43,7 @@ class ClusterView:
         self.questions = 0
         self.remote_memory: dict[int, RankMemory] = {}  # by rank, the most that another node has told of
         self.standings: list[Standing] = []  # those that other agents have left, once the job has ended
+        self.lost_ends: Sequence[Failure] = ()  # those of all nodes, once the job has ended
         self.anchors: Sequence[Anchor] = ()  # of the calls in which the last look has found this node's ranks
         self.must_abort = False  # the ranks have no parent of ours that could give their launcher a status
         self._since = time.time() - _CLOCK_SLACK
@@ -155,6 +156,9 @@ class ClusterView:
     def failures_here(self, launch: str) -> tuple[Failure, ...]:
         return self._current(self._tracker.ends.failures([launch]))
 
+    def lost_ends_here(self, launch: str) -> tuple[Failure, ...]:
+        return self._current(self._tracker.ends.lost_ends([launch]))
+
     @property
     def ordered_status(self) -> int | None:
         """The status to exit with, if the launch that we are inside has been ended by an agent."""
@@ -202,7 +206,8 @@ class ClusterView:
 
     def _relevant(self, given: Answer, *, takes_lone: bool = False) -> Answer:
         taken = tuple(rank for rank in given.ranks if takes_lone or rank.size != 1)
-        return given._replace(ranks=taken, failures=self._current(given.failures))
+        failures, lost_ends = self._current(given.failures), self._current(given.lost_ends)
+        return given._replace(ranks=taken, failures=failures, lost_ends=lost_ends)
 
     def failures(self, *, everywhere: bool) -> list[Failure]:
         """Once the job has ended."""
@@ -213,6 +218,7 @@ class ClusterView:
         if everywhere and has_spread and not judging.is_all_here(seen):
             answers += self._ask_others(question, self._nodes())
         self.standings = [standing for given in answers for standing in given.standings]
+        self.lost_ends = self._current(end for given in answers for end in given.lost_ends)
         told = self._current(failure for answer in answers for failure in answer.failures)
         return rank_ends.merged([*self._tracker.failures, *told])
 

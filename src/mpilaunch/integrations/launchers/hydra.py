@@ -105,6 +105,7 @@ class Hydra(Mpirun):
     ranks_need_exec = True  # with a parent in between, a rank's status can turn into 9
     # Its proxy acts only on a signal, or on the loss of a PMI connection that has been used (pmip.c, pmip_cb.c).
     ignores_exit_status = True
+    daemon_uses_read = True
     abort_request = "cmd=abort exitcode={status}\n"
     link_arguments = ("--control-port", "--usize")
     local_daemon_variables = ("HYDI_CONTROL_FD", "HYDRA_BSTRAP_UPSTREAM_FD")

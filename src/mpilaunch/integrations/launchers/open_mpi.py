@@ -131,6 +131,7 @@ class OpenMpiRanks(Launcher):
     name = "openmpi"
     title = "Open MPI's mpirun"
     kills_at_once = False
+    daemon_uses_read = True
     own_starter = Starter.OPEN_MPI
     rank_variables = RankVariables.beginning("OMPI_COMM_WORLD_")
     # Version 4's namespace has 16 bits that tell one mpirun from another. Its key for the fabric is random.

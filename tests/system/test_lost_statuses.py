@@ -1,0 +1,74 @@
+"""Before Linux 6.15, where only its launcher learns how a rank has ended: the right rank is named, or none."""
+
+import re
+
+import pytest
+
+from cluster import Cluster
+from harness import Job, run, until, write
+from sandbox import STACKS, forget_exit_statuses
+
+pytestmark = pytest.mark.slow
+# The ranks are seen once they have joined and fallen silent. Nothing shows that from outside.
+START = """\
+import ctypes, os, sys, time
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+is_last = world.rank == world.size - 1
+world.Barrier()
+time.sleep({seconds})
+"""
+CRASH = "if is_last: ctypes.string_at(0)\nworld.Barrier()"
+CRASH_AFTER_FINALIZE = "MPI.Finalize()\nif is_last: time.sleep(1); ctypes.string_at(0)"
+ABORT = "if is_last: world.Abort(11)\nworld.Barrier()"
+LAUNCHES = {
+    "hydra-1": ("mpich", "mpiexec -n 3", 2),
+    "hydra-2": ("mpich", "mpiexec -hosts n1,n2 -n 2", 1),
+    "intel-1": ("impi", "mpiexec -n 3", 2),
+    "ompi4-1": ("ompi4", "mpirun --oversubscribe -n 3", 2),
+    "ompi4-2": ("ompi4", "mpirun --bind-to none -H n1,n2", 1),
+    "ompi5-2": ("ompi5", "mpirun --bind-to none -H n1,n2", 1),
+}
+
+
+def blamed(freezer, name, script):
+    """Return the ranks that are named, the one that is at fault, and the job."""
+    stack, launcher, last = LAUNCHES[name]
+    forget_exit_statuses()
+    write("job.py", START.format(seconds=7 if name.endswith("2") else 3) + script)
+    line = f"{STACKS}/bin/mpilaunch {launcher} {STACKS}/{stack}/bin/python job.py"
+    job = Cluster(freezer).start_sshd().on("n1", line, "alice", stack).wait()
+    assert job.status, job
+    return {int(rank) for rank in re.findall(r"rank (\d+) on \w+ \w+ first", job.err)}, last, job
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_a_crashed_rank_is_named(freezer, name):
+    named, last, job = blamed(freezer, name, CRASH)
+    assert named == {last}, job
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", LAUNCHES)
+@pytest.mark.parametrize("script", [CRASH_AFTER_FINALIZE, ABORT], ids=["after-finalize", "abort"])
+def test_the_first_rank_to_go_is_not_blamed_for_that(freezer, name, script):
+    named, last, job = blamed(freezer, name, script)
+    assert named <= {last}, job
+
+
+@pytest.mark.exhaustive
+def test_the_others_are_seen_to_wait_for_a_rank_that_is_gone():
+    forget_exit_statuses()
+    write("job.py", START.format(seconds=2) + "if is_last: os._exit(3)\nworld.recv(source=1)")
+    job = Job("mpilaunch --set watch.silence=1s mpiexec -disable-auto-cleanup -n 2 python job.py", "mpich")
+    until(lambda: "mpilaunch:" in job.err, job)
+    assert re.search(r"rank 1 (is gone|on head died first: exit status 3)", job.err), job
+
+
+@pytest.mark.exhaustive
+def test_a_healthy_job_that_never_finalizes_hears_nothing():
+    forget_exit_statuses()
+    write("job.py", START.format(seconds=2) + "os._exit(0)")
+    job = run("mpilaunch mpiexec -disable-auto-cleanup -n 2 python job.py", "mpich")
+    assert job.status == 0 and "mpilaunch:" not in job.err, job
