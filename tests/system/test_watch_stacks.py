@@ -150,6 +150,21 @@ def test_a_node_that_gives_no_answer_is_unknown_and_ends_nothing(freezer, launch
     assert job.status is None and "[deadlock]" not in job.err, job
 
 
+def test_where_only_the_agent_may_trace_it_reads_the_stacks_for_ps():
+    """As under Yama's mode 1."""
+    build()
+    run("gcc -o deny $JOBS/deny_ptrace.c").succeeds()
+    job = Job(f"mpilaunch mpirun -n 2 {PROGRAM}", user="alice")
+    shown = []
+
+    def shows_tree():
+        shown.append(run("./deny mpilaunch ps --stacks", user="alice").succeeds().out)
+        return re.search(tree("head", "head"), shown[-1])
+
+    until(shows_tree, lambda: (job, shown[-1]))
+    assert "forbidden" not in shown[-1], shown[-1]
+
+
 def test_where_ptrace_is_forbidden_that_is_said_once():
     run("gcc -o deny $JOBS/deny_ptrace.c").succeeds()
     line = f"./deny {WRAP} --set watch.deadlock=end mpirun -n 2 python $JOBS/faults.py deadlock"

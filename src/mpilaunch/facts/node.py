@@ -78,7 +78,7 @@ def with_devices(node: Node, facts: Facts, machine: Machine, *, thorough: bool =
 def _cma_denied(uid: int) -> str:
     """What keeps a rank from reading another's memory, if anything does."""
     # Ranks opt out of Yama's level 1 themselves, and root is exempt from level 2.
-    level = int(linux.read("/proc/sys/kernel/yama/ptrace_scope") or 0)
+    level = linux.yama_mode()
     if level > (1 if uid else 2):
         return f"kernel.yama.ptrace_scope={level}"
     if b"Seccomp:\t2" not in linux.read("/proc/self/status"):

@@ -27,6 +27,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 
 _libc = ctypes.CDLL(None)
 
@@ -43,6 +44,11 @@ def adopt_orphans() -> None:
 def set_dumpable(is_dumpable: bool) -> None:
     """Allow or forbid a core file. RLIMIT_CORE would not do: it is ignored where core_pattern is a pipe."""
     _prctl(_PR_SET_DUMPABLE, is_dumpable)
+
+
+def admit_tracer(pid: int) -> None:
+    """Under Yama's mode 1, let that process and its descendants trace this one. It lasts through an exec."""
+    _prctl(_PR_SET_PTRACER, pid)
 
 
 def die_with(parent: int) -> None:

@@ -95,21 +95,26 @@ def start(argv: list[str], exec_job: Callable[[], int], agent: Agent | None, *, 
     """Run the command of a rank that has joined its agent. Return a status only if it could not be run."""
     if not agent:
         return exec_job()
+
+    def exec_traceable() -> int:
+        agent.admit_as_tracer()
+        return exec_job()
+
     if has_parent:
         from mpilaunch.front import own_process, parent  # a rank that execs does not pay for these imports
 
         own_process.block_signals()
         try:
             pipes = _pipes()
-            command = parent.Parent(argv, exec_job)
+            command = parent.Parent(argv, exec_traceable)
         except OSError:  # such as a limit on processes; the agent still cleans up
-            return exec_job()
+            return exec_traceable()
         for fd in pipes:
             os.close(fd)
         inheritance.fill_standard_descriptors()
         own_process.leave(_stay(command, agent))
     agent.wake_and_wait(_JOINING_SECONDS)  # or a short command's status would be gone before the agent could ask for it
-    return exec_job()
+    return exec_traceable()
 
 
 def _pipes() -> list[int]:
@@ -161,6 +166,17 @@ class Agent:
     def named_in(self, environ: dict[str, str]) -> dict[str, str]:
         """The hook in a Python rank would look for mpilaunch among its ancestors."""
         return {**environ, _HOOK: f"{environ[_HOOK]},agent={self.pid}"} if _HOOK in environ else environ
+
+    def admit_as_tracer(self) -> None:
+        """It is no ancestor of the command, which is all that Yama's mode 1 would admit."""
+        try:
+            with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as scope:
+                if scope.read() == b"1\n":
+                    from mpilaunch.front import own_process
+
+                    own_process.admit_tracer(self.pid)
+        except (ImportError, OSError):
+            pass
 
     def tell(self, event: str, **numbers: int) -> bool:
         """Add a line to the record, and return whether that worked."""

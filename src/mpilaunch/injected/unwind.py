@@ -43,6 +43,15 @@ def python_frames(pid: int) -> "dict[int, list[list[Any]]]":
     return {}
 
 
+def is_forbidden(pid: int) -> bool:
+    """Opening a process's memory takes the same right as tracing it."""
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 def pystack_frames(pid: int, *, with_locals: bool) -> "dict[int, list[Any]]":
     from pystack.engine import get_process_threads
 
@@ -241,4 +250,5 @@ def main() -> None:
                 found["meeting"] = meeting(pid, found["python"].get(pid, []), *request["meeting"])
         except ImportError:
             found["remarks"].append("Python frames need pystack, which is not installed beside mpilaunch")
+        found["is_unreadable"] = process["is_python"] and not found["python"] and is_forbidden(pid)
         print(json.dumps(found), flush=True)

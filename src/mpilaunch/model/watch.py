@@ -260,6 +260,25 @@ class Answer(NamedTuple):
     lost_ends: tuple[Failure, ...] = ()  # the ranks that were reaped before their status could be read
 
 
+class Offer(NamedTuple):
+    """The processes whose stacks an agent will read for others."""
+
+    pids: tuple[int, ...]
+    exchange: int  # this and the next are descriptors of the agent's
+    wake: int
+
+
+class StackExchange(NamedTuple):
+    """A request for stacks to an agent, and later its reply. An asker that has given up may leave either behind."""
+
+    request_id: str
+    ranks: tuple[RankView, ...]
+    workers: tuple[tuple[int, ...], ...] = ()  # for each of those ranks
+    is_taken: bool = False
+    is_answered: bool = False
+    remarks: tuple[str, ...] = ()
+
+
 class Look(NamedTuple):
     """All nodes' answers at one time."""
 

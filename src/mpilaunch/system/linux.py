@@ -234,6 +234,11 @@ def in_child(work: Callable[[], str], seconds: int) -> str | None:
     return answer[1:] if answer else None
 
 
+def yama_mode() -> int:
+    """Return 0 also where the kernel has no Yama."""
+    return int(read("/proc/sys/kernel/yama/ptrace_scope") or 0)
+
+
 def reads_own_memory() -> bool:
     """Whether process_vm_readv is allowed at all. A seccomp filter may kill the caller."""
     byte = ctypes.create_string_buffer(1)

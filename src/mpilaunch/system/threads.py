@@ -5,7 +5,7 @@ EINTR. So a sleeping thread is never stopped here: /proc says where it is. A thr
 alone, for as long as it takes to copy its stack. The unwinding is done later, from that copy.
 
 All of this needs the right to trace the process. Under Yama's mode 1 only an ancestor has it, which is why
-it is done in mpilaunch's own process, and not in a helper.
+it is done in the agent's own process, and not in a helper; watch/stack_requests.py serves the others.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ from mpilaunch.system import host as host_facts
 from mpilaunch.system import linux, processes, traffic
 from mpilaunch.system.processes import Process
 from mpilaunch.text import whole_number
-from mpilaunch.watch import calls, judging, nccl, progress, rank_ends, shares, stacks
+from mpilaunch.watch import calls, judging, nccl, progress, rank_ends, shares, stack_requests, stacks
 from mpilaunch.watch.rank_ends import RankEnds
 
 _REAPING_SECONDS = 5
@@ -63,11 +63,13 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
 
     working = ranks.with_descendants(members)
     unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []
-    found, anchors, remarks = _with_stacks(found, working)
+    found, anchors, remarks, _ = _with_stacks(found, working)
     if question.sample_seconds:
         found = shares.measure(found, question.sample_seconds)
         if not all(processes.read(rank.pid) for rank in found):
             remarks.append(f"ranks on {host} have ended during the sample")
+        elif linux.yama_mode() == 1 and any(rank.waiting_share is None for rank in found):
+            remarks.append(f"Yama forbids sampling ranks on {host}; watch.any_tracer=true allows it for a Python job")
     parallel = [rank for rank in found if rank.size != 1]
     others = progress.of_others(parallel or (found if question.takes_lone else []), [*working, *unmarked])
     failed = rank_ends.merged([*_noted(found), *recorded]) + ends.departures(launches)
@@ -99,12 +101,12 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
 
 def _with_stacks(found: Sequence[RankView], members: Sequence[Member]) -> stacks.Stacks:
     """Where rank 0 has not come to meet the others, only their stacks show that a program's children are ranks."""
-    read = stacks.read(found, progress.workers_of(found, members))
+    read = stack_requests.read(found, progress.workers_of(found, members))
     joining = [
         worker.id for rank in read.ranks if rank.size == 1 for worker in rank.workers if calls.is_joining(worker.frames)
     ]
     started = [rank for rank in ranks.of(members, joining=joining) if rank.size != 1] if joining else []
-    return stacks.read(started, progress.workers_of(started, members)) if started else read
+    return stack_requests.read(started, progress.workers_of(started, members)) if started else read
 
 
 def _with_links(found: Sequence[RankView], members: Sequence[Member]) -> list[RankView]:

@@ -28,7 +28,8 @@ def measure(ranks: Sequence[RankView], seconds: float) -> list[RankView]:
     measured = [
         rank._replace(waiting_share=waiting[rank.pid] / taken[rank.pid] if taken[rank.pid] else None) for rank in ranks
     ]
-    busiest = min(measured, key=lambda rank: rank.waiting_share or 0, default=None)
+    sampled = (rank for rank in measured if rank.waiting_share is not None)
+    busiest = min(sampled, key=lambda rank: rank.waiting_share or 0, default=None)
     return [_where_it_works(rank) if rank is busiest else rank for rank in measured]
 
 

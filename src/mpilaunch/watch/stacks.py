@@ -28,7 +28,7 @@ _PEEKS, _PEEK_SECONDS, _PEEKED_RANKS = 100, 0.001, 2
 _SOURCE_BYTES, _NEAR_LINES = 2**20, 3
 _CALLED_ONCE = ("Init", calls.FINALIZE, calls.FRAMEWORK_START)
 _MEETING_VARIABLES = ("world_size", "rank", "hostname", "port")  # of PyTorch's own functions
-_FORBIDDEN = "stacks cannot be read: ptrace is forbidden by seccomp or Yama (for its mode 1, see watch.any_tracer)"
+_YAMA_FIX = "start the program itself with mpilaunch, not from a script, or have root set kernel.yama.ptrace_scope=0"
 
 
 class Anchor(NamedTuple):
@@ -57,6 +57,7 @@ class Stacks(NamedTuple):
     ranks: list[RankView]
     anchors: list[Anchor]
     remarks: list[str]  # on what could not be had
+    is_forbidden: bool = False  # this process may not trace some of them
 
 
 class _Unwound(NamedTuple):
@@ -67,6 +68,7 @@ class _Unwound(NamedTuple):
     lock: str = ""  # the path of a lock file that its main thread polls
     remarks: Sequence[str] = ()
     meeting: Meeting | None = None
+    is_unreadable: bool = False  # it runs Python, and the helper may not read its memory
 
 
 class _Family:
@@ -149,8 +151,23 @@ def read(ranks: Sequence[RankView], workers: Mapping[int, Sequence[int]]) -> Sta
     have_returned = _returning(anchors)
     found = [rank._replace(mark=str(time.monotonic())) if rank.pid in have_returned else rank for rank in found]
     remarks = [remark for process in unwound.values() for remark in process.remarks]
-    remarks += [_FORBIDDEN] if any(caught.is_forbidden for caught in mains.values()) else []
-    return Stacks(found, list(anchors), list(dict.fromkeys(remarks)))
+    is_forbidden = any(caught.is_forbidden for caught in mains.values())
+    if is_forbidden:
+        remarks.append(why_forbidden(linux.yama_mode()))
+    elif linux.yama_mode() == 1 and any(unwound[rank.pid].is_unreadable for rank in ranks if rank.pid in unwound):
+        remarks.append(f"Python frames cannot be read under Yama's mode 1 without mpilaunch's hook; {_YAMA_FIX}")
+    return Stacks(found, list(anchors), list(dict.fromkeys(remarks)), is_forbidden)
+
+
+def why_forbidden(yama_mode: int) -> str:
+    """Return the remark for ranks that may not be traced, with the way to allow it."""
+    told = "stacks cannot be read: ptrace is forbidden"
+    if yama_mode == 1:
+        return f"{told} by Yama's mode 1; {_YAMA_FIX}"
+    if yama_mode > 1:
+        reboot = ", and reboot" if yama_mode > 2 else ""  # mode 3 cannot be left while the system runs
+        return f"{told} by Yama's mode {yama_mode}; have root set kernel.yama.ptrace_scope=1{reboot}"
+    return f"{told}, as by a container's seccomp profile; allow it there, as with Docker's --cap-add SYS_PTRACE"
 
 
 def _catch_as_usual(spaces: Mapping[int, AddressSpace]) -> dict[int, Caught]:
@@ -217,7 +234,7 @@ def _encoded(sample: threads.Sample) -> dict[str, Any]:
 def _decoded(line: Mapping[str, Any]) -> _Unwound:
     python = {int(thread): [Frame(*frame) for frame in frames] for thread, frames in line["python"].items()}
     native = {int(thread): [NativeFrame(*frame) for frame in frames] for thread, frames in line["native"].items()}
-    return _Unwound(python, native, line["lock"], line["remarks"], _meeting(line["meeting"]))
+    return _Unwound(python, native, line["lock"], line["remarks"], _meeting(line["meeting"]), line["is_unreadable"])
 
 
 def _meeting(values: Mapping[str, str] | None) -> Meeting | None:

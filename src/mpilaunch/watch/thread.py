@@ -28,7 +28,7 @@ from mpilaunch.processes import blame, notes
 from mpilaunch.processes.memory_use import Kill
 from mpilaunch.state.record import Record
 from mpilaunch.system import commands, deadline
-from mpilaunch.watch import judging, stack_tree
+from mpilaunch.watch import judging, stack_requests, stack_tree
 from mpilaunch.watch.exits import ExitCheck
 from mpilaunch.watch.failure import FailureCheck
 from mpilaunch.watch.hangs import HangCheck, limits_of
@@ -79,6 +79,9 @@ class Watch:
         self._news: deque[Callable[[], None]] = deque()  # from an agent that must not wait for the lock
         self._first_kill = math.inf
         self._woken, self._wake = os.pipe()
+        self._stack_server = stack_requests.Server()
+        self._tracker.wake_for(self._woken)
+        self._tracker.wake_for(self._stack_server.woken)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._began = time.monotonic()
         self._seen_elsewhere: dict[str, RankView] = {}  # one rank of each launch
@@ -300,7 +303,7 @@ class Watch:
     def _rest(self, until: float) -> None:
         """Wait until then, or until a rank has ended. A rank that seems to stand still is peeked at meanwhile."""
         while (left := until - time.monotonic()) > 0:
-            if self._tracker.wait(self._woken, min(left, self._hangs.peek_pause)):
+            if self._tracker.wait(min(left, self._hangs.peek_pause)):
                 return
             self._hangs.peek()
 
@@ -312,6 +315,7 @@ class Watch:
         self._tracker.step()
         self._view.update()
         pause = max(self._tracker.pause, min((time.thread_time() - began) / _BUSY_SHARE, _LONGEST_REST))
+        self._stack_server.step(self._tracker.members)
         self._judge()
         if time.monotonic() - self._began > _SHORT_JOB_SECONDS:
             for module in _NEEDED_LATER:

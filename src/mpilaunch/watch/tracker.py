@@ -9,7 +9,6 @@ import select
 import signal
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
 from mpilaunch.integrations import launchers
 from mpilaunch.model.rank import Place
@@ -100,10 +99,11 @@ class Tracker:
         longest = _FORMED_PAUSE if has_formed else _LONGEST_PAUSE
         return min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), longest, self.memory.pause)
 
-    def wait(self, wake: int, seconds: float) -> bool:
-        """Wait until a rank has ended or that descriptor can be read. Return False if the time was over first."""
-        with suppress(FileExistsError):
-            self._ends.register(wake, select.EPOLLIN)
+    def wake_for(self, fd: int) -> None:
+        self._ends.register(fd, select.EPOLLIN)
+
+    def wait(self, seconds: float) -> bool:
+        """Wait until a rank has ended or such a descriptor can be read. Return False if the time was over first."""
         return bool(self._ends.poll(seconds))
 
     def step(self, known_statuses: dict[int, int] | None = None) -> None:
