@@ -72,8 +72,6 @@ def _is_listening(port):
 
 def _add_newer_variables():
     """Have an older Slurm's sbatch and salloc set the variables of a current one."""
-    if OTHER_SLURM:
-        return
     version = subprocess.getoutput("dpkg-query -Wf '${Version}' slurm-client")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) >= (23, 11):
         return
@@ -84,6 +82,15 @@ def _add_newer_variables():
         mount("--bind", script, f"/usr/bin/{command}")
 
 
+def _put_other_slurm_in_place():
+    # Open MPI puts its own directory, /usr/bin, first on PATH, and a login has nothing else.
+    for command in Path(OTHER_SLURM, "bin").iterdir():
+        if Path("/usr/bin", command.name).exists():
+            mount("--bind", command, f"/usr/bin/{command.name}")
+    # For --export=NONE slurmd runs `su -`, which PAM refuses without a shadow entry. A current Slurm then holds the job.
+    replace("/etc/pam.d/su-l", "".join(f"{kind} required pam_permit.so\n" for kind in ("auth", "account", "session")))
+
+
 class Cluster:
     def __init__(self, freezer):
         self.freezer = freezer
@@ -91,7 +98,7 @@ class Cluster:
         replace("/etc/hosts", "127.0.0.1 localhost\n10.77.0.1 head\n" + "".join(f"{a} {n}\n" for n, a in NODES.items()))
         replace("/etc/ssh/ssh_config", _SSH_CONFIG)
         _sh(f"mkdir -p {SLURM}/etc; mount --bind {SLURM}/etc /etc/slurm")
-        _add_newer_variables()
+        _put_other_slurm_in_place() if OTHER_SLURM else _add_newer_variables()
         _sh("ip link add br0 type bridge; ip addr add 10.77.0.1/24 dev br0; ip link set br0 up")
         for name, address in NODES.items():
             self._boot(name, address)
