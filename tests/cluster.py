@@ -87,7 +87,7 @@ def _put_other_slurm_in_place():
     for command in Path(OTHER_SLURM, "bin").iterdir():
         if Path("/usr/bin", command.name).exists():
             mount("--bind", command, f"/usr/bin/{command.name}")
-    # For --export=NONE slurmd runs `su -`, which PAM refuses without a shadow entry. A current Slurm then holds the job.
+    # For --export=NONE slurmd runs `su -`, which PAM refuses without a shadow entry. Slurm then holds the job.
     replace("/etc/pam.d/su-l", "".join(f"{kind} required pam_permit.so\n" for kind in ("auth", "account", "session")))
 
 

@@ -1,11 +1,14 @@
 """Before Linux 6.15, where only its launcher learns how a rank has ended: the right rank is named, or none."""
 
+import os
 import re
+import signal
 
+import psutil
 import pytest
 
 from cluster import Cluster
-from harness import Job, run, until, write
+from harness import Job, alive, run, until, write
 from sandbox import STACKS, forget_exit_statuses
 
 pytestmark = pytest.mark.slow
@@ -21,6 +24,7 @@ time.sleep({seconds})
 CRASH = "if is_last: ctypes.string_at(0)\nworld.Barrier()"
 CRASH_AFTER_FINALIZE = "MPI.Finalize()\nif is_last: time.sleep(1); ctypes.string_at(0)"
 ABORT = "if is_last: world.Abort(11)\nworld.Barrier()"
+STUCK = "$JOBS/stuck.py gloo lock"
 LAUNCHES = {
     "hydra-1": ("mpich", "mpiexec -n 3", 2),
     "hydra-2": ("mpich", "mpiexec -hosts n1,n2 -n 2", 1),
@@ -72,3 +76,21 @@ def test_a_healthy_job_that_never_finalizes_hears_nothing():
     write("job.py", START.format(seconds=2) + "os._exit(0)")
     job = run("mpilaunch mpiexec -disable-auto-cleanup -n 2 python job.py", "mpich")
     assert job.status == 0 and "mpilaunch:" not in job.err, job
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_torchrun_has_reaped_unseen_is_named_by_the_one_that_has_missed_it():
+    forget_exit_statuses()
+    # torchrun is held too, or its TERM might reach rank 0 before that has raised its exception.
+    job = Job("mpilaunch --set watch.silence=1s torchrun --standalone --nproc-per-node 2 " + STUCK, "torch")
+    first, second = job.ranks(2)
+    until(lambda: "[rank-stuck]" in job.err, job)
+    torchrun = psutil.Process(first).parent()
+    for pid in (job.pid, torchrun.pid):
+        os.kill(pid, signal.SIGSTOP)
+    os.kill(second, signal.SIGSEGV)
+    until(lambda: not alive(first), job)
+    torchrun.resume()
+    until(lambda: not alive(torchrun.pid), job)
+    os.kill(job.pid, signal.SIGCONT)
+    assert "rank 1 on head died first: another rank lost its connection to it" in job.wait().err, job

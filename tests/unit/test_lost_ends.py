@@ -36,9 +36,18 @@ def test_a_rank_is_first_only_without_a_rival(launcher, ends, rank):
     assert (first and first.rank) == rank
 
 
+def test_a_rank_is_first_if_the_others_have_only_missed_it():
+    torchrun, lost = launchers.get("torchrun"), end(1, 2.0)
+    raised = end(0, 1.0)._replace(status=1, cause="RuntimeError: Connection closed by peer")
+    assert lost_ends.first([raised, lost], 2, torchrun) == lost
+    assert lost_ends.first([raised, lost, end(2, 2.1)], 3, torchrun) is None
+    assert lost_ends.first([raised._replace(cause="ValueError"), lost], 2, torchrun) is None
+    assert lost_ends.first([raised._replace(status=-15, cause=""), lost], 2, torchrun) is None
+
+
 def test_only_a_launcher_that_passes_one_status_on_gives_the_ranks():
-    assert lost_ends.explained(end(1, 1.0), OPEN_MPI, 139).status == -11
-    mixed = lost_ends.explained(end(1, 1.0), HYDRA, 11)
+    assert lost_ends.explained(end(1, 1.0, unprompted=True), OPEN_MPI, 139).status == -11
+    mixed = lost_ends.explained(end(1, 1.0, unprompted=True), HYDRA, 11)
     assert mixed.status is None and mixed.cause.endswith("Hydra exited with 11, the number of SIGSEGV")
 
 
