@@ -1,5 +1,7 @@
 from collections import Counter
 
+collect_ignore = ["kernel"]  # scripts/test-kernel runs those, on a machine of their own
+
 
 def pytest_terminal_summary(terminalreporter):
     """Say how often a test has put up with a launcher's own glitch. If wrapped jobs have more, it may be ours."""

@@ -15,12 +15,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sandbox import JOBS, OTHER_SLURM, STACKS, USERS
+from sandbox import JOBS, OTHER_SLURM, SLOWDOWN, STACKS, USERS
 
 MPIS = ("ompi4", "ompi5", "mpich")
 OPEN_MPIS = MPIS[:2]
 MODES = pytest.mark.parametrize("mode", ["", "--exec"], ids=["parent", "exec"])
-PATIENCE = 60
+PATIENCE = 60 * SLOWDOWN
 # A test's machine shares no directory with pytest, so it notes the launchers' own glitches in this open file.
 _GLITCH_FILE = tempfile.TemporaryFile()  # noqa: SIM115
 GLITCHES = _GLITCH_FILE.fileno()

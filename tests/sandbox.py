@@ -18,6 +18,8 @@ STACKS = Path(os.environ.get("MPILAUNCH_TEST_STACKS", "/opt/mpilaunch-tests"))
 # The prefix of another Slurm than the system's, if the tests are to use one.
 OTHER_SLURM = os.environ.get("MPILAUNCH_TEST_SLURM")
 IS_OLD_KERNEL = bool(os.environ.get("MPILAUNCH_TEST_OLD_KERNEL"))
+# Every wait may take so many times as long, as on an emulated machine.
+SLOWDOWN = int(os.environ.get("MPILAUNCH_TEST_SLOWDOWN", "1"))
 REPOSITORY = Path(__file__).parent.parent
 JOBS = Path("/mnt/jobs")
 WORK = Path("/mnt/work")
@@ -27,7 +29,7 @@ _NAMESPACES = 0x00020000 | 0x04000000 | 0x08000000 | 0x20000000 | 0x40000000  # 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def call(function, seconds=300):
+def call(function, seconds=300 * SLOWDOWN):
     """Run function inside a new machine. Return the text of its failure, if it fails."""
     reader, writer = os.pipe()
     sys.stdout.flush()
