@@ -25,7 +25,6 @@ def test_an_oom_kill_is_told_with_who_had_the_memory(memory_cgroup, taker, victi
     script = f"echo $$ >{memory_cgroup}/cgroup.procs; exec {as_alice} {line}"
     job = shell(script, env={"HOME": "/mnt/home/alice", "USER": "alice"}).wait()
     story = run("mpilaunch explain --job last", user="alice").quietly_succeeds().out
-    print(job.err, story)
     for told in (job.err, story):
         assert re.search(rf"(it killed|ended then was) {victim}", told), told
         assert re.search(rf"held by {holder}[^(]*\(\d\d\d?(\.\d)? MiB\)", told), told

@@ -10,7 +10,8 @@ from harness import Job, run, until, write
 # libfabric's queues must be smaller than by default to fit this device.
 MPIRUN = """mpirun --oversubscribe -n 2 --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs --mca btl self
     -x FI_UNIVERSE_SIZE=2 -x FI_OFI_RXM_USE_SRX=0"""
-WRAP = "mpilaunch --verify never --report report.json --set watch.silence=5s --set watch.deadlock=end"
+WRAP = """mpilaunch --verify never --report report.json
+    --set watch.silence=5s --set watch.patience=5m --set watch.deadlock=end"""
 # It makes one call again and again for as many seconds as it is told. With a further argument, it then deadlocks.
 EXCHANGE = """#include <mpi.h>
 #include <stdlib.h>
@@ -46,7 +47,6 @@ def test_a_healthy_job_is_looked_at_and_hears_nothing(rdma_network):
     before = packets()
     job = start(rdma_network, "60").succeeds()
     report = json.loads(Path("report.json").read_text())
-    print(report["watch_samples"], packets() - before, job.err)
     assert "mpilaunch:" not in job.err and report["watch_samples"] and packets() > before + 1000, job
 
 

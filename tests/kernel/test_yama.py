@@ -39,7 +39,13 @@ def told(job, rule):
 
 
 def stacks(stack):
-    return run("mpilaunch ps --stacks", stack, "alice").succeeds().out
+    """An emulated agent may be busy with a look of its own for longer than ps waits."""
+
+    def answered():
+        shown = run("mpilaunch ps --stacks", stack, "alice").succeeds().out
+        return "has not answered in time" not in shown and shown
+
+    return until(answered)
 
 
 def rank_1():
@@ -102,9 +108,22 @@ def test_what_yama_forbids_is_told_with_the_way_to_allow_it():
     """Behind a script a rank has no hook, and so admits nobody but its ancestors."""
     write("run.sh", f"#!/bin/sh\n{TORCHRUN} /mnt/jobs/faults.py deadlock torch\nexit $?\n")
     job = Job(f"{WRAP} ./run.sh", "torch", "alice")
+    assert "all 2 are in wait" in told(job, "deadlock"), job
     until(lambda: "fix:" in job.err, job)
-    print(job.err, stacks("torch"))
-    assert re.search(r"\[(deadlock|watch-incomplete)\]", job.err) and "kernel.yama.ptrace_scope" in job.err, job
+    assert "Python frames cannot be read under Yama's mode 1" in job.err and "ptrace_scope=0" in job.err, job
+
+
+def test_where_yama_forbids_all_tracing_the_watch_says_so():
+    run("mpicc.openmpi -g -o program $JOBS/deadlock.c").succeeds()
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    scope.write_text("2")
+    try:
+        job = Job(f"{WRAP} {MPIRUN} ./program", user="alice")
+        told(job, "watch-incomplete")
+        until(lambda: "fix:" in job.err, job)
+    finally:
+        scope.write_text("1")
+    assert "Yama's mode 2; have root set kernel.yama.ptrace_scope=1" in job.err, job
 
 
 def test_an_exception_is_named_and_a_killed_job_is_cleaned_up_after():

@@ -112,6 +112,22 @@ def test_a_busy_or_uncounted_fabric_forbids_ending_a_deadlock_between_nodes(coun
     assert outcome(with_answer(looks, lambda index: {"fabric_bytes": counted(index)})) == ("deadlock", (0, 1), status)
 
 
+def test_ranks_that_may_be_talking_over_rdma_are_not_ended_even_on_one_node():
+    def with_rdma(rank, _):
+        return {"counters": rank.counters._replace(has_rdma=True)}
+
+    def busy(looks):
+        return with_answer(looks, lambda index: {"fabric_bytes": 10**9 * index})
+
+    diverged = changed(timeline("mpi-diverged"), with_rdma)
+    assert outcome(diverged) == DEADLOCK
+    assert outcome(busy(diverged)) == ("deadlock", (0, 1), None)
+    frames = diverged[0].answers[0].ranks[0].frames
+    on_one_line = changed(diverged, lambda *_: {"frames": frames})
+    assert outcome(on_one_line) == DEADLOCK
+    assert outcome(busy(on_one_line)) is None
+
+
 def test_data_that_moves_in_one_call_is_only_stated():
     def sending(rank, index):
         return {"counters": rank.counters._replace(tcp=10**9 * index)}

@@ -99,6 +99,7 @@ class Counters(NamedTuple):
     tcp: Optional[int] = 0  # bytes; None if the kernel does not tell
     segments: int = 0  # a checksum of its shared memory
     memory: int = 0  # resident bytes
+    has_rdma: bool = False  # it has such a device open, so its messages may show in no counter but the node's
 
 
 class Meeting(NamedTuple):

@@ -258,7 +258,8 @@ def program_frames(native: Sequence[NativeFrame], call: Call) -> list[Frame]:
         # A Python rank that waits in MPI_Finalize has left its program, and the interpreter's frames say nothing.
         native = [frame for frame in native[: call.depth] if not is_interpreter(frame.library)]
     after_starts = [index + 1 for index, frame in enumerate(native) if frame.function in _STARTS]
-    own = native[max(after_starts, default=0) :]
+    # pybind11's own functions have names of a thousand characters.
+    own = [frame for frame in native[max(after_starts, default=0) :] if not frame.function.startswith("pybind11::")]
     return [Frame(frame.function or "?", frame.source or frame.library, frame.line) for frame in own]
 
 

@@ -28,7 +28,8 @@ def of_work(interval: Interval, launch: str, culprits: Sequence[Judged], *, has_
         yield from look.unseen_work
     if not (is_proven or has_failed) and any(rank.is_on_gpu for rank in ranks):
         yield "a wait for a GPU may be a long kernel, and NCCL's counts do not show a rank to be behind"
-    if not (is_proven or has_failed) and len({rank.host for rank in ranks}) > 1:
+    may_use_fabric = len({rank.host for rank in ranks}) > 1 or any(rank.counters.has_rdma for rank in ranks)
+    if not (is_proven or has_failed) and may_use_fabric:
         yield from _of_fabrics(interval)
     on_queues = [judged.rank for judged in culprits if judged.rank.wait.on in QUEUES]
     helpers = rank_states.helper_threads(ranks)

@@ -113,6 +113,13 @@ class Interval:
         for answer in self.after.answers:
             yield self._answers.get(answer.host, answer), answer
 
+    def has_busy_fabric(self) -> bool:
+        return any(
+            is_bulk(new.fabric_bytes - old.fabric_bytes, self.seconds)
+            for old, new in self.answers()
+            if old.fabric_bytes is not None and new.fabric_bytes is not None
+        )
+
     def is_other_process_busy(self) -> bool:
         """Of those that belong to no rank. There may be many, so they get twice what one idle process may use."""
         return not all(self.is_idle(abs(new.other_cpu - old.other_cpu) / 2) for old, new in self.answers())

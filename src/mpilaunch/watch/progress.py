@@ -31,6 +31,7 @@ _REMOTE_LAUNCHERS = tuple(
 _CLIENTS = (*schedulers.SUBMIT_COMMANDS, *prefixes.REMOTE_SHELLS, *prefixes.REMOTE_CLIENTS, *prefixes.CONTAINER_CLIENTS)
 _DAEMON = re.compile(rf"\b(?:{'|'.join(map(re.escape, kinds.DAEMONS))})\b")  # "sorted" has "orted" in it
 _SSH_PORT = 22
+_RDMA_DEVICES = "/dev/infiniband/uverbs"
 _GPU_DEVICES = tuple(device for vendor in gpus.ALL for device in vendor.devices)
 _GPU_DRIVERS = re.compile("|".join(re.escape(f"/{vendor.driver}") for vendor in gpus.ALL).encode())
 _MONITORS = ("wandb-core", "wandb-service", "wandb-xpu", "gpu_stats", "nvidia-smi", "rocm-smi")  # they never rest
@@ -59,6 +60,8 @@ def measure(ranks: Sequence[RankView], *, thorough: bool) -> list[RankView]:
             tcp=tcp_bytes(rank.pid, connections),
             segments=zlib.crc32(repr(list(checksums)).encode()),
             memory=int((linux.read(f"/proc/{rank.pid}/statm") or b"0 0").split()[1]) * mmap.PAGESIZE,
+            has_rdma=thorough
+            and any(path.startswith(_RDMA_DEVICES) for path in processes.descriptors(rank.pid).values()),
         )
         measured.append(rank._replace(counters=counters))
     return measured

@@ -29,7 +29,7 @@ from mpilaunch.watch.stacks import Stacks
 
 _OFFER_NAME = "mpilaunch-processes"
 _AGENT_NAMES = ("mpilaunch", own_process.AGENT_NAME)
-_TURN_SECONDS = 5  # an agent that is busy or stopped gets so long to take a request up
+_TURN_SECONDS = 10  # an agent that is busy or stopped gets so long to take a request up
 _READING_SECONDS = 60
 _POLL_SECONDS = 0.02
 
@@ -88,14 +88,19 @@ def read(found: Sequence[RankView], workers: Mapping[int, Sequence[int]]) -> Sta
         return own
     told: dict[int, RankView] = {}
     remarks: list[str] = []
+    silent: list[str] = []
     for agent, offer in _offers():
         wanted = tuple(rank for rank in found if rank.pid in offer.pids and rank.pid not in told)
         request = StackExchange(os.urandom(8).hex(), wanted, tuple(tuple(workers.get(rank.pid, ())) for rank in wanted))
-        if wanted and (reply := _ask(agent, offer, request)):
+        if not wanted:
+            continue
+        if reply := _ask(agent, offer, request):
             told |= {rank.pid: rank for rank in reply.ranks}
             remarks += reply.remarks
+        else:
+            silent.append(f"only {agent.label} may read the stacks, and it has not answered in time; try again")
     if len(told) < len(found):
-        remarks += own.remarks
+        remarks += silent or own.remarks
     return Stacks([told.get(rank.pid, rank) for rank in own.ranks], own.anchors, list(dict.fromkeys(remarks)))
 
 

@@ -152,8 +152,10 @@ def _all_waiting(
     is_fed = may_be_fed or _has_work(interval, waiting)
     if is_fed or not all(map(is_waiting_for_others, waiting)):
         return _standstill(interval, State.HELD_UP, launch, waiting)
-    # Ranks that wait for their GPUs on one line may all be running a long kernel.
-    are_alike = all(rank.is_on_gpu for rank in waiting) and len({rank.frames for rank in waiting}) == 1
+    # On one line, ranks may all be running a long kernel, or be making one collective again and again over RDMA.
+    are_on_gpus = all(rank.is_on_gpu for rank in waiting)
+    may_exchange = any(rank.counters.has_rdma for rank in waiting) and interval.has_busy_fabric()
+    are_alike = (are_on_gpus or may_exchange) and len({rank.frames for rank in waiting}) == 1
     may_compute = are_alike and not (counts and counts.are_uneven)
     return _standstill(interval, State.HELD_UP if may_compute else State.DEADLOCKED, launch, waiting)
 

@@ -323,6 +323,8 @@ class Tracker:
         is_unprompted = is_parallel_rank and self._hangups.was_unprompted(followed.view, self.members.values())
         if is_parallel_rank and code is None:
             self._note_lost_status(followed, is_unprompted=is_unprompted)
+            if place := followed.member.place:  # it counts as failed once its parent raises its exception
+                self._note_own_rank(self._failure(followed, notes.STATUS, None), place, followed.member.process.ppid)
         has_failed = code not in (0, None)
         has_recovered = followed.has_raised and code == 0  # recording status 0 withdraws its failure
         if has_recovered or (is_parallel_rank and has_failed):
