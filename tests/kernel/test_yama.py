@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from cluster import Cluster
 from harness import Job, becomes_clean, clean, files, kill, leftovers, named, run, until, write
 
 # The trial of MPI's start-up has a time limit that an emulated machine may miss.
@@ -84,6 +85,15 @@ def test_a_stuck_rank_in_c_whose_agent_is_no_ancestor():
     warning = told(job, "rank-stuck")
     assert "rank 1 on head holds up the job: it waits on a lock" in warning and "(faulty.c:9)" in warning, job
     assert "main (faulty.c:10)" in stacks("mpich")
+
+
+def test_a_question_from_another_node_gets_the_stacks():
+    run("env MPICH_CC=gcc mpicc -g -o program $JOBS/deadlock.c", "mpich").succeeds()
+    line = f"{WRAP} mpiexec -hosts n1,n2 -n 2 ./program"
+    job = Cluster(None).start_sshd().on("n1", line, "alice", "mpich", {"MPIR_CVAR_CH4_NETMOD": "ofi"})
+    # An emulated node may miss the time limit of a question, and is then asked again.
+    until(lambda: "[deadlock]" in job.err and "fix:" in job.err.partition("[deadlock]")[2], job)
+    assert IN_C in job.err and "rank 1 on n2\n" in job.err, job
 
 
 @pytest.mark.parametrize(

@@ -238,6 +238,7 @@ class Question(NamedTuple):
     sweeps: bool = False  # the job has ended, perhaps with its agents killed, so clean up after dead jobs
     job_seconds: float = 0  # if given, remove the segments that have appeared for so long, and that nobody can use
     counts_unmarked: bool = False  # a launcher may not have passed the job's id on, so ranks without one count as work
+    asked_from: str = ""  # a scheduler takes the question to this host too, whose answer is dropped
 
 
 class Answer(NamedTuple):

@@ -100,7 +100,7 @@ def _in_allocation(question: Question, allocation: Allocation, ranges: str, envi
         hosts = [host for host in hosts if short(host) not in (here, short(schedulers.node_name(environ)))]
         if not hosts:
             return []
-    replies = _call(question, environ).once(hosts, allocation)
+    replies = _call(question._replace(asked_from=os.uname().nodename), environ).once(hosts, allocation)
     # The scheduler may know a node by another name than its own, so names decide only if answers are missing.
     missing = set(map(short, hosts - replies.keys())) - {here} if len(replies) < len(hosts) else ()
     return [answer for answer in replies.values() if short(answer.host) != here] + _unknown(missing)

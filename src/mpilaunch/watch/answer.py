@@ -33,6 +33,8 @@ _ASKING_RANKS = 2
 
 def to(question: Question, also: Iterable[int] = ()) -> Answer:
     """The pids are those of further processes that are known to be the job's."""
+    if question.asked_from == os.uname().nodename:  # its stacks might have to come from the agent that is asking
+        question = question._replace(stacks=False)
     wrapped = [member.process.pid for own in in_local_terms(question) for member in ranks.members(own)]
     members = ranks.members(question, [*also, *wrapped])
     found = ranks.of(members) or (ranks.lone(members) if question.takes_lone else [])
