@@ -100,6 +100,7 @@ class Counters(NamedTuple):
     segments: int = 0  # a checksum of its shared memory
     memory: int = 0  # resident bytes
     peak_memory: int = 0
+    has_rdma: bool = False  # it has such a device open, so its messages may show in no counter but the node's
 
 
 class Meeting(NamedTuple):
@@ -193,6 +194,7 @@ class Failure(NamedTuple):
     library: str = ""  # the MPI that it had loaded
     is_task: bool = False  # the launcher itself had started that process, so no script or parent can make up for it
     logged: Optional[Logged] = None
+    is_unprompted: bool = False  # it died in MPI, and not at its launcher's hands; known only where statuses get lost
 
     @property
     def signal(self) -> int:
@@ -237,6 +239,7 @@ class Question(NamedTuple):
     sweeps: bool = False  # the job has ended, perhaps with its agents killed, so clean up after dead jobs
     job_seconds: float = 0  # if given, remove the segments that have appeared for so long, and that nobody can use
     counts_unmarked: bool = False  # a launcher may not have passed the job's id on, so ranks without one count as work
+    asked_from: str = ""  # a scheduler takes the question to this host too, whose answer is dropped
 
 
 class RankMemory(NamedTuple):
@@ -264,6 +267,26 @@ class Answer(NamedTuple):
     interfaces: tuple[Interface, ...] = ()  # those that are up, without the loopback
     standings: tuple[Standing, ...] = ()  # as an agent on this node has left them
     peaks: tuple[RankMemory, ...] = ()  # likewise
+    lost_ends: tuple[Failure, ...] = ()  # the ranks that were reaped before their status could be read
+
+
+class Offer(NamedTuple):
+    """The processes whose stacks an agent will read for others."""
+
+    pids: tuple[int, ...]
+    exchange: int  # this and the next are descriptors of the agent's
+    wake: int
+
+
+class StackExchange(NamedTuple):
+    """A request for stacks to an agent, and later its reply. An asker that has given up may leave either behind."""
+
+    request_id: str
+    ranks: tuple[RankView, ...]
+    workers: tuple[tuple[int, ...], ...] = ()  # for each of those ranks
+    is_taken: bool = False
+    is_answered: bool = False
+    remarks: tuple[str, ...] = ()
 
 
 class Look(NamedTuple):
@@ -287,6 +310,10 @@ class Look(NamedTuple):
     @property
     def failures(self) -> list[Failure]:
         return [failure for answer in self.answers for failure in answer.failures]
+
+    @property
+    def lost_ends(self) -> list[Failure]:
+        return [end for answer in self.answers for end in answer.lost_ends]
 
     @property
     def unknown_hosts(self) -> list[str]:

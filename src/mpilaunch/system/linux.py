@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
+import re
 import select
 import signal
 import sys
@@ -165,6 +166,21 @@ def reaped_status(pidfd: int) -> int | None:
     return None
 
 
+def keeps_reaped_statuses() -> bool:
+    """Whether `reaped_status` can work. The request is two versions older than that answer, and may be forbidden."""
+    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    pidfd = open_pidfd(os.getpid()) if version >= (6, 15) else None
+    if pidfd is None:
+        return False
+    try:
+        fcntl.ioctl(pidfd, _PIDFD_GET_INFO, bytearray(64))
+    except OSError:
+        return False
+    finally:
+        os.close(pidfd)
+    return True
+
+
 @contextmanager
 def as_user(uid: int, gid: int) -> Iterator[None]:
     """Let root act with no more rights than a file's owner has."""
@@ -216,6 +232,11 @@ def in_child(work: Callable[[], str], seconds: int) -> str | None:
     with suppress(ChildProcessError):
         os.waitpid(child, 0 if has_ended else os.WNOHANG)
     return answer[1:] if answer else None
+
+
+def yama_mode() -> int:
+    """Return 0 also where the kernel has no Yama."""
+    return int(read("/proc/sys/kernel/yama/ptrace_scope") or 0)
 
 
 def reads_own_memory() -> bool:

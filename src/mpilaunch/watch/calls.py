@@ -34,6 +34,7 @@ _SYSTEM_LIBRARIES = re.compile(r"/(?:libc[.-]|libpthread|librt[.-]|libstdc\+\+|l
 # What MPI calls while it waits: libfabric's providers, UCX's modules and the fabrics' drivers.
 _BENEATH_MPI = re.compile(
     r"/(?:libevent|lib[\w.-]+-fi[.-]|libuc[ctsm][._-]|libibverbs|librdmacm"
+    r"|lib\w+-rdmav\d|libmana\b|libhns\b"  # rdma-core names its drivers so, except those that have an API of their own
     r"|libmlx\d|libefa|libcxi|libhfi|libhcoll|libocoms|hmca_|libsharp|libxpmem|libportals)[^/]*$"
 )
 _OPENMP_LIBRARIES = re.compile(r"/lib(?:gomp|omp|iomp5|nvomp)[^/]*$")
@@ -257,7 +258,8 @@ def program_frames(native: Sequence[NativeFrame], call: Call) -> list[Frame]:
         # A Python rank that waits in MPI_Finalize has left its program, and the interpreter's frames say nothing.
         native = [frame for frame in native[: call.depth] if not is_interpreter(frame.library)]
     after_starts = [index + 1 for index, frame in enumerate(native) if frame.function in _STARTS]
-    own = native[max(after_starts, default=0) :]
+    # pybind11's own functions have names of a thousand characters.
+    own = [frame for frame in native[max(after_starts, default=0) :] if not frame.function.startswith("pybind11::")]
     return [Frame(frame.function or "?", frame.source or frame.library, frame.line) for frame in own]
 
 
