@@ -8,6 +8,7 @@ import pytest
 
 from mpilaunch.integrations import launchers
 from mpilaunch.model.watch import Failure
+from mpilaunch.processes import blame
 from mpilaunch.watch import hangups, lost_ends
 
 HYDRA, OPEN_MPI = launchers.get("hydra"), launchers.get("openmpi")
@@ -29,6 +30,9 @@ def end(rank, when, *, unprompted=False, host="n1"):
         (OPEN_MPI, [end(0, 2.0, unprompted=True), end(1, 1.0, unprompted=True)], 1),
         (OPEN_MPI, [end(0, 1.01, unprompted=True), end(1, 1.0, unprompted=True)], None),
         (OPEN_MPI, [end(0, 2.0, unprompted=True), end(1, 1.0)], None),
+        (OPEN_MPI, [end(0, 0.99), end(1, 1.0, unprompted=True, host="n2")], None),
+        (OPEN_MPI, [end(0, 1.01)._replace(status=-15), end(1, 1.0, unprompted=True)], None),
+        (OPEN_MPI, [end(0, 1.01)._replace(status=14, library="Open MPI"), end(1, 1.0, unprompted=True)], 1),
     ],
 )
 def test_a_rank_is_first_only_without_a_rival(launcher, ends, rank):
@@ -49,6 +53,31 @@ def test_only_a_launcher_that_passes_one_status_on_gives_the_ranks():
     assert lost_ends.explained(end(1, 1.0, unprompted=True), OPEN_MPI, 139).status == -11
     mixed = lost_ends.explained(end(1, 1.0, unprompted=True), HYDRA, 11)
     assert mixed.status is None and mixed.cause.endswith("Hydra exited with 11, the number of SIGSEGV")
+
+
+def test_a_status_that_may_be_the_launchers_own_is_not_given_to_the_rank():
+    lost = end(1, 1.0, unprompted=True)
+    assert [lost_ends.explained(lost, OPEN_MPI, status) for status in (None, 110, 241)] == [None] * 3
+    exited = lost_ends.explained(lost, OPEN_MPI, 1)
+    assert exited.status is None and exited.cause.endswith("mpirun exited with 1")
+    assert "SIGKILL" not in lost_ends.explained(lost, HYDRA, 9).cause
+
+
+def test_a_bare_exit_may_follow_a_lost_end_just_before_it():
+    exited = end(1, 10.0)._replace(status=1)
+    assert [lost_ends.may_follow(exited, [end(0, when)]) for when in (1.0, 9.9, 10.1, 11.0)] == [
+        False,
+        True,
+        True,
+        False,
+    ]
+    assert not lost_ends.may_follow(exited._replace(cause="KeyError: 1"), [end(0, 9.9)])
+
+
+def test_a_kill_after_anothers_term_is_the_launchers():
+    killed, terminated = end(0, 2.0)._replace(status=-9), end(1, 1.0)._replace(status=-15)
+    assert blame.first_failure([killed, terminated]) is None
+    assert blame.first_failure([killed, terminated._replace(time=3.0)]) == killed
 
 
 def test_a_kill_may_follow_a_lost_end_on_any_node():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 from mpilaunch.integrations import mpi
@@ -30,6 +30,7 @@ TIMED_OUT = re.compile(
     r"|wait timeout after \d+ ?ms|Socket Timeout"  # for a key that another rank should have put in the store
 )
 _NETWORK_ERROR = "DistNetworkError"  # also for a port that is taken, which `explain` has to name
+_SHORTEST_GRACE, _LONGEST_GRACE = 0.1, 60  # in seconds, between a launcher's TERM and its KILL
 _REQUESTS_TO_END = (signal.SIGTERM, signal.SIGINT)
 _SENT_BY_LAUNCHERS = (*_REQUESTS_TO_END, signal.SIGHUP, signal.SIGPIPE)
 
@@ -64,8 +65,18 @@ def order(failure: Failure) -> tuple[Blame, bool, float]:
 
 def first_failure(failures: Iterable[Failure]) -> Failure | None:
     """Return the likeliest cause, or None if all of them only followed."""
-    first = min((failure for failure in failures if failure.status != 0), key=order, default=None)
+    failed = [failure for failure in failures if failure.status != 0]
+    told_to_end = [failure for failure in failed if was_told_to_end(failure)]
+    first = min((failure for failure in failed if not _has_outstayed(failure, told_to_end)), key=order, default=None)
     return first if first and of(first) is not Blame.FOLLOWED else None
+
+
+def _has_outstayed(failure: Failure, told_to_end: Sequence[Failure]) -> bool:
+    """Return whether it is the KILL for a rank that has outlived its launcher's TERM, of which another has died."""
+    if failure.signal != signal.SIGKILL or failure.cause or failure.logged:
+        return False
+    since = (failure.time - other.time for other in told_to_end if other.launch == failure.launch)
+    return any(_SHORTEST_GRACE < seconds < _LONGEST_GRACE for seconds in since)
 
 
 def has_timed_out(failure: Failure) -> bool:

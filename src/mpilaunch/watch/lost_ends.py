@@ -11,6 +11,7 @@ from mpilaunch.processes import blame
 from mpilaunch.processes.blame import Blame
 
 _SAME_MOMENT = 0.15  # in seconds; Open MPI lets the other ranks live for at least a quarter of a second
+_NOTICING_SECONDS = 5  # a rank may take so long to miss its peer
 _SIGNAL_BASE = 128
 
 
@@ -27,11 +28,15 @@ def first(ends: Sequence[Failure], size: int | None, launcher: Launcher) -> Fail
         # The ends are milliseconds apart, so the nodes' clocks may only object.
         has_rival = bool(later) or any(end.host != earliest.host and end.time < earliest.time for end in ends)
     else:
-        # Ranks that go together have been ended together, and one that has called MPI_Abort goes before the others.
-        has_rival = any(end.time < earliest.time + _SAME_MOMENT for end in later) or any(
-            end.time < earliest.time - _SAME_MOMENT for end in ends
-        )
+        # It must have gone well before all others, but for those that are known to have died of it.
+        others = [end for end in ends if end.rank != earliest.rank and not _has_followed(end)]
+        has_rival = any(end.time < earliest.time + _SAME_MOMENT for end in others)
     return None if has_rival else earliest
+
+
+def _has_followed(end: Failure) -> bool:
+    """One that was told to end at the same moment shows that the launcher has ended all of them."""
+    return end.status is not None and blame.of(end) >= Blame.MAY_HAVE_FOLLOWED and not blame.was_told_to_end(end)
 
 
 def _missed_by_others(ends: Sequence[Failure]) -> Failure | None:
@@ -46,20 +51,27 @@ def _missed_by_others(ends: Sequence[Failure]) -> Failure | None:
     return lost[0] if is_in_time else None
 
 
-def explained(end: Failure, launcher: Launcher, launchers_status: int | None) -> Failure:
-    """Return it with what its launcher's status tells. The only cause that it can have so far is an OOM kill."""
-    if launchers_status is not None and end.is_unprompted and not launcher.kills_at_once:
-        # Such a launcher exits with the status of the first to fail.
-        is_signal = launchers_status - _SIGNAL_BASE in signal.valid_signals()
-        status = _SIGNAL_BASE - launchers_status if is_signal else launchers_status
-        return end._replace(status=status, cause=end.cause if status == -signal.SIGKILL else "")
+def explained(end: Failure, launcher: Launcher, launchers_status: int | None) -> Failure | None:
+    """Return it with what its launcher's status tells, or None if it need not have failed.
+
+    The only cause that it can have so far is an OOM kill. Behind a script, the launcher's status is unknown.
+    """
+    passes_status_on = end.is_unprompted and not launcher.kills_at_once
+    if passes_status_on and (launchers_status or 0) - _SIGNAL_BASE in blame.CRASHES:
+        return end._replace(status=_SIGNAL_BASE - (launchers_status or 0), cause="")
     if end.cause:
         return end._replace(status=-signal.SIGKILL)
     if not end.is_unprompted:
         return end._replace(cause=f"another rank lost its connection to it, and only {launcher.title} has its status")
+    if launchers_status in launcher.timeout_statuses or (passes_status_on and launchers_status is None):
+        return None
+    if passes_status_on and launchers_status == _SIGNAL_BASE + signal.SIGKILL:
+        return end._replace(status=-signal.SIGKILL)
+    # Any other status may be the launcher's own. Hydra mixes those of all ranks, and gives a signal as its bare number.
     cause = "it never reached MPI_Finalize"
-    # Hydra mixes the statuses of all ranks, and gives a signal as its bare number.
-    if launchers_status in (*blame.CRASHES, signal.SIGKILL):
+    if passes_status_on:
+        cause += f", and {launcher.title} exited with {launchers_status}"
+    elif launchers_status in blame.CRASHES:
         name = signal.Signals(launchers_status).name
         cause += f", and {launcher.title} exited with {launchers_status}, the number of {name}"
     return end._replace(cause=cause)
@@ -67,5 +79,9 @@ def explained(end: Failure, launcher: Launcher, launchers_status: int | None) ->
 
 def may_follow(failure: Failure, lost: Iterable[Failure]) -> bool:
     """Return whether it may have died of the end of a rank whose status is lost."""
-    has_rival = any(end.launch == failure.launch and end.rank != failure.rank for end in lost)
-    return has_rival and blame.of(failure) is Blame.MAY_HAVE_FOLLOWED
+    rivals = [end for end in lost if end.launch == failure.launch and end.rank != failure.rank]
+    if blame.of(failure) is Blame.MAY_HAVE_FOLLOWED:
+        return bool(rivals)
+    # A compiled rank that has lost its peer may exit with any status.
+    is_bare_exit = not (failure.cause or failure.signal)
+    return is_bare_exit and any(-_SAME_MOMENT < failure.time - end.time < _NOTICING_SECONDS for end in rivals)

@@ -32,6 +32,7 @@ _AGENT_NAMES = ("mpilaunch", own_process.AGENT_NAME)
 _TURN_SECONDS = 10  # an agent that is busy or stopped gets so long to take a request up
 _READING_SECONDS = 60
 _POLL_SECONDS = 0.02
+_UNREADABLE = (AttributeError, KeyError, TypeError, ValueError)
 
 
 def _put(fd: int, record: Offer | StackExchange) -> None:
@@ -40,8 +41,8 @@ def _put(fd: int, record: Offer | StackExchange) -> None:
 
 
 def _get(fd: int) -> StackExchange | None:
-    """Return None while it is being written."""
-    with suppress(ValueError):
+    """Return None while it is being written, or if it is another version's."""
+    with suppress(*_UNREADABLE):
         return codec.decode(StackExchange, json.loads(os.pread(fd, os.fstat(fd).st_size, 0)))
     return None
 
@@ -112,7 +113,7 @@ def _offers() -> Iterator[tuple[Process, Offer]]:
             continue
         for fd, target in processes.descriptors(agent.pid).items():
             if _OFFER_NAME in target:
-                with suppress(ValueError):
+                with suppress(*_UNREADABLE):
                     yield agent, codec.decode(Offer, json.loads(linux.read(f"/proc/{agent.pid}/fd/{fd}")))
 
 

@@ -213,6 +213,7 @@ class Ranks:
     abort_request = ""  # sent on a rank's PMI connection, it has the launcher exit with that {status}
     ignores_exit_status = False  # the others go on after a rank that never used MPI has failed, whatever its options
     kills_at_once = True  # after a failure; else the other ranks get a TERM first, and time to act on it
+    timeout_statuses: tuple[int, ...] = ()  # with which it exits when it has ended the job at a time limit of its own
     daemon_uses_read = False  # on its sockets, and not recv(), so inotify tells when it has got a message
     reaction_seconds = 1  # after a failure, it is given so long to act by itself
     ranks_lead_sessions = True  # else each leads only a process group

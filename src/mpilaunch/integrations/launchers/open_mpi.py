@@ -131,6 +131,7 @@ class OpenMpiRanks(Launcher):
     name = "openmpi"
     title = "Open MPI's mpirun"
     kills_at_once = False
+    timeout_statuses = (110, 241)  # ETIMEDOUT; and version 5 may pass on its own TERM as -15
     daemon_uses_read = True
     own_starter = Starter.OPEN_MPI
     rank_variables = RankVariables.beginning("OMPI_COMM_WORLD_")
