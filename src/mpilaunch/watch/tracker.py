@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from mpilaunch.integrations import launchers
 from mpilaunch.model.rank import Place
 from mpilaunch.model.watch import Bond, Failure, Question, RankView
-from mpilaunch.processes import notes, own_ranks, ranks
+from mpilaunch.processes import notes, own_ranks, ranks, roles
 from mpilaunch.processes.memory_use import MemoryUse
 from mpilaunch.processes.roles import Member
 from mpilaunch.system import cgroups, linux, processes
@@ -364,7 +364,10 @@ class Tracker:
         """A rank that the program has started itself has failed. The others keep their numbers, even if yet to meet."""
         self._failed_in[failure.pid] = (place.task_launch, place.task_rank)
         if failure.status == notes.STATUS and not failure.cause:
-            self._unexplained[parent, place.local_rank] = failure
+            # A fork server only starts the rank. The process that has asked for it raises its exception.
+            above = self.members.get(parent)
+            raiser = above.process.ppid if above and roles.is_fork_server(above.process) else parent
+            self._unexplained[raiser, place.local_rank] = failure
         for member in self.members.values():
             if member.place and member.place.is_rank and member.launch == place.launch:
                 self._own_ranks.settle(member, member.place)
