@@ -17,3 +17,7 @@ for step in itertools.count() if sys.argv[1:] else ():
         break
 total = accelerator.reduce(torch.ones(1))
 os.write(1, f"rank {accelerator.process_index} of {accelerator.num_processes} sum {int(total)}\n".encode())
+# A thread of Gloo's that is still busy as Python exits aborts the process. Freeing the group waits for them.
+(model,) = accelerator.free_memory(model)
+if torch.distributed.is_initialized():
+    torch.distributed.destroy_process_group()

@@ -117,7 +117,7 @@ FURTHER = [
     Fix("fabric-unavailable", f"UCX_TLS=rc {MPIRUN}", "unset UCX_TLS", f"export UCX_TLS=rc; {{}}; {MPIRUN}", "mpich"),
     Fix(
         "module-missing",
-        "mpirun -n 2 /usr/bin/python3 $JOBS/hello.py",
+        f"mpirun -n 2 {STACKS}/product/bin/{HELLO}",
         "name the interpreter by its full path",
         f"mpirun -n 2 {STACKS}/ompi4/bin/{HELLO}",
     ),

@@ -213,7 +213,7 @@ def test_a_deadlocked_batch_job_is_explained_from_the_head_node(freezer, end, li
         assert text in told, told
     assert end != "limit" or "time limit" in told.lower(), told
     assert len(runs(user="alice")) == 1
-    until(lambda: re.search(r"killed \(deadlock\)|hung", run("mpilaunch ps --past", user="alice").out))
+    until(lambda: re.search(r"killed \(deadlock\)|hung", run("mpilaunch ps --past", user="alice").out), told)
 
 
 @pytest.mark.slow

@@ -254,6 +254,7 @@ def work(rank):
     dist.init_process_group("gloo", "tcp://127.0.0.1:29557", rank=rank, world_size=2)
     dist.barrier()
     print("joined", flush=True)
+    dist.destroy_process_group()
 if __name__ == "__main__":
     torch.multiprocessing.spawn(work, nprocs=2)
 """
