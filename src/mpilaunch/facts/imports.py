@@ -33,7 +33,7 @@ class Use(NamedTuple):
     through: str = ""  # the package by which it uses MPI
     framework: FrameworkUse | None = None
     foreign: tuple[str, ...] = ()  # the other top-level modules that it imports, which are not under the roots
-    imports: tuple[str, ...] = ()  # all that it imports from elsewhere, as far as their second part
+    imports: tuple[str, ...] = ()  # the modules that are not its own, cut to two parts, such as torch.nn
     earlier: Mapping[str, bool] = {}  # the packages that it imports before MPI, in order, and whether it always does
 
 

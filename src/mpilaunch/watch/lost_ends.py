@@ -35,7 +35,10 @@ def first(ends: Sequence[Failure], size: int | None, launcher: Launcher) -> Fail
 
 
 def _has_followed(end: Failure) -> bool:
-    """One that was told to end at the same moment shows that the launcher has ended all of them."""
+    """Return whether it seems to have died for want of a peer.
+
+    A rank that got TERM does not count, since its launcher may have ended all ranks together.
+    """
     return end.status is not None and blame.of(end) >= Blame.MAY_HAVE_FOLLOWED and not blame.was_told_to_end(end)
 
 

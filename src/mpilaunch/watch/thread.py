@@ -142,7 +142,7 @@ class Watch:
         return [RankMemory(rank, host, peak) for rank, peak in self._tracker.memory.peaks.copy().items()]
 
     def _leave_peaks(self) -> None:
-        """For the leading agent, which asks after a failure. A job without ranks has only a made-up rank 0."""
+        """Store the peak memory of this node's ranks, for which the leading agent asks after a failure."""
         if self._request.role and self._tracker.seen:
             peaks = self._peaks
             if any(peak.peak_bytes > _PEAK_STEP * self._left_peaks.get(peak.rank, 0) for peak in peaks):
