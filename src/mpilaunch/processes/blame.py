@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import re
 import signal
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 from mpilaunch.integrations import mpi
 from mpilaunch.model.watch import Failure
 
-CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # the kernel's answers to a rank's own act
+CRASHES = (*_FAULTS, signal.SIGABRT)
+SAME_MOMENT = 0.15  # in seconds; Open MPI lets the other ranks live for at least a quarter of a second
 LOST_PEER = re.compile(
     r"Connection (?:closed|reset) by (?:remote )?peer|Broken pipe|remote process exited|Socket closed"
     r"|ncclRemoteError|MPI_ERR_PROC_FAILED|Process failure|SignalException"
@@ -66,17 +69,48 @@ def order(failure: Failure) -> tuple[Blame, bool, float]:
 def first_failure(failures: Iterable[Failure]) -> Failure | None:
     """Return the likeliest cause, or None if all of them only followed."""
     failed = [failure for failure in failures if failure.status != 0]
-    told_to_end = [failure for failure in failed if was_told_to_end(failure)]
-    first = min((failure for failure in failed if not _has_outstayed(failure, told_to_end)), key=order, default=None)
+    told_to_end = _times_by_launch(filter(was_told_to_end, failed))
+    faults = _times_by_launch(filter(_is_fault, failed))
+    candidates = [
+        failure
+        for failure in failed
+        if not _has_outstayed(failure, told_to_end.get(failure.launch, ()))
+        and not _has_overtaken(failure, faults.get(failure.launch, ()))
+    ]
+    first = min(candidates, key=order, default=None)
     return first if first and of(first) is not Blame.FOLLOWED else None
 
 
-def _has_outstayed(failure: Failure, told_to_end: Sequence[Failure]) -> bool:
+def _times_by_launch(failures: Iterable[Failure]) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {}
+    for failure in sorted(failures, key=lambda failure: failure.time):
+        times.setdefault(failure.launch, []).append(failure.time)
+    return times
+
+
+def _is_any_between(times: Sequence[float], earliest: float, latest: float) -> bool:
+    return bisect_right(times, earliest) < bisect_right(times, latest)
+
+
+def _is_fault(failure: Failure) -> bool:
+    """Return whether the kernel has ended it, for its own act or for want of memory. No lost peer does that."""
+    is_oom_kill = failure.signal == signal.SIGKILL and bool(failure.cause)
+    return (failure.signal in _FAULTS or is_oom_kill) and not failure.logged and of(failure) is Blame.OWN
+
+
+def _has_outstayed(failure: Failure, told_to_end: Sequence[float]) -> bool:
     """Return whether it is the KILL for a rank that has outlived its launcher's TERM, of which another has died."""
-    if failure.signal != signal.SIGKILL or failure.cause or failure.logged:
-        return False
-    since = (failure.time - other.time for other in told_to_end if other.launch == failure.launch)
-    return any(_SHORTEST_GRACE < seconds < _LONGEST_GRACE for seconds in since)
+    is_bare_kill = failure.signal == signal.SIGKILL and not (failure.cause or failure.logged)
+    return is_bare_kill and _is_any_between(told_to_end, failure.time - _LONGEST_GRACE, failure.time - _SHORTEST_GRACE)
+
+
+def _has_overtaken(failure: Failure, faults: Sequence[float]) -> bool:
+    """Return whether it has gone without a cause, a moment before another rank was seen to have died of a fault.
+
+    A dying rank's connections close before its death shows, so a peer that exits or aborts at that may be gone sooner.
+    """
+    is_bare = failure.signal in (0, signal.SIGABRT) and not (failure.cause or failure.logged)
+    return is_bare and _is_any_between(faults, failure.time, failure.time + SAME_MOMENT)
 
 
 def has_timed_out(failure: Failure) -> bool:

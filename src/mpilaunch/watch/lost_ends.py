@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 from mpilaunch.integrations.launchers.base import Launcher
 from mpilaunch.model.watch import Failure
 from mpilaunch.processes import blame
-from mpilaunch.processes.blame import Blame
+from mpilaunch.processes.blame import SAME_MOMENT, Blame
 
-_SAME_MOMENT = 0.15  # in seconds; Open MPI lets the other ranks live for at least a quarter of a second
 _NOTICING_SECONDS = 5  # a rank may take so long to miss its peer
 _SIGNAL_BASE = 128
 
@@ -30,7 +29,7 @@ def first(ends: Sequence[Failure], size: int | None, launcher: Launcher) -> Fail
     else:
         # It must have gone well before all others, but for those that are known to have died of it.
         others = [end for end in ends if end.rank != earliest.rank and not _has_followed(end)]
-        has_rival = any(end.time < earliest.time + _SAME_MOMENT for end in others)
+        has_rival = any(end.time < earliest.time + SAME_MOMENT for end in others)
     return None if has_rival else earliest
 
 
@@ -47,10 +46,10 @@ def _missed_by_others(ends: Sequence[Failure]) -> Failure | None:
     lost = sorted((end for end in ends if end.status is None), key=lambda end: end.time)
     known = [end for end in ends if end.status is not None]
     have_followed = all(blame.of(end) is Blame.FOLLOWED for end in known) and any(end.cause for end in known)
-    if not (lost and have_followed) or any(end.time < lost[0].time + _SAME_MOMENT for end in lost[1:]):
+    if not (lost and have_followed) or any(end.time < lost[0].time + SAME_MOMENT for end in lost[1:]):
         return None
     # Of several, the first must also have gone before it was missed. A single one may just have been noticed late.
-    is_in_time = len(lost) == 1 or all(lost[0].time < end.time + _SAME_MOMENT for end in known)
+    is_in_time = len(lost) == 1 or all(lost[0].time < end.time + SAME_MOMENT for end in known)
     return lost[0] if is_in_time else None
 
 
@@ -87,4 +86,4 @@ def may_follow(failure: Failure, lost: Iterable[Failure]) -> bool:
         return bool(rivals)
     # A compiled rank that has lost its peer may exit with any status.
     is_bare_exit = not (failure.cause or failure.signal)
-    return is_bare_exit and any(-_SAME_MOMENT < failure.time - end.time < _NOTICING_SECONDS for end in rivals)
+    return is_bare_exit and any(-SAME_MOMENT < failure.time - end.time < _NOTICING_SECONDS for end in rivals)
