@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import stat
+from functools import partial
 from pathlib import Path
 
 import jsonschema
@@ -213,7 +214,8 @@ def test_a_deadlocked_batch_job_is_explained_from_the_head_node(freezer, end, li
         assert text in told, told
     assert end != "limit" or "time limit" in told.lower(), told
     assert len(runs(user="alice")) == 1
-    until(lambda: re.search(r"killed \(deadlock\)|hung", run("mpilaunch ps --past", user="alice").out), told)
+    listed = partial(run, "mpilaunch ps --past", user="alice")
+    until(lambda: re.search(r"killed \(deadlock\)|hung", listed().out), lambda: f"{listed()}\n{runs(user='alice')}")
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable
@@ -23,7 +22,6 @@ from mpilaunch.errors import describe
 from mpilaunch.explain import postmortem
 from mpilaunch.explain.postmortem import ResourceMonitor
 from mpilaunch.facts.judge import Judged
-from mpilaunch.front import own_process
 from mpilaunch.history import logs, program, retention
 from mpilaunch.history.observer import Observer
 from mpilaunch.history.store import Store
@@ -72,6 +70,7 @@ class Recorder:
         self._sight: Callable[[], Sighting] = Sighting
         self._streams: dict[str, int] = {}  # the files that the job prints to, with their sizes at its start
         self._logs: tuple[Log, ...] = ()
+        self._clusters: dict[str, str] = {}  # by scheduler
         self._lock, self._news = threading.Lock(), threading.Event()
         self._is_started = self._is_stopped = self._is_stuck = self._has_complained = False
         stalled = {mounts.holding(path) for path in facts.stalled}
@@ -108,10 +107,8 @@ class Recorder:
     def start(self) -> None:
         if self._is_started or not (self._request.report or self._keeps_entry):
             return
-        self._is_started, mask = True, own_process.block_signals()
-        with suppress(RuntimeError):  # a limit on processes
-            threading.Thread(target=self._run, daemon=True).start()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._is_started = True
+        deadline.start_thread(threading.Thread(target=self._run, daemon=True))
 
     def stop(self) -> None:
         """Return when the thread has nothing under way. A probe of a mount would pass for a process of the job's."""
@@ -286,19 +283,29 @@ class Recorder:
         rules = {found.rule for found in outcome.findings}
         if not (outcome.status or outcome.is_status_known):
             return Result.ENDED
+        has_got_on = seen.stood_until is not None and seen.stood_until < time.time() - _RECENT_SECONDS
+        stood_still = not (rules.isdisjoint(_STANDSTILLS) or has_got_on)
+        if not (outcome.status or outcome.was_interrupted):
+            return Result.SUCCEEDED
         if not outcome.status:  # Hydra, and a program that saves on SIGTERM, may end with 0 though they are not done
-            return Result.INTERRUPTED if outcome.was_interrupted else Result.SUCCEEDED
+            return Result.HUNG if stood_still else Result.INTERRUPTED
         if self._judged.refused:
             return Result.REFUSED
-        has_failed_itself = outcome.first_failure and outcome.first_failure == outcome.culprit
-        has_got_on = seen.stood_until is not None and seen.stood_until < time.time() - _RECENT_SECONDS
-        if not (rules.isdisjoint(_STANDSTILLS) or has_failed_itself or has_got_on):
+        # A job that is ended from outside loses its ranks in any order, and one may then fail for want of another.
+        was_ended = outcome.was_interrupted or postmortem.was_asked_to_end(outcome.status) or _SCHEDULER in rules
+        has_failed_itself = outcome.first_failure and outcome.first_failure == outcome.culprit and not was_ended
+        if stood_still and not has_failed_itself:
             return Result.HUNG
         # The watch knows of a time limit from the scheduler. A quotation from the log may be of a preemption too.
         if "time-limit" in rules or any(found.rule == _SCHEDULER and not found.evidence for found in outcome.findings):
             return Result.TIMED_OUT
-        was_ended = outcome.was_interrupted or postmortem.was_asked_to_end(outcome.status) or _SCHEDULER in rules
         return Result.INTERRUPTED if was_ended and not outcome.first_failure else Result.FAILED
+
+    def _cluster(self, scheduler: str) -> str:
+        """Asking may read the scheduler's configuration, so it is done once."""
+        if scheduler not in self._clusters:
+            self._clusters[scheduler] = schedulers.get(scheduler).cluster(LocalMachine(self._judged.facts.environ))
+        return self._clusters[scheduler]
 
     def _origin(self, seen: Sighting) -> Origin:
         facts, us = self._judged.facts, processes.read(os.getpid())
@@ -317,7 +324,7 @@ class Recorder:
             pid=os.getpid(),
             pid_start=us.start if us else 0,
             logs=self._logs,
-            cluster=scheduler.cluster(LocalMachine(facts.environ)),
+            cluster=self._cluster(allocation.scheduler),
             step=facts.environ.get(scheduler.step_variable, "") if facts.rank.launcher == scheduler.launcher else "",
         )
 

@@ -41,21 +41,24 @@ class _Worker(threading.Thread):
             self.error = error
 
 
+def start_thread(thread: threading.Thread) -> bool:
+    """Start it so that it takes no signal that is meant for the caller. Return False if a limit forbids a thread."""
+    mask = own_process.block_signals()
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return True
+
+
 def within(seconds: float, work: Callable[[], Result]) -> Result:
     """The work's result, or its exception. Raises TimeoutError if it takes that long without a sign of life."""
     worker = _Worker(work, seconds)
     umask = os.umask(0o077)
     os.umask(umask)
-    # The thread inherits our mask. It must never take a signal that is meant for the caller.
-    mask = own_process.block_signals()
-    try:
-        worker.start()
-        has_thread = True
-    except RuntimeError:  # a limit on processes or on memory
-        has_thread = False
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if not has_thread:
+    if not start_thread(worker):
         return work()
     # Ticks are counted in place of reading a clock, so that time spent stopped by Ctrl-Z does not count.
     while worker.is_alive():
