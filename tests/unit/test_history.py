@@ -149,7 +149,7 @@ def test_the_program_is_found_behind_launchers_and_wrappers(tmp_path, line, name
         (tmp_path / file).write_text(start)
     profile = lookup.load(None, {})
     facts = SimpleNamespace(command=command.parse(line.split(), profile, {}), environ={})
-    code = program.identify(facts, profile, str(tmp_path))
+    code = program.identify(program.find_target(facts, profile, str(tmp_path)), str(tmp_path))
     assert (code.name, code.arguments[-1:]) == ((f"{tmp_path}/{name}", ("x",)) if name else ("", ()))
 
 

@@ -46,7 +46,7 @@ def alarms(line, machine, environ=None, **limits):
         facts = facts._replace(local_size=launcher.local_size(facts, environ))
     return [
         each.rule
-        for each in preflight._check_node(facts, machine, Plan(parsed.argv, environ))
+        for each in preflight.check_node(facts, machine, Plan(parsed.argv, environ))
         if each.severity != "info"
     ]
 

@@ -85,3 +85,16 @@ def test_a_job_that_has_often_been_asked_is_still_told_of_its_deadlock(monkeypat
     assert job.questions > 200
     job.deadlocked_at = job.now
     assert [verdict.finding.rule for verdict in verdicts(check, job, 120)] == ["deadlock"]
+
+
+def test_a_call_that_is_seen_to_return_puts_the_next_sample_off(monkeypatch):
+    job = Job(WEEK, 0)
+    check = watched(monkeypatch, job)
+    assert not list(verdicts(check, job, 20))
+    check.step()
+    usual = check.pause
+    check.peek()
+    assert check.pause == usual
+    job.peek = lambda: True
+    check.peek()
+    assert check.pause > 1.5 * usual

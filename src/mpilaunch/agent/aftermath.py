@@ -18,6 +18,7 @@ from mpilaunch.explain import postmortem
 from mpilaunch.explain.postmortem import ResourceMonitor
 from mpilaunch.facts.judge import Judged
 from mpilaunch.model.enums import ItemKind
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, weigh
 from mpilaunch.model.machine import SHM
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 STEP_SECONDS = 10
-_SIGNAL_BASE = 128
 
 
 def guarded(step: str, work: Callable[[], Result], request: Request) -> Result | None:
@@ -81,7 +81,7 @@ def watched_directories(facts: Facts, prepared: Prepared) -> list[str]:
 
 def has_followed(own_status: int | None, status: int) -> bool:
     """Return whether a rank was ended for another's crash. It has that one's status then, and nothing to add."""
-    return status > _SIGNAL_BASE and postmortem.was_asked_to_end(own_status or 0)
+    return status > SIGNAL_BASE and postmortem.was_asked_to_end(own_status or 0)
 
 
 class Job(NamedTuple):

@@ -17,11 +17,12 @@ from typing import TYPE_CHECKING
 
 from mpilaunch.agent.prepare import Prepared
 from mpilaunch.checks import preflight
-from mpilaunch.clean import job, kinds, leftovers, remove, survey_files
+from mpilaunch.clean import job, leftovers, remove, survey_files
 from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import describe
 from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.outcome import Outcome
 from mpilaunch.output import messages
 from mpilaunch.processes import roles
@@ -40,7 +41,6 @@ _WATCHED = 32
 _PROXY_SECONDS = 10
 _LONGEST_PAUSE = 30  # between two looks at a worker that lives on
 _POLL_SECONDS = 0.25  # only where there is no pidfd
-_SIGNAL_BASE = 128
 
 
 def start(
@@ -87,7 +87,7 @@ def spawn(
     """
     ready, tell = os.pipe()
     proxy = (
-        next((process for process in processes.ancestors() if process.name in kinds.DAEMONS), None)
+        next((process for process in processes.ancestors() if process.name in launchers.DAEMON_NAMES), None)
         if 2 in kept
         else None
     )
@@ -206,7 +206,7 @@ def wait_for_status(pid: int, start: int, pidfd: int | None) -> int | None:
 
 def was_killed(own_status: int | None) -> bool:
     """Return whether a status tells of a signal. A shell or a launcher reports its child's as 128 + N."""
-    return own_status is not None and (own_status < 0 or own_status - _SIGNAL_BASE in range(1, 32))
+    return own_status is not None and (own_status < 0 or own_status - SIGNAL_BASE in range(1, 32))
 
 
 def close_launch(held: Record, pid: int, start: int, own_status: int | None) -> None:

@@ -32,6 +32,7 @@ from mpilaunch.system import deadline, mounts, processes
 from mpilaunch.system.processes import Process
 
 if TYPE_CHECKING:
+    from mpilaunch.history.recorder import Recorder
     from mpilaunch.watch.thread import Watch
 
 _INSTANT_SECONDS = 0.01
@@ -75,16 +76,7 @@ class ParentAgent:
         post_mortem: bool = True,
     ) -> Outcome:
         command, request = self._job, self._request
-        command.wait(_INSTANT_SECONDS)
-        if command.status != 0 or request.expect:  # of a job that has succeeded at once, there is nothing to tell
-            self._watch = guarded("watch the job", partial(self._make_watch, os.getpid()), request)
-        if self._watch:
-            command.on_warning = self._watch.note_signal
-            self._watch.start()
-        if recorder := recording and recording.recorder:
-            recorder.follow(self._watch, self._monitor)
-            if command.status is None:
-                recorder.start()
+        recorder = self._start_watching(recording)
         limit = self._wait()
         seconds = time.monotonic() - command.began
         command.mirrors_stops = False
@@ -104,6 +96,31 @@ class ParentAgent:
             outcome = outcome._replace(first_failure=only, culprit=outcome.culprit or only)
         if recorder:
             recorder.conclude(outcome)
+        outcome = self._finish(outcome, has_ended=has_ended)
+        # A launcher answers the end of its ranks with dozens of lines, and people read a log from its end.
+        needs_summary = outcome.status and not limit
+        if needs_summary and self._watch and (sentence := self._watch.summary(outcome.status, outcome.first_failure)):
+            messages.summary(sentence, request.verbosity)
+        return outcome
+
+    def _start_watching(self, recording: Recording | None) -> Recorder | None:
+        command, request = self._job, self._request
+        command.wait(_INSTANT_SECONDS)
+        if command.status != 0 or request.expect:  # of a job that has succeeded at once, there is nothing to tell
+            self._watch = guarded("watch the job", partial(self._make_watch, os.getpid()), request)
+        if self._watch:
+            command.on_warning = self._watch.note_signal
+            self._watch.start()
+        recorder = recording.recorder if recording else None
+        if recorder:
+            recorder.follow(self._watch, self._monitor)
+            if command.status is None:
+                recorder.start()
+        return recorder
+
+    def _finish(self, outcome: Outcome, *, has_ended: bool) -> Outcome:
+        """End what is left of the job and clean up. Return the outcome with what had leaked."""
+        command, request = self._job, self._request
         if not has_ended:
             self._family.end(whole=True)
         elif outcome.status < 0 and self._facts.position is Position.DAEMON and _is_schedulers_task():
@@ -114,18 +131,7 @@ class ParentAgent:
         was_killed = command.status is not None and cleanup_daemon.was_killed(os.waitstatus_to_exitcode(command.status))
         guarded("clean up", partial(self._clean_up, success=outcome.status == 0, was_killed=was_killed), request)
         command.reap()
-        outcome = aftermath.with_cleanup(
-            outcome, items, request._replace(fail_on_leak=request.fail_on_leak and has_ended)
-        )
-        # A launcher answers the end of its ranks with dozens of lines, and people read a log from its end.
-        if (
-            outcome.status
-            and self._watch
-            and not limit
-            and (sentence := self._watch.summary(outcome.status, outcome.first_failure))
-        ):
-            messages.summary(sentence, request.verbosity)
-        return outcome
+        return aftermath.with_cleanup(outcome, items, request._replace(fail_on_leak=request.fail_on_leak and has_ended))
 
     def _make_watch(self, root: int) -> Watch:
         return aftermath.Job(self._request, self._facts, self._plan, self._monitor).make_watch(

@@ -8,9 +8,9 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from mpilaunch.clean import job, kinds, verdict
+from mpilaunch.clean import job, kinds
 from mpilaunch.clean.remove import Remover
-from mpilaunch.model.enums import DirectoryKind, Position
+from mpilaunch.model.enums import DirectoryKind, Keep, Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.leftovers import Segment
 from mpilaunch.model.machine import Host
@@ -73,8 +73,8 @@ def _describe(facts: Facts, plan: Plan, profile: Profile) -> Launch:
     us = processes.read(os.getpid())
     assert us
     keep = profile["tmpdir.keep"]
-    if keep != "always" and any(directory.stays_if_used for directory in plan.directories):
-        keep = verdict.IF_USED
+    if keep != Keep.ALWAYS and any(directory.stays_if_used for directory in plan.directories):
+        keep = Keep.IF_USED
     program = facts.command.programs[0].argv or facts.command.argv
     return Launch(
         hostname=facts.host.name,

@@ -28,7 +28,7 @@ def check(facts: Facts, plan: Plan) -> list[Finding]:
         trouble = own_trouble("inspect all of this launch, and goes on with what it knows", facts.trouble)
         found.append(trouble._replace(severity=Severity.ERROR) if facts.expect else trouble)
     if facts.node:
-        found += _check_node(facts, facts.node, plan)
+        found += check_node(facts, facts.node, plan)
     return found
 
 
@@ -51,7 +51,7 @@ def own_trouble(could_not: str, why: str) -> Finding:
     return finding(_OWN_TROUBLE, Severity.WARNING, f"mpilaunch could not {could_not}", why)
 
 
-def _check_node(facts: Facts, node: Node, plan: Plan) -> list[Finding]:
+def check_node(facts: Facts, node: Node, plan: Plan) -> list[Finding]:
     environ, limits = facts.variables(plan.environ), plan.soft_limits(facts.host)
     return [
         *(finding for library in mpi.ALL for finding in library.check(facts, node)),

@@ -16,7 +16,7 @@ from mpilaunch.clean.remove import Remover
 from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
 from mpilaunch.clean.survey_processes import Roots, Suspect
 from mpilaunch.clean.verdict import Verdict
-from mpilaunch.model.enums import DirectoryKind, ItemKind, Position, ProcessRole
+from mpilaunch.model.enums import DirectoryKind, ItemKind, Keep, Position, ProcessRole
 from mpilaunch.model.leftovers import Action, Activity, Readers, Segment, Shape, Whereabouts
 from mpilaunch.model.machine import SHM, Host
 from mpilaunch.model.outcome import Item
@@ -33,9 +33,9 @@ _DAEMON_SECONDS = 3.0  # orted first ends the ranks that were spawned, and sleep
 _CARRIER_SECONDS = 10.0  # other nodes are cleaning up, and Slurm kills them when the batch script ends
 _LONGEST_VIGIL = 10.0  # over a worker; the clean-up daemon goes on with a longer one
 _WHY_KEPT = {
-    "always": "kept on request",
-    verdict.IF_USED: "kept because it holds files",
-    "on-failure": "kept because its job failed",
+    Keep.ALWAYS: "kept on request",
+    Keep.IF_USED: "kept because it holds files",
+    Keep.ON_FAILURE: "kept because its job failed",
 }
 _ROUNDS = 10  # ending a parent orphans its children, which are judged in the next round
 
@@ -332,16 +332,16 @@ def _directories(
         users += find_users(list(found))
     wish = verdict.keeps_tmp(job)
     is_expired = bool(held.path) and time.time() - os.fstat(held.fd).st_mtime >= keep_failed
-    if wish == "on-failure" and is_expired:
-        wish = ""
+    if wish == Keep.ON_FAILURE and is_expired:
+        wish = None
     done, spared = not users and left.seconds <= 0, False
     for path, status in found.items():
-        if _kind(path) is DirectoryKind.TMP and (wish == "always" or (wish and _may_hold_data(path, status))):
+        if _kind(path) is DirectoryKind.TMP and (wish == Keep.ALWAYS or (wish and _may_hold_data(path, status))):
             remover.note(Item(ItemKind.JOB_DIRECTORY, path, False, _WHY_KEPT[wish], job.uid, is_spared=True))
             spared = True
             continue
         done &= _delete_directory(remover, surveyor, path, status, users, proof)
-    for path, status in _unused_common_tmpdirs(job).items() if wish != "always" else ():
+    for path, status in _unused_common_tmpdirs(job).items() if wish != Keep.ALWAYS else ():
         owner = places.job_of_common_tmpdir(path)
         if owner == job.global_id or proof or is_expired:
             users += find_users([path]) + (surveyor.snapshot.marked(owner, job.uid) if owner != job.global_id else [])

@@ -43,8 +43,6 @@ SEGMENTS = (
 )
 SESSIONS = tuple(library.sessions for library in mpi.ALL if library.sessions)
 
-LAUNCHERS = launchers.PROCESS_NAMES  # how their names begin
-DAEMONS = launchers.DAEMON_NAMES
 HANGING_DAEMONS = tuple(name for launcher in launchers.ALL for name in launcher.hanging_daemons)
 DEATH_PIPE_OPTIONS = tuple(option for launcher in launchers.ALL for option in launcher.death_pipe_options)
 LINK_ARGUMENTS = tuple(word for launcher in launchers.ALL for word in launcher.link_arguments)

@@ -120,7 +120,9 @@ def looks_adopted(snapshot: ProcessSnapshot, process: Process) -> bool:
         return bool(parent) or process.ppid == 1
     # In a container, pid 1 may be the launcher itself, or the Python whose worker this is.
     names = (parent.name, os.path.basename(linux.read_link("/proc/1/exe")))
-    return parent.pid == 1 and process.name not in names and not any(n.startswith(kinds.LAUNCHERS) for n in names)
+    return (
+        parent.pid == 1 and process.name not in names and not any(n.startswith(launchers.PROCESS_NAMES) for n in names)
+    )
 
 
 def _daemon(snapshot: ProcessSnapshot, process: Process, argv: list[str], adopted: bool) -> Suspect:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 from mpilaunch import units
 from mpilaunch.clean.survey_files import Contents, Evidence
 from mpilaunch.clean.survey_processes import Suspect
-from mpilaunch.model.enums import DirectoryKind, ProcessRole
+from mpilaunch.model.enums import DirectoryKind, Keep, ProcessRole
 from mpilaunch.model.leftovers import Action, Activity, Proof, Shape, Whereabouts
 from mpilaunch.model.machine import Host
 from mpilaunch.state.record import Job
 
 # A file that nobody holds may be on its way to a reader.
 SETTLING_SECONDS = 60
-IF_USED = "if-used"  # a private TMPDIR stays for good if there are files in it
 
 
 class Verdict(NamedTuple):
@@ -141,14 +140,14 @@ def whereabouts(job: Job, here: Host) -> Whereabouts:
     return Whereabouts.HERE if is_our_namespace else Whereabouts.OTHER_NAMESPACE
 
 
-def keeps_tmp(job: Job) -> str:
-    """Why a private TMPDIR stays: "always", "if-used", "on-failure" or not at all."""
+def keeps_tmp(job: Job) -> Keep | None:
+    """Return why a private TMPDIR stays, if it does. A wish that this version does not know keeps it."""
     wishes = {launch.keep for launch in job.launches}
-    if (wishes | job.inner_wishes) - {IF_USED, "on-failure", "never"}:
-        return "always"
-    if IF_USED in wishes:
-        return IF_USED
-    return "on-failure" if job.inner_wishes or ("on-failure" in wishes and not job.succeeded) else ""
+    if (wishes | job.inner_wishes) - {Keep.IF_USED, Keep.ON_FAILURE, Keep.NEVER}:
+        return Keep.ALWAYS
+    if Keep.IF_USED in wishes:
+        return Keep.IF_USED
+    return Keep.ON_FAILURE if job.inner_wishes or (Keep.ON_FAILURE in wishes and not job.succeeded) else None
 
 
 def job_directory(contents: Contents, user: str, kind: DirectoryKind, proof: str = "") -> Verdict:

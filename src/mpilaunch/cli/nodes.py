@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mpilaunch.cli.options import Given, Option
 from mpilaunch.doctor import fleet
 from mpilaunch.errors import Error
+from mpilaunch.integrations import host_lists
 from mpilaunch.model import codec
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, weigh
@@ -74,9 +75,9 @@ def ask(words: Sequence[str], seconds: float, routes: Mapping[str, Allocation], 
 def summary(texts: Mapping[str, str]) -> list[str]:
     """One line for each group of nodes of which the same is said, the largest first."""
     groups = fleet.grouped(texts).items()
-    return [f"{fleet.fold(hosts)}{'' if text == 'fine' else ':'} {text}" for text, hosts in groups]
+    return [f"{host_lists.fold(hosts)}{'' if text == 'fine' else ':'} {text}" for text, hosts in groups]
 
 
 def located(findings: Iterable[Finding]) -> list[Finding]:
     """For people, with the hosts before each message."""
-    return [finding._replace(message=f"{fleet.fold(finding.hosts)}: {finding.message}") for finding in findings]
+    return [finding._replace(message=f"{host_lists.fold(finding.hosts)}: {finding.message}") for finding in findings]

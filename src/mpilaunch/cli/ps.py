@@ -9,9 +9,9 @@ from mpilaunch.checks import preflight
 from mpilaunch.clean import kinds
 from mpilaunch.cli import nodes, options
 from mpilaunch.cli.options import Given, Option
-from mpilaunch.doctor import fleet
 from mpilaunch.errors import Error
 from mpilaunch.history import past
+from mpilaunch.integrations import host_lists
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import Allocation, Host
@@ -227,7 +227,7 @@ def _folded(jobs: list[Entry]) -> list[Entry]:
         {
             **parts[0],
             **{name: sum(job[name] for job in parts) for name in _SUMMED},
-            "host": fleet.fold(job["host"] for job in parts),
+            "host": host_lists.fold(job["host"] for job in parts),
             "pid": parts[0]["pid"] if len(parts) == 1 else None,
         }
         for parts in groups.values()

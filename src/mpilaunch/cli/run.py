@@ -171,7 +171,7 @@ def _expectation(text: str) -> int:
 
 def _dry_run(request: Request, given: Given, launch: Shown | None = None) -> int:
     """It changes nothing, and so cannot try MPI's start-up."""
-    judged = sequence.inspect_and_plan(request)[0]
+    judged = sequence.plan_only(request)
     facts, plan, findings = judged
     if "--json" in given:
         added = {"launch": launch.document(facts)} if launch else {}

@@ -96,7 +96,7 @@ def examine(argv: list[str], environ: dict[str, str], profile: Profile, tell: Ca
         misfit.finding._replace(severity=Severity.WARNING)
         for misfit in values.misfits(facts, here, facts.variables(plan.environ))
     ]
-    found = [*faults, *found, *preflight._check_node(facts, here, plan)]
+    found = [*faults, *found, *preflight.check_node(facts, here, plan)]
     found += bare.check(facts, plan, profile, has_command=bool(argv))
     found += [*site.check(site.gather_services(facts.host.uid), here, layout, plan.environ), *_leftovers(dead)]
     distinct: dict[tuple[str, str], Finding] = {}

@@ -6,18 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from mpilaunch import units
+from mpilaunch.integrations import host_lists
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.remote_command import Reply
 from mpilaunch.model.site import Suspects
 from mpilaunch.model.trial import Trial
-
-
-def fold(hosts: Iterable[str]) -> str:
-    """Such as `n[1-511]`."""
-    from ClusterShell.NodeSet import NodeSet  # only --nodes pays for this import
-
-    return str(NodeSet.fromlist(list(hosts), autostep=None))
 
 
 def grouped(values: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
@@ -39,7 +33,7 @@ def differences(traits: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
     for name in dict.fromkeys(name for own in traits.values() for name in own):
         (usual, most), *odd = grouped({host: own.get(name, "none") for host, own in traits.items()}).items()
         for value, hosts in odd:
-            evidence = (f"{fold(hosts)}: {value}", f"{fold(most)}: {usual}")
+            evidence = (f"{host_lists.fold(hosts)}: {value}", f"{host_lists.fold(most)}: {usual}")
             yield finding("node-differs", Severity.WARNING, f"{name} differs", *evidence)._replace(hosts=hosts)
 
 
@@ -54,7 +48,7 @@ def cannot_join(suspects: Suspects, trial: Trial, total: int) -> Finding:
         outcome = f"did not finish in {units.format_duration(round(trial.seconds))}"
     else:
         outcome = f"ended with status {trial.status}" if trial.status else "did not form one world"
-    evidence = (f"MPI_Init and an allreduce on {fold(suspects.failed_with)} {outcome}", *trial.remarks[:4])
+    evidence = (f"MPI_Init and an allreduce on {host_lists.fold(suspects.failed_with)} {outcome}", *trial.remarks[:4])
     return finding("node-cannot-join", Severity.ERROR, message, *evidence)._replace(hosts=suspects.hosts)
 
 

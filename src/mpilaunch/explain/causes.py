@@ -21,6 +21,7 @@ from mpilaunch.facts import node
 from mpilaunch.integrations import frameworks, launchers
 from mpilaunch.model.catalogue import RULES, Role
 from mpilaunch.model.enums import Severity
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import SHM, Node
@@ -41,7 +42,6 @@ _NOT_FOUND = ("program-not-found", "library-missing", "mpi-library-missing", "mo
 _NAMED = 4  # segments
 _TIMEOUTS = ("collective-timeout", "rendezvous-failed")  # a stuck rank explains these
 _RULE = "torch-env-missing"
-_HIGHEST_OWN_STATUS = 128  # one above it stands for a signal
 
 
 def of(
@@ -206,7 +206,7 @@ def _is_left_to_rank_0(facts: Facts, plan: Plan, status: int) -> bool:
         return False
     if facts.is_rank:
         return facts.rank.info.rank != 0
-    has_killed = not 0 < status <= _HIGHEST_OWN_STATUS
+    has_killed = not 0 < status <= SIGNAL_BASE
     return facts.wrapper in plan.argv and not has_killed
 
 

@@ -11,6 +11,7 @@ from mpilaunch.explain import signals
 from mpilaunch.facts.command import is_python
 from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.enums import Severity
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.plan import Plan
@@ -29,7 +30,7 @@ _FRAME_PATTERNS = (
 def findings(facts: Facts, plan: Plan, status: int, first: Failure | None, *, is_explained: bool) -> list[Finding]:
     """A launcher names its ranks' signals itself, so for those only the stack limit and the processor are news."""
     statuses = (status, first.status if first else None)
-    has_faulted = -signal.SIGSEGV in statuses or 128 + signal.SIGSEGV in statuses
+    has_faulted = -signal.SIGSEGV in statuses or SIGNAL_BASE + signal.SIGSEGV in statuses
     # Some launchers exit with the signal's own number.
     may_have_faulted = has_faulted or (status == signal.SIGSEGV and bool(facts.command.launcher))
     needs_proof = is_explained or not has_faulted or bool(first and first.where)
@@ -40,7 +41,7 @@ def findings(facts: Facts, plan: Plan, status: int, first: Failure | None, *, is
     if first and first.signal == signal.SIGILL:
         return [_wrong_processor(f"rank {first.rank} on {first.host}", is_here=first.host == facts.host.name)]
     # A launcher or a shell passes it on as a status.
-    if status in (-signal.SIGILL, 128 + signal.SIGILL) and not first:
+    if status in (-signal.SIGILL, SIGNAL_BASE + signal.SIGILL) and not first:
         return [_wrong_processor("the job", is_here=not (facts.spans_nodes or facts.command.is_remote))]
     if -status not in signals.FATAL or facts.is_rank:
         return []

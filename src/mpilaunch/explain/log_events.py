@@ -12,6 +12,7 @@ from mpilaunch import masking
 from mpilaunch.explain.last_error import LastError, Said
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.integrations.end_report import EndReport
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.watch import INSTALLED_FILES, UNKNOWN_RANK, Failure, Logged
 from mpilaunch.processes import blame
 
@@ -299,8 +300,8 @@ def _filled(death: Failure, found: re.Match[str]) -> Failure:
     fields = {name: value for name, value in found.groupdict().items() if value}
     numbers = {name: int(fields[name][:9]) for name in ("rank", "signal", "status") if name in fields}
     number = numbers.get("signal") or _SIGNAL_NAMES.get(fields.get("name", "").strip(), 0)
-    if numbers.get("status", 0) - 128 in (*blame.CRASHES, signal.SIGKILL):  # as a shell reports it
-        number = numbers["status"] - 128
+    if numbers.get("status", 0) - SIGNAL_BASE in (*blame.CRASHES, signal.SIGKILL):  # as a shell reports it
+        number = numbers["status"] - SIGNAL_BASE
     return death._replace(
         rank=numbers.get("rank", death.rank),
         host=fields.get("host", death.host),

@@ -13,6 +13,7 @@ from mpilaunch import text, units
 from mpilaunch.clean import kinds, survey_files
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Severity
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import SHM
 from mpilaunch.model.watch import Frame
@@ -90,7 +91,7 @@ def _copies(streams: Iterable[str]) -> dict[str, int]:
 
 
 def was_asked_to_end(code: int) -> bool:
-    return -code in _ASKED_TO_END or code - 128 in _ASKED_TO_END
+    return -code in _ASKED_TO_END or code - SIGNAL_BASE in _ASKED_TO_END
 
 
 def shortages(monitor: ResourceMonitor, kill: Kill | None, killed_pid: int | None) -> list[Finding]:

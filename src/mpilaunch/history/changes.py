@@ -16,6 +16,7 @@ from mpilaunch import text
 from mpilaunch.history import known
 from mpilaunch.integrations import host_lists
 from mpilaunch.model.enums import Position, Severity, Word
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.history import Blamed, Result, Run, Setup
 
@@ -24,7 +25,6 @@ _MOST_TOLD, _MOST_LISTED = 5, 3
 _VALUE_WIDTH = 100
 _SHORTEST_NAME = 3  # a shorter one is in any text
 _SETTLED_SECONDS = 10  # a younger job may not have chosen its transports yet
-_HIGHEST_OWN_STATUS = 128  # one above it stands for a signal
 
 
 class Topic(Word):
@@ -246,7 +246,7 @@ def _blamed(run: Run) -> Blamed | None:
 def _is_own_error(run: Run) -> bool:
     """Return whether the program has ended itself, with an exception or a status, and has neither crashed nor hung."""
     status = blamed.status if (blamed := _blamed(run)) else run.status
-    return run.outcome is Result.FAILED and (status or 0) <= _HIGHEST_OWN_STATUS
+    return run.outcome is Result.FAILED and (status or 0) <= SIGNAL_BASE
 
 
 def _failure_words(run: Run) -> str:

@@ -47,8 +47,9 @@ class Observer:
 
     def look(self, seen: Sighting) -> None:
         if not self.setup.mpilaunch:
-            self.setup = self._from_facts()
-            self._read_files()
+            target = program.find_target(self._facts, self._profile, self._directory)
+            self.setup = self._from_facts(target)
+            self._read_files(target)
         self.setup = self.setup._replace(nodes=self._nodes(seen), size=seen.size or self.setup.size)
         main_pid = seen.main_pid or self._scheduled_rank()
         if main_pid and (main_pid != self._process or time.monotonic() >= self._due):
@@ -69,11 +70,11 @@ class Observer:
         self.scheduled_peaks = peaks
         return found[min(found)][1] if found else 0
 
-    def _from_facts(self) -> Setup:
+    def _from_facts(self, target: program.Target) -> Setup:
         facts = self._facts
         environ = facts.variables(facts.environ)
         return Setup(
-            program=program.identify(facts, self._profile, self._directory),
+            program=program.identify(target, self._directory),
             launcher=facts.rank.launcher if facts.is_rank else facts.command.launcher,
             modules=_modules(environ),
             variables=_shaping(environ),
@@ -82,13 +83,13 @@ class Observer:
             mpilaunch=__version__,
         )
 
-    def _read_files(self) -> None:
+    def _read_files(self, target: program.Target) -> None:
         """A job may end before any of its processes is seen, or have none on this node."""
         facts, command = self._facts, self._facts.command
         environ = facts.variables(self._plan.environ)
-        code = program.with_state(self.setup.program, facts, self._profile, self._directory)
+        code = program.with_state(self.setup.program, target, facts, self._directory)
         self.setup = self.setup._replace(program=code)
-        self._imported = program.imported(facts, self._profile, self._directory, Cache(self._plan.state_dir))
+        self._imported = program.imported(target, self._directory, Cache(self._plan.state_dir))
         if not command.is_remote:
             self._note_node()
         launcher = self._which(command.head.argv[0], environ) if command.launcher else ""

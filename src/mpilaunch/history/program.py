@@ -29,18 +29,20 @@ _PACKED_REFS_BYTES = 2**22
 _RUNNING_MODULES = ("mpi4py", "mpi4py.futures", "mpi4py.run", "cProfile", "coverage", "debugpy", "pdb")
 
 
-class _Target(NamedTuple):
+class Target(NamedTuple):
+    """What a command runs in the end, behind its launchers and wrappers."""
+
     mode: str  # "c" for code, "m" for a module, "f" for a file, and nothing for a word that PATH leads to
     operand: str
     arguments: Sequence[str]
 
 
-_STANDARD_INPUT = _Target("c", "", ())
+_STANDARD_INPUT = Target("c", "", ())
 
 
-def identify(facts: Facts, profile: Profile, directory: str) -> Code:
+def identify(target: Target, directory: str) -> Code:
     """A program stays the same under another launcher, wrapper, size or interpreter."""
-    mode, operand, arguments = _target(facts, profile, directory)
+    mode, operand, arguments = target
     name = masking.masked(operand)
     if mode == "f":
         name = os.path.normpath(os.path.join(directory, name))
@@ -55,7 +57,7 @@ def first_words(argv: Sequence[str]) -> list[str]:
     return masking.masked_words(argv[:_MOST_WORDS]) + rest
 
 
-def _target(facts: Facts, profile: Profile, directory: str) -> _Target:
+def find_target(facts: Facts, profile: Profile, directory: str) -> Target:
     """Look through launchers inside launchers, as in `srun torchrun`, and through wrappers."""
     command = facts.command
     for _ in range(_MOST_LAYERS):
@@ -71,10 +73,10 @@ def _target(facts: Facts, profile: Profile, directory: str) -> _Target:
                 return target
             inner = parse(wrapped, profile, facts.environ)
         command = inner
-    return _Target("c", " ".join(first_words(facts.command.argv)), ())
+    return Target("c", " ".join(first_words(facts.command.argv)), ())
 
 
-def _plain_target(argv: Sequence[str]) -> _Target:
+def _plain_target(argv: Sequence[str]) -> Target:
     first, *rest = argv
     if is_python(first):
         return _python_target(rest)
@@ -82,11 +84,11 @@ def _plain_target(argv: Sequence[str]) -> _Target:
         return _shell_target(rest)
     endings = known.INTERPRETERS.get(os.path.basename(first), ())
     if script := next((word for word in rest if word.endswith(endings)), ""):
-        return _Target("f", script, rest[rest.index(script) + 1 :])
-    return _Target("f" if "/" in first or first.endswith(".py") else "", first, rest)
+        return Target("f", script, rest[rest.index(script) + 1 :])
+    return Target("f" if "/" in first or first.endswith(".py") else "", first, rest)
 
 
-def _wrapped(target: _Target, argv: Sequence[str], directory: str) -> Sequence[str]:
+def _wrapped(target: Target, argv: Sequence[str], directory: str) -> Sequence[str]:
     """Return the command in the arguments of a tool or a script, as in `./bind-gpu.sh ./solver`, if there is one."""
     arguments = target.arguments
     if target.mode == "c" or is_python(argv[0]):
@@ -107,7 +109,7 @@ def _is_program(word: str, directory: str) -> bool:
     return "/" in word and files.head(os.path.join(directory, word), 4).startswith((b"#!", b"\x7fELF"))
 
 
-def _shell_target(words: Sequence[str]) -> _Target:
+def _shell_target(words: Sequence[str]) -> Target:
     at, mode = 0, "f"
     while at < len(words) and words[at].startswith(("-", "+")):
         letters = "" if words[at].startswith("--") else words[at]
@@ -115,10 +117,10 @@ def _shell_target(words: Sequence[str]) -> _Target:
             return _STANDARD_INPUT
         mode = "c" if "c" in letters else mode
         at += 2 if letters.endswith(("o", "O")) else 1  # as in `-euo pipefail`
-    return _Target(mode, words[at], words[at + 1 :]) if words[at:] else _STANDARD_INPUT
+    return Target(mode, words[at], words[at + 1 :]) if words[at:] else _STANDARD_INPUT
 
 
-def _python_target(words: Sequence[str]) -> _Target:
+def _python_target(words: Sequence[str]) -> Target:
     _, mode, operand = programs.python_arguments(words)
     if not operand:
         return _STANDARD_INPUT
@@ -127,12 +129,11 @@ def _python_target(words: Sequence[str]) -> _Target:
     if mode == "m" and operand in _RUNNING_MODULES and arguments:
         start = next((at for at, word in enumerate(arguments) if word == "-m" or word.endswith(".py")), 0)
         return _python_target(arguments[start:])
-    return _Target(mode or "f", operand, arguments)
+    return Target(mode or "f", operand, arguments)
 
 
-def with_state(code: Code, facts: Facts, profile: Profile, directory: str) -> Code:
+def with_state(code: Code, target: Target, facts: Facts, directory: str) -> Code:
     """Add what its files say. Call it early, since people go on editing while a job runs."""
-    target = _target(facts, profile, directory)
     path = code.path or ("" if target.mode else files.which(target.operand, facts.variables(facts.environ)))
     modules = [module for program in facts.programs[:1] for module in program.modules][:_MOST_MODULES]
     sources = [os.path.join(directory, source) for source in (path, *sorted(modules)) if source]
@@ -140,9 +141,9 @@ def with_state(code: Code, facts: Facts, profile: Profile, directory: str) -> Co
     return code._replace(path=sources[0] if path else "", checksum=_checksum(sources), commit=commit)
 
 
-def imported(facts: Facts, profile: Profile, directory: str, cache: Cache) -> tuple[str, ...]:
+def imported(target: Target, directory: str, cache: Cache) -> tuple[str, ...]:
     """Return the modules from elsewhere that a Python program imports, or that its own modules do."""
-    mode, operand, _ = _target(facts, profile, directory)
+    mode, operand, _ = target
     if mode == "f":
         path = os.path.join(directory, operand)
         if not (path.endswith(".py") or is_python(text.first(programs.interpreter_line(path)))):

@@ -7,6 +7,7 @@ are both. A pattern is never expanded, since every rank may ask.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 MAX_HOSTS = 100_000
@@ -104,3 +105,14 @@ def _holds(ranges: str, digits: str) -> bool:
     return any(
         int(first) <= number <= int(last) and digits == f"{number:0{len(first)}}" for first, last in _spans(ranges)
     )
+
+
+def fold(hosts: Iterable[str]) -> str:
+    """Return them as a list with ranges, such as `n[1-511]`."""
+    names = set(hosts)
+    # To ClusterShell, other characters are patterns or names of groups.
+    if len(names) == 1 or not all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in names):
+        return ",".join(sorted(names))
+    from ClusterShell.NodeSet import NodeSet  # a job on one node does not pay for this import
+
+    return str(NodeSet.fromlist(names))

@@ -57,7 +57,7 @@ def run(request: Request) -> int:
 
 
 def begin(request: Request) -> tuple[Judged, Prepared | None]:
-    """All that comes before the job. Where there is something to clean up after are left blocked."""
+    """All that comes before the job. If there is something to clean up after it, signals are left blocked."""
     troubles: list[Finding] = []
     try:
         # This comes first, since a dead job's files may be why a directory is full.
@@ -65,7 +65,10 @@ def begin(request: Request) -> tuple[Judged, Prepared | None]:
     except Trouble as trouble:
         troubles.append(trouble.finding)
     prepared = None
-    judged, is_planned = inspect_and_plan(request)
+    try:
+        judged, is_planned = _inspect_and_plan(request), True
+    except Trouble as trouble:
+        judged, is_planned = _untouched(request, trouble), False
     if not judged.facts.is_rank:
         front.give_up_plan()
     if is_planned:
@@ -78,12 +81,20 @@ def begin(request: Request) -> tuple[Judged, Prepared | None]:
     return judged, prepared
 
 
-def inspect_and_plan(request: Request) -> tuple[Judged, bool]:
-    """Also return whether that worked. If not, the plan leaves the job untouched."""
+def plan_only(request: Request) -> Judged:
+    """Return what a launch would do, and change nothing."""
     try:
-        return attempt("inspect and plan this launch, so the job runs untouched", lambda: judge.judge(request)), True
+        return _inspect_and_plan(request)
     except Trouble as trouble:
-        return fallback.untouched(request).adding(request, [fallback.unchecked(request, trouble)]), False
+        return _untouched(request, trouble)
+
+
+def _inspect_and_plan(request: Request) -> Judged:
+    return attempt("inspect and plan this launch, so the job runs untouched", lambda: judge.judge(request))
+
+
+def _untouched(request: Request, trouble: Trouble) -> Judged:
+    return fallback.untouched(request).adding(request, [fallback.unchecked(request, trouble)])
 
 
 def _sweep(request: Request) -> None:

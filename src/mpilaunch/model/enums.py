@@ -34,6 +34,15 @@ class Verbosity(IntEnum):
     VERBOSE = 2
 
 
+class Keep(Word):
+    """When a private TMPDIR stays after its job."""
+
+    ALWAYS = "always"
+    IF_USED = "if-used"  # for good, if there are files in it
+    ON_FAILURE = "on-failure"
+    NEVER = "never"
+
+
 class MpiUse(Word):
     CERTAIN = "certain"
     POSSIBLE = "possible"

@@ -12,6 +12,7 @@ from typing import Any
 
 from mpilaunch import masking
 from mpilaunch.model.enums import Position
+from mpilaunch.model.exit_status import as_shell_reports
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.outcome import Item, Outcome
@@ -88,7 +89,7 @@ def of_outcome(outcome: Outcome) -> dict[str, Any]:
 def _of_status(status: int | None) -> dict[str, int | None]:
     """A negative one stands for a signal, and is given as a shell would report it."""
     if status is not None and status < 0:
-        return {"status": 128 - status, "signal": -status}
+        return {"status": as_shell_reports(status), "signal": -status}
     return {"status": status, "signal": None}
 
 

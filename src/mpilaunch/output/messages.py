@@ -156,14 +156,8 @@ def _once(texts: Sequence[tuple[str, Sequence[str]]], state_dir: str) -> None:
         if not _overwrite(fd, b"\n".join([*said, *map(str.encode, fresh)][-_REMEMBERED:])):
             for key in fresh:
                 cache.mark(key)
-        say(
-            *(
-                line
-                for key, lines in dict.fromkeys((key, tuple(lines)) for key, lines in texts)
-                if key in fresh
-                for line in lines
-            )
-        )
+        distinct = dict.fromkeys((key, tuple(lines)) for key, lines in texts if key in fresh)
+        say(*(line for _, lines in distinct for line in lines))
     finally:
         os.close(fd)
 

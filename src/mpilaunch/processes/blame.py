@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 from mpilaunch.integrations import mpi
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.watch import Failure
 
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # the kernel's answers to a rank's own act
@@ -132,6 +133,6 @@ def may_be_by(failure: Failure, number: int) -> bool:
 def was_told_to_end(failure: Failure) -> bool:
     if not failure.logged:
         return failure.signal in _SENT_BY_LAUNCHERS and not failure.cause
-    # A shell adds 128 to a signal's number. Many programs exit with 2, so that is never taken for SIGINT.
-    is_from_shell = (failure.status or 0) - 128 in _REQUESTS_TO_END
+    # Many programs exit with 2, so that is never taken for SIGINT.
+    is_from_shell = (failure.status or 0) - SIGNAL_BASE in _REQUESTS_TO_END
     return failure.signal in _REQUESTS_TO_END or is_from_shell or may_be_by(failure, signal.SIGTERM)

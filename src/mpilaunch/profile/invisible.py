@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 import unicodedata
 from collections.abc import Callable
@@ -61,7 +61,7 @@ def _with_space(found: re.Match[str]) -> str:
 def _decode(data: bytes) -> str:
     """Nothing for a file that is not text."""
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeError:
         return ""
     return "" if "\0" in text else text

@@ -18,7 +18,7 @@ from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import Error, describe
 from mpilaunch.facts import gather
 from mpilaunch.integrations import schedulers
-from mpilaunch.model.enums import DirectoryKind, ItemKind, Position, Severity
+from mpilaunch.model.enums import DirectoryKind, ItemKind, Keep, Position, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Directory, Plan
 from mpilaunch.model.request import DEFAULT_ORIGIN, Profile, Request
@@ -89,8 +89,8 @@ def _keep_what_was_kept(held: record.Record) -> None:
     earlier = record.Record.open(os.path.splitext(held.path)[0] + record.KEPT, held.uid) if held.path else None
     if earlier:
         with closing(earlier), suppress(record.Unreadable):
-            if verdict.keeps_tmp(earlier.read()) == "always" and verdict.keeps_tmp(held.read()) != "always":
-                held.note("keep", wish="always")
+            if verdict.keeps_tmp(earlier.read()) == Keep.ALWAYS and verdict.keeps_tmp(held.read()) != Keep.ALWAYS:
+                held.note("keep", wish=Keep.ALWAYS)
 
 
 def _without_false_choices(environ: dict[str, str], task: Task, *, is_inherited: bool) -> dict[str, str]:
@@ -220,7 +220,7 @@ def _note_end(held: record.Record, hooked: HookedJob, environ: Mapping[str, str]
         if remover.dry_run:
             return is_over
         success = True
-        if is_over and any(launch.keep == "on-failure" for launch in found.launches):
+        if is_over and any(launch.keep == Keep.ON_FAILURE for launch in found.launches):
             machine = LocalMachine(node_daemon.with_commands(environ), timeout=_ASKING_SECONDS)
             success = protocol.has_succeeded(machine)
         with remove.as_owner(held.uid):

@@ -28,7 +28,6 @@ _CONTEXTS = {"prolog": "prolog_slurmd", "task-prolog": "prolog_task", "epilog": 
 # The others imply the first. So does DeferBatch, but not in 22.05.
 _FLAGS_WITH_ALLOC = {"alloc", "contain", "x11", "runinjob", "nohold", "forcerequeueonfail"}
 _STREAM_VARIABLES = ("SLURM_JOB_STDIN", "SLURM_JOB_STDOUT", "SLURM_JOB_STDERR")
-_LAST_REAL_STEP = 0xFFFFFFF0
 _HETEROGENEOUS = "heterogeneous job"
 
 
@@ -121,7 +120,7 @@ def task(environ: Mapping[str, str], parent_title: str) -> Task:
     """The title is the command line of the scheduler's `task_parent` above this process, if that can be seen."""
     number, step = _number(environ, "SLURM_JOB_ID"), whole_number(environ.get("SLURM_STEP_ID"))
     # A script that was submitted from inside a step has inherited that step's number.
-    is_script = step is None or step > _LAST_REAL_STEP or f"[{number}.batch" in parent_title
+    is_script = step is None or step > slurm.LAST_REAL_STEP or f"[{number}.batch" in parent_title
     is_from_script = environ.get("ENVIRONMENT") == "BATCH"
     if "SLURM_HET_SIZE" not in environ:
         return Task(number, (_record_id(number),), _spans_nodes(environ), is_script, is_from_script)

@@ -16,7 +16,7 @@ from mpilaunch.system import deadline, linux
 
 _EXITING, _FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 0x4, 0x40, 0x200000
 _ENVIRON_BYTES = 2**23
-_TICKS = os.sysconf("SC_CLK_TCK")
+TICKS = os.sysconf("SC_CLK_TCK")
 
 
 class Process(NamedTuple):
@@ -65,12 +65,12 @@ class Process(NamedTuple):
 
 def age_of(start: int) -> float:
     """Seconds since a process started, by a clock that nobody can set."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - start / _TICKS
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - start / TICKS
 
 
 def ticks() -> int:
     """The present, in the unit of a process's start."""
-    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * _TICKS)
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * TICKS)
 
 
 def visible() -> bool:

@@ -20,6 +20,7 @@ from mpilaunch.front import inheritance, own_process
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model import catalogue
 from mpilaunch.model.enums import Severity, Verbosity
+from mpilaunch.model.exit_status import SIGNAL_BASE, as_shell_reports
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Delegated, Profile, Request
 from mpilaunch.model.trial import Trial
@@ -105,7 +106,7 @@ def _run_once(request: Request, facts: Facts) -> tuple[Trial, str]:
         own_process.block_signals()
         prepared = prepare.prepare(facts, plan, request.profile)
         status = ParentAgent(request, facts, plan, prepared).stay(post_mortem=False).status
-        return status if status >= 0 else 128 - status
+        return as_shell_reports(status)
 
     fcntl.fcntl(output, fcntl.F_SETFL, os.O_APPEND)
     result = _watch(own_process.fork(supervise), request.profile["verify.timeout"])
@@ -132,7 +133,7 @@ def _with_output(result: Trial, text: str) -> Trial:
         recognised=next((finding for finding in sure if finding.rule in catalogue.OF_TRIALS), None),
         likely=next(iter(sure), None),
         # A launcher may report the TERM that it sent to the other rank instead.
-        had_bus_error=result.status == 128 + signal.SIGBUS or "Bus error" in text,
+        had_bus_error=result.status == SIGNAL_BASE + signal.SIGBUS or "Bus error" in text,
     )
 
 

@@ -213,7 +213,9 @@ def _end(members: Sequence[Member], question: Question, status: int) -> None:
         member.process for member in members if member.launch in question.launches and member.process.name not in ours
     ]
     doomed = [
-        process for process in doomed if process.pid != os.getpid() and not process.name.startswith(kinds.DAEMONS)
+        process
+        for process in doomed
+        if process.pid != os.getpid() and not process.name.startswith(launchers.DAEMON_NAMES)
     ]
     with _passing_status([member for member in members if question.aborts and member.process in doomed], status):
         Remover().end([(process, "its job was ended") for process in doomed], os.geteuid(), question.grace)
@@ -250,7 +252,7 @@ def _connection_to_launcher(member: Member) -> tuple[str, socket.socket] | None:
     if stat.S_ISSOCK(os.fstat(copy).st_mode):
         connection = socket.socket(fileno=copy)
         maker, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if (peer := processes.read(maker)) and peer.name in kinds.DAEMONS:
+        if (peer := processes.read(maker)) and peer.name in launchers.DAEMON_NAMES:
             return request, connection
         connection.detach()
     os.close(copy)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery, Severity
+from mpilaunch.model.exit_status import SIGNAL_BASE, as_shell_reports
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.watch import Activity, Answer, Blocker, Bond, Failure, Look, RankView
@@ -25,7 +26,7 @@ _OPEN_ENDED_CALLS = ("Comm_accept", "Comm_connect", "Comm_join", "Lookup_name")
 _JOINING_CALLS = ("Init", "init_process_group")
 _SLOW_CALLS = (*_JOINING_CALLS, "Comm_spawn", "MPI")
 # A launcher that has lost a rank to a KILL exits with one of these. After MPI_Abort it exits with the code given there.
-_AFTER_KILL = (signal.SIGKILL, -signal.SIGKILL, 128 + signal.SIGKILL, 255)
+_AFTER_KILL = (signal.SIGKILL, -signal.SIGKILL, SIGNAL_BASE + signal.SIGKILL, 255)
 MAY_BE_ABORT = "if the job's output shows an MPI_Abort, the rank named there is the cause, and the launcher killed all"
 
 
@@ -231,8 +232,7 @@ def is_worth_telling(failure: Failure) -> bool:
 
 def exit_status(failure: Failure) -> int:
     """As a shell would report it."""
-    status = failure.status or 1
-    return status if status > 0 else 128 - status
+    return as_shell_reports(failure.status or 1)
 
 
 def latest_failures(failures: Iterable[Failure]) -> list[Failure]:

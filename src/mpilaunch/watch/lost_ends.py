@@ -6,12 +6,12 @@ import signal
 from collections.abc import Iterable, Sequence
 
 from mpilaunch.integrations.launchers.base import Launcher
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.watch import Failure
 from mpilaunch.processes import blame
 from mpilaunch.processes.blame import SAME_MOMENT, Blame
 
 _NOTICING_SECONDS = 5  # a rank may take so long to miss its peer
-_SIGNAL_BASE = 128
 
 
 def first(ends: Sequence[Failure], size: int | None, launcher: Launcher) -> Failure | None:
@@ -59,15 +59,15 @@ def explained(end: Failure, launcher: Launcher, launchers_status: int | None) ->
     The only cause that it can have so far is an OOM kill. Behind a script, the launcher's status is unknown.
     """
     passes_status_on = end.is_unprompted and not launcher.kills_at_once
-    if passes_status_on and (launchers_status or 0) - _SIGNAL_BASE in blame.CRASHES:
-        return end._replace(status=_SIGNAL_BASE - (launchers_status or 0), cause="")
+    if passes_status_on and (launchers_status or 0) - SIGNAL_BASE in blame.CRASHES:
+        return end._replace(status=SIGNAL_BASE - (launchers_status or 0), cause="")
     if end.cause:
         return end._replace(status=-signal.SIGKILL)
     if not end.is_unprompted:
         return end._replace(cause=f"another rank lost its connection to it, and only {launcher.title} has its status")
     if launchers_status in launcher.timeout_statuses or (passes_status_on and launchers_status is None):
         return None
-    if passes_status_on and launchers_status == _SIGNAL_BASE + signal.SIGKILL:
+    if passes_status_on and launchers_status == SIGNAL_BASE + signal.SIGKILL:
         return end._replace(status=-signal.SIGKILL)
     # Any other status may be the launcher's own. Hydra mixes those of all ranks, and gives a signal as its bare number.
     cause = "it never reached MPI_Finalize"

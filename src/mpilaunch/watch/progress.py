@@ -13,7 +13,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mpilaunch import text
-from mpilaunch.clean import kinds
 from mpilaunch.facts import node
 from mpilaunch.integrations import gpus, launchers, mpi, prefixes, schedulers
 from mpilaunch.model.watch import Counters, RankView, Task
@@ -23,13 +22,12 @@ from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import blockers, linux, memory, processes, sockets, threads, traffic
 from mpilaunch.system.processes import Process
 
-TICKS = os.sysconf("SC_CLK_TCK")
 _GLANCED_RANKS = 2
 _REMOTE_LAUNCHERS = tuple(
     command.split()[0] for launcher in launchers.ALL if launcher.is_remote for command in launcher.commands
 )
 _CLIENTS = (*schedulers.SUBMIT_COMMANDS, *prefixes.REMOTE_SHELLS, *prefixes.REMOTE_CLIENTS, *prefixes.CONTAINER_CLIENTS)
-_DAEMON = re.compile(rf"\b(?:{'|'.join(map(re.escape, kinds.DAEMONS))})\b")  # "sorted" has "orted" in it
+_DAEMON = re.compile(rf"\b(?:{'|'.join(map(re.escape, launchers.DAEMON_NAMES))})\b")  # "sorted" has "orted" in it
 _SSH_PORT = 22
 _RDMA_DEVICES = "/dev/infiniband/uverbs"
 _GPU_DEVICES = tuple(device for vendor in gpus.ALL for device in vendor.devices)
@@ -55,7 +53,7 @@ def measure(ranks: Sequence[RankView], *, thorough: bool) -> list[RankView]:
         is_read = thorough or index < _GLANCED_RANKS
         checksums = segment_checksums(rank.pid, seen_pages, thorough=thorough) if is_read else ()
         counters = Counters(
-            cpu=process.cpu / TICKS if process else 0,
+            cpu=process.cpu / processes.TICKS if process else 0,
             transferred=transferred(rank.pid),
             tcp=tcp_bytes(rank.pid, connections),
             segments=zlib.crc32(repr(list(checksums)).encode()),
@@ -101,7 +99,7 @@ def transferred(pid: int, thread: int = 0) -> int:
 
 
 def of_thread(pid: int, thread: int, name: str) -> Task:
-    cpu = sum(threads.ticks(thread)) / TICKS
+    cpu = sum(threads.ticks(thread)) / processes.TICKS
     return Task(thread, name, cpu, threads.status(thread).sleeps, wait=blockers.wait_of(pid, thread))
 
 
@@ -110,7 +108,7 @@ def of_process(pid: int) -> Task | None:
     if not (process and process.alive):
         return None
     return of_thread(pid, pid, process.name)._replace(
-        cpu=process.cpu / TICKS, transferred=transferred(pid), is_fork=process.is_fork
+        cpu=process.cpu / processes.TICKS, transferred=transferred(pid), is_fork=process.is_fork
     )
 
 
@@ -150,7 +148,7 @@ def of_others(ranks: Sequence[RankView], members: Sequence[Member]) -> Others:
     others = filter(None, (processes.read(process.pid) for process in programs if process.pid not in counted))
     counters = sorted((process.pid, transferred(process.pid), process.cpu) for process in others)
     bytes_moved = text.digest(repr([(pid, count) for pid, count, _ in counters]))
-    return Others(sum(cpu for _, _, cpu in counters) / TICKS, bytes_moved, has_partners)
+    return Others(sum(cpu for _, _, cpu in counters) / processes.TICKS, bytes_moved, has_partners)
 
 
 def work_on_gpu(process: Process) -> str:

@@ -70,8 +70,8 @@ class _Pulse:
         pid, old, was_idle, was_blocked = self.pid, self._reading, self._is_idle, self.is_blocked
         new = self._reading = _Reading(
             time.monotonic(),
-            sum(threads.ticks(pid)) / progress.TICKS,
-            sum(worker.cpu for worker in map(processes.read, workers) if worker) / progress.TICKS,
+            sum(threads.ticks(pid)) / processes.TICKS,
+            sum(worker.cpu for worker in map(processes.read, workers) if worker) / processes.TICKS,
             progress.transferred(pid, pid),
             threads.status(pid).sleeps,
         )

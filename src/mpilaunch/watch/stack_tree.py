@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mpilaunch import units
+from mpilaunch.integrations import host_lists
 from mpilaunch.model.watch import Activity, Frame, RankView
 
 _BRANCHES = 5  # shown at one fork
@@ -39,14 +39,7 @@ def numbered(ranks: Iterable[int]) -> str:
 
 
 def folded(hosts: Iterable[str]) -> str:
-    names = set(hosts)
-    if len(names) == 1:
-        return names.pop()
-    from ClusterShell.NodeSet import NodeSet  # a job on one node does not pay for this import
-
-    # To ClusterShell, other characters are patterns or names of groups.
-    is_plain = all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in names)
-    return _shortened(str(NodeSet.fromlist(names)) if is_plain else ",".join(sorted(names)))
+    return _shortened(host_lists.fold(hosts))
 
 
 def _shortened(listed: str) -> str:

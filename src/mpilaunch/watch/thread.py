@@ -10,12 +10,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 from mpilaunch.checks import preflight
 from mpilaunch.errors import TIME_LIMIT, describe
-from mpilaunch.front import own_process
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
@@ -150,10 +149,7 @@ class Watch:
                 self._tracker.ends.add_peaks(self._facts.global_job, peaks)
 
     def start(self) -> None:
-        mask = own_process.block_signals()
-        with suppress(RuntimeError):  # a limit on processes
-            self._thread.start()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        deadline.start_thread(self._thread)
 
     def stop(self) -> None:
         """Also end the helpers that it has started, which would pass for the job's own processes."""

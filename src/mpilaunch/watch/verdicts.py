@@ -16,6 +16,7 @@ from mpilaunch.checks import preflight
 from mpilaunch.clean.remove import Remover
 from mpilaunch.errors import REFUSED, TIME_LIMIT
 from mpilaunch.model.enums import Position, Severity
+from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, weigh
 from mpilaunch.model.plan import Plan
@@ -30,7 +31,7 @@ from mpilaunch.watch.view import ClusterView
 _KEYS_THAT_END = {"deadlock": "watch.deadlock", "rank-stuck": "watch.stuck", "rank-failed": "watch.rank_failure"}
 # A launcher whose ranks we have ended exits with one of these, and a script may pass it on.
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGKILL)
-_AFTER_ENDING = {1, 255, *(status for number in _ENDING_SIGNALS for status in (number, -number, 128 + number))}
+_AFTER_ENDING = {1, 255, *(status for number in _ENDING_SIGNALS for status in (number, -number, SIGNAL_BASE + number))}
 _PASSING_ON_SECONDS = 30
 
 

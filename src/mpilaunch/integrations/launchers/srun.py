@@ -61,7 +61,6 @@ _PER_TASK_GPUS = {"SLURM_GPUS_PER_TASK": "", "SLURM_TRES_PER_TASK": "gpu", "SLUR
 _GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")  # Slurm sets these for each step
 _CHOOSES_LIBRARY = re.compile(r"(?:^|,)(?:LD_\w+|MPI4PY_\w+|PYTHONPATH|PYTHONHOME)=")
 _UNTRIED_OPTIONS = "o output e error i input pty l label J job-name"
-_LAST_REAL_STEP = 0xFFFFFFF0  # a batch script and salloc's shell have higher numbers
 _END_REPORTS = (
     EndReport(
         "srun: error",
@@ -193,7 +192,7 @@ class Srun(Launcher):
 
     def read_rank(self, environ: Mapping[str, str]) -> RankInfo | None:
         info, step = super().read_rank(environ), whole_number(environ.get("SLURM_STEP_ID"))
-        if not info or step is None or step > _LAST_REAL_STEP:
+        if not info or step is None or step > slurm.LAST_REAL_STEP:
             return None
         size = info.size or whole_number(environ.get("SLURM_NTASKS"))
         return info._replace(size=size, local_size=_tasks_on_node(environ))
@@ -301,7 +300,7 @@ class Srun(Launcher):
     def blocker(self, argv: Sequence[str], machine: Machine) -> Finding | None:
         """A step that waits for its siblings will have its turn. One that waits for the step around it never will."""
         job, step = machine.environ.get("SLURM_JOB_ID"), whole_number(machine.environ.get("SLURM_STEP_ID"))
-        if not job or step is None or step > _LAST_REAL_STEP or "SLURM_OVERLAP" in machine.environ:
+        if not job or step is None or step > slurm.LAST_REAL_STEP or "SLURM_OVERLAP" in machine.environ:
             return None
         if any(word.startswith(("--overlap", "--jobid", "--external-launcher")) for word in argv):
             return None

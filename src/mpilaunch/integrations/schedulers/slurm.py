@@ -30,6 +30,7 @@ _MEMORY_VARIABLES = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NO
 _FIRST_COMPONENT = "_HET_GROUP_0"
 _FIRST_YEAR_OF_NO_VNI = 23
 MAX_INCLUDE_DEPTH = 4
+LAST_REAL_STEP = 0xFFFFFFF0  # a batch script and salloc's shell have higher numbers
 _QUESTION_NAME = "mpilaunch"  # of the steps that carry our questions
 _CLOCK_SLACK = 2  # seconds
 # A job that has been requeued is pending, and its next run starts with an empty TMPDIR.
