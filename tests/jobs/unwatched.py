@@ -3,6 +3,6 @@
 from mpilaunch.agent import aftermath
 from mpilaunch.cli import main
 
-assert aftermath.Job.make_watch
-aftermath.Job.make_watch = lambda *_: None
+assert aftermath.FollowedJob.make_watch
+aftermath.FollowedJob.make_watch = lambda *_: None
 main()

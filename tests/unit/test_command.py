@@ -108,7 +108,7 @@ def test_the_program_is_found_behind_any_options_and_no_line_breaks_the_parser()
     ids=lambda value: value[:50],
 )
 def test_use_of_mpi(source, level):
-    assert imports.of(imports.Entry("c", source), imports.Roots([]), Cache("")).level == level
+    assert imports.of(imports.EntryPoint("c", source), imports.ModuleRoots([]), Cache("")).level == level
 
 
 # Written from the launchers' documentation, not recorded: none of these is installed for the tests.

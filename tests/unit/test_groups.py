@@ -1,11 +1,11 @@
 """Finding the ranks that a program has started itself. All processes are invented, and start in their pids' order."""
 
 from mpilaunch.processes import groups
-from mpilaunch.processes.groups import Candidate, Stage, Task
+from mpilaunch.processes.groups import Candidate, LauncherTask, Stage
 
 PARENT = Candidate(1, 0, 1)
 LIGHTNING = {"NODE_RANK": "0", "WORLD_SIZE": "3", "MASTER_PORT": "4"}
-SECOND_OF_TWO_TASKS = Task("step", 1, 2)
+SECOND_OF_TWO_TASKS = LauncherTask("step", 1, 2)
 
 
 def child(pid, stage=Stage.NONE, to=(), **fields):
@@ -22,7 +22,7 @@ def pair(first):
     return [child(first, Stage.JOINED, [first + 1], has_store=True), child(first + 1, Stage.JOINED, [first])]
 
 
-def places(*children, task=Task(), **options):  # noqa: B008
+def places(*children, task=LauncherTask(), **options):  # noqa: B008
     return groups.places([PARENT, *children], task, "n1", **options)
 
 

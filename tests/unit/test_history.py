@@ -12,7 +12,7 @@ from mpilaunch.history.packages import Packages
 from mpilaunch.history.retention import OTHER, SUCCEEDED, UNFINISHED, Name
 from mpilaunch.integrations import schedulers
 from mpilaunch.model import codec
-from mpilaunch.model.history import Blamed, LoadedLibrary, Result, Run
+from mpilaunch.model.history import Blamed, LoadedLibrary, Run, RunResult
 from mpilaunch.profile import lookup
 from mpilaunch.system import host
 from sandbox import REPOSITORY
@@ -29,14 +29,14 @@ def varied(run=GOOD, **setup):
     return run._replace(setup=run.setup._replace(**merged))
 
 
-def told(run, *successes, culprit=CRASH, outcome=Result.FAILED):
+def told(run, *successes, culprit=CRASH, outcome=RunResult.FAILED):
     found = changes.since_success(run._replace(outcome=outcome, status=1, culprit=culprit), successes or [GOOD])
     return found.message.partition("since then: ")[2].split("; ") if found else []
 
 
 def test_a_stored_entry_still_fits_the_schema_and_is_read():
     jsonschema.validate(ENTRY, json.loads((REPOSITORY / "share/mpilaunch/report.schema.json").read_text()))
-    assert (GOOD.outcome, GOOD.setup.size, "torch" in GOOD.setup.loaded_packages) == (Result.SUCCEEDED, 2, True)
+    assert (GOOD.outcome, GOOD.setup.size, "torch" in GOOD.setup.loaded_packages) == (RunResult.SUCCEEDED, 2, True)
     assert codec.decode(Run, ENTRY | {"of a later version": 1}) == GOOD and told(GOOD) == []
 
 
@@ -46,7 +46,7 @@ def test_at_most_five_are_told_and_what_the_failure_names_comes_first():
     torch, tqdm = (f"{name} {GOOD.setup.packages[name]} → 9.0" for name in ("torch", "tqdm"))
     assert told(run)[::5] == [torch, "and 3 more"]
     assert told(run, culprit=EXCEPTION._replace(cause="TypeError: tqdm() takes no such argument"))[:2] == [tqdm, torch]
-    assert told(run, culprit=None, outcome=Result.HUNG)[:2] == [torch, "NCCL_ALGO is new (tree)"]
+    assert told(run, culprit=None, outcome=RunResult.HUNG)[:2] == [torch, "NCCL_ALGO is new (tree)"]
     assert len(changes.between(GOOD, run)) == 8
 
 

@@ -122,7 +122,7 @@ def test_the_json_schema_agrees_with_the_reader(load):
 
 
 def test_a_cached_profile_is_the_same_and_an_edit_is_noticed(tmp_path):
-    reading, path = sources.Reading(cache=Cache(str(tmp_path / f"mpilaunch-{os.geteuid()}"))), tmp_path / "p.yaml"
+    reading, path = sources.ProfileReader(cache=Cache(str(tmp_path / f"mpilaunch-{os.geteuid()}"))), tmp_path / "p.yaml"
     for text in (EXAMPLE, EXAMPLE, EXAMPLE.replace("64M", "32M")):
         path.write_text(text)
         assert lookup.load(str(path), {}, reading=reading).settings == lookup.load(str(path), {}).settings

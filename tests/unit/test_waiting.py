@@ -7,7 +7,7 @@ from mpilaunch.model.enums import Recovery
 from mpilaunch.model.watch import Activity, Answer, Bond, Failure, Frame, Look, RankView
 from mpilaunch.processes import blame
 from mpilaunch.watch import calls, exits, hang_findings, judging, timeline
-from mpilaunch.watch.timeline import State
+from mpilaunch.watch.timeline import HangState
 
 WAITING = RankView("a", 0, 2, "n1", 10, "srun", bond=Bond.JOINED, activity=Activity.WAITING, call="Recv")
 BOTH = Answer("n1", (WAITING, WAITING._replace(rank=1, pid=11)))
@@ -16,7 +16,9 @@ BOTH = Answer("n1", (WAITING, WAITING._replace(rank=1, pid=11)))
 def judge(before, after, **more):
     """Return the launches that cannot go on, and whether the job is idle."""
     looks = Look(0, before, **more), Look(10, after, **more)
-    halted = [found.launch for found in timeline.judge(looks, 10) if found.state in (State.DEADLOCKED, State.FAILED)]
+    halted = [
+        found.launch for found in timeline.judge(looks, 10) if found.state in (HangState.DEADLOCKED, HangState.FAILED)
+    ]
     return halted, timeline.idle_seconds(looks) == 10
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from mpilaunch.clean import job
 from mpilaunch.clean.remove import Remover
-from mpilaunch.clean.survey_processes import Suspect
+from mpilaunch.clean.survey_processes import SuspectProcess
 from mpilaunch.model.enums import ProcessRole
 
 
@@ -18,6 +18,6 @@ def test_a_helper_that_stays_does_not_get_the_time_of_an_ssh_that_has_gone(monke
     monkeypatch.setattr(job.time, "monotonic", lambda: now)
     monkeypatch.setattr(job.processes, "wait_gone", wait_gone)
     kinds = {"ssh": ProcessRole.CARRIER, "mpl-watcher": ProcessRole.HELPER}
-    passing = [Suspect(SimpleNamespace(name=name, ppid=1), role) for name, role in kinds.items()]
+    passing = [SuspectProcess(SimpleNamespace(name=name, ppid=1), role) for name, role in kinds.items()]
     job._wait_for(passing, Remover(), SimpleNamespace(launch=SimpleNamespace(grace=5)))
     assert now == 1

@@ -84,7 +84,7 @@ def has_followed(own_status: int | None, status: int) -> bool:
     return status > SIGNAL_BASE and postmortem.was_asked_to_end(own_status or 0)
 
 
-class Job(NamedTuple):
+class FollowedJob(NamedTuple):
     """What an agent knows of its job."""
 
     request: Request

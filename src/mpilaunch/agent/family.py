@@ -48,7 +48,7 @@ class Family:
 
     def end(self, *, whole: bool = False, was_killed: bool = False) -> list[Process]:
         """End the leftovers among them, or all. Return those that live on."""
-        ending = job.Ending(self._prepared.launch, self._prepared.host.uid, self._roots, whole, was_killed)
+        ending = job.EndScope(self._prepared.launch, self._prepared.host.uid, self._roots, whole, was_killed)
         return job.end_processes(self.remover, ending)
 
     def end_inner_daemon(self) -> None:

@@ -134,7 +134,7 @@ class ParentAgent:
         return aftermath.with_cleanup(outcome, items, request._replace(fail_on_leak=request.fail_on_leak and has_ended))
 
     def _make_watch(self, root: int) -> Watch:
-        return aftermath.Job(self._request, self._facts, self._plan, self._monitor).make_watch(
+        return aftermath.FollowedJob(self._request, self._facts, self._plan, self._monitor).make_watch(
             self._prepared.record, [root]
         )
 
@@ -176,7 +176,9 @@ class ParentAgent:
         # A victim's abort is no crash that needs explaining.
         first = None if outcome.culprit and outcome.culprit != outcome.first_failure else outcome.first_failure
         ending = Ending(outcome.status, outcome.seconds, first, rules, was_interrupted, began)
-        failed = aftermath.Job(self._request, self._facts, self._plan, self._monitor, self._watch, compare_nodes)
+        failed = aftermath.FollowedJob(
+            self._request, self._facts, self._plan, self._monitor, self._watch, compare_nodes
+        )
         return outcome._replace(findings=(*outcome.findings, *failed.explain(ending, limit, self._family.current)))
 
     def _start_daemon(self, *, with_watch: bool = False) -> None:

@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from mpilaunch.agent import aftermath, cleanup_daemon
-from mpilaunch.agent.aftermath import Job, Recording, guarded
+from mpilaunch.agent.aftermath import FollowedJob, Recording, guarded
 from mpilaunch.agent.family import Family
 from mpilaunch.agent.prepare import Prepared
 from mpilaunch.agent.time_limit import TimeLimit
@@ -41,7 +41,7 @@ _EXIT_SECONDS = 0.25
 _DAY = 86400
 
 
-class Member:
+class JoinedRank:
     """A rank that has joined the agent. Its pid is that of the process which the launcher has started."""
 
     def __init__(self, joined: dict[str, Any], request: Request, prepared: Prepared) -> None:
@@ -64,7 +64,9 @@ class Member:
         return messages.on_stderr_of([] if self.status is None else [self.pid])
 
 
-def serve(known: Job, prepared: Prepared, plan_file: PlanFile | None, recording: Recording) -> job.Leftovers | None:
+def serve(
+    known: FollowedJob, prepared: Prepared, plan_file: PlanFile | None, recording: Recording
+) -> job.Leftovers | None:
     """Return when every rank has ended: with what keeps the job from being finished, if finishing it fell to us."""
     # Each rank takes about five descriptors here.
     inheritance.set_soft_limits([(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1])])
@@ -89,12 +91,14 @@ def _in_background(work: Callable[[], object]) -> threading.Thread:
 
 
 class _RankAgent:
-    def __init__(self, known: Job, prepared: Prepared, plan_file: PlanFile | None, recording: Recording) -> None:
+    def __init__(
+        self, known: FollowedJob, prepared: Prepared, plan_file: PlanFile | None, recording: Recording
+    ) -> None:
         self._job, self._prepared, self._plan_file, self._recording = known, prepared, plan_file, recording
         self._request, self._monitor, self._watch = known.request, known.monitor, known.watch
         self._record, self._read_bytes = prepared.record, 0
-        self._members: dict[int, Member] = {}  # those that have ended are in that order
-        self._leaving: dict[Member, Outcome] = {}  # they have been concluded, but their parents still wait
+        self._members: dict[int, JoinedRank] = {}  # those that have ended are in that order
+        self._leaving: dict[JoinedRank, Outcome] = {}  # they have been concluded, but their parents still wait
         self._pids: list[int] = []  # of all the ranks that it has had
         self._explained: set[int] = set()  # statuses; all ranks of a job may fail alike
         self._left: job.Leftovers | None = None  # known once this agent has cleaned up, as the last on the node
@@ -108,7 +112,7 @@ class _RankAgent:
     def run(self) -> job.Leftovers | None:
         if self._watch:
             self._watch.start()
-        gone: list[Member] = []
+        gone: list[JoinedRank] = []
         while True:
             self._let_go_in_turn()
             if self._is_closed:
@@ -123,7 +127,7 @@ class _RankAgent:
                 self._check_time_limit(member)
             gone = self._wait()
 
-    def _wait(self) -> list[Member]:
+    def _wait(self) -> list[JoinedRank]:
         """Until there is news, or something is due. Return the members that have died."""
         members = self._members.values()
         unwatched = [member for member in members if member.pidfd is None]
@@ -143,7 +147,7 @@ class _RankAgent:
         events, self._read_bytes = self._record.events_from(self._read_bytes)
         for event in events:
             if event["event"] == "rank" and event["agent"] == os.getpid():
-                self._admit(Member(event, self._request, self._prepared))
+                self._admit(JoinedRank(event, self._request, self._prepared))
             elif event["event"] == "command" and (member := self._members.get(event["parent"])):
                 member.family.command = event["pid"]
                 if self._watch:
@@ -153,7 +157,7 @@ class _RankAgent:
                 member.status, member.was_interrupted = event["status"], event["was_interrupted"]
                 member.had_notice = event["had_notice"]
 
-    def _admit(self, member: Member) -> None:
+    def _admit(self, member: JoinedRank) -> None:
         self._members[member.pid] = member
         self._pids.append(member.pid)
         self._record.reserve_room()
@@ -167,7 +171,7 @@ class _RankAgent:
             recorder.follow(self._watch, self._monitor)
             recorder.add_rank(member.rank, member.pid)
 
-    def _check_time_limit(self, member: Member) -> None:
+    def _check_time_limit(self, member: JoinedRank) -> None:
         limit = member.time_limit.reached()
         if not limit:
             return
@@ -178,7 +182,7 @@ class _RankAgent:
         end = partial(guarded, "end the job", partial(member.family.end, whole=True), self._request)
         member.ender = _in_background(end)
 
-    def _see_off(self, member: Member) -> None:
+    def _see_off(self, member: JoinedRank) -> None:
         """Tell of its end, and begin to clean up after it."""
         is_waiting, seconds = member.status is not None, time.monotonic() - member.began
         own = member.status if is_waiting else cleanup_daemon.wait_for_status(member.pid, member.start, member.pidfd)
@@ -213,7 +217,7 @@ class _RankAgent:
 
         return not self._outcome or weight(outcome) > weight(self._outcome)
 
-    def _end_leftovers(self, member: Member, *, was_killed: bool) -> None:
+    def _end_leftovers(self, member: JoinedRank, *, was_killed: bool) -> None:
         try:
             guarded("clean up", partial(member.family.end, was_killed=was_killed), self._request)
         finally:
@@ -233,7 +237,7 @@ class _RankAgent:
             elif outcome.status:
                 return
 
-    def _let_go(self, member: Member, outcome: Outcome) -> None:
+    def _let_go(self, member: JoinedRank, outcome: Outcome) -> None:
         if not (self._members or self._leaving):
             self._close(member.family.remover)
         outcome = aftermath.with_cleanup(outcome, member.family.remover.items, self._request)
@@ -246,7 +250,7 @@ class _RankAgent:
                 self._record.note("status", pid=member.pid, status=outcome.status)
             member.wake()
 
-    def _conclude(self, member: Member, own: int | None, seconds: float) -> Outcome:
+    def _conclude(self, member: JoinedRank, own: int | None, seconds: float) -> Outcome:
         """Its own status is None where the kernel has not kept it."""
         status, first_failure, culprit, found = own or 0, None, None, []
         if watch := self._watch:
@@ -279,7 +283,7 @@ class _RankAgent:
             found += self._explain(member, ending, None)
         return Outcome(status, tuple(found), seconds=seconds, first_failure=first_failure, culprit=culprit)
 
-    def _explain(self, member: Member, ending: Ending, limit: Finding | None) -> list[Finding]:
+    def _explain(self, member: JoinedRank, ending: Ending, limit: Finding | None) -> list[Finding]:
         streams = {f"/proc/{member.pid}/fd/{fd}": size for fd, size in member.output_bytes.items()}
         self._monitor.outputs = {path: size for path, size in streams.items() if os.path.isfile(path)}
         with suppress(OSError):
@@ -289,12 +293,12 @@ class _RankAgent:
         finally:
             os.chdir("/")
 
-    def _write_report(self, member: Member, outcome: Outcome) -> None:
+    def _write_report(self, member: JoinedRank, outcome: Outcome) -> None:
         if self._request.report and (recorder := self._recording.recorder):
             outcome = outcome._replace(samples=self._watch.samples if self._watch else 0)
             guarded("write the report", partial(recorder.report, self._facts_of(member), outcome), self._request)
 
-    def _facts_of(self, member: Member) -> Facts:
+    def _facts_of(self, member: JoinedRank) -> Facts:
         facts = self._job.facts
         return facts._replace(rank=facts.rank._replace(info=facts.rank.info._replace(rank=member.rank)))
 

@@ -14,7 +14,7 @@ from mpilaunch.integrations import frameworks, launchers, schedulers
 from mpilaunch.model.enums import Hint, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
-from mpilaunch.model.start import Granted, Kind
+from mpilaunch.model.start import Granted, ProgramKind
 from mpilaunch.model.watch import RankView
 from mpilaunch.text import plural, short_host, shortened
 
@@ -24,7 +24,7 @@ _MOST_NAMED = 4
 class Usage(NamedTuple):
     """A program that can run as several ranks, and runs on this node alone."""
 
-    kind: Kind
+    kind: ProgramKind
     argv: tuple[str, ...]
     is_one_rank: bool = True  # else it starts ranks or workers of its own, or may
     has_group: bool = False  # it has started MPI or torch.distributed, so it is meant to have a GPU for each rank
@@ -36,7 +36,7 @@ def not_joined(rank: RankView, seen: str, facts: Facts, environ: Mapping[str, st
     message = f"{rank.size} copies of `{program}` were started as one job, but they have not joined: each works alone"
     evidence = f"rank {rank.rank} on {rank.host} {seen}"
     has_accelerator = not facts.node or facts.node.may_have_accelerator
-    fix = frameworks.get(Kind.TORCH).how_to_join(facts.hints, environ, has_accelerator=has_accelerator)
+    fix = frameworks.get(ProgramKind.TORCH).how_to_join(facts.hints, environ, has_accelerator=has_accelerator)
     found = finding("ranks-not-joined", Severity.WARNING, message, evidence)
     return found._replace(fix=fix, hosts=(rank.host,), ranks=(rank.rank,))
 
@@ -59,7 +59,9 @@ def unused(granted: Granted, usage: Usage, facts: Facts) -> Finding | None:
 
 
 def _way_to_fill(granted: Granted, usage: Usage, facts: Facts) -> str:
-    if usage.kind is Kind.TORCH and Hint.STARTS_RANKS in facts.hints:  # each of several copies would start them all
+    if (
+        usage.kind is ProgramKind.TORCH and Hint.STARTS_RANKS in facts.hints
+    ):  # each of several copies would start them all
         return "ask for one node, since the program starts its ranks itself, and only on its own node"
     ranks, cpus = granted.gpus * len(granted.slots), sum(slots.cpus for slots in granted.slots)
     needs_number = granted.gpus > 1 and ranks > sum(slots.tasks for slots in granted.slots)

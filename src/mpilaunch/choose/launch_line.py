@@ -12,7 +12,7 @@ from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
 from mpilaunch.model.enums import MpiUse, Severity
 from mpilaunch.model.finding import finding
 from mpilaunch.model.request import DEFAULT_ORIGIN, Profile
-from mpilaunch.model.start import Installed, Kind, Layout, Order, Start, Survey
+from mpilaunch.model.start import InstalledLauncher, Layout, Order, ProgramKind, Start, Survey
 from mpilaunch.text import shortened
 
 _ON_FAILURE = "watch.rank_failure"
@@ -27,7 +27,7 @@ def make(survey: Survey, profile: Profile) -> Start:
     site_options = profile["launcher.options"] if survey.site_launcher in (None, installed) else []
     _check_words(survey, launcher.separates_programs, launcher.title)
     settings = _implied(survey, kind, profile)
-    is_framework = kind is Kind.TORCH or bool(survey.program.framework)
+    is_framework = kind is ProgramKind.TORCH or bool(survey.program.framework)
     is_ending = (
         settings.get(_ON_FAILURE, profile[_ON_FAILURE]) == "end" and profile.table("rules").get("rank-failed") != "off"
     )
@@ -36,15 +36,15 @@ def make(survey: Survey, profile: Profile) -> Start:
         survey.environ,
         in_allocation=bool(survey.allocation),
         library=survey.program.library,
-        plugin=_plugin(installed, survey) if kind is Kind.MPI else "",
-        kind=Kind.TORCH if is_framework else kind,
+        plugin=_plugin(installed, survey) if kind is ProgramKind.MPI else "",
+        kind=ProgramKind.TORCH if is_framework else kind,
         may_bind=not any("bind" in word for word in site_options),
         # A training program has threads and loader workers, which one core would starve.
         unbound=is_framework or (layout.is_here and survey.here.is_narrowed),
         # That is how torchrun behaves. The survivors may spin in CUDA, where the watch could prove nothing.
         ends_on_failure=is_framework and is_ending,
     )
-    is_pool = kind is Kind.MPI and bool(survey.as_pool) and layout.ranks > 1  # a single master spawns its pool
+    is_pool = kind is ProgramKind.MPI and bool(survey.as_pool) and layout.ranks > 1  # a single master spawns its pool
     evidence += "; rank 0 runs it, and the others are its MPIPoolExecutor's workers" if is_pool else ""
     program = launcher.program_words(_program(survey, installed, is_pool=is_pool))
     scheduler = schedulers.get(schedulers.allocation(survey.environ).scheduler)
@@ -79,13 +79,13 @@ def _check_words(survey: Survey, separates_programs: bool, title: str) -> None:
         )
 
 
-def _kind(survey: Survey) -> tuple[Kind, str]:
+def _kind(survey: Survey) -> tuple[ProgramKind, str]:
     program, framework = survey.program, survey.program.framework
     if survey.wanted.kind:
         return survey.wanted.kind, "--as says so"
     loads = f", and loads {program.library.label}" if program.library else ""
     if program.use is MpiUse.CERTAIN:  # a framework beside MPI gets its variables under an mpirun too
-        return Kind.MPI, f"{program.evidence or f'{program.binary} links MPI'}{loads}"
+        return ProgramKind.MPI, f"{program.evidence or f'{program.binary} links MPI'}{loads}"
     may_use_mpi = program.use is MpiUse.POSSIBLE and bool(program.library)
     if framework and framework.spawns:
         seen = [framework.evidence, "so it starts its own workers, and each of several copies would do so"]
@@ -93,9 +93,9 @@ def _kind(survey: Survey) -> tuple[Kind, str]:
     if framework and may_use_mpi:
         raise _unclear(survey, [framework.evidence, program.evidence])
     if framework:
-        return Kind.TORCH, framework.evidence
+        return ProgramKind.TORCH, framework.evidence
     if may_use_mpi:
-        return Kind.MPI, f"{program.evidence}{loads}"
+        return ProgramKind.MPI, f"{program.evidence}{loads}"
     if program.use is MpiUse.POSSIBLE:
         raise _unclear(survey, [f"{program.evidence}, but no MPI library can be loaded"])
     if program.unread:
@@ -111,21 +111,21 @@ def _unclear(survey: Survey, evidence: list[str], fix: str = "") -> Error:
     return Error(*finding("program-unclear", Severity.ERROR, message, *evidence, fix=fix).lines())
 
 
-def _choose(survey: Survey, kind: Kind, layout: Layout) -> Installed:
-    for installed in _for_mpi(survey) if kind is Kind.MPI else _for_framework(survey):
+def _choose(survey: Survey, kind: ProgramKind, layout: Layout) -> InstalledLauncher:
+    for installed in _for_mpi(survey) if kind is ProgramKind.MPI else _for_framework(survey):
         if not installed:
             continue
         launcher = launchers.get(installed.name)
         if launcher.can_start(layout):
             return installed
         # Going around the site's launcher could mean going around its scheduler. torchrun is only for one node.
-        if installed is survey.site_launcher and launcher.name != frameworks.get(Kind.TORCH).launcher:
+        if installed is survey.site_launcher and launcher.name != frameworks.get(ProgramKind.TORCH).launcher:
             raise Error(
                 f"launcher.command: -n cannot tell {installed.words[0]} to start the ranks in this way",
                 "leave out --hosts and --per-node, and use launcher.options; or name the launcher yourself, without -n",
             )
     library = survey.program.library
-    if kind is Kind.TORCH:
+    if kind is ProgramKind.TORCH:
         message = "no launcher that can start these ranks is installed"
         fix = "install one, as with `pip install mpich`; the program itself needs no MPI"
         raise Error(*finding("launcher-missing", Severity.ERROR, message, fix=fix).lines())
@@ -133,7 +133,7 @@ def _choose(survey: Survey, kind: Kind, layout: Layout) -> Installed:
     raise Error(*finding("launcher-missing", Severity.ERROR, message).lines())
 
 
-def _for_mpi(survey: Survey) -> Iterator[Installed | None]:
+def _for_mpi(survey: Survey) -> Iterator[InstalledLauncher | None]:
     """The best first."""
     library, site, scheduler = survey.program.library, survey.site_launcher, survey.scheduler_launcher
     if site and launchers.get(site.name).starts_mpi:
@@ -149,7 +149,7 @@ def _for_mpi(survey: Survey) -> Iterator[Installed | None]:
         yield from (installed for installed in survey.mpiruns if not launchers.get(installed.name).own_starter)
 
 
-def _for_framework(survey: Survey) -> Iterator[Installed | None]:
+def _for_framework(survey: Survey) -> Iterator[InstalledLauncher | None]:
     """Any launcher will do that mpilaunch can stand behind, to give each rank its variables."""
     site = survey.site_launcher
     if site and not launchers.get(site.name).starts_mpi:
@@ -172,7 +172,7 @@ def _for_framework(survey: Survey) -> Iterator[Installed | None]:
             yield installed
 
 
-def _plugin(installed: Installed, survey: Survey) -> str:
+def _plugin(installed: InstalledLauncher, survey: Survey) -> str:
     """The one through which the program's library is known to reach that launcher."""
     library = survey.program.library
     if not library:
@@ -183,7 +183,7 @@ def _plugin(installed: Installed, survey: Survey) -> str:
     return ""
 
 
-def _program(survey: Survey, installed: Installed, *, is_pool: bool) -> list[str]:
+def _program(survey: Survey, installed: InstalledLauncher, *, is_pool: bool) -> list[str]:
     """An mpirun may put its own directory first in PATH, or start from another PATH on another node."""
     words, own = list(survey.argv), survey.program.program.argv
     at = len(words) - len(own)
@@ -193,13 +193,13 @@ def _program(survey: Survey, installed: Installed, *, is_pool: bool) -> list[str
     return words
 
 
-def _implied(survey: Survey, kind: Kind, profile: Profile) -> dict[str, object]:
+def _implied(survey: Survey, kind: ProgramKind, profile: Profile) -> dict[str, object]:
     """What the profile itself says stays."""
     implied: dict[str, object] = {_ON_FAILURE: "end"}
     program = survey.program
     # A compiled MPI program has no use for the variables, and is spared a wrapper for each rank. One that is to get
     # its GPU as device 0 must not pass for a framework's.
-    is_plain_mpi = kind is Kind.MPI and not program.framework
+    is_plain_mpi = kind is ProgramKind.MPI and not program.framework
     if not (is_plain_mpi and ((program.binary and program.libmpi) or profile["gpus.one_per_rank"])):
         implied["frameworks.env"] = list(frameworks.NAMES)
     return {key: value for key, value in implied.items() if profile.settings[key].origin == DEFAULT_ORIGIN}

@@ -11,7 +11,7 @@ from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
 from mpilaunch.model.enums import MpiUse
 from mpilaunch.model.program import Command, InspectedProgram
 from mpilaunch.model.request import Profile
-from mpilaunch.model.start import Installed, Kind, Survey, Wanted
+from mpilaunch.model.start import InstalledLauncher, ProgramKind, Survey, Wanted
 from mpilaunch.processes import identity
 from mpilaunch.state.cache import Cache
 from mpilaunch.state.machine import LocalMachine
@@ -26,7 +26,7 @@ def survey(wanted: Wanted, argv: Sequence[str], environ: dict[str, str], profile
     _check(parsed, environ)
     timeout = profile["verify.timeout"]
     machine = LocalMachine(environ, cache, timeout)
-    program = programs.thoroughly(parsed, environ, cache, timeout, is_mpi=wanted.kind is Kind.MPI)
+    program = programs.thoroughly(parsed, environ, cache, timeout, is_mpi=wanted.kind is ProgramKind.MPI)
     library = program.library
     given = environ | dict(parsed.head.variables)
     scheduler = schedulers.get(schedulers.allocation(environ).scheduler)
@@ -36,13 +36,13 @@ def survey(wanted: Wanted, argv: Sequence[str], environ: dict[str, str], profile
     path = "" if parsed.head.selectors else files.which(parsed.head.argv[0], given)
     schedulers_words = first(launchers.get(scheduler.launcher).commands).split()
 
-    def installed(*words: str) -> Installed | None:
+    def installed(*words: str) -> InstalledLauncher | None:
         return _installed(words, machine, profile) if machine.which(first(words)) else None
 
     if profile["launcher.command"] and not machine.which(profile["launcher.command"]):
         origin = profile.origin("launcher.command")
         raise Error(f"{origin}: {profile['launcher.command']} is not found; check its spelling and PATH")
-    may_be_framework = wanted.kind is Kind.TORCH or (program.framework and not wanted.kind)
+    may_be_framework = wanted.kind is ProgramKind.TORCH or (program.framework and not wanted.kind)
     python = packages.Interpreter(program.python or ["python3"], given, cache, timeout)
     return Survey(
         wanted,
@@ -88,14 +88,14 @@ def _check(parsed: Command, environ: Mapping[str, str]) -> None:
         raise Error(f"{title} has started {own.info.size} copies of mpilaunch; leave out -n, or that launcher")
 
 
-def _installed(words: Sequence[str], machine: LocalMachine, profile: Profile) -> Installed:
+def _installed(words: Sequence[str], machine: LocalMachine, profile: Profile) -> InstalledLauncher:
     parsed = command.parse([*words, "program"], profile, machine.environ)
-    return Installed(parsed.launcher, tuple(words), launchers.get(parsed.launcher).plugins(parsed, machine))
+    return InstalledLauncher(parsed.launcher, tuple(words), launchers.get(parsed.launcher).plugins(parsed, machine))
 
 
 def _framework_launcher(
     program: InspectedProgram, python: packages.Interpreter, beside: str, machine: LocalMachine
-) -> Installed | None:
+) -> InstalledLauncher | None:
     """That of the program's own environment, since another's may be of another version, or lack the framework."""
     framework = frameworks.get(program.framework.name) if program.framework else frameworks.ALL[0]
     launcher = launchers.get(framework.launcher)
@@ -104,18 +104,18 @@ def _framework_launcher(
     script, module = launcher.commands[:2]
     own = f"{beside}/{script}" if beside else machine.which(script)
     if files.is_file(own):
-        return Installed(launcher.name, (own,))
+        return InstalledLauncher(launcher.name, (own,))
     has_module = python.locate([module.partition(".")[0]])
-    return Installed(launcher.name, (*python.words, "-m", module)) if has_module else None
+    return InstalledLauncher(launcher.name, (*python.words, "-m", module)) if has_module else None
 
 
-def _mpiruns(program: InspectedProgram, beside: str, machine: LocalMachine) -> tuple[Installed, ...]:
+def _mpiruns(program: InspectedProgram, beside: str, machine: LocalMachine) -> tuple[InstalledLauncher, ...]:
     """Any in PATH may fit, not only the first."""
     own = [program.library.launcher] if program.library and program.library.launcher else []
     directories = [beside, *machine.environ.get("PATH", os.defpath).split(":")]
     paths = [*own, *(f"{directory}/{name}" for directory in directories if directory for name in _MPIRUNS)]
     found = [os.path.abspath(path) for path in paths if files.is_file(path) and os.access(path, os.X_OK)]
     return tuple(
-        Installed(launchers.behind(os.path.basename(path), path, machine).name, (path,))
+        InstalledLauncher(launchers.behind(os.path.basename(path), path, machine).name, (path,))
         for path in dict.fromkeys(found)
     )

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from mpilaunch.clean import job, kinds, leftovers, node_daemon, socket_directories, survey_files, verdict
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Listener, Remover
-from mpilaunch.clean.survey_files import Found, Surveyor
+from mpilaunch.clean.survey_files import FoundFile, Surveyor
 from mpilaunch.integrations import schedulers
 from mpilaunch.model.enums import DirectoryKind, ItemKind
 from mpilaunch.model.leftovers import Segment
@@ -74,7 +74,7 @@ def clean(here: Host, scope: Scope, *, dry_run: bool, listener: Listener | None 
     sessions = [found for base in bases for found in survey_files.sessions(base)]
     gone = {item.name for item in remover.items if item.removed}  # in a dry run they are still there
 
-    def is_wanted(found: Found | socket_directories.Found) -> bool:
+    def is_wanted(found: FoundFile | socket_directories.SocketDirectory) -> bool:
         return (scope.all_users or found.stat.st_uid == here.uid) and found.path not in gone
 
     leftovers.files(remover, list(filter(is_wanted, segments)), list(filter(is_wanted, sessions)), scope.older_than)

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from mpilaunch.clean import leftovers, remove, socket_directories, survey_files, survey_processes, verdict, walk
 from mpilaunch.clean.remove import Remover
-from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
-from mpilaunch.clean.survey_processes import Roots, Suspect
+from mpilaunch.clean.survey_files import Evidence, FoundFile, Surveyor
+from mpilaunch.clean.survey_processes import Roots, SuspectProcess
 from mpilaunch.clean.verdict import Verdict
 from mpilaunch.model.enums import DirectoryKind, ItemKind, Keep, Position, ProcessRole
-from mpilaunch.model.leftovers import Action, Activity, Readers, Segment, Shape, Whereabouts
+from mpilaunch.model.leftovers import Action, Readers, Segment, Shape, Whereabouts, WorkerActivity
 from mpilaunch.model.machine import SHM, Host
 from mpilaunch.model.outcome import Item
 from mpilaunch.plan import places
@@ -51,7 +51,7 @@ class Leftovers(NamedTuple):
         return bool(self.users) or self.seconds > 0
 
 
-class Ending(NamedTuple):
+class EndScope(NamedTuple):
     """Which of a job's processes may be ended."""
 
     launch: Launch
@@ -65,13 +65,13 @@ class Ending(NamedTuple):
         return "all" if self.whole else self.launch.processes
 
 
-def end_processes(remover: Remover, ending: Ending, first: ProcessSnapshot | None = None) -> list[Process]:
+def end_processes(remover: Remover, ending: EndScope, first: ProcessSnapshot | None = None) -> list[Process]:
     """End the leftovers among the job's parentless processes, and return everything that lives on."""
     ended: set[int] = set()
     awaited: set[int] = set()
     for _ in range(_ROUNDS):
         members, suspects = _survey(remover, ending, first or ProcessSnapshot())
-        first, planned = None, {action: list[Suspect]() for action in Action}
+        first, planned = None, {action: list[SuspectProcess]() for action in Action}
         for suspect in (suspect for suspect in suspects if suspect.process.pid not in ended):
             was_awaited = remover.dry_run or suspect.process.pid in awaited
             scope = ending.scope if suspect.is_member else "none"
@@ -91,7 +91,9 @@ def end_processes(remover: Remover, ending: Ending, first: ProcessSnapshot | Non
     return [member for member in members if not (remover.dry_run and member.pid in ended)]
 
 
-def _survey(remover: Remover, ending: Ending, snapshot: ProcessSnapshot) -> tuple[list[Process], list[Suspect]]:
+def _survey(
+    remover: Remover, ending: EndScope, snapshot: ProcessSnapshot
+) -> tuple[list[Process], list[SuspectProcess]]:
     """Return the processes that are, or may be, the job's, and those among them that have to be judged."""
     orphans, doubtful = ending.roots(snapshot)
     members = [member for member in snapshot.with_descendants(orphans) if member.pid != os.getpid()]
@@ -113,21 +115,21 @@ def _survey(remover: Remover, ending: Ending, snapshot: ProcessSnapshot) -> tupl
         suspects = [suspect._replace(activity=found.get(suspect.process.pid, suspect.activity)) for suspect in suspects]
     # An exiting process may be anyone's, so it is only waited for. If it leaves orphans of this job,
     # they show the job's marker in the next round.
-    strangers = [Suspect(process, ProcessRole.EXITING, is_member=False) for process in doubtful]
+    strangers = [SuspectProcess(process, ProcessRole.EXITING, is_member=False) for process in doubtful]
     return members + doubtful, suspects + strangers
 
 
-def _goes_first(suspect: Suspect) -> bool:
+def _goes_first(suspect: SuspectProcess) -> bool:
     """Return whether it is waited for before others are ended. A helper, for one, ends only after those."""
     return suspect.is_member and suspect.role not in (ProcessRole.HELPER, ProcessRole.WORKER)
 
 
-def _why_ended(suspect: Suspect) -> str:
+def _why_ended(suspect: SuspectProcess) -> str:
     judged = verdict.process(suspect, wrapped=True)
     return judged.reason if judged.remove else "part of the job"
 
 
-def _wait_for(passing: list[Suspect], remover: Remover, ending: Ending) -> None:
+def _wait_for(passing: list[SuspectProcess], remover: Remover, ending: EndScope) -> None:
     """Each gets its own time, or a helper that stays for a live process would cost as much as the slowest ssh."""
     # A sweep has little time, and keeps most of it for ending what does not go by itself.
     began, longest = time.monotonic(), remover.within(math.inf) / 4
@@ -136,8 +138,8 @@ def _wait_for(passing: list[Suspect], remover: Remover, ending: Ending) -> None:
         processes.wait_gone([suspect.process], began + seconds - time.monotonic())
 
 
-def _time_to_end(suspect: Suspect, grace: float) -> float:
-    if suspect.activity is Activity.QUIET:
+def _time_to_end(suspect: SuspectProcess, grace: float) -> float:
+    if suspect.activity is WorkerActivity.QUIET:
         return min(grace, _LONGEST_VIGIL)
     if suspect.process.name in roles.CARRIERS:
         return _CARRIER_SECONDS
@@ -185,7 +187,7 @@ def finish(
             snapshot = ProcessSnapshot()
             if survivors is None and is_here:
                 roots = partial(survey_processes.marked_roots, job=job)
-                ending = Ending(job.launches[0], job.uid, roots, was_killed=job.was_killed)
+                ending = EndScope(job.launches[0], job.uid, roots, was_killed=job.was_killed)
                 survivors = end_processes(remover, ending, snapshot)
             ended = [item.pid for item in remover.items if item.pid and item.removed]
             own = {*pids, *ended, *(pid for pid, _ in job.commands.values())} if is_here and not survivors else set()
@@ -262,7 +264,7 @@ def _shared_files(
     """Remove what appeared in shared directories during the job. Return how long the rest needs."""
     since = min(launch.time for launch in job.launches) - 0.02  # file times lag by a tick
 
-    def is_new(found: Found | socket_directories.Found) -> bool:
+    def is_new(found: FoundFile | socket_directories.SocketDirectory) -> bool:
         return found.stat.st_uid == job.uid and found.stat.st_mtime >= since
 
     def is_ours(evidence: Evidence) -> bool:
@@ -280,7 +282,7 @@ def _shared_files(
     lacks_session = not job.succeeded and not any(
         files.entries(path) for path in job.directories if path.endswith(".session")
     )
-    sessions: list[Found] = []
+    sessions: list[FoundFile] = []
     for base in filter(os.path.isabs, bases):
         if lacks_session:
             sessions += survey_files.sessions(base)
@@ -297,7 +299,7 @@ def _shared_files(
     return max((verdict.SETTLING_SECONDS - age for age in young if own), default=0)
 
 
-def _segments_since(since: float, known: Sequence[Segment], *, has_failed: bool) -> list[Found]:
+def _segments_since(since: float, known: Sequence[Segment], *, has_failed: bool) -> list[FoundFile]:
     """/tmp may be large, so it is listed only after a failure, or if a library that also uses it has left something."""
     directories = {directory for directory in {kind.directory for kind in known} if _changed_since(directory, since)}
     changed = [kind for kind in known if kind.directory in directories]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from mpilaunch.clean import kinds, survey_files, survey_processes, verdict
 from mpilaunch.clean.guard import guarded
 from mpilaunch.clean.remove import Remover
-from mpilaunch.clean.survey_files import Evidence, Found, Surveyor
+from mpilaunch.clean.survey_files import Evidence, FoundFile, Surveyor
 from mpilaunch.integrations import schedulers
 from mpilaunch.model.enums import ItemKind, ProcessRole
 from mpilaunch.model.leftovers import Shape
@@ -73,8 +73,8 @@ def unwrapped_ranks(remover: Remover, snapshot: ProcessSnapshot, uid: int) -> No
 
 def files(
     remover: Remover,
-    segments: list[Found],
-    sessions: list[Found],
+    segments: list[FoundFile],
+    sessions: list[FoundFile],
     older_than: float = 0,
     is_ours: Callable[[Evidence], bool] = lambda evidence: False,
     earlier: ProcessSnapshot | None = None,
@@ -107,19 +107,19 @@ def files(
     return kept
 
 
-def _singleton_directories(segment: Found) -> list[str]:
+def _singleton_directories(segment: FoundFile) -> list[str]:
     hits = (re.fullmatch(layout.singleton_segment, os.path.basename(segment.path)) for layout in kinds.SESSIONS)
     return [str(int(hit[1], 16)) for hit in hits if hit]
 
 
-def _batches(segments: Iterable[Found]) -> list[tuple[int, list[Found]]]:
-    by_user: dict[int, list[Found]] = {}
+def _batches(segments: Iterable[FoundFile]) -> list[tuple[int, list[FoundFile]]]:
+    by_user: dict[int, list[FoundFile]] = {}
     for found in segments:
         by_user.setdefault(found.stat.st_uid, []).append(found)
     return [(uid, own[at : at + _BATCH]) for uid, own in by_user.items() for at in range(0, len(own), _BATCH)]
 
 
-def _session(remover: Remover, surveyor: Surveyor, found: Found, older_than: float, *, ours: bool) -> None:
+def _session(remover: Remover, surveyor: Surveyor, found: FoundFile, older_than: float, *, ours: bool) -> None:
     shared = found.shape is Shape.SHARED
     uid = found.stat.st_uid
     with guarded(remover.note, ItemKind.SESSION_DIRECTORY, found.path, uid), survey_files.cleaners_turn(uid):

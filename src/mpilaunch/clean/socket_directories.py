@@ -37,14 +37,14 @@ _TOGETHER_SECONDS = 0.05
 _SLACK_SECONDS = 2  # a file's time and a process's age come from different clocks
 
 
-class Found(NamedTuple):
+class SocketDirectory(NamedTuple):
     path: str
     stat: os.stat_result
     born: float | None
     sockets: dict[str, float]  # when each was bound, by its name
 
 
-def find(bases: Iterable[str]) -> Iterator[Found]:
+def find(bases: Iterable[str]) -> Iterator[SocketDirectory]:
     """Only those that hold sockets of multiprocessing, and nothing else. An empty one shows nothing of its owner."""
     for path in (
         os.path.join(base, name) for base in bases for name in files.entries(base) if _DIRECTORY.fullmatch(name)
@@ -55,10 +55,10 @@ def find(bases: Iterable[str]) -> Iterator[Found]:
             inside = [os.lstat(os.path.join(path, name)) for name in names if _SOCKET.fullmatch(name)]
             if names and len(inside) == len(names) and all(stat.S_ISSOCK(entry.st_mode) for entry in inside):
                 sockets = {name: entry.st_mtime for name, entry in zip(names, inside)}
-                yield Found(path, status, linux.birth_time(path), sockets)
+                yield SocketDirectory(path, status, linux.birth_time(path), sockets)
 
 
-def clean(remover: Remover, listed: list[Found], older_than: float = 0) -> None:
+def clean(remover: Remover, listed: list[SocketDirectory], older_than: float = 0) -> None:
     survey = _Survey()
     for found in listed:
         if not remover.within(1):
@@ -90,7 +90,7 @@ class _Survey:
         pids = (os.getpid(), *one_of_each.values())
         return {name for pid in pids for name in _DIRECTORY.findall(os.fsdecode(linux.read(f"/proc/{pid}/net/unix")))}
 
-    def judge(self, found: Found) -> Verdict:
+    def judge(self, found: SocketDirectory) -> Verdict:
         if os.path.basename(found.path) in self._bound:
             return verdict.keep("a live process listens in it")
         if hidden.may_exist() or not disks.sees_all_users(os.path.dirname(found.path)):
@@ -103,7 +103,7 @@ class _Survey:
             return verdict.keep("it may still be in use")
         return Verdict(True, "its sockets are dead, and its owner gone")
 
-    def _may_know(self, process: Process, found: Found) -> bool:
+    def _may_know(self, process: Process, found: SocketDirectory) -> bool:
         if process.name in ("mpilaunch", *roles.HELPER_NAMES):
             return False
         if (process.is_fork or roles.is_worker(process)) and survey_processes.looks_adopted(self._snapshot, process):

@@ -34,7 +34,7 @@ _CONTROL = re.compile(rb"[\x00-\x06\x0e-\x1a]")  # bytes that no text has, not e
 _SIGNATURE = re.compile(rb"[A-Za-z]{2}")  # as at the start of zip, tar, NumPy, HDF5 and ELF files
 
 
-class Found(NamedTuple):
+class FoundFile(NamedTuple):
     """A name that matches a known pattern."""
 
     path: str
@@ -59,7 +59,7 @@ class Contents(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    found: Found
+    found: FoundFile
     contents: Contents
     age: float
     owner: str = ""  # a live process that is, or may be, its owner
@@ -76,14 +76,14 @@ def _lstat(path: str) -> os.stat_result | None:
         return None
 
 
-def segments(known: Iterable[Segment]) -> list[Found]:
+def segments(known: Iterable[Segment]) -> list[FoundFile]:
     by_directory: dict[str, list[Segment]] = {}
     for kind in known:
         by_directory.setdefault(kind.directory, []).append(kind)
     return [found for directory, table in by_directory.items() for found in _segments_in(directory, table)]
 
 
-def _segments_in(directory: str, table: list[Segment]) -> Iterator[Found]:
+def _segments_in(directory: str, table: list[Segment]) -> Iterator[FoundFile]:
     names = files.entries(directory)
     if not names:
         return
@@ -95,18 +95,18 @@ def _segments_in(directory: str, table: list[Segment]) -> Iterator[Found]:
         if hit.lastgroup and hit.lastindex and status:
             kind = table[int(hit.lastgroup[1:])]
             pid = int(hit[hit.lastindex + 1]) if kind.proof is Proof.OWNED else None
-            yield Found(path, status, kind, pid=pid)
+            yield FoundFile(path, status, kind, pid=pid)
 
 
-def _directories(directory: str, names: Iterable[str], layout: Sessions) -> Iterator[tuple[str, Found]]:
+def _directories(directory: str, names: Iterable[str], layout: Sessions) -> Iterator[tuple[str, FoundFile]]:
     for name in names:
         path = os.path.join(directory, name)
         status = _lstat(path)
         if status and stat.S_ISDIR(status.st_mode):
-            yield name, Found(path, status, layout=layout)
+            yield name, FoundFile(path, status, layout=layout)
 
 
-def sessions(base: str) -> list[Found]:
+def sessions(base: str) -> list[FoundFile]:
     """Inner directories come before the shared ones that hold them."""
     names = files.entries(base)
     return [
@@ -116,7 +116,7 @@ def sessions(base: str) -> list[Found]:
     ]
 
 
-def shared_sessions(base: str, hostname: str, uid: int) -> list[Found]:
+def shared_sessions(base: str, hostname: str, uid: int) -> list[FoundFile]:
     """Only the one directory for all of a user's jobs, and what is in it. This needs no listing of the base."""
     hosts = {hostname, hostname.partition(".")[0]} if files.exists(base) else set()
     return [
@@ -126,7 +126,7 @@ def shared_sessions(base: str, hostname: str, uid: int) -> list[Found]:
     ]
 
 
-def _sessions(base: str, names: Iterable[str], layout: Sessions) -> Iterator[Found]:
+def _sessions(base: str, names: Iterable[str], layout: Sessions) -> Iterator[FoundFile]:
     hostname = os.uname().nodename
     patterns = {Shape.SHARED: layout.shared, Shape.OWNED: layout.owned, Shape.TERSE: layout.terse}
     for name, file in _directories(base, names, layout):
@@ -142,7 +142,7 @@ def _sessions(base: str, names: Iterable[str], layout: Sessions) -> Iterator[Fou
                 break
 
 
-def _inner(top: Found, layout: Sessions) -> Iterator[Found]:
+def _inner(top: FoundFile, layout: Sessions) -> Iterator[FoundFile]:
     for name, file in _directories(top.path, files.entries(top.path), layout):
         hit = re.fullmatch(layout.inner, name, re.ASCII)
         if not hit or file.stat.st_uid != top.stat.st_uid:
@@ -231,7 +231,7 @@ class Surveyor:
             pid=pid,
         )
 
-    def segment(self, found: Found) -> Evidence:
+    def segment(self, found: FoundFile) -> Evidence:
         assert found.segment
         evidence = Evidence(found, self.contents(found.path, found.stat), time.time() - found.stat.st_mtime)
         if evidence.contents.held is False:
@@ -243,7 +243,7 @@ class Surveyor:
             evidence = evidence._replace(reader=self._readers.reader(found.path, found.stat, found.segment))
         return evidence._replace(owner=owner, sees_all=self.sees_all(os.path.dirname(found.path)))
 
-    def session(self, found: Found, *, ours: bool = False) -> Evidence:
+    def session(self, found: FoundFile, *, ours: bool = False) -> Evidence:
         """A directory that is known to be the ended job's needs no search for its owner."""
         assert found.layout
         age = time.time() - found.stat.st_mtime

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mpilaunch.clean import kinds
 from mpilaunch.integrations import launchers, mpi, schedulers
 from mpilaunch.model.enums import ProcessRole
-from mpilaunch.model.leftovers import Activity
+from mpilaunch.model.leftovers import WorkerActivity
 from mpilaunch.processes import roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.processes.snapshot import ProcessSnapshot
@@ -20,13 +20,13 @@ from mpilaunch.system.processes import Process
 _CONNECT_SECONDS = 60  # a daemon that is younger may not have reached its launcher yet
 
 
-class Suspect(NamedTuple):
+class SuspectProcess(NamedTuple):
     process: Process
     role: ProcessRole
     adopted: bool = False  # its parent is dead
     is_connected: bool | None = None  # a daemon's pipe or link to its owner is open; None if that is unknown
     has_children: bool = False
-    activity: Activity = Activity.WORKING  # of a worker
+    activity: WorkerActivity = WorkerActivity.WORKING  # of a worker
     is_member: bool = True  # it is known to be the job's
 
 
@@ -88,23 +88,23 @@ def had_ended(snapshot: ProcessSnapshot, job: Job) -> bool:
     return not marked_roots(snapshot, job).doubtful
 
 
-def examine(snapshot: ProcessSnapshot, process: Process, *, adopted: bool, stderr: str = "") -> Suspect:
+def examine(snapshot: ProcessSnapshot, process: Process, *, adopted: bool, stderr: str = "") -> SuspectProcess:
     """Return its role as far as that is proven. What only looks like a rank is OTHER."""
     member = snapshot.member(process)
     role = roles.role(member)
     if role is ProcessRole.DAEMON:
         suspect = _daemon(snapshot, process, processes.argv(process.pid), adopted)
     elif role is ProcessRole.RANK and not _is_proven_rank(member, stderr):
-        suspect = Suspect(process, ProcessRole.OTHER, adopted)
+        suspect = SuspectProcess(process, ProcessRole.OTHER, adopted)
     else:
-        suspect = Suspect(process, role, adopted)
+        suspect = SuspectProcess(process, role, adopted)
     # A process that began to exit meanwhile has lost its arguments and its environment, so all of the above
     # may be wrong. That is why its state is read last.
     now = processes.read(process.pid)
-    return suspect if now and not now.is_exiting else Suspect(process, ProcessRole.EXITING, adopted)
+    return suspect if now and not now.is_exiting else SuspectProcess(process, ProcessRole.EXITING, adopted)
 
 
-def daemons(snapshot: ProcessSnapshot, uid: int) -> list[Suspect]:
+def daemons(snapshot: ProcessSnapshot, uid: int) -> list[SuspectProcess]:
     named = filter(roles.is_daemon, snapshot.processes.values())
     return [
         examine(snapshot, daemon, adopted=looks_adopted(snapshot, daemon))
@@ -125,21 +125,23 @@ def looks_adopted(snapshot: ProcessSnapshot, process: Process) -> bool:
     )
 
 
-def _daemon(snapshot: ProcessSnapshot, process: Process, argv: list[str], adopted: bool) -> Suspect:
+def _daemon(snapshot: ProcessSnapshot, process: Process, argv: list[str], adopted: bool) -> SuspectProcess:
     pipes = [value for option, value in zip(argv, argv[1:]) if option in kinds.DEATH_PIPE_OPTIONS]
     if pipes:
-        return Suspect(process, ProcessRole.DAEMON, adopted, _pipe_has_writer(process.pid, pipes[0]))
+        return SuspectProcess(process, ProcessRole.DAEMON, adopted, _pipe_has_writer(process.pid, pipes[0]))
     if not any(word in kinds.LINK_ARGUMENTS for word in argv):
-        return Suspect(process, ProcessRole.DVM, adopted)
+        return SuspectProcess(process, ProcessRole.DVM, adopted)
     links = sockets.of(process.pid)
     states = {link.state for link in links}
     if sockets.ESTABLISHED in states:
-        return Suspect(process, ProcessRole.DAEMON, adopted, True)
+        return SuspectProcess(process, ProcessRole.DAEMON, adopted, True)
     if any(name in snapshot.environ(process.pid) for name in kinds.LOCAL_DAEMON_VARIABLES):
-        return Suspect(process, ProcessRole.DAEMON, adopted, not adopted)  # mpiexec itself started it
+        return SuspectProcess(process, ProcessRole.DAEMON, adopted, not adopted)  # mpiexec itself started it
     settled = sockets.CLOSE_WAIT in states or process.age > _CONNECT_SECONDS
     known = settled and any(processes.descriptors(process.pid).values()) and os.path.exists("/proc/net/tcp")
-    return Suspect(process, ProcessRole.DAEMON, adopted, False if known else None, bool(snapshot.children(process.pid)))
+    return SuspectProcess(
+        process, ProcessRole.DAEMON, adopted, False if known else None, bool(snapshot.children(process.pid))
+    )
 
 
 def _pipe_has_writer(pid: int, number: str) -> bool | None:

@@ -18,21 +18,21 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mpilaunch.model.leftovers import Activity
+from mpilaunch.model.leftovers import WorkerActivity
 from mpilaunch.processes import roles
 from mpilaunch.processes.snapshot import ProcessSnapshot
 from mpilaunch.system import linux, memory, processes, sleepers, sockets
 from mpilaunch.system.processes import Process
-from mpilaunch.system.sleepers import Cause, Wait
+from mpilaunch.system.sleepers import Cause, Sleep
 
 _BETWEEN_LOOKS = 0.03
 _SOON = 60  # seconds; a thread that will wake within them is at work
-_IDLE = (Activity.BLOCKED, Activity.DORMANT, Activity.QUIET)
+_IDLE = (WorkerActivity.BLOCKED, WorkerActivity.DORMANT, WorkerActivity.QUIET)
 _FELLOWS = "any process of the job"  # stands for what a poll or a socket waits for
 
 
 class _Look(NamedTuple):
-    waits: list[Wait]
+    waits: list[Sleep]
     quiet_seconds: float  # for which no thread has run
     feeds: set[str]  # the pipes and the shared files through which it could be woken
     is_blocked: bool  # nothing but those can wake it
@@ -46,7 +46,7 @@ class Vigil:
 
     def judge(
         self, snapshot: ProcessSnapshot, workers: Sequence[Process], fellows: Sequence[Process], grace: float | None
-    ) -> dict[int, Activity]:
+    ) -> dict[int, WorkerActivity]:
         """The fellows are the job's processes other than helpers. Without a grace period, the job was not killed."""
         if not workers:
             return {}
@@ -58,10 +58,10 @@ class Vigil:
         found = {}
         for worker in workers:
             has_children = any(child.pid in fellow_pids for child in snapshot.children(worker.pid))
-            found[worker.pid] = Activity.WORKING if has_children else _activity(worker, looks[worker.pid], grace)
+            found[worker.pid] = WorkerActivity.WORKING if has_children else _activity(worker, looks[worker.pid], grace)
         return _without_fed(found, looks, snapshot, fellow_pids)
 
-    def _watch(self, worker: Process) -> tuple[list[Wait], float]:
+    def _watch(self, worker: Process) -> tuple[list[Sleep], float]:
         """Return its waits, and for how long none of them has been interrupted."""
         waits, now = sleepers.waits(worker.pid), time.monotonic()
         counts = [(wait.thread, wait.switches) for wait in waits]
@@ -86,21 +86,21 @@ class Vigil:
         return _Look(waits, quiet_seconds, feeds, is_blocked)
 
 
-def _activity(worker: Process, look: _Look, grace: float | None) -> Activity:
+def _activity(worker: Process, look: _Look, grace: float | None) -> WorkerActivity:
     if look.quiet_seconds and look.is_blocked:
-        return Activity.BLOCKED
+        return WorkerActivity.BLOCKED
     is_loader = worker.name in roles.LOADER_NAMES
     if is_loader and look.quiet_seconds and look.waits[0].cause is Cause.POLL:
-        return Activity.BLOCKED
+        return WorkerActivity.BLOCKED
     is_due = any(wait.seconds is not None and wait.seconds < _SOON for wait in look.waits)
     # One that writes to a full pipe has a reader that is only slow, or it would count as blocked.
     is_writing = _FELLOWS in look.feeds and any(wait.cause is Cause.WRITE for wait in look.waits)
     if grace is None or not look.quiet_seconds or is_due or is_writing or _is_connected(worker):
-        return Activity.LOADING if is_loader else Activity.WORKING
+        return WorkerActivity.LOADING if is_loader else WorkerActivity.WORKING
     if any(wait.seconds is None for wait in look.waits):
         # Only time can show that it is not about to wake, and only the clean-up daemon has that much.
-        return Activity.DORMANT if look.quiet_seconds >= max(grace, _SOON) else Activity.WORKING
-    return Activity.DORMANT if look.quiet_seconds >= grace else Activity.QUIET
+        return WorkerActivity.DORMANT if look.quiet_seconds >= max(grace, _SOON) else WorkerActivity.WORKING
+    return WorkerActivity.DORMANT if look.quiet_seconds >= grace else WorkerActivity.QUIET
 
 
 def _is_connected(worker: Process) -> bool:
@@ -120,7 +120,7 @@ def _pipes(pid: int, mode: int) -> dict[int, str]:
     return {fd: target for fd, target in pipes.items() if flags[fd] & os.O_ACCMODE == mode}
 
 
-def _own_pipes(worker: Process, wait: Wait, workers: Sequence[Process]) -> set[str]:
+def _own_pipes(worker: Process, wait: Sleep, workers: Sequence[Process]) -> set[str]:
     """Return the pipes that it may be waiting on, if workers have their other ends, as with a queue.
 
     The other end of any other pipe may be with a process that we cannot see.
@@ -136,8 +136,8 @@ def _own_pipes(worker: Process, wait: Wait, workers: Sequence[Process]) -> set[s
 
 
 def _without_fed(
-    found: dict[int, Activity], looks: dict[int, _Look], snapshot: ProcessSnapshot, fellows: set[int]
-) -> dict[int, Activity]:
+    found: dict[int, WorkerActivity], looks: dict[int, _Look], snapshot: ProcessSnapshot, fellows: set[int]
+) -> dict[int, WorkerActivity]:
     """Count a worker as working if a process that may work could wake it, and then those that it could wake.
 
     One that waits with a time limit may feed the others when that is over, unless it is ended together with them.
@@ -151,10 +151,10 @@ def _without_fed(
     others = [process.pid for process in snapshot.owned_by(uid or 0) if process.pid != os.getpid()]
     holdings = {pid: _holdings(pid) | ({_FELLOWS} if pid in fellows else set()) for pid in others}
     for state, feeders in (
-        (Activity.WORKING, (Activity.WORKING, Activity.LOADING)),
-        (Activity.QUIET, (Activity.QUIET,)),
+        (WorkerActivity.WORKING, (WorkerActivity.WORKING, WorkerActivity.LOADING)),
+        (WorkerActivity.QUIET, (WorkerActivity.QUIET,)),
     ):
-        queue = [pid for pid in others if found.get(pid, Activity.WORKING) in feeders]
+        queue = [pid for pid in others if found.get(pid, WorkerActivity.WORKING) in feeders]
         for feeder in queue:
             fed = [pid for pid in idle if found[pid] is not state and looks[pid].feeds & holdings.get(feeder, set())]
             found |= dict.fromkeys(fed, state)

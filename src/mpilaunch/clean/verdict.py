@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from mpilaunch import units
 from mpilaunch.clean.survey_files import Contents, Evidence
-from mpilaunch.clean.survey_processes import Suspect
+from mpilaunch.clean.survey_processes import SuspectProcess
 from mpilaunch.model.enums import DirectoryKind, Keep, ProcessRole
-from mpilaunch.model.leftovers import Action, Activity, Proof, Shape, Whereabouts
+from mpilaunch.model.leftovers import Action, Proof, Shape, Whereabouts, WorkerActivity
 from mpilaunch.model.machine import Host
 from mpilaunch.state.record import Job
 
@@ -26,7 +26,7 @@ def keep(reason: str) -> Verdict:
     return Verdict(False, reason)
 
 
-def process(suspect: Suspect, *, wrapped: bool) -> Verdict:
+def process(suspect: SuspectProcess, *, wrapped: bool) -> Verdict:
     if suspect.role is ProcessRole.EXITING:
         return keep("it is exiting")
     if suspect.role is ProcessRole.DVM:
@@ -43,17 +43,17 @@ def process(suspect: Suspect, *, wrapped: bool) -> Verdict:
         return keep("its parent seems gone, but mpilaunch did not start it")
     if suspect.role is ProcessRole.RANK:
         return Verdict(True, "launcher gone")
-    is_idle = suspect.activity in (Activity.BLOCKED, Activity.DORMANT)
+    is_idle = suspect.activity in (WorkerActivity.BLOCKED, WorkerActivity.DORMANT)
     return Verdict(True, "parent gone") if is_idle else keep("its parent is gone, but it may still be at work")
 
 
-def action(suspect: Suspect, scope: str, *, was_awaited: bool) -> Action:
+def action(suspect: SuspectProcess, scope: str, *, was_awaited: bool) -> Action:
     """For a process of a wrapped job whose command has ended. The scope is the value of `cleanup.processes`."""
     is_leftover = scope != "none" and process(suspect, wrapped=True).remove
     is_passing = (
         suspect.role in (ProcessRole.CARRIER, ProcessRole.EXITING, ProcessRole.HELPER)
         or (suspect.role is ProcessRole.DAEMON and is_leftover)
-        or suspect.activity in (Activity.LOADING, Activity.QUIET)
+        or suspect.activity in (WorkerActivity.LOADING, WorkerActivity.QUIET)
     )
     if is_passing and not was_awaited:
         return Action.WAIT

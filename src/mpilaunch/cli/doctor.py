@@ -139,7 +139,7 @@ def _format(given: Given) -> str:
     return form or ("json" if "--json" in given else "text")
 
 
-def _print_survey(found: Survey, form: str, environ: dict[str, str]) -> int:
+def _print_survey(found: NodesReport, form: str, environ: dict[str, str]) -> int:
     if form == "json":
         render.document(
             nodes=[{**own, "host": name} for name, own in found.answers.documents.items()],
@@ -233,7 +233,7 @@ def _result(probe: Probe) -> str:
     return f"{probe.result}{time}: {probe.note}" if probe.note else f"{probe.result}{time}"
 
 
-class Survey(NamedTuple):
+class NodesReport(NamedTuple):
     hosts: list[str]
     answers: Answers
     probe: Probe
@@ -247,7 +247,7 @@ class Survey(NamedTuple):
 
 def _survey_nodes(
     routes: dict[str, Allocation], options: list[str], argv: list[str], environ: dict[str, str], profile: Profile
-) -> Survey:
+) -> NodesReport:
     seconds = 2 * profile["verify.timeout"] + _OTHER_SECONDS
     answers = nodes.ask(["doctor", *options, "--", *argv], seconds, routes, environ)
     with_mpi = [host for host, document in answers.documents.items() if document["mpi"]]
@@ -257,7 +257,7 @@ def _survey_nodes(
         render.progress("")
     odd = fleet.differences({host: _traits(document) for host, document in answers.documents.items()})
     findings = [*answers.findings(Severity.ERROR), *fleet.merged(failures), *odd]
-    return Survey(list(routes), answers, probe, weigh(findings, profile.table("rules")))
+    return NodesReport(list(routes), answers, probe, weigh(findings, profile.table("rules")))
 
 
 def _traits(document: Document) -> dict[str, str]:

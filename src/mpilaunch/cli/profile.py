@@ -102,7 +102,7 @@ def _check_directory(directory: str, environ: dict[str, str]) -> int:
 def _check(path: str, environ: dict[str, str]) -> int:
     try:
         if os.path.basename(path) == os.path.basename(sources.SITE):
-            lookup.site(path, sources.Reading())
+            lookup.site(path, sources.ProfileReader())
         is_here = "/" not in path and os.path.exists(f"./{path}")
         skipped = lookup.load(f"./{path}" if is_here else path, environ).findings
         if skipped:
@@ -119,7 +119,7 @@ def _surprises(path: str) -> Iterator[str]:
     if _is_misplaced(path):
         yield f"profiles are looked for in {sources.SITE_PROFILES}, so move it there"
     is_own = os.path.isfile(path) and os.path.basename(path) != os.path.basename(sources.SITE)
-    if is_own and os.path.lexists(sources.SITE) and "extends" not in sources.Reading().read(path):
+    if is_own and os.path.lexists(sources.SITE) and "extends" not in sources.ProfileReader().read(path):
         yield f"{sources.SITE} does not apply to it; for that, add `extends: default`"
 
 

@@ -110,7 +110,7 @@ def _show(given: Given, jobs: list[JobView], troubles: list[Item], here: Host, e
     wanted, all_users = given.last("--job"), "--all-users" in given
     if wanted is not None:
         jobs = [job for job in jobs if _is_named(job, wanted, here)]
-    warnings = [_stuck(job, here) for job in jobs if job.waits and job.state is overview.State.LIVE]
+    warnings = [_stuck(job, here) for job in jobs if job.waits and job.state is overview.JobState.LIVE]
     warnings += [preflight.own_trouble(f"list {item.name}", item.reason) for item in troubles]
     pictures, others = [], []
     if wanted is not None and not jobs:

@@ -13,7 +13,7 @@ from mpilaunch.facts import execute
 from mpilaunch.integrations import host_lists, launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Profile
-from mpilaunch.model.start import Kind, Placement, Slots, Wanted
+from mpilaunch.model.start import Placement, ProgramKind, Slots, Wanted
 from mpilaunch.text import whole_number
 
 INSIDE = "--inside"  # the prefix that has started this mpilaunch, for showing the launch
@@ -62,10 +62,10 @@ def _count(text: str, what: str) -> int:
     return count
 
 
-def _kind(text: str) -> Kind:
-    if text.lower() not in list(Kind):
+def _kind(text: str) -> ProgramKind:
+    if text.lower() not in list(ProgramKind):
         raise ValueError(f"'{text}' is neither mpi nor torch")
-    return Kind(text.lower())
+    return ProgramKind(text.lower())
 
 
 def _hosts(text: str) -> tuple[Slots, ...]:
@@ -97,7 +97,7 @@ class Shown(NamedTuple):
         """As it can be pasted. Under an MPI's launcher, a framework still needs mpilaunch for its variables."""
         survey, made, profile = self.composed
         words, names = list(made.argv), profile["frameworks.env"]
-        is_framework = made.kind is Kind.TORCH or survey.program.framework
+        is_framework = made.kind is ProgramKind.TORCH or survey.program.framework
         if names and is_framework and launchers.get(made.launcher).starts_mpi:
             words = ["mpilaunch", "--set", f"frameworks.env={','.join(names)}", *words]
         if made.variables:

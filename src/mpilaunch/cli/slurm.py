@@ -161,7 +161,7 @@ def _fail(name: str, message: str, environ: dict[str, str], trail: audit.Trail) 
 def _profile(name: str | None, environ: dict[str, str]) -> Profile:
     """Of the job's variables, only those that Slurm sets have a say, such as its partition."""
     return lookup.load(
-        name, schedulers.placement_variables(environ), reading=sources.Reading(trusted=os.geteuid() == 0)
+        name, schedulers.placement_variables(environ), reading=sources.ProfileReader(trusted=os.geteuid() == 0)
     )
 
 

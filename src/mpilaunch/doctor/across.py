@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from mpilaunch.doctor import examination, fleet
-from mpilaunch.doctor.examination import Probe, Result
+from mpilaunch.doctor.examination import Probe, ProbeResult
 from mpilaunch.facts import judge
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.finding import Finding
@@ -36,11 +36,11 @@ def examine(
 ) -> tuple[Probe, list[Finding]]:
     """The launcher and the program are those that `doctor` finds on this node."""
     if len(hosts) < 2:
-        return Probe(_NAME, Result.SKIPPED, note="fewer than two nodes have answered with an MPI"), []
+        return Probe(_NAME, ProbeResult.SKIPPED, note="fewer than two nodes have answered with an MPI"), []
     here = examination.examine(argv, environ, profile, tell)
     if not (here.library and here.launcher) or here.facts.is_rank:
         why = "this is a rank" if here.facts.is_rank else "this node has no MPI with a launcher to start it"
-        return Probe(_NAME, Result.SKIPPED, note=why), []
+        return Probe(_NAME, ProbeResult.SKIPPED, note=why), []
     program = launchers.alone(here.facts.command, here.facts.command.programs[0], environ)
     profile = profile.changed({"verify.mode": "auto", "mpi.allow_root": True, "nodes.wrap": True}, "doctor")
     results: dict[tuple[str, ...], Trial] = {}
@@ -53,9 +53,9 @@ def examine(
     try:
         suspects = suspect_nodes(hosts, passes)
     except _CannotTry:
-        return Probe(_NAME, Result.SKIPPED, note="this launch cannot be tried"), []
+        return Probe(_NAME, ProbeResult.SKIPPED, note="this launch cannot be tried"), []
     findings = [fleet.cannot_join(suspect, results[suspect.failed_with], len(hosts)) for suspect in suspects]
-    return Probe(_NAME, Result.FAILED if findings else Result.PASSED, results[tuple(hosts)].seconds), findings
+    return Probe(_NAME, ProbeResult.FAILED if findings else ProbeResult.PASSED, results[tuple(hosts)].seconds), findings
 
 
 def _try(launcher: str, hosts: Sequence[str], program: list[str], environ: dict[str, str], profile: Profile) -> Trial:

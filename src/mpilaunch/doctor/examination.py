@@ -39,7 +39,7 @@ _SEARCH_TIMEOUTS = 6  # times verify.timeout, for finding the setting behind a f
 _SINGLETON, _TWO_RANKS = "singleton", "two ranks"
 
 
-class Result(Word):
+class ProbeResult(Word):
     PASSED = "passed"
     FAILED = "failed"
     SKIPPED = "skipped"
@@ -47,7 +47,7 @@ class Result(Word):
 
 class Probe(NamedTuple):
     name: str
-    result: Result
+    result: ProbeResult
     seconds: float | None = None
     note: str = ""
 
@@ -141,7 +141,7 @@ def _probes(
     facts: Facts, used: Library | None, launcher: str, profile: Profile, tell: Callable[[str], None]
 ) -> tuple[list[Probe], list[Finding]]:
     if why := _obstacle(facts, used):
-        return [Probe(name, Result.SKIPPED, note=why) for name in (_SINGLETON, _TWO_RANKS)], []
+        return [Probe(name, ProbeResult.SKIPPED, note=why) for name in (_SINGLETON, _TWO_RANKS)], []
     command = facts.command
     alone = launchers.alone(command, command.programs[0], facts.environ)
     together = list(command.argv) if launchers.get(command.launcher).is_mpirun else [launcher, "-n", "2", *alone]
@@ -149,21 +149,21 @@ def _probes(
     faults: list[Finding] = []
     for name, argv in ((_SINGLETON, alone), (_TWO_RANKS, together)):
         if not argv[0]:
-            probes.append(Probe(name, Result.SKIPPED, note="there is no mpirun"))
+            probes.append(Probe(name, ProbeResult.SKIPPED, note="there is no mpirun"))
             continue
         tell(f"trying {name}")
         own, plan, _ = judge.judge(Request(argv, facts.environ, profile, dry_run=True))
         designed = trial_design.design(own, own.programs[0], everywhere=False) if own.programs else None
         if not designed:
-            probes.append(Probe(name, Result.SKIPPED, note="this launch cannot be tried"))
+            probes.append(Probe(name, ProbeResult.SKIPPED, note="this launch cannot be tried"))
             continue
         result, _ = running.run(own, designed, profile)
         if fault := judging.judge(own, own.programs[0], result, plan.environ):
             if all(finding.rule != fault.rule for finding in faults):  # else the first trial has told it
                 faults.append(_with_cause(fault, result, own, profile, lambda step: tell(f"finding the cause: {step}")))
-            probes.append(Probe(name, Result.FAILED, result.seconds, fault.rule))
+            probes.append(Probe(name, ProbeResult.FAILED, result.seconds, fault.rule))
         else:
-            probes.append(Probe(name, Result.PASSED, result.seconds))
+            probes.append(Probe(name, ProbeResult.PASSED, result.seconds))
     return probes, faults
 
 

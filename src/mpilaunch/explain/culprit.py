@@ -82,7 +82,7 @@ class Stuck(NamedTuple):
     has_ended_job: bool
 
 
-class Verdict(NamedTuple):
+class TimeoutVerdict(NamedTuple):
     culprit: Culprit | None
     message: str
     fix: str
@@ -190,7 +190,7 @@ class Waits:
     def opening(self) -> str:
         return f"{numbered(self.victims()).capitalize() if self.victims() else 'A rank'} timed out waiting"
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> TimeoutVerdict:
         """Return what the timeouts show by themselves."""
         victims = self.victims()
         waiting = victims | {rank for group in self._counts.values() for rank in group if group[rank].is_waiting}
@@ -198,7 +198,9 @@ class Waits:
         if named := self._named - waiting:
             return self._blaming(named, f"{opening} for {numbered(named)}, as PyTorch says.")
         if not victims:
-            return Verdict(None, f"{opening} for another. The log does not say which ranks they were.", _LOOK_NEXT_TIME)
+            return TimeoutVerdict(
+                None, f"{opening} for another. The log does not say which ranks they were.", _LOOK_NEXT_TIME
+            )
         seen = set(self._hosts).union(*self._counts.values())
         others = set(range(max(self._size, *(rank + 1 for rank in seen | victims)))) - waiting
         # A rank that then lost its peer was in a call too, unless it had only come late.
@@ -206,7 +208,7 @@ class Waits:
         if not others:
             reasons = "Their calls may not match, the network may have failed, or the rank at fault is in another log."
             message = f"{opening}, and the log shows no rank that did not wait. {reasons}"
-            return Verdict(None, message, "give explain the logs of all nodes at once; " + _LOOK_NEXT_TIME)
+            return TimeoutVerdict(None, message, "give explain the logs of all nodes at once; " + _LOOK_NEXT_TIME)
         for group in self._counts.values():
             awaited = [counts.completed + 1 for counts in group.values() if counts.is_waiting]
             if awaited and (behind := others & group.keys()):
@@ -217,10 +219,10 @@ class Waits:
         message = f"{opening}. No timeout came from {numbered(candidates)}, so {which} the likely culprit."
         return self._blaming(candidates, message, *remarks)
 
-    def _blaming(self, ranks: set[int], message: str, *remarks: str) -> Verdict:
+    def _blaming(self, ranks: set[int], message: str, *remarks: str) -> TimeoutVerdict:
         hosts = tuple(sorted({self._hosts.get(rank, "") for rank in ranks} - {""}))
         fix = f"read what {numbered(ranks)} printed last; {_LOOK_NEXT_TIME}"
-        return Verdict(Culprit(tuple(sorted(ranks)), hosts), message, fix, remarks)
+        return TimeoutVerdict(Culprit(tuple(sorted(ranks)), hosts), message, fix, remarks)
 
 
 def _quote(log: int, name: str, line: Line, said: str) -> Quote:

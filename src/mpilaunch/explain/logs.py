@@ -18,7 +18,7 @@ from mpilaunch import masking
 from mpilaunch.explain import log_events, story
 from mpilaunch.explain.culprit import Waits
 from mpilaunch.explain.log_events import Events, Line
-from mpilaunch.explain.story import Certainty, Log, Match, Story
+from mpilaunch.explain.story import Certainty, Explanation, Match, ScannedLog
 from mpilaunch.model.catalogue import RULES
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.watch import UNKNOWN_RANK
@@ -110,11 +110,11 @@ class Scanner:
     def __init__(self, *, own: bool = False) -> None:
         self._signs, self._sieve = _prepared(own=own)
         self._best: dict[str, Match] = {}
-        self._logs: list[Log] = []
+        self._logs: list[ScannedLog] = []
         self._waits = Waits()
 
     def read(self, name: str, blocks: Iterable[bytes]) -> None:
-        log = Log(len(self._logs), name, Events())
+        log = ScannedLog(len(self._logs), name, Events())
         self._logs.append(log)
         tail, line = b"", 1
         words: set[bytes] = set()
@@ -135,7 +135,7 @@ class Scanner:
         self._waits.read(log.number, name, _plain(tail), line, words)
         log.events.read(_plain(tail), line)
 
-    def _search(self, log: Log, text: bytes, first_line: int, signs: Sequence[_Sign]) -> None:
+    def _search(self, log: ScannedLog, text: bytes, first_line: int, signs: Sequence[_Sign]) -> None:
         if not signs:
             return
         patterns = [sign.pattern for sign in signs]
@@ -154,7 +154,7 @@ class Scanner:
         }
         self._signs = [sign for sign in self._signs if sign.certainty < settled.get(sign.rule, len(Certainty))]
 
-    def story(self) -> Story:
+    def story(self) -> Explanation:
         logs = [
             log._replace(named=_rules_in(log.events.raised.text)) if log.events.raised else log for log in self._logs
         ]
@@ -172,7 +172,7 @@ def _merit(match: Match) -> tuple[int, ...]:
     return match.certainty, match.log, match.line, match.minus_parts, -len(match.passage)
 
 
-def _match(sign: _Sign, log: Log, lines: Sequence[Line], at: int, hit: bytes) -> Match:
+def _match(sign: _Sign, log: ScannedLog, lines: Sequence[Line], at: int, hit: bytes) -> Match:
     line, rank = lines[at], log_events.rank_of(lines[at].speaker)
     # Its own line comes first, so that a reading prefers it to its neighbours.
     passage = [*lines[at : at + 1 + _LINES_AFTER], *lines[max(at - _LINES_BEFORE, 0) : at]]
@@ -215,7 +215,7 @@ def _excerpt(line: bytes, hit: bytes) -> str:
     return text[start : start + _SHOWN].strip()
 
 
-def story_of(text: str) -> Story:
+def story_of(text: str) -> Explanation:
     """For a job's last words, whose lines have no numbers worth giving."""
     scanner = Scanner()
     scanner.read("", [text.encode(errors="replace")])

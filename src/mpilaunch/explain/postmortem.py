@@ -30,7 +30,7 @@ _ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE)
 _NAMED = 4  # of the processes that have the same stack
 
 
-class Space:
+class FreeSpace:
     """The least free space that a directory had. A failed job frees its files as it exits."""
 
     def __init__(self, path: str) -> None:
@@ -58,7 +58,7 @@ class Space:
 class ResourceMonitor:
     def __init__(self, paths: list[str]) -> None:
         self.began, self._since = time.time(), time.monotonic()
-        self.spaces = [Space(path) for path in dict.fromkeys(paths)]
+        self.spaces = [FreeSpace(path) for path in dict.fromkeys(paths)]
         self.oom_kills = cgroups.oom_kills()
         streams = ("/proc/self/fd/2", "/proc/self/fd/1")
         self.outputs = {path: os.path.getsize(path) for path in streams if os.path.isfile(path)}

@@ -50,14 +50,14 @@ class Match(NamedTuple):
     rank: int
 
 
-class Log(NamedTuple):
+class ScannedLog(NamedTuple):
     number: int
     name: str
     events: Events
     named: frozenset[str] = frozenset()  # the rules whose phrases its exception has, even if they came earlier too
 
 
-class Story(NamedTuple):
+class Explanation(NamedTuple):
     findings: list[Finding]
     culprit: Culprit | None  # if ranks waited for another
     lines: dict[str, int]  # on which each rule's phrase stands
@@ -77,7 +77,7 @@ class _Place(IntEnum):
 _Placed = dict[str, tuple[_Place, Finding]]
 
 
-def tell(matches: Sequence[Match], logs: Sequence[Log], waits: Waits) -> Story:
+def tell(matches: Sequence[Match], logs: Sequence[ScannedLog], waits: Waits) -> Explanation:
     """Most likely first. A log is no proof, so a sure sign is a warning, and all else is an info."""
     raising = next((log for log in logs if _own_exception(log, waits)), None)
     dying = next((log for log in (raising, *logs) if log and _own_death(log, waits)), None)
@@ -107,7 +107,7 @@ def tell(matches: Sequence[Match], logs: Sequence[Log], waits: Waits) -> Story:
     failed = (_rank(raised, death),) if raised else (death.rank,) if death else ()
     culprit = _add_waits(placed, waits, failed)
     findings = [found for _, found in sorted(placed.values(), key=lambda pair: pair[0])]
-    return Story(findings, culprit, {match.rule: match.line for match in ordered}, last_error)
+    return Explanation(findings, culprit, {match.rule: match.line for match in ordered}, last_error)
 
 
 def _quote(name: str, line: int, excerpt: str) -> str:
@@ -138,7 +138,7 @@ def _without_effects_of(
     return [match for match in matches if match == sender or match not in guesses], earlier
 
 
-def _last_error(log: Log, matches: Sequence[Match], death: Failure | None) -> Finding | None:
+def _last_error(log: ScannedLog, matches: Sequence[Match], death: Failure | None) -> Finding | None:
     """Return None if a rule knows that line, or if a signal has ended the program and not its error."""
     said = log.events.last_error
     was_killed = death and (death.signal not in (0, signal.SIGABRT) or blame.was_told_to_end(death))
@@ -154,7 +154,7 @@ def _last_error(log: Log, matches: Sequence[Match], death: Failure | None) -> Fi
     return finding(PROGRAM_ERROR, Severity.INFO, message)._replace(ranks=() if rank is None else (rank,))
 
 
-def _set_aside_survived(placed: _Placed, matches: Sequence[Match], log: Log) -> None:
+def _set_aside_survived(placed: _Placed, matches: Sequence[Match], log: ScannedLog) -> None:
     """A hint from long before the program's last error, such as a connection that was tried again, is not its cause."""
     said = log.events.last_error
     for match in matches:
@@ -163,7 +163,7 @@ def _set_aside_survived(placed: _Placed, matches: Sequence[Match], log: Log) -> 
             placed[match.rule] = _Place.ASIDE, _demoted(found, "the job went on after this")[1]
 
 
-def _own_exception(log: Log, waits: Waits) -> bool:
+def _own_exception(log: ScannedLog, waits: Waits) -> bool:
     """Return whether the log has an exception that is neither a victim's, nor from long before the timeout."""
     raised, timeout = log.events.raised, waits.first_lines.get(log.number)
     if not (raised and timeout):
@@ -173,7 +173,7 @@ def _own_exception(log: Log, waits: Waits) -> bool:
     return raised.line > timeout - QUIET_LINES and raised.rank not in waits.victims()
 
 
-def _own_death(log: Log, waits: Waits) -> bool:
+def _own_death(log: ScannedLog, waits: Waits) -> bool:
     """Return whether the log tells of a rank's end that the waiting does not account for."""
     death = log.events.death
     if not (death and (waits.timeout or waits.stuck)):
@@ -265,7 +265,9 @@ def _best_first(matches: Sequence[Match]) -> list[Match]:
     return sorted(matches, key=lambda match: (match.certainty, (match.log, match.line) not in sure_lines, match))
 
 
-def _add_exception(placed: _Placed, matches: Sequence[Match], log: Log, raised: Raised, death: Failure | None) -> None:
+def _add_exception(
+    placed: _Placed, matches: Sequence[Match], log: ScannedLog, raised: Raised, death: Failure | None
+) -> None:
     naming = [match for match in matches if match.rule in log.named or _names(match, raised)]
     last_raised, evidence = log.events.last_raised, _quote(log.name, raised.line, raised.text)
     for match in matches:

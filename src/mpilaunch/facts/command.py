@@ -10,7 +10,7 @@ from mpilaunch.integrations.launchers.base import Launcher
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.prefixes import Prefix
 from mpilaunch.integrations.syntax import read_options
-from mpilaunch.model.program import Command, Option, Program
+from mpilaunch.model.program import Command, ParsedOption, Program
 from mpilaunch.model.request import Profile
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.text import whole_number
@@ -79,7 +79,7 @@ class _Parser:
         argv = self.argv
         command = command._replace(launcher=launcher.name, is_remote=launcher.is_remote)
         separators = [index for index in range(at, len(argv)) if argv[index] == ":" and launcher.separates_programs]
-        options: list[Option] = []
+        options: list[ParsedOption] = []
         programs, sizes = [], []
         for end in (*separators, len(argv)):
             reading = read_options(launcher.syntax, argv, at, end)

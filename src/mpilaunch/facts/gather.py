@@ -15,7 +15,7 @@ from mpilaunch.integrations import frameworks, launchers, mpi, prefixes, schedul
 from mpilaunch.model.enums import Hint, Position, Reach
 from mpilaunch.model.facts import Facts, Replaced
 from mpilaunch.model.machine import SHM, Disk, Host
-from mpilaunch.model.program import Command, Found, Parameter, Program
+from mpilaunch.model.program import Command, Parameter, Program, TextHints
 from mpilaunch.model.rank import Rank
 from mpilaunch.model.request import Profile, Request
 from mpilaunch.plan import environment, nodes, places, tmpdir, tuning
@@ -197,7 +197,9 @@ def _with_launch(found: Facts, profile: Profile, environ: dict[str, str], cache:
     return found
 
 
-def hints_of(parsed: Command, position: Position, profile: Profile, environ: Mapping[str, str], cache: Cache) -> Found:
+def hints_of(
+    parsed: Command, position: Position, profile: Profile, environ: Mapping[str, str], cache: Cache
+) -> TextHints:
     words = hints.all_words(profile)
     found = hints.of_command(parsed, position, words)
     if position in _NO_PROGRAM or all(hints.is_only_compiled(program.argv, environ) for program in parsed.programs):

@@ -13,7 +13,7 @@ from mpilaunch.facts.command import is_python
 from mpilaunch.integrations import frameworks, gpus, launchers, mpi, prefixes, schedulers
 from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model.enums import Hint, Position
-from mpilaunch.model.program import UNKNOWN, Command, Found
+from mpilaunch.model.program import UNKNOWN, Command, TextHints
 from mpilaunch.model.request import Profile
 from mpilaunch.plan import tuning
 from mpilaunch.system import files
@@ -94,7 +94,7 @@ _FIRST_ARGUMENTS = 33
 Words = Mapping[Hint, Sequence[str]]
 
 
-def of_command(command: Command, position: Position, words: Words) -> Found:
+def of_command(command: Command, position: Position, words: Words) -> TextHints:
     found = search(" ".join(command.argv), words)
     if position is Position.DAEMON or (command.launcher and not command.unknown):
         programs = [] if position is Position.DAEMON else [" ".join(program.argv) for program in command.programs]
@@ -123,24 +123,24 @@ def all_words(profile: Profile) -> dict[Hint, list[str]]:
     return words
 
 
-def search(text: str, words: Words) -> Found:
+def search(text: str, words: Words) -> TextHints:
     hints = {hint for hint, own in words.items() if any(word in text for word in own)}
     for hint, (signs, pattern) in _PATTERNS.items():
         if any(sign in text for sign in signs) and re.search(pattern, text + "\n"):
             hints.add(hint)
     patterns = [library.parameter_pattern for library in mpi.ALL if library.parameter_pattern]
-    return Found(frozenset(hints), frozenset(name for pattern in patterns for name in re.findall(pattern, text)))
+    return TextHints(frozenset(hints), frozenset(name for pattern in patterns for name in re.findall(pattern, text)))
 
 
-def own_defaults(text: str) -> Found:
-    found = Found()
+def own_defaults(text: str) -> TextHints:
+    found = TextHints()
     for pattern in _OWN_DEFAULTS if "$" in text or "-v " in text or "env" in text.lower() else ():
         for hit in re.finditer(pattern, text):
             found = found.joined(of_default(hit["name"], (hit.groupdict().get("default") or UNKNOWN).rstrip("}")))
     return found
 
 
-def of_default(name: str, default: str) -> Found:
+def of_default(name: str, default: str) -> TextHints:
     """Return the hints of a script that takes that value where the variable is not set."""
-    found = Found(own_defaults=frozenset([name]))
+    found = TextHints(own_defaults=frozenset([name]))
     return found.adding(Hint.AVOIDS_TMP) if name == "TMPDIR" and default.rstrip("/") != "/tmp" else found

@@ -25,7 +25,7 @@ _FRAMEWORKS = (*frameworks.PACKAGES, "tensorflow")
 _MAX_FILES, _MAX_FILES_INSTALLED = 24, 300
 
 
-class Use(NamedTuple):
+class ImportUse(NamedTuple):
     level: MpiUse = MpiUse.UNUSED
     evidence: str = ""
     has_other_transport: bool = False
@@ -58,26 +58,26 @@ class _Reached(NamedTuple):
         return self.statement.name.partition(".")[0]
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """What an interpreter is told to run."""
 
     mode: str  # "c", "m", or nothing for a script
     operand: str
 
 
-class Roots(NamedTuple):
+class ModuleRoots(NamedTuple):
     """The directories in which modules are looked for."""
 
     own: Sequence[str]
     installed: Mapping[str, str] = {}  # for each top-level module that is to be followed
 
 
-def of(entry: Entry, roots: Roots, cache: Cache) -> Use:
+def of(entry: EntryPoint, roots: ModuleRoots, cache: Cache) -> ImportUse:
     mode, operand = entry
     if not operand:
-        return Use()
+        return ImportUse()
     if mode == "m" and _within(operand, ("mpi4py",)):
-        return Use(MpiUse.CERTAIN, f"it runs -m {operand}", through="mpi4py")
+        return ImportUse(MpiUse.CERTAIN, f"it runs -m {operand}", through="mpi4py")
     if mode == "m":
         paths = _module_files(f"{operand}.__main__", roots)
         sources = [_Source(path, is_main=path == paths[-1]) for path in paths]
@@ -91,7 +91,7 @@ def _within(name: str, packages: Sequence[str]) -> bool:
     return any(name == package or name.startswith(package + ".") for package in packages)
 
 
-def _use(queue: list[_Source], roots: Roots, cache: Cache) -> Use:
+def _use(queue: list[_Source], roots: ModuleRoots, cache: Cache) -> ImportUse:
     max_files = _MAX_FILES_INSTALLED if roots.installed else _MAX_FILES
     seen = {source.label for source in queue}
     hits: list[_Reached] = []
@@ -120,7 +120,7 @@ def _use(queue: list[_Source], roots: Roots, cache: Cache) -> Use:
                 others.append(reached)
     from_elsewhere = [*foreign_names, *of_frameworks, *(hit.statement.name for hit in hits)]
     read = tuple(source.label for source in queue if source.text is None)
-    use = Use(
+    use = ImportUse(
         files=read,
         framework=_framework(of_frameworks),
         foreign=tuple(dict.fromkeys(name.partition(".")[0] for name in foreign_names)),
@@ -129,7 +129,7 @@ def _use(queue: list[_Source], roots: Roots, cache: Cache) -> Use:
     if not hits:
         return use
     # The probe does not search the script's directory, so it would not find a copy that is kept there.
-    is_steered |= any(_module_files(hit.package, Roots(roots.own[:1])) for hit in hits)
+    is_steered |= any(_module_files(hit.package, ModuleRoots(roots.own[:1])) for hit in hits)
     starting = [hit for hit in hits if _within(hit.statement.name, _INITIALISERS)]
     certain = [
         hit for hit in starting if hit.is_certain and not is_steered and not (hit.statement.idle and of_frameworks)
@@ -164,7 +164,7 @@ def _framework(used: dict[str, str]) -> FrameworkUse | None:
     return None
 
 
-def _module_files(name: str, roots: Roots, importer: str = "") -> list[str]:
+def _module_files(name: str, roots: ModuleRoots, importer: str = "") -> list[str]:
     """The files that importing it would run, as far as they are under the roots."""
     dots = len(name) - len(name.lstrip("."))
     if dots:

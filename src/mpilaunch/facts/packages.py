@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mpilaunch.facts import imports, library
-from mpilaunch.facts.imports import Entry, Use
+from mpilaunch.facts.imports import EntryPoint, ImportUse
 from mpilaunch.model.enums import MpiUse
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import commands, files
@@ -74,7 +74,7 @@ class Interpreter(NamedTuple):
         key = ["steps", library.lookup_key(self.words, self.environ), roots]
         return dict(self.cache.ask(key, ask, self.timeout)) if roots else {}
 
-    def steps_up_to(self, use: Use) -> tuple[tuple[str, ...], bool]:
+    def steps_up_to(self, use: ImportUse) -> tuple[tuple[str, ...], bool]:
         """The steps for a program that imports MPI, and whether its library depends on an import that may not run."""
         has_own = use.through in imports.WITH_OWN_LIBRARY
         found = self.steps([*use.earlier, *([use.through] if has_own else [])])
@@ -88,7 +88,9 @@ class Interpreter(NamedTuple):
         return chosen if likely or has_own else (), is_open
 
 
-def use(entry: Entry, own_roots: Sequence[str], shallow: Use, interpreter: Interpreter) -> tuple[Use, list[str]]:
+def use(
+    entry: EntryPoint, own_roots: Sequence[str], shallow: ImportUse, interpreter: Interpreter
+) -> tuple[ImportUse, list[str]]:
     """Follow the program's imports into installed packages. Also return the names of those."""
     found = shallow
     installed: dict[str, str] = {}
@@ -100,7 +102,7 @@ def use(entry: Entry, own_roots: Sequence[str], shallow: Use, interpreter: Inter
         asked += names
         installed |= interpreter.locate(names)
         # So many files would crowd out all else in the cache.
-        found = imports.of(entry, imports.Roots(own_roots, installed), Cache(""))
+        found = imports.of(entry, imports.ModuleRoots(own_roots, installed), Cache(""))
     return found, list(installed)
 
 

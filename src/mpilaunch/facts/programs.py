@@ -100,8 +100,8 @@ class _Reader(NamedTuple):
             operand = f"{operand}/__main__.py"
         paths = [path for path in self.environ.get("PYTHONPATH", "").split(":") if path]
         roots = ["." if mode or not operand else os.path.dirname(files.real_path(operand)), *paths]
-        entry, found = imports.Entry(mode, operand), InspectedProgram(self.program, (interpreter, *flags))
-        use = imports.of(entry, imports.Roots(roots), self.cache)
+        entry, found = imports.EntryPoint(mode, operand), InspectedProgram(self.program, (interpreter, *flags))
+        use = imports.of(entry, imports.ModuleRoots(roots), self.cache)
         found = found._replace(modules=tuple(path for path in use.files if path != operand))
         start = [*library.selectors(self.command, found), *found.python]
         python = packages.Interpreter(start, self.environ, self.cache, self.timeout)
@@ -129,7 +129,7 @@ class _Reader(NamedTuple):
         return found._replace(steps=steps, use=MpiUse.POSSIBLE if is_open else use.level)
 
 
-def _unread(entry: imports.Entry, use: imports.Use) -> str:
+def _unread(entry: imports.EntryPoint, use: imports.ImportUse) -> str:
     if entry.mode == "m":
         return "" if use.files else f"the module {entry.operand} is missing, or is a general tool"
     if not entry.operand:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from mpilaunch.facts import hints, python_source
 from mpilaunch.facts.hints import Words
 from mpilaunch.model.enums import Hint
-from mpilaunch.model.program import MAX_BYTES, UNKNOWN, Found, PythonProgram
+from mpilaunch.model.program import MAX_BYTES, UNKNOWN, PythonProgram, TextHints
 from mpilaunch.system import deadline, files
 
 # A source without any of these words need not be parsed.
@@ -243,12 +243,12 @@ def _catches_key_error(block: ast.AST) -> bool:
 def read_program(path: str, text: str, roots: Sequence[str], words: Words) -> tuple[PythonProgram, list[str]]:
     """Return what the program shows, and the paths on which that depends. Without a path, the text is the program."""
     finder = _Finder(roots)
-    found, commands, is_settled = Found(), [], False
+    found, commands, is_settled = TextHints(), [], False
     queue = [path]
     for source in queue:
         deadline.renew()
         code = os.fsdecode(files.head(source, MAX_BYTES)) if source else text
-        if hints.search(code, words) != Found():
+        if hints.search(code, words) != TextHints():
             found = found.joined(hints.search(python_source.without_remarks(code), words))
         behaviour = read(code, source)
         found = found.joined(_of_variables(behaviour, is_main=source == path))
@@ -266,8 +266,8 @@ def read_program(path: str, text: str, roots: Sequence[str], words: Words) -> tu
     return program, [*filter(None, queue), *finder.tried, __file__]
 
 
-def _of_variables(behaviour: Behaviour, *, is_main: bool) -> Found:
-    found = Found(own_exports=frozenset(behaviour.exported if is_main else ()))
+def _of_variables(behaviour: Behaviour, *, is_main: bool) -> TextHints:
+    found = TextHints(own_exports=frozenset(behaviour.exported if is_main else ()))
     for name, defaults in behaviour.defaults.items():
         for default in defaults:
             found = found.joined(hints.of_default(name, default))

@@ -21,7 +21,7 @@ from mpilaunch.integrations import launchers, prefixes
 from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model import codec
 from mpilaunch.model.enums import Hint
-from mpilaunch.model.program import MAX_BYTES, UNKNOWN, Command, Found, PythonProgram
+from mpilaunch.model.program import MAX_BYTES, UNKNOWN, Command, PythonProgram, TextHints
 from mpilaunch.model.request import Profile
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import deadline, files
@@ -132,7 +132,7 @@ class _Scope:
 
 class Follower:
     def __init__(self, profile: Profile, words: Words, cache: Cache) -> None:
-        self.found = Found()
+        self.found = TextHints()
         self._profile, self._words, self._cache = profile, words, cache
         self._statements_left, self._bytes_left = _MOST_STATEMENTS, _MOST_SHELL_BYTES
         self._seen: set[object] = set()
@@ -148,7 +148,7 @@ class Follower:
         if not is_followed:
             self.found = self.found.adding(Hint.UNFOLLOWED)
 
-    def _add(self, found: Found, scope: _Scope) -> None:
+    def _add(self, found: TextHints, scope: _Scope) -> None:
         if scope.is_guarded:
             found = found._replace(hints=found.hints - {Hint.NEEDS_TMPDIR})
         if scope.calls > 1:
@@ -184,7 +184,7 @@ class Follower:
     def _program(self, argv: Sequence[str], scope: _Scope, stdin: Sequence[str] = ()) -> bool:
         name, arguments = os.path.basename(argv[0]), argv[1:]
         if name == "printenv" and "TMPDIR" in arguments:
-            self._add(Found().adding(Hint.READS_TMPDIR), scope)
+            self._add(TextHints().adding(Hint.READS_TMPDIR), scope)
         if argv[0] in _INERT:
             return True
         if is_shell(name):
@@ -440,7 +440,7 @@ class Follower:
         scope.is_settled |= name == "TMPDIR" and scope.function_at is None
         scope.copies -= {name} - {"TMPDIR"}
         if is_default and not scope.nesting:
-            self._add(Found(own_exports=frozenset([name])), scope)
+            self._add(TextHints(own_exports=frozenset([name])), scope)
 
     def _alternatives(self, variants: list[list[str]], statement: Statement, scope: _Scope) -> Values:
         """Follow a command whose words have several possible values. One that names no file may never be run."""

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection
 
 from mpilaunch.model.enums import Hint
-from mpilaunch.model.program import Found
+from mpilaunch.model.program import TextHints
 
 _PRINTERS = ("echo", "printf", "printenv", "ls")  # harmless unless their output is passed on
 _HARMLESS = (":", "[", "[[", "test", "df", "du", "stat", "mkdir", "mktemp")
@@ -20,11 +20,11 @@ _WHOLE = re.compile(rf"""(?:{_VALUE})(?!"?/["']?(?:\.?\w|\$\$))""")
 _NEW_PATH = re.compile(r"\$\(mktemp [^()]*\)")
 
 
-def of_command(text: str, copies: Collection[str], *, is_passed_on: bool) -> Found:
+def of_command(text: str, copies: Collection[str], *, is_passed_on: bool) -> TextHints:
     """Return the hints of one command. The copies are the variables that hold TMPDIR's value."""
     name = text.partition(" ")[0]
     is_harmless = name in _HARMLESS or (name in _PRINTERS and not is_passed_on)
-    found = Found()
+    found = TextHints()
     if not is_harmless and _WHOLE.search(_NEW_PATH.sub("", text)):
         found = found.adding(Hint.MAY_EMPTY_TMPDIR)
     names = "|".join(copy for copy in copies if copy in text)
@@ -39,9 +39,9 @@ def of_command(text: str, copies: Collection[str], *, is_passed_on: bool) -> Fou
     return found if re.match(r"(?:echo|printf) |\w+\+?=", text) else found.adding(Hint.READS_TMPDIR)
 
 
-def of_text(text: str, copies: Collection[str]) -> Found:
+def of_text(text: str, copies: Collection[str]) -> TextHints:
     """Return the hints of lines that were not parsed, and may be commands or a program's input."""
-    found = Found()
+    found = TextHints()
     for line in text.splitlines():
         if any(copy in line for copy in copies):
             found = found.joined(of_command(line.strip(), copies, is_passed_on=True))

@@ -18,7 +18,7 @@ from mpilaunch.integrations import host_lists
 from mpilaunch.model.enums import Position, Severity, Word
 from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.finding import Finding, finding
-from mpilaunch.model.history import Blamed, Result, Run, Setup
+from mpilaunch.model.history import Blamed, Run, RunResult, Setup
 
 RULE = "changed-since-success"
 _MOST_TOLD, _MOST_LISTED = 5, 3
@@ -222,7 +222,7 @@ def last_success(run: Run) -> str:
 
 def is_one_nodes_success(run: Run) -> bool:
     """Inside the ranks, the agent that keeps the entry learns only of its own node's statuses."""
-    return run.outcome is Result.SUCCEEDED and run.position == Position.RANK and len(nodes_of(run.setup)) > 1
+    return run.outcome is RunResult.SUCCEEDED and run.position == Position.RANK and len(nodes_of(run.setup)) > 1
 
 
 def _unusual(run: Run, successes: Sequence[Run]) -> list[Difference]:
@@ -246,7 +246,7 @@ def _blamed(run: Run) -> Blamed | None:
 def _is_own_error(run: Run) -> bool:
     """Return whether the program has ended itself, with an exception or a status, and has neither crashed nor hung."""
     status = blamed.status if (blamed := _blamed(run)) else run.status
-    return run.outcome is Result.FAILED and (status or 0) <= SIGNAL_BASE
+    return run.outcome is RunResult.FAILED and (status or 0) <= SIGNAL_BASE
 
 
 def _failure_words(run: Run) -> str:
@@ -258,7 +258,7 @@ def _failure_words(run: Run) -> str:
 
 def _ranked(run: Run, differences: Sequence[Difference], last: Run) -> Iterator[_Told]:
     words, loaded = _failure_words(run), {*run.setup.loaded_packages, *last.setup.loaded_packages}
-    is_hang = run.outcome in (Result.HUNG, Result.UNFINISHED)
+    is_hang = run.outcome in (RunResult.HUNG, RunResult.UNFINISHED)
     for (topic, name, before, _), phrase in _phrases(differences).items():
         subject = os.path.basename(name).removeprefix("mca.").replace("_", "-").lower()
         is_named = (

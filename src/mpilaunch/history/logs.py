@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
-from mpilaunch.model.history import Log, Result, Run
+from mpilaunch.model.history import Log, Run, RunResult
 from mpilaunch.system import files
 
 _CHECKED_BYTES = 2**10
@@ -60,7 +60,7 @@ def blocks(log: Log, run: Run, later: Sequence[Run]) -> Iterator[bytes]:
     A run that was killed has gone on printing after its entry was written.
     """
     starts = [other.start for newer in later for other in newer.run.logs if other.path == log.path]
-    end = min(starts, default=2**62) if run.outcome is Result.UNFINISHED else log.end
+    end = min(starts, default=2**62) if run.outcome is RunResult.UNFINISHED else log.end
     with open(log.path, "rb") as file:
         while block := file.read(max(min(_BLOCK, log.start - file.tell()), 0)):
             yield b"\n" * block.count(b"\n")

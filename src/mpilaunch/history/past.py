@@ -16,7 +16,7 @@ from mpilaunch.history import changes, controller, logs
 from mpilaunch.history.store import Entry, Store
 from mpilaunch.model.enums import Position, Severity
 from mpilaunch.model.finding import Finding
-from mpilaunch.model.history import Result, Run
+from mpilaunch.model.history import Run, RunResult
 from mpilaunch.model.request import Profile
 from mpilaunch.system import host, processes
 from mpilaunch.text import plural
@@ -27,17 +27,17 @@ _LISTING_SECONDS = 0.4  # for all the questions that a list puts to the schedule
 _MOST_DOUBTED = 10  # of a batch job's successes on one node; each costs a question to the scheduler
 _SHORTEST_PREFIX = 6  # of our own id; a shorter word may be a scheduler's id that is not in the history
 _ENDINGS = {
-    Result.SUCCEEDED: "it succeeded after {time}",
-    Result.FAILED: "it failed after {time}, with {status}",
-    Result.HUNG: "it stood still, and ended after {time} with {status}",
-    Result.TIMED_OUT: "it met its time limit after {time}",
-    Result.INTERRUPTED: "it was told to end after {time}, and did with {status}",
-    Result.REFUSED: "mpilaunch refused to start it",
-    Result.ENDED: "it ended after {time}; its status is unknown, since mpilaunch was not its parent",
+    RunResult.SUCCEEDED: "it succeeded after {time}",
+    RunResult.FAILED: "it failed after {time}, with {status}",
+    RunResult.HUNG: "it stood still, and ended after {time} with {status}",
+    RunResult.TIMED_OUT: "it met its time limit after {time}",
+    RunResult.INTERRUPTED: "it was told to end after {time}, and did with {status}",
+    RunResult.REFUSED: "mpilaunch refused to start it",
+    RunResult.ENDED: "it ended after {time}; its status is unknown, since mpilaunch was not its parent",
 }
 
 
-class Story(NamedTuple):
+class RunSummary(NamedTuple):
     ending: str
     findings: list[Finding]
     remarks: list[str]
@@ -70,7 +70,7 @@ class History:
                 f"no run in {self._store.directory} has the id '{name}'",
                 "`mpilaunch ps --past` lists them; to explain a job's log, write: mpilaunch explain LOG",
             )
-        failed = (entry for entry in found if entry.run.outcome is not Result.SUCCEEDED)
+        failed = (entry for entry in found if entry.run.outcome is not RunResult.SUCCEEDED)
         doubted = found[:_MOST_DOUBTED] if found[1:] else []
         failed_elsewhere = (entry for entry in doubted if controller.proof_of_failure(entry.run, self._environ))
         return next(chain(failed, failed_elsewhere), found[0])
@@ -98,7 +98,7 @@ class History:
 
     def _row(self, run: Run, seconds_left: float) -> list[str]:
         outcome, duration = str(run.outcome), _duration(run)
-        if run.outcome is Result.UNFINISHED:
+        if run.outcome is RunResult.UNFINISHED:
             is_alive = self._is_alive(run)
             if is_alive is None and seconds_left > 0 and controller.proof_of_end(run, self._environ, seconds_left):
                 is_alive = False
@@ -108,7 +108,7 @@ class History:
             duration = units.format_duration(time.time() - run.run.started) if is_alive else f">{duration}"
         elif changes.is_one_nodes_success(run):
             outcome += f" (on {run.run.host})"
-        elif run.outcome is Result.FAILED:
+        elif run.outcome is RunResult.FAILED:
             outcome += f" ({_signal_name(run.signal) if run.signal else run.status})"
         return [
             _moment(run.run.started),
@@ -119,30 +119,30 @@ class History:
             outcome,
         ]
 
-    def story(self, run: Run) -> Story:
+    def story(self, run: Run) -> RunSummary:
         findings = [found for found in run.findings if found.severity is not Severity.INFO]
         if run.standstill and all(found.rule != run.standstill.rule for found in findings):
             findings.insert(0, run.standstill)
         remarks: list[str] = []
         failure_elsewhere = controller.proof_of_failure(run, self._environ)
-        if run.outcome is not Result.SUCCEEDED or failure_elsewhere:
+        if run.outcome is not RunResult.SUCCEEDED or failure_elsewhere:
             told = {found.rule for found in findings}
             findings += [found for found in self._in_logs(run, remarks) if found.rule not in (*told, changes.RULE)]
         ending, is_over = self._ending(run, failure_elsewhere)
-        if run.outcome.is_fault or (run.outcome is Result.UNFINISHED and (is_over or run.standstill)):
+        if run.outcome.is_fault or (run.outcome is RunResult.UNFINISHED and (is_over or run.standstill)):
             findings += self._changes(run._replace(findings=tuple(findings)), remarks)
         findings.sort(key=lambda found: found.rule == changes.RULE)
-        return Story(ending, findings, remarks)
+        return RunSummary(ending, findings, remarks)
 
     def _ending(self, run: Run, failure_elsewhere: str) -> tuple[str, bool]:
         """Also return whether it is known to be over."""
         if changes.is_one_nodes_success(run):
             others = failure_elsewhere or "how those on other nodes ended is not recorded"
             return f"its ranks on {run.run.host} succeeded after {_duration(run)}; {others}", True
-        if run.outcome is not Result.UNFINISHED:
+        if run.outcome is not RunResult.UNFINISHED:
             status = _signal_name(run.signal) if run.signal else f"status {run.status}"
             ending = _ENDINGS[run.outcome].format(time=_duration(run), status=status)
-            was_ended = run.outcome in (Result.HUNG, Result.INTERRUPTED, Result.TIMED_OUT)
+            was_ended = run.outcome in (RunResult.HUNG, RunResult.INTERRUPTED, RunResult.TIMED_OUT)
             return "; ".join(
                 filter(None, [ending, controller.proof_of_end(run, self._environ) if was_ended else ""])
             ), True

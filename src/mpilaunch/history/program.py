@@ -148,8 +148,12 @@ def imported(target: Target, directory: str, cache: Cache) -> tuple[str, ...]:
         path = os.path.join(directory, operand)
         if not (path.endswith(".py") or is_python(text.first(programs.interpreter_line(path)))):
             return ()
-        return imports.of(imports.Entry("", path), imports.Roots([os.path.dirname(path)]), cache).imports
-    return imports.of(imports.Entry(mode, operand), imports.Roots([directory]), cache).imports if mode == "m" else ()
+        return imports.of(imports.EntryPoint("", path), imports.ModuleRoots([os.path.dirname(path)]), cache).imports
+    return (
+        imports.of(imports.EntryPoint(mode, operand), imports.ModuleRoots([directory]), cache).imports
+        if mode == "m"
+        else ()
+    )
 
 
 def _checksum(paths: Iterable[str]) -> str:

@@ -30,7 +30,7 @@ from mpilaunch.model import codec
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, weigh
-from mpilaunch.model.history import Log, Origin, Result, Run, Sighting
+from mpilaunch.model.history import Log, Origin, Run, RunResult, Sighting
 from mpilaunch.model.outcome import Outcome
 from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages
@@ -237,12 +237,12 @@ class Recorder:
             if successes and (found := changes.since_success(run, successes)):
                 self._changed = self._say([found])
 
-    def _name(self, result: Result) -> retention.Name:
+    def _name(self, result: RunResult) -> retention.Name:
         facts, code = self._judged.facts, self._observer.setup.program
         # A loop makes a new program of `sh -c "task $i"` each time, and is an array in all but name.
         is_inline = " " in code.name and not code.path
         batch = _array(facts)[0] or facts.allocation.id or (self._directory if is_inline else "")
-        states = {Result.UNFINISHED: retention.UNFINISHED, Result.SUCCEEDED: retention.SUCCEEDED}
+        states = {RunResult.UNFINISHED: retention.UNFINISHED, RunResult.SUCCEEDED: retention.SUCCEEDED}
         return retention.Name(
             started=int(self._started * 1000),
             job=facts.global_job,
@@ -254,7 +254,7 @@ class Recorder:
     def _document(self, outcome: Outcome | None, seen: Sighting) -> dict[str, Any]:
         """Return the report, masked."""
         request, (facts, plan, before), now = self._request, self._judged, time.monotonic()
-        result = self._result(outcome, seen) if outcome else Result.UNFINISHED
+        result = self._result(outcome, seen) if outcome else RunResult.UNFINISHED
         outcome = outcome or Outcome(
             0,
             seen.findings,
@@ -271,7 +271,9 @@ class Recorder:
             "timings": {"launch": self._ready - self._began, "job": outcome.seconds, "total": now - self._began},
             **documents.of_outcome(outcome),
             "outcome": result,
-            "standstill": seen.standing.finding._asdict() if seen.standing and result is not Result.SUCCEEDED else None,
+            "standstill": seen.standing.finding._asdict()
+            if seen.standing and result is not RunResult.SUCCEEDED
+            else None,
             "run": documents.of_record(self._origin(seen)),
         }
         # The setup is masked already, and may have a thousand texts.
@@ -279,27 +281,27 @@ class Recorder:
         added = {"setup": self._observer.setup, "ranks": list(peaks.values()), "is_truncated": False}
         return {**masking.masked_document(fields), **documents.of_record(added)}
 
-    def _result(self, outcome: Outcome, seen: Sighting) -> Result:
+    def _result(self, outcome: Outcome, seen: Sighting) -> RunResult:
         rules = {found.rule for found in outcome.findings}
         if not (outcome.status or outcome.is_status_known):
-            return Result.ENDED
+            return RunResult.ENDED
         has_got_on = seen.stood_until is not None and seen.stood_until < time.time() - _RECENT_SECONDS
         stood_still = not (rules.isdisjoint(_STANDSTILLS) or has_got_on)
         if not (outcome.status or outcome.was_interrupted):
-            return Result.SUCCEEDED
+            return RunResult.SUCCEEDED
         if not outcome.status:  # Hydra, and a program that saves on SIGTERM, may end with 0 though they are not done
-            return Result.HUNG if stood_still else Result.INTERRUPTED
+            return RunResult.HUNG if stood_still else RunResult.INTERRUPTED
         if self._judged.refused:
-            return Result.REFUSED
+            return RunResult.REFUSED
         # A job that is ended from outside loses its ranks in any order, and one may then fail for want of another.
         was_ended = outcome.was_interrupted or postmortem.was_asked_to_end(outcome.status) or _SCHEDULER in rules
         has_failed_itself = outcome.first_failure and outcome.first_failure == outcome.culprit and not was_ended
         if stood_still and not has_failed_itself:
-            return Result.HUNG
+            return RunResult.HUNG
         # The watch knows of a time limit from the scheduler. A quotation from the log may be of a preemption too.
         if "time-limit" in rules or any(found.rule == _SCHEDULER and not found.evidence for found in outcome.findings):
-            return Result.TIMED_OUT
-        return Result.INTERRUPTED if was_ended and not outcome.first_failure else Result.FAILED
+            return RunResult.TIMED_OUT
+        return RunResult.INTERRUPTED if was_ended and not outcome.first_failure else RunResult.FAILED
 
     def _cluster(self, scheduler: str) -> str:
         """Asking may read the scheduler's configuration, so it is done once."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mpilaunch.model.program import Option
+from mpilaunch.model.program import ParsedOption
 
 
 class Style(NamedTuple):
@@ -47,31 +47,31 @@ class Syntax(NamedTuple):
     style: Style = GETOPT
 
 
-class Reading(NamedTuple):
-    options: tuple[Option, ...]
+class ParsedOptions(NamedTuple):
+    options: tuple[ParsedOption, ...]
     at: int  # where the options end: at the unknown word, or else at the first operand
     unknown: str = ""
 
 
-def read_options(syntax: Syntax, argv: tuple[str, ...], at: int, end: int) -> Reading:
+def read_options(syntax: Syntax, argv: tuple[str, ...], at: int, end: int) -> ParsedOptions:
     """Read the options in argv[at:end], up to the first operand or the first word that is not understood."""
     reader = _Reader(syntax)
     sign = syntax.style.sign
-    options: list[Option] = []
+    options: list[ParsedOption] = []
     while at < end and argv[at].startswith(sign):
         if argv[at] == sign * 2 and syntax.style.separator:
-            return Reading(tuple(options), at + 1)
+            return ParsedOptions(tuple(options), at + 1)
         found = reader.word(argv[at], argv[at + 1 : end], at)
         if not found and syntax.style.unlisted_are_switches:
-            found = [Option(argv[at].lstrip(sign), (), (argv[at],), at)]
+            found = [ParsedOption(argv[at].lstrip(sign), (), (argv[at],), at)]
         if not found:
-            return Reading(tuple(options), at, argv[at])
+            return ParsedOptions(tuple(options), at, argv[at])
         options += found
         at = occupied(found[0], found).stop
-    return Reading(tuple(options), at)
+    return ParsedOptions(tuple(options), at)
 
 
-def occupied(option: Option, options: Iterable[Option]) -> range:
+def occupied(option: ParsedOption, options: Iterable[ParsedOption]) -> range:
     """The positions in argv that an option takes up, together with those of `options` that share its cluster."""
     following = sum(len(other.words) - 1 for other in options if other.at == option.at)
     return range(option.at, option.at + 1 + following)
@@ -88,7 +88,7 @@ class _Reader:
             **dict.fromkeys(syntax.pairs.split(), 2),
         }
 
-    def word(self, word: str, following: tuple[str, ...], at: int) -> list[Option]:
+    def word(self, word: str, following: tuple[str, ...], at: int) -> list[ParsedOption]:
         """The options that one word holds; none if any part of it is not understood."""
         two_dashes = word.startswith(self.style.sign * 2)
         body = word[2:] if two_dashes else word[1:]
@@ -97,9 +97,9 @@ class _Reader:
         if not typed:
             return []
         if self.style.one_word:
-            return [Option(typed, (value,) if equals else (), (word,), at)]
+            return [ParsedOption(typed, (value,) if equals else (), (word,), at)]
         if self.syntax.number and body.isascii() and body.isdigit():
-            return [Option(self.syntax.number, (word[1:],), (word,), at)]
+            return [ParsedOption(self.syntax.number, (word[1:],), (word,), at)]
         name = self._name(typed, two_dashes)
         if name:
             return self._named(name, word, (value,) if equals else (), following, at)
@@ -124,27 +124,27 @@ class _Reader:
 
     def _named(
         self, name: str, word: str, attached: tuple[str, ...], following: tuple[str, ...], at: int
-    ) -> list[Option]:
+    ) -> list[ParsedOption]:
         if name not in self.counts or (attached and not self.style.equals):
             return []
         if name in self.optional:
-            return [Option(name, attached, (word,), at)]
+            return [ParsedOption(name, attached, (word,), at)]
         count = self.counts[name]
         if self.style.assignments and name in ("env", "genv"):
             first = (attached + following)[:1]
             if first and "=" in first[0]:
                 variable, _, value = first[0].partition("=")
-                return [Option(name, (variable, value), (word,) if attached else (word, *first), at)]
+                return [ParsedOption(name, (variable, value), (word,) if attached else (word, *first), at)]
         elif attached and count != 1:
             return []
         taken = following[: count - len(attached)]
         if len(attached + taken) < count:
             return []
-        return [Option(name, attached + taken, (word, *taken), at)]
+        return [ParsedOption(name, attached + taken, (word, *taken), at)]
 
-    def _letters(self, letters: str, following: tuple[str, ...], at: int) -> list[Option]:
+    def _letters(self, letters: str, following: tuple[str, ...], at: int) -> list[ParsedOption]:
         """Short options: `-l`, `-n 4`, `-n4`, `-lN2`."""
-        options: list[Option] = []
+        options: list[ParsedOption] = []
         while letters:
             name, letters = letters[0], letters[1:]
             if name not in self.counts:
@@ -154,9 +154,9 @@ class _Reader:
                 return []
             if letters and self.style.attaches and (count or name in self.optional):
                 value = letters.removeprefix("=") if self.style.short_equals else letters
-                return [*options, Option(name, (value,), (word + letters,), at)]
+                return [*options, ParsedOption(name, (value,), (word + letters,), at)]
             if len(following) < count:
                 return []
             values, following = following[:count], following[count:]
-            options.append(Option(name, values, (word, *values), at))
+            options.append(ParsedOption(name, values, (word, *values), at))
         return options

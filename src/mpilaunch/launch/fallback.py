@@ -10,14 +10,14 @@ from mpilaunch.errors import REFUSED, Error, describe
 from mpilaunch.facts import command, gather, judge
 from mpilaunch.facts.judge import Judged
 from mpilaunch.integrations import schedulers
-from mpilaunch.integrations.schedulers.base import Placement
+from mpilaunch.integrations.schedulers.base import JobQueue
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Profile, Request
 from mpilaunch.output import messages
 from mpilaunch.profile import lookup
-from mpilaunch.profile.sources import Reading
+from mpilaunch.profile.sources import ProfileReader
 from mpilaunch.state import state_dirs
 from mpilaunch.state.cache import Cache
 from mpilaunch.system import deadline
@@ -55,7 +55,7 @@ def profile(
     """The job's profile, or else the defaults with a warning."""
 
     def load() -> Profile:
-        reading = Reading(cache=Cache.existing(writable=may_cache))
+        reading = ProfileReader(cache=Cache.existing(writable=may_cache))
         return lookup.load(name, environ, overrides, reading, lambda: requested(argv, environ))
 
     try:
@@ -65,7 +65,7 @@ def profile(
         return Profile(defaults.name, defaults.settings, (trouble.finding,))
 
 
-def requested(argv: Sequence[str], environ: Mapping[str, str]) -> Placement | None:
+def requested(argv: Sequence[str], environ: Mapping[str, str]) -> JobQueue | None:
     """Where the command asks a scheduler to run it, as in `srun -p gpu`."""
     if not argv:
         return None

@@ -120,7 +120,11 @@ def _start_agent(
     monitor = ResourceMonitor(aftermath.watched_directories(judged.facts, prepared))
     own_file = plan_file and PlanFile(plan_file.path)
     serve = partial(
-        rank_agent.serve, aftermath.Job(request, judged.facts, judged.plan, monitor), prepared, own_file, recording
+        rank_agent.serve,
+        aftermath.FollowedJob(request, judged.facts, judged.plan, monitor),
+        prepared,
+        own_file,
+        recording,
     )
     kept = [fd for fd in (2, documents.report_descriptor(request.report), monitor.exceptions) if fd is not None]
     agent = cleanup_daemon.spawn(prepared, serve, kept, detach=True)

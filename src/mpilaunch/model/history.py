@@ -8,7 +8,7 @@ from mpilaunch.model.machine import Allocation
 from mpilaunch.model.watch import Failure, RankMemory, Standing
 
 
-class Result(Word):
+class RunResult(Word):
     UNFINISHED = "unfinished"  # it is running, or mpilaunch was killed with it
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -20,7 +20,7 @@ class Result(Word):
 
     @property
     def is_fault(self) -> bool:
-        return self in (Result.FAILED, Result.HUNG, Result.TIMED_OUT, Result.REFUSED)
+        return self in (RunResult.FAILED, RunResult.HUNG, RunResult.TIMED_OUT, RunResult.REFUSED)
 
 
 class Code(NamedTuple):
@@ -107,7 +107,7 @@ class Run(NamedTuple):
 
     job: str
     run: Origin
-    outcome: Result
+    outcome: RunResult
     command: tuple[str, ...] = ()
     profile: str = ""
     position: str = ""

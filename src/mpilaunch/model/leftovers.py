@@ -25,7 +25,7 @@ class Readers(Word):
     ANYONE = "anyone"
 
 
-class Activity(Word):
+class WorkerActivity(Word):
     """What a worker whose parent is dead is doing. clean/survey_workers.py has the proofs."""
 
     WORKING = "working"  # or it is not known to be idle

@@ -11,7 +11,7 @@ STEERING = "(steering)"
 UNKNOWN = "\x1a"  # in a word of a script, this stands for a part that is known only when the script runs
 
 
-class Option(NamedTuple):
+class ParsedOption(NamedTuple):
     name: str  # in full, and without dashes
     values: tuple[str, ...]
     words: tuple[str, ...]  # words that mean this option alone
@@ -34,7 +34,7 @@ class Command(NamedTuple):
     head: Program  # the launcher, if there is one
     programs: tuple[Program, ...]
     launcher: str = ""  # its name in integrations.launchers
-    options: tuple[Option, ...] = ()
+    options: tuple[ParsedOption, ...] = ()
     ranks: Optional[int] = None
     exported: Variables = ()  # what the launcher's options add to the ranks' environment
     is_remote: bool = False  # the launcher hands the job to a scheduler or a server
@@ -46,7 +46,7 @@ class Command(NamedTuple):
     def asks_for_help(self) -> bool:
         return any(word in ("-h", "-help", "--help", "--version") for each in self.programs for word in each.argv)
 
-    def option(self, *names: str) -> Optional[Option]:
+    def option(self, *names: str) -> Optional[ParsedOption]:
         """The last one with any of these names."""
         return next((option for option in reversed(self.options) if option.name in names), None)
 
@@ -121,13 +121,13 @@ class Parameter(NamedTuple):
         return f"{self.source} {name}" if self.source.startswith("-") else self.source
 
 
-class Suspect(NamedTuple):
+class SuspectSetting(NamedTuple):
     """A setting of the user's that a trial can do without: a variable, a launcher's option, or a line in a file."""
 
     name: str
     value: str
     is_basic: bool = False  # a working launch may well need it
-    option: Optional[Option] = None
+    option: Optional[ParsedOption] = None
     file: str = ""
     variable: str = ""  # the one that has the same effect as the line in that file
 
@@ -147,7 +147,7 @@ class Import(NamedTuple):
     idle: bool  # the name that it binds is never used
 
 
-class Found(NamedTuple):
+class TextHints(NamedTuple):
     """What the text of a command line and its scripts suggests."""
 
     hints: frozenset[Hint] = frozenset()
@@ -155,21 +155,21 @@ class Found(NamedTuple):
     own_defaults: frozenset[str] = frozenset()  # variables for which it has a default, or asks whether they are set
     own_exports: frozenset[str] = frozenset()  # those whose default it always puts into the environment
 
-    def joined(self, other: "Found") -> "Found":
-        return Found(
+    def joined(self, other: "TextHints") -> "TextHints":
+        return TextHints(
             self.hints | other.hints,
             self.parameters | other.parameters,
             self.own_defaults | other.own_defaults,
             self.own_exports | other.own_exports,
         )
 
-    def adding(self, *hints: Hint) -> "Found":
+    def adding(self, *hints: Hint) -> "TextHints":
         return self._replace(hints=self.hints.union(hints))
 
 
 class PythonProgram(NamedTuple):
     """A main script with its own modules."""
 
-    found: Found
+    found: TextHints
     commands: tuple[str, ...]  # those that it starts, as lines for a shell
     sets_tmpdir: bool

@@ -24,7 +24,7 @@ class Granted(NamedTuple):
     gpus: int  # on this node
 
 
-class Kind(Word):
+class ProgramKind(Word):
     """How a program's ranks find each other."""
 
     MPI = "mpi"
@@ -35,7 +35,7 @@ class Wanted(NamedTuple):
     ranks: Optional[int] = None  # None is `auto`
     per_node: Optional[int] = None
     hosts: tuple[Slots, ...] = ()
-    kind: Optional[Kind] = None
+    kind: Optional[ProgramKind] = None
 
 
 class Core(NamedTuple):
@@ -54,7 +54,7 @@ class Resources(NamedTuple):
     uncounted_gpu: str = ""  # the kind of one that seems to be there, though none could be counted
 
 
-class Installed(NamedTuple):
+class InstalledLauncher(NamedTuple):
     """A launcher on this machine."""
 
     name: str  # in integrations.launchers
@@ -78,11 +78,11 @@ class Survey(NamedTuple):
     own_threads: int = 0  # the OMP_NUM_THREADS that the scheduler has set
     as_pool: tuple[str, ...] = ()  # the program's words as one master, if the other ranks are to be its workers
     is_batch_script: bool = False  # the allocation's own shell: in no step of it, and in no container
-    site_launcher: Optional[Installed] = None
-    scheduler_launcher: Optional[Installed] = None
-    framework_launcher: Optional[Installed] = None
+    site_launcher: Optional[InstalledLauncher] = None
+    scheduler_launcher: Optional[InstalledLauncher] = None
+    framework_launcher: Optional[InstalledLauncher] = None
     for_other_nodes: dict[str, str] = {}  # noqa: RUF012 (variables that the library needs there; never changed)
-    mpiruns: tuple[Installed, ...] = ()  # the library's own comes first
+    mpiruns: tuple[InstalledLauncher, ...] = ()  # the library's own comes first
 
 
 class Layout(NamedTuple):
@@ -121,7 +121,7 @@ class Order(NamedTuple):
     in_allocation: bool = False
     library: Optional[Library] = None
     plugin: str = ""
-    kind: Kind = Kind.MPI
+    kind: ProgramKind = ProgramKind.MPI
     may_bind: bool = True  # the profile's own options say nothing of binding
     unbound: bool = False
     ends_on_failure: bool = False  # the first rank to fail is to end the others
@@ -130,7 +130,7 @@ class Order(NamedTuple):
 class Start(NamedTuple):
     argv: tuple[str, ...]
     launcher: str  # its name in integrations.launchers
-    kind: Kind
+    kind: ProgramKind
     reason: str  # for that kind
     layout: Layout
     variables: dict[str, str]  # that the launcher needs beside its options

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Optional
 
 from mpilaunch.model.finding import Finding
-from mpilaunch.model.program import Library, Suspect
+from mpilaunch.model.program import Library, SuspectSetting
 
 
 class Trial(NamedTuple):
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 class Culprits(NamedTuple):
     """Settings without which a trial passed."""
 
-    settings: tuple[Suspect, ...]
+    settings: tuple[SuspectSetting, ...]
     is_smallest: bool  # else time ran out, and some of them may be harmless
 
 

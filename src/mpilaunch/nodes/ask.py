@@ -18,7 +18,7 @@ from mpilaunch.model.machine import Allocation
 from mpilaunch.model.remote_command import RemoteCommand, Reply
 from mpilaunch.model.start import Resources
 from mpilaunch.model.watch import Answer, Frame, Question
-from mpilaunch.nodes.remote import Call
+from mpilaunch.nodes.remote import RemoteCall
 from mpilaunch.nodes.shells import RemoteShell
 from mpilaunch.system import linux, network
 from mpilaunch.text import short_host, shortened
@@ -53,13 +53,13 @@ def everyone(question: Question, nodes: Nodes, environ: Mapping[str, str]) -> li
     return without_repeats(answers) if len(nodes.allocations) > 1 else answers
 
 
-def _call(question: Question, environ: Mapping[str, str]) -> Call[Answer]:
+def _call(question: Question, environ: Mapping[str, str]) -> RemoteCall[Answer]:
     seconds = (
         question.grace
         if question.end_with is not None
         else question.sample_seconds and question.sample_seconds + _STRAGGLER_SECONDS
     )
-    return Call([QUESTION, codec.encode(question)], decode_answer, environ, seconds)
+    return RemoteCall([QUESTION, codec.encode(question)], decode_answer, environ, seconds)
 
 
 def _hop_by_hop(question: Question, nodes: Nodes, environ: Mapping[str, str]) -> list[Answer]:
@@ -149,7 +149,7 @@ def run_command(
     """Return a reply for each host. That of a node which gave none says why."""
     forwarded = {name: environ[name] for name in _FORWARDED if name in environ}
     command = RemoteCommand(tuple(words), seconds, forwarded, linux.read_link("/proc/self/cwd") or "/")
-    call = Call([COMMAND, codec.encode(command)], partial(codec.decode, Reply), environ, seconds)
+    call = RemoteCall([COMMAND, codec.encode(command)], partial(codec.decode, Reply), environ, seconds)
     replies = call.persistently(routes, lambda count: tell(f"{count} of {len(routes)} nodes have answered"))
 
     def in_place_of_reply(host: str) -> Reply:
@@ -162,4 +162,4 @@ def run_command(
 
 def resources(hosts: Sequence[str], environ: Mapping[str, str]) -> dict[str, Resources]:
     """Return each host's cores and GPUs. A host that is slow, dead or lacks mpilaunch is left out."""
-    return Call([RESOURCES, None], partial(codec.decode, Resources), environ).once(hosts)
+    return RemoteCall([RESOURCES, None], partial(codec.decode, Resources), environ).once(hosts)

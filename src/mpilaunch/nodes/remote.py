@@ -120,7 +120,7 @@ class _Carrier(NamedTuple):
     unread: bytearray
 
 
-class Call(Generic[Value]):
+class RemoteCall(Generic[Value]):
     """One request, whose work may take a node that many seconds. `commands.end_all` stops it from another thread."""
 
     def __init__(

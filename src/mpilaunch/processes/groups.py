@@ -53,7 +53,7 @@ class Candidate(NamedTuple):
     settled: Place | None = None
 
 
-class Task(NamedTuple):
+class LauncherTask(NamedTuple):
     """The launcher's rank below which the candidates run. The default stands for no launcher."""
 
     launch: str = ""
@@ -67,7 +67,9 @@ class _Group(NamedTuple):
     node: int | None = 0  # how many equal groups come before it; None if only the launcher's task can tell
 
 
-def places(candidates: Sequence[Candidate], task: Task, host: str, *, is_own_rank: bool = False) -> dict[int, Place]:
+def places(
+    candidates: Sequence[Candidate], task: LauncherTask, host: str, *, is_own_rank: bool = False
+) -> dict[int, Place]:
     """Return the place of each rank among one task's processes, by pid.
 
     If the task communicates as its launcher's rank, only variables can make ranks of its children.
@@ -218,7 +220,7 @@ def _late_siblings(
 
 
 def _placed(
-    group: _Group, everyone: Sequence[Candidate], task: Task, host: str, *, is_id_free: bool
+    group: _Group, everyone: Sequence[Candidate], task: LauncherTask, host: str, *, is_id_free: bool
 ) -> dict[int, Place]:
     members, count = list(group.ranks.values()), max(group.ranks) + 1
     has_met = _has_met(members)

@@ -38,17 +38,17 @@ _FIELDS = re.compile(rb"\nVmHWM:\s*(\d+) kB.*?\nRssAnon:\s*(\d+) kB", re.DOTALL)
 _SHARED = "/dev/shm and other shared memory"
 
 
-class Kind(Enum):
+class ProcessKind(Enum):
     RANK = "rank"
     WORKER = "worker"
     OTHER = "other process"
 
 
-class Use(NamedTuple):
+class ProcessMemory(NamedTuple):
     """One process at one moment."""
 
     process: Process
-    kind: Kind
+    kind: ProcessKind
     rank: int | None  # its own, or that of the rank which it works for
     bytes: int
     growth: str = ""  # in words; only for a kill
@@ -56,18 +56,18 @@ class Use(NamedTuple):
     @property
     def label(self) -> str:
         host, process = os.uname().nodename, self.process
-        if self.kind is Kind.RANK:
+        if self.kind is ProcessKind.RANK:
             return f"rank {self.rank} on {host} ({process.name}, pid {process.pid})"
         owner = "" if self.rank is None else f" of rank {self.rank}"
-        if self.kind is Kind.WORKER:
+        if self.kind is ProcessKind.WORKER:
             noun = "loader worker" if process.name in roles.LOADER_NAMES else "worker"
             return f"a {noun}{owner} on {host} (pid {process.pid})"
         return f"{process.label} on {host}" + (f", a child{owner}" if owner else "")
 
 
-class Sample(NamedTuple):
+class MemorySample(NamedTuple):
     time: float
-    uses: dict[int, Use]  # by pid
+    uses: dict[int, ProcessMemory]  # by pid
     shared: int
 
     @property
@@ -78,17 +78,17 @@ class Sample(NamedTuple):
 class Kill(NamedTuple):
     """The last sample before the cgroup's count of OOM kills rose."""
 
-    before: Sample
+    before: MemorySample
     noticed: float
     limit: int
     is_nodes_limit: bool
-    ended: tuple[Use, ...] = ()  # those that were gone first; a launcher ends the others a moment later
+    ended: tuple[ProcessMemory, ...] = ()  # those that were gone first; a launcher ends the others a moment later
 
     @property
     def is_of_shared_memory(self) -> bool:
         return 2 * self.before.shared > self.before.total
 
-    def figures(self, use: Use) -> str:
+    def figures(self, use: ProcessMemory) -> str:
         """Return how much that process had, of what limit, and how fast it grew."""
         whose = "that the node has" if self.is_nodes_limit else "that the job may use"
         earlier = units.format_duration(max(self.noticed - self.before.time, 0.1))
@@ -109,9 +109,9 @@ class Kill(NamedTuple):
 
     def _holders(self) -> list[str]:
         amounts = {_SHARED: self.before.shared}
-        for kind in Kind:
+        for kind in ProcessKind:
             if sizes := [use.bytes for use in self.before.uses.values() if use.kind is kind]:
-                is_all = kind is Kind.OTHER and len(sizes) == len(self.before.uses)
+                is_all = kind is ProcessKind.OTHER and len(sizes) == len(self.before.uses)
                 amounts[plural(len(sizes), "process" if is_all else kind.value)] = sum(sizes)
         ordered = sorted(amounts, key=lambda name: -amounts[name])
         return [f"{name} ({units.format_size(amounts[name])})" for name in ordered]
@@ -159,7 +159,7 @@ class MemoryUse:
         self._began = self._due = time.monotonic()
         self._growths: dict[int, _Growth] = {}
         self._highest = 0
-        self._last = Sample(self._began, {}, 0)
+        self._last = MemorySample(self._began, {}, 0)
         self.pause = math.inf  # how long the next sample can wait
         self.kill: Kill | None = None
         self.peaks: dict[int, int] = {}  # of resident memory, by rank; a job without ranks has only rank 0
@@ -199,7 +199,7 @@ class MemoryUse:
         use = self.kill.before.uses.get(pid) if self.kill else None
         return self.kill.figures(use) if self.kill and use else ""
 
-    def _pause_after(self, sample: Sample) -> float:
+    def _pause_after(self, sample: MemorySample) -> float:
         """Only a new high counts as growth, so that a job whose memory comes and goes is left in peace."""
         grown, self._highest = sample.total - self._highest, max(self._highest, sample.total)
         if grown <= 0:
@@ -207,7 +207,7 @@ class MemoryUse:
         headroom = max(self._limit - sample.total, _LEAST_HEADROOM * self._limit)
         return max(headroom / grown * (sample.time - self._last.time) / _SAMPLES_TO_LIMIT, _SHORTEST_PAUSE)
 
-    def _sample(self, now: float, members: Mapping[int, Member], ranks: Sequence[RankView]) -> Sample:
+    def _sample(self, now: float, members: Mapping[int, Member], ranks: Sequence[RankView]) -> MemorySample:
         numbers = {rank.pid: rank.rank for rank in ranks}
         uses, peaks = {}, {}
         for pid, member in members.items():
@@ -220,18 +220,20 @@ class MemoryUse:
                 growth = self._growths[pid] = _Growth(process)
             if growth.is_worker is None or (not growth.is_worker and process.is_fork and process.age < 2):
                 growth.is_worker = pid not in numbers and roles.is_worker(process)  # a young fork may yet become one
-            kind = Kind.RANK if pid in numbers else Kind.WORKER if growth.is_worker else Kind.OTHER
-            uses[pid] = Use(process, kind, _rank_above(pid, members, numbers), size)
+            kind = ProcessKind.RANK if pid in numbers else ProcessKind.WORKER if growth.is_worker else ProcessKind.OTHER
+            uses[pid] = ProcessMemory(process, kind, _rank_above(pid, members, numbers), size)
         self._note_peaks(uses, peaks, numbers)
-        return Sample(now, uses, self._group.shared() if self._group else _of_node(b"Shmem"))
+        return MemorySample(now, uses, self._group.shared() if self._group else _of_node(b"Shmem"))
 
-    def _note_peaks(self, uses: Mapping[int, Use], peaks: Mapping[int, int], numbers: Mapping[int, int]) -> None:
+    def _note_peaks(
+        self, uses: Mapping[int, ProcessMemory], peaks: Mapping[int, int], numbers: Mapping[int, int]
+    ) -> None:
         ranks = {pid: rank for pid, rank in numbers.items() if pid in peaks}
         if ranks:
             if self._main_peak < math.inf:  # what a script has run so far was no rank
                 self.peaks = {}
             self.main_pid, self._main_peak = min(ranks, key=ranks.__getitem__), math.inf
-        programs = [pid for pid, use in uses.items() if use.kind is Kind.OTHER and may_be_main(use.process)]
+        programs = [pid for pid, use in uses.items() if use.kind is ProcessKind.OTHER and may_be_main(use.process)]
         largest = max(programs, key=peaks.__getitem__, default=0)
         if largest and peaks[largest] >= self._main_peak:
             self.main_pid, self._main_peak = largest, peaks[largest]

@@ -15,7 +15,7 @@ from mpilaunch.integrations.prefixes import is_shell
 from mpilaunch.model import codec
 from mpilaunch.model.rank import Place
 from mpilaunch.processes import groups, identity, roles
-from mpilaunch.processes.groups import Candidate, Stage, Task
+from mpilaunch.processes.groups import Candidate, LauncherTask, Stage
 from mpilaunch.processes.roles import Member
 from mpilaunch.state import state_dirs
 from mpilaunch.state.cache import Cache
@@ -60,7 +60,9 @@ class OwnRanks:
                 found |= places
         return found
 
-    def _group(self, task: Task, own: Sequence[Member], stages: dict[int, Stage], stores: set[int]) -> dict[int, Place]:
+    def _group(
+        self, task: LauncherTask, own: Sequence[Member], stages: dict[int, Stage], stores: set[int]
+    ) -> dict[int, Place]:
         if not (any(stages.values()) or any("WORLD_SIZE" in member.environ for member in own)):
             return {}
         candidates = [
@@ -143,26 +145,26 @@ def _ancestors(member: Member, by_pid: Mapping[int, Member]) -> Iterator[int]:
         yield member.process.pid
 
 
-def _tasks(by_pid: Mapping[int, Member]) -> dict[int, Task]:
+def _tasks(by_pid: Mapping[int, Member]) -> dict[int, LauncherTask]:
     """A task that changes a framework's variables for its children makes them look like torchrun's ranks."""
 
     def is_proven(member: Member) -> bool:
         proof = launchers.get(member.rank.launcher).proof_variable
         return bool(member.rank.launcher) and (not proof or proof in member.environ)
 
-    def task(member: Member) -> Task:
+    def task(member: Member) -> LauncherTask:
         if not member.rank.launcher:
-            return Task()
+            return LauncherTask()
         above = (by_pid[pid] for pid in _ancestors(member, by_pid))
         rank = (member if is_proven(member) else next(filter(is_proven, above), member)).rank
-        return Task(identity.launch_of(rank), rank.info.rank, rank.info.size or 1)
+        return LauncherTask(identity.launch_of(rank), rank.info.rank, rank.info.size or 1)
 
     return {pid: task(member) for pid, member in by_pid.items()}
 
 
-def _by_task(members: Collection[Member]) -> dict[Task, list[Member]]:
+def _by_task(members: Collection[Member]) -> dict[LauncherTask, list[Member]]:
     tasks = _tasks({member.process.pid: member for member in members})
-    found: dict[Task, list[Member]] = {}
+    found: dict[LauncherTask, list[Member]] = {}
     for member in members:
         process = member.process
         if roles.is_program(process) and process.name not in roles.LOADER_NAMES and not is_shell(process.name):

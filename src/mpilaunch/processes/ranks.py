@@ -37,7 +37,7 @@ def variables(pid: int) -> dict[str, str]:
     return processes.intact_environ(pid) or notes.variables(pid)
 
 
-def nameless(found: Collection[int]) -> Process | None:
+def with_lost_environ(found: Collection[int]) -> Process | None:
     """A process of the user's that a launcher has started, and whose variables are lost. It may be any rank.
 
     Those pids are of the ranks that have been found. Another job's process counts too: only variables would tell.
@@ -97,7 +97,7 @@ def launcher_names(found: Iterable[Member]) -> list[str]:
     return [process.name for process in candidates if roles.is_launcher(process) and not process.is_fork]
 
 
-def unmarked(question: Question, known: Iterable[Member]) -> list[Member]:
+def without_job_id(question: Question, known: Iterable[Member]) -> list[Member]:
     """The user's further ranks that name no job of mpilaunch's, with their children. They may be any job's."""
     pids = {os.getpid(), *(member.process.pid for member in known)}
     found = [member for member in _all_ours() if member.process.pid not in pids]

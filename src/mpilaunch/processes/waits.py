@@ -12,7 +12,7 @@ from mpilaunch.system.processes import Process
 _ON_FILES = ("read", "write", "pipe", "sock", "sk_wait", "unix_", "inet_", "locks_", "flock", "wait_woken")
 
 
-class Wait(NamedTuple):
+class Connection(NamedTuple):
     process: Process
     address: str
     port: int
@@ -23,7 +23,7 @@ class Wait(NamedTuple):
         return f"{self.process.name} -> {self.address}:{self.port}, held by {self.holder or 'an unknown process'}"
 
 
-def connections(group: Iterable[Process]) -> list[Wait]:
+def connections(group: Iterable[Process]) -> list[Connection]:
     """The group's outgoing TCP connections to anything outside it."""
     import psutil  # only a job that has hung pays for this import
 
@@ -34,7 +34,7 @@ def connections(group: Iterable[Process]) -> list[Wait]:
             socket.laddr[1]: socket.pid for socket in table if socket.status == psutil.CONN_LISTEN and socket.laddr
         }
         return [
-            Wait(members[each.pid], each.raddr[0], each.raddr[1], _describe(listeners.get(each.raddr[1])))
+            Connection(members[each.pid], each.raddr[0], each.raddr[1], _describe(listeners.get(each.raddr[1])))
             for each in table
             if each.pid in members and each.raddr and each.laddr
             if each.laddr[1] not in listeners and listeners.get(each.raddr[1]) not in members

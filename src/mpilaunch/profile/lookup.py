@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 from mpilaunch.errors import Error
-from mpilaunch.integrations.schedulers.base import Placement
+from mpilaunch.integrations.schedulers.base import JobQueue
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import finding
 from mpilaunch.model.request import Profile, Setting
 from mpilaunch.profile import schema, sources
-from mpilaunch.profile.sources import Reading, is_built_in
+from mpilaunch.profile.sources import ProfileReader, is_built_in
 from mpilaunch.system import files
 from mpilaunch.text import shortened, suggestion
 
@@ -25,8 +25,8 @@ def load(
     chosen: str | None,
     environ: Mapping[str, str],
     overrides: Iterable[tuple[str, str, str]] = (),
-    reading: Reading = Reading(),  # noqa: B008 (it is immutable)
-    requested: Callable[[], Placement | None] = lambda: None,
+    reading: ProfileReader = ProfileReader(),  # noqa: B008 (it is immutable)
+    requested: Callable[[], JobQueue | None] = lambda: None,
 ) -> Profile:
     """Overrides are (key, text, origin). Only a fault in what the user named raises Error.
 
@@ -64,7 +64,7 @@ def _overridden(settings: Settings, overrides: Iterable[tuple[str, str, str]]) -
 
 
 def _matching(
-    environ: Mapping[str, str], reading: Reading, requested: Callable[[], Placement | None], faults: list[str]
+    environ: Mapping[str, str], reading: ProfileReader, requested: Callable[[], JobQueue | None], faults: list[str]
 ) -> str:
     # Most files have no conditions, and need not be parsed. The NUL bytes are those of UTF-16.
     candidates = {
@@ -87,7 +87,7 @@ def _matching(
 
 
 def _resolve(
-    name: str, asker: str, environ: Mapping[str, str], chain: list[str], reading: Reading, faults: list[str]
+    name: str, asker: str, environ: Mapping[str, str], chain: list[str], reading: ProfileReader, faults: list[str]
 ) -> Settings:
     if len(chain) >= _MAX_CHAIN:
         raise Error(f"{asker}'extends' leads through more than {_MAX_CHAIN} profiles from {chain[0]}; merge some")
@@ -104,7 +104,7 @@ def _resolve(
     return settings
 
 
-def site(path: str, reading: Reading) -> Settings:
+def site(path: str, reading: ProfileReader) -> Settings:
     settings = reading.read(path)
     for key, each in settings.items():
         if key.startswith(("extends", "match.")):

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from mpilaunch.integrations import gpus, host_lists, schedulers
-from mpilaunch.integrations.schedulers.base import Placement
+from mpilaunch.integrations.schedulers.base import JobQueue
 from mpilaunch.model.request import Setting
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import host
@@ -19,16 +19,16 @@ _ASKING_SECONDS = 3
 class Situation:
     """Each fact is gathered only if a condition asks for it."""
 
-    def __init__(self, environ: Mapping[str, str], requested: Callable[[], Placement | None]) -> None:
+    def __init__(self, environ: Mapping[str, str], requested: Callable[[], JobQueue | None]) -> None:
         self._machine, self._requested = LocalMachine(environ, timeout=_ASKING_SECONDS), requested
 
     @cached_property
-    def _asked(self) -> Placement | None:
+    def _asked(self) -> JobQueue | None:
         """Of the job that the command will make, if it makes one."""
         return self._requested()
 
     @cached_property
-    def _placement(self) -> Placement:
+    def _placement(self) -> JobQueue:
         return self._asked or schedulers.placement(self._machine)
 
     def holds(self, condition: str, wanted: bool | list[str]) -> bool:

@@ -9,7 +9,7 @@ from mpilaunch.integrations import frameworks, launchers, schedulers
 from mpilaunch.model import catalogue, machine
 from mpilaunch.model.request import DEFAULT_ORIGIN, Setting
 from mpilaunch.profile import invisible, values
-from mpilaunch.profile.values import BOOLEAN, DURATION, NUMBER, PATH, SIZE, TEXT, Kind, choice
+from mpilaunch.profile.values import BOOLEAN, DURATION, NUMBER, PATH, SIZE, TEXT, ValueKind, choice
 from mpilaunch.text import suggestion
 
 VERSION = 1
@@ -20,10 +20,10 @@ _SCALAR = {"type": ["string", "number", "boolean", "null"]}
 
 
 class Key(NamedTuple):
-    kind: Kind
+    kind: ValueKind
     default: Any
     help: str
-    names: Kind | None = None  # for a table such as `mca`, whose keys the user chooses
+    names: ValueKind | None = None  # for a table such as `mca`, whose keys the user chooses
 
 
 KEYS = {
@@ -205,7 +205,7 @@ def _split(text: str) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
-def kind_of(dotted: str) -> Kind:
+def kind_of(dotted: str) -> ValueKind:
     if len(dotted) > _MAX_KEY_LENGTH:
         raise ValueError(f"a key may have at most {_MAX_KEY_LENGTH} characters")
     if char := invisible.first(dotted):
@@ -255,7 +255,7 @@ def _section() -> dict[str, Any]:
     return {"type": ["object", "null"], "properties": {}, "additionalProperties": False}
 
 
-def _value(kind: Kind) -> dict[str, Any]:
+def _value(kind: ValueKind) -> dict[str, Any]:
     """YAML 1.1 reads `off` as false and `64` as a number, so text is checked only where it is text."""
     one = {**_SCALAR, **(kind.json or {})}
     if "enum" in one:

@@ -54,7 +54,7 @@ def is_path(name: str) -> bool:
     return "/" in name or name.endswith(ENDINGS)
 
 
-class Reading(NamedTuple):
+class ProfileReader(NamedTuple):
     trusted: bool = False  # accept only files that nobody but root can change
     cache: Cache = Cache("")  # importing PyYAML takes longer than starting Python
 

@@ -16,7 +16,7 @@ _MAX_WILDCARDS = 4  # each one multiplies the time that matching a name can take
 MAX_PATH = 4096
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
     label: str
     parse: Callable[[str], Any]
     many: bool = False
@@ -24,7 +24,7 @@ class Kind(NamedTuple):
     json: dict[str, Any] | None = None  # what JSON Schema can say of one value
     max_length: int = 255
 
-    def as_list(self) -> Kind:
+    def as_list(self) -> ValueKind:
         return self._replace(label=f"list of {self.label}s", many=True)
 
 
@@ -62,17 +62,17 @@ def _refuse_invisible(text: str) -> None:
         raise ValueError(f"it has {invisible.advice(char)}")
 
 
-def _matching(label: str, pattern: str, hint: str = "") -> Kind:
+def _matching(label: str, pattern: str, hint: str = "") -> ValueKind:
     def parse(text: str) -> str:
         _refuse_invisible(text)
         if not re.fullmatch(pattern, text):
             raise ValueError(f"'{text}' is not a valid {label}{hint}")
         return text
 
-    return Kind(label, parse, json={"pattern": f"^(?:{pattern})$"})
+    return ValueKind(label, parse, json={"pattern": f"^(?:{pattern})$"})
 
 
-def _file_pattern(pattern: str, hint: str) -> Kind:
+def _file_pattern(pattern: str, hint: str) -> ValueKind:
     kind = _matching("pattern", pattern, hint)
 
     def parse(text: str) -> str:
@@ -83,7 +83,7 @@ def _file_pattern(pattern: str, hint: str) -> Kind:
     return kind._replace(parse=parse)
 
 
-def choice(*words: str, label: str = "") -> Kind:
+def choice(*words: str, label: str = "") -> ValueKind:
     """One of these words, in any case."""
     by_lower_case = {word.lower(): word for word in words}
 
@@ -94,10 +94,10 @@ def choice(*words: str, label: str = "") -> Kind:
             raise ValueError(f"'{text}' is not {wanted}{suggestion(text.lower(), words)}")
         return word
 
-    return Kind(label or ", ".join(words), parse, json={"enum": list(words)})
+    return ValueKind(label or ", ".join(words), parse, json={"enum": list(words)})
 
 
-TEXT = Kind("text", str, max_length=2**17)  # Linux passes no longer variable to a program
+TEXT = ValueKind("text", str, max_length=2**17)  # Linux passes no longer variable to a program
 WORD = _matching("word", r"\S+")
 
 
@@ -108,19 +108,21 @@ def _host_pattern(text: str) -> str:
 
 
 HOST_PATTERN = WORD._replace(label="pattern", parse=_host_pattern, max_length=MAX_PATH)
-BOOLEAN = Kind(
+BOOLEAN = ValueKind(
     "true or false",
     _boolean,
     show=lambda value: str(value).lower(),
     json={"enum": [True, False, 1, 0, *_TRUE, *_FALSE]},
 )
-NUMBER = Kind("number", _number, json={"pattern": "^[0-9]+$"})
-SIZE = Kind("size", units.parse_size, show=units.format_size, json={"pattern": r"^[0-9.]+\s*([KkMmGgTt][Ii]?)?[Bb]?$"})
-DURATION = Kind(
+NUMBER = ValueKind("number", _number, json={"pattern": "^[0-9]+$"})
+SIZE = ValueKind(
+    "size", units.parse_size, show=units.format_size, json={"pattern": r"^[0-9.]+\s*([KkMmGgTt][Ii]?)?[Bb]?$"}
+)
+DURATION = ValueKind(
     "duration", units.parse_duration, show=units.format_duration, json={"pattern": r"^[0-9.][0-9.:\sA-Za-z-]*$"}
 )
-LIMIT = Kind("number, size or max", _limit)
-PATH = Kind("path", _path, json={"pattern": "^[/$~]"}, max_length=MAX_PATH)
+LIMIT = ValueKind("number, size or max", _limit)
+PATH = ValueKind("path", _path, json={"pattern": "^[/$~]"}, max_length=MAX_PATH)
 VARIABLE = _matching("variable name", r"[^=\s]+")
 PARAMETER = _matching("parameter name", r"[A-Za-z]\w*")
 COMPONENT = _matching("component name", r"\w+(:\w+)?")

@@ -34,7 +34,7 @@ _TORCH_MAPPING = rb"/libtorch_cpu\.so"
 _KEPT = ("PATH", "LANG", "SLURM_CONF")
 
 
-class State(Word):
+class JobState(Word):
     LIVE = "live"
     DEADLOCKED = "deadlocked"
     ORPHANED = "orphaned"
@@ -45,14 +45,14 @@ class JobView(NamedTuple):
     id: str | None  # the same on all of its nodes; None for a job that mpilaunch did not start
     pid: int | None
     command: list[str]
-    state: State
+    state: JobState
     ranks: int
     daemons: int
     age: float
     memory_bytes: int
     segment_bytes: int
     pids: list[int]
-    waits: list[waits.Wait]
+    waits: list[waits.Connection]
     wrappers: tuple[int, ...] = ()  # the pids of its launches
     uid: int = 0
     allocation: str = ""  # the scheduler's id for the job that it is in
@@ -91,13 +91,13 @@ def _unwrapped(
     groups = _own_groups(snapshot, here.uid, taken | {p.pid for p in snapshot.with_descendants(seeds.values())})
     for group in groups:
         with guarded(note, ItemKind.PROCESS, group[0].name, here.uid, group[0].pid):
-            yield _view(snapshot, [p for p in group if p.pid not in taken], State.LIVE, sizes)
+            yield _view(snapshot, [p for p in group if p.pid not in taken], JobState.LIVE, sizes)
     below = {p.pid for seed in seeds.values() for p in snapshot.with_descendants(snapshot.children(seed.pid))}
     for root in (seed for seed in seeds.values() if seed.pid not in below):
         with guarded(note, ItemKind.PROCESS, root.name, here.uid, root.pid):
             members = [process for process in snapshot.with_descendants([root]) if process.pid not in taken]
             is_orphan = _is_orphan(snapshot, root, adopted=survey_processes.looks_adopted(snapshot, root))
-            yield _view(snapshot, members, State.ORPHANED if is_orphan else State.LIVE, sizes)
+            yield _view(snapshot, members, JobState.ORPHANED if is_orphan else JobState.LIVE, sizes)
 
 
 def _own_groups(snapshot: ProcessSnapshot, uid: int, taken: set[int]) -> list[list[Process]]:
@@ -129,11 +129,11 @@ def _wrapped(snapshot: ProcessSnapshot, here: Host, sizes: dict[str, int], note:
             roots = [process for process in proven + doubtful if process.name not in roles.HELPER_NAMES]
             orphaned = not roots or any(_is_orphan(snapshot, process, adopted=True) for process in roots)
             if running or any(hidden.exists(pid) for pid, _ in commands):
-                state = State.DEADLOCKED if job.is_deadlocked else State.LIVE
+                state = JobState.DEADLOCKED if job.is_deadlocked else JobState.LIVE
             elif not orphaned or (not roots and _lingers_unseen(held)):
-                state = State.LINGERING
+                state = JobState.LINGERING
             else:
-                state = State.ORPHANED
+                state = JobState.ORPHANED
             view = _view(snapshot, snapshot.with_descendants(running + roots), state, sizes)
             first = job.launches[0]
             age = processes.age_of(first.start)
@@ -154,7 +154,7 @@ def _is_orphan(snapshot: ProcessSnapshot, process: Process, *, adopted: bool) ->
     return verdict.process(survey_processes.examine(snapshot, process, adopted=adopted), wrapped=True).remove
 
 
-def _view(snapshot: ProcessSnapshot, members: list[Process], state: State, sizes: dict[str, int]) -> JobView:
+def _view(snapshot: ProcessSnapshot, members: list[Process], state: JobState, sizes: dict[str, int]) -> JobView:
     members = [process for process in members if process.name not in (own_process.AGENT_NAME, own_process.WITNESS_NAME)]
     maps = {process.pid: processes.maps(process.pid) for process in members}
     daemons = list(filter(roles.is_daemon, members))
@@ -188,7 +188,7 @@ def _rank_key(member: Member) -> tuple[str, int]:
     return (member.launch, member.place.rank) if member.place else ("", member.rank.info.rank)
 
 
-def _x_server_waits(members: list[Process], programs: list[Process], maps: dict[int, bytes]) -> list[waits.Wait]:
+def _x_server_waits(members: list[Process], programs: list[Process], maps: dict[int, bytes]) -> list[waits.Connection]:
     """hwloc's GL plugin connects to X displays while MPI starts, and hangs on a listener that is none."""
     probing = [
         process for process in members if b"/hwloc_gl" in maps[process.pid] or b"/libXNVCtrl" in maps[process.pid]

@@ -16,10 +16,10 @@ from mpilaunch.ps.overview import JobView
 from mpilaunch.state import marker
 from mpilaunch.system import processes, stops
 from mpilaunch.watch import answer, hang_findings, judging, timeline
-from mpilaunch.watch.timeline import State
+from mpilaunch.watch.timeline import HangState
 
 _BETWEEN_LOOKS = 1.0
-_HANGS = (State.FAILED, State.DEADLOCKED, State.STUCK)
+_HANGS = (HangState.FAILED, HangState.DEADLOCKED, HangState.STUCK)
 
 
 class Picture(NamedTuple):
@@ -109,4 +109,4 @@ def _is_shown(found: timeline.Standstill, look: Look) -> bool:
     may_compute = any(rank.is_on_gpu for rank in found.waiting) and not (
         look.collectives and look.collectives.are_uneven
     )
-    return bool(found.span) and found.state in _HANGS and not (may_compute and found.state is State.DEADLOCKED)
+    return bool(found.span) and found.state in _HANGS and not (may_compute and found.state is HangState.DEADLOCKED)

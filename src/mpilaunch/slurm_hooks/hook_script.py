@@ -61,7 +61,7 @@ _TO_FILE = """\
 _TO_SYSLOG = '  timeout 2 logger -t mpilaunch -p daemon.err -- "$line"'
 
 
-class Installed(NamedTuple):
+class InstalledHook(NamedTuple):
     python: str
     options: list[str]
     chained: list[str]
@@ -116,7 +116,7 @@ def text(hook: str, options: Sequence[str], chained: Sequence[str], time_limit: 
     return "\n".join(["#!/bin/sh", _SIGNATURE, *functions, "status=0", *steps, 'exit "$status"', ""])
 
 
-def read(path: str) -> Installed | None:
+def read(path: str) -> InstalledHook | None:
     """None unless some version of `install` wrote the file."""
     script = os.fsdecode(files.head(path, 2**16))
     if _SIGNATURE not in script[:256]:
@@ -125,4 +125,4 @@ def read(path: str) -> Installed | None:
     command = re.search(_COMMAND, script.partition("\nstatus=0\n")[2])
     python, *options = shlex.split(command[1] + command[2]) if command else [""]
     limit = re.search(r"/timeout -s KILL (\d{1,9}) ", script)
-    return Installed(python, options, chained, "report $?" in script, int(limit[1]) if limit else None)
+    return InstalledHook(python, options, chained, "report $?" in script, int(limit[1]) if limit else None)

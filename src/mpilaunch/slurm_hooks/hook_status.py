@@ -62,17 +62,17 @@ def gather(directory: str, machine: Machine) -> list[HookState]:
     return states
 
 
-def _outlasted(script: hook_script.Installed, limit: int | None) -> int | None:
+def _outlasted(script: hook_script.InstalledHook, limit: int | None) -> int | None:
     return limit if limit and (script.kill_seconds or limit) >= limit else None
 
 
-def _check(hook: str, path: str, script: hook_script.Installed) -> tuple[str, tuple[str, ...]]:
+def _check(hook: str, path: str, script: hook_script.InstalledHook) -> tuple[str, tuple[str, ...]]:
     """Why the hook cannot work, and the faults of profile files that it works without."""
     if fault := _script_fault(hook, path, script):
         return fault, ()  # root must not open a file that an untrusted script names
     values = dict(zip(script.options, script.options[1:]))
     try:
-        profile = lookup.load(values.get("--profile"), {}, reading=sources.Reading(trusted=os.geteuid() == 0))
+        profile = lookup.load(values.get("--profile"), {}, reading=sources.ProfileReader(trusted=os.geteuid() == 0))
     except Error as error:
         return error.lines[0], ()
     skipped = tuple(line for finding in profile.findings for line in finding.evidence)
@@ -81,7 +81,7 @@ def _check(hook: str, path: str, script: hook_script.Installed) -> tuple[str, tu
     return "", skipped
 
 
-def _script_fault(hook: str, path: str, script: hook_script.Installed) -> str:
+def _script_fault(hook: str, path: str, script: hook_script.InstalledHook) -> str:
     """The script is never run, since it would run the site's own hooks."""
     for each in (path, *(chained for chained in script.chained if not hook_script.is_pattern(chained))):
         if not (os.path.isfile(each) and os.stat(each).st_mode & (0o001 if hook == "task-prolog" else 0o111)):

@@ -25,7 +25,7 @@ from mpilaunch.model.request import DEFAULT_ORIGIN, Profile, Request
 from mpilaunch.output import messages
 from mpilaunch.plan import places, planner
 from mpilaunch.slurm_hooks import job_tmpdir, protocol
-from mpilaunch.slurm_hooks.protocol import HookedJob, Task
+from mpilaunch.slurm_hooks.protocol import HookedJob, HookedTask
 from mpilaunch.state import marker, record, state_dirs
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import host, linux, processes
@@ -93,7 +93,7 @@ def _keep_what_was_kept(held: record.Record) -> None:
                 held.note("keep", wish=Keep.ALWAYS)
 
 
-def _without_false_choices(environ: dict[str, str], task: Task, *, is_inherited: bool) -> dict[str, str]:
+def _without_false_choices(environ: dict[str, str], task: HookedTask, *, is_inherited: bool) -> dict[str, str]:
     """The environment to plan from."""
     ignored = {"TEMP", "TMP"} if is_inherited else set()  # the script has set them since it got its TMPDIR
     # After `--export=TMPDIR`, no marker says that a job's directory is not the user's choice.
@@ -103,7 +103,7 @@ def _without_false_choices(environ: dict[str, str], task: Task, *, is_inherited:
     return {name: value for name, value in environ.items() if name not in ignored}
 
 
-def _gets_private(task: Task, tmpdir: str, environ: dict[str, str], log: list[str]) -> bool:
+def _gets_private(task: HookedTask, tmpdir: str, environ: dict[str, str], log: list[str]) -> bool:
     """For a task that has not inherited the job's TMPDIR. All tasks of a job must get the same answer."""
     if not task.is_script and (task.is_from_script or set(task.records) & set(marker.jobs(environ))):
         return False  # the script got another TMPDIR, perhaps because this hook failed, or has set one since

@@ -25,7 +25,7 @@ from contextlib import suppress
 
 from mpilaunch.model.enums import DirectoryKind
 from mpilaunch.slurm_hooks import protocol
-from mpilaunch.slurm_hooks.protocol import Task
+from mpilaunch.slurm_hooks.protocol import HookedTask
 from mpilaunch.state import record, state_dirs
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import commands, files
@@ -94,7 +94,7 @@ def is_handed_out(tmpdir: str) -> bool:
     return os.path.exists(os.path.join(mailbox(tmpdir), _HANDED_OUT))
 
 
-def hand_out(task: Task, tmpdir: str, environ: Mapping[str, str]) -> str:
+def hand_out(task: HookedTask, tmpdir: str, environ: Mapping[str, str]) -> str:
     """Steps 2 and 3. Return what stands in the way, if anything does."""
     link, source = _link(task.records[0], tmpdir), os.path.join(mailbox(tmpdir), "message")
     if not os.path.isdir(link):

@@ -43,7 +43,7 @@ class HookedJob(NamedTuple):
     may_have_script: bool  # a batch script runs before any of its steps
 
 
-class Task(NamedTuple):
+class HookedTask(NamedTuple):
     """What a task prolog runs for."""
 
     allocation: str
@@ -116,18 +116,18 @@ def is_run_as(hook: str, environ: Mapping[str, str]) -> bool:
     return environ.get("SLURM_SCRIPT_CONTEXT", _CONTEXTS[hook]) == _CONTEXTS[hook]
 
 
-def task(environ: Mapping[str, str], parent_title: str) -> Task:
+def task(environ: Mapping[str, str], parent_title: str) -> HookedTask:
     """The title is the command line of the scheduler's `task_parent` above this process, if that can be seen."""
     number, step = _number(environ, "SLURM_JOB_ID"), whole_number(environ.get("SLURM_STEP_ID"))
     # A script that was submitted from inside a step has inherited that step's number.
     is_script = step is None or step > slurm.LAST_REAL_STEP or f"[{number}.batch" in parent_title
     is_from_script = environ.get("ENVIRONMENT") == "BATCH"
     if "SLURM_HET_SIZE" not in environ:
-        return Task(number, (_record_id(number),), _spans_nodes(environ), is_script, is_from_script)
+        return HookedTask(number, (_record_id(number),), _spans_nodes(environ), is_script, is_from_script)
     # A heterogeneous job's tasks all see the leader's id. Earlier versions made a record for each component.
     components = [value for name, value in environ.items() if name.startswith("SLURM_JOB_ID_HET_GROUP_")]
     records = (_record_id(number, _HETEROGENEOUS), *map(_record_id, components))
-    return Task(number, records, True, is_script, is_from_script)
+    return HookedTask(number, records, True, is_script, is_from_script)
 
 
 def job(environ: Mapping[str, str]) -> HookedJob:
@@ -157,7 +157,7 @@ def task_command(change: Change) -> str | None:
     return f"unset {change.name}" if change.value is None else f"export {change.name}={change.value}"
 
 
-def broadcast(task: Task, source: str, target: str, machine: Machine) -> tuple[list[str], dict[str, str]]:
+def broadcast(task: HookedTask, source: str, target: str, machine: Machine) -> tuple[list[str], dict[str, str]]:
     """The command and environment that copy a file to all of the job's nodes, or fail, without starting a step."""
     words = [machine.which("sbcast") or "/usr/bin/sbcast", f"--jobid={task.allocation}", "--force", source, target]
     # A site's BcastParameters=send_libs would have it look for the libraries of a text file.

@@ -102,7 +102,7 @@ def wait_of(pid: int, thread: int) -> Wait:
     return _on_timer_or_lock(sleepers.wait_of(pid, thread))
 
 
-def _on_timer_or_lock(wait: sleepers.Wait) -> Wait:
+def _on_timer_or_lock(wait: sleepers.Sleep) -> Wait:
     if wait.cause is Cause.RUNNING:
         return Wait()
     blocker = _BY_CAUSE.get(wait.cause, Blocker.OTHER)

@@ -28,7 +28,7 @@ _LARGEST_SCAN, _READ_PAGES = 2**30, 2**14
 _GLANCED_BYTES, _GLANCED_PAGES = 2**24, 8
 
 
-class Mapping(NamedTuple):
+class MemoryMapping(NamedTuple):
     start: int
     end: int
     permissions: str
@@ -37,14 +37,14 @@ class Mapping(NamedTuple):
     path: str
 
 
-def mappings(pid: int, containing: str = "") -> list[Mapping]:
+def mappings(pid: int, containing: str = "") -> list[MemoryMapping]:
     return [_mapping(line) for line in os.fsdecode(processes.maps(pid)).splitlines() if containing in line]
 
 
-def _mapping(line: str) -> Mapping:
+def _mapping(line: str) -> MemoryMapping:
     span, permissions, offset, device, inode, *path = line.split(None, 5)
     start, end = (int(address, 16) for address in span.split("-"))
-    return Mapping(start, end, permissions, int(offset, 16), f"{device}/{inode}", "".join(path))
+    return MemoryMapping(start, end, permissions, int(offset, 16), f"{device}/{inode}", "".join(path))
 
 
 class AddressSpace:
@@ -53,9 +53,9 @@ class AddressSpace:
     def __init__(self, pid: int) -> None:
         self._lines = os.fsdecode(processes.maps(pid)).splitlines()
         self._starts = [int(line.partition("-")[0], 16) for line in self._lines]
-        self._parsed: dict[int, Mapping] = {}
+        self._parsed: dict[int, MemoryMapping] = {}
 
-    def mapping_at(self, address: int) -> Mapping | None:
+    def mapping_at(self, address: int) -> MemoryMapping | None:
         index = bisect.bisect_right(self._starts, address) - 1
         if index < 0:
             return None
@@ -123,12 +123,12 @@ def _is_device(path: str) -> bool:
     return path.startswith(("/dev/", "anon_inode:", "/sys/")) and not path.startswith(("/dev/shm/", "/dev/zero"))
 
 
-def _first_pages(table: int, mapping: Mapping) -> Iterable[int]:
+def _first_pages(table: int, mapping: MemoryMapping) -> Iterable[int]:
     end = min(mapping.end, mapping.start + _LARGEST_SCAN)
     return itertools.islice(_resident_addresses(table, mapping.start, end), _READ_PAGES)
 
 
-def _outer_pages(table: int, mapping: Mapping) -> Iterable[int]:
+def _outer_pages(table: int, mapping: MemoryMapping) -> Iterable[int]:
     """A library's queues come first in its segment. Open MPI adds those for its busiest peers last."""
     end = min(mapping.end, mapping.start + _GLANCED_BYTES)
     addresses = list(_resident_addresses(table, mapping.start, end))

@@ -67,7 +67,7 @@ _CAUSES = {
 }
 
 
-class Wait(NamedTuple):
+class Sleep(NamedTuple):
     thread: int
     cause: Cause
     switches: int  # how often it has left a CPU, so that this changes whenever it has run
@@ -75,7 +75,7 @@ class Wait(NamedTuple):
     subject: int | None = None  # the descriptor, or the lock's address; None if that is unknown
 
 
-def waits(pid: int) -> list[Wait]:
+def waits(pid: int) -> list[Sleep]:
     """Return one for each thread, the main one first."""
     threads = sorted(map(int, files.entries(f"/proc/{pid}/task")), key=lambda thread: (thread != pid, thread))
     return [wait_of(pid, thread) for thread in threads]
@@ -87,22 +87,22 @@ def catches_alarm(pid: int) -> bool:
     return bool(caught and int(caught[1], 16) >> (signal.SIGALRM - 1) & 1)
 
 
-def wait_of(pid: int, thread: int) -> Wait:
+def wait_of(pid: int, thread: int) -> Sleep:
     task = f"/proc/{pid}/task/{thread}"
     status = linux.read(f"{task}/status")
     switches = sum(map(int, re.findall(rb"ctxt_switches:\s*(\d+)", status)))
     call = linux.read(f"{task}/syscall").split()
     if b"\nState:\tS" not in status or call == [b"running"]:
-        return Wait(thread, Cause.RUNNING, switches)
+        return Sleep(thread, Cause.RUNNING, switches)
     name = _CALLS.get(int(call[0])) if len(call) > 6 else None
     if not name:
         function = linux.read(f"{task}/wchan").decode()
         cause = next((cause for part, cause in _KERNEL_FUNCTIONS if part in function), Cause.OTHER)
-        return Wait(thread, cause, switches, math.inf if cause in (Cause.READ, Cause.WRITE) else None)
+        return Sleep(thread, cause, switches, math.inf if cause in (Cause.READ, Cause.WRITE) else None)
     arguments = [int(word, 16) for word in call[1:7]]
     # Before 3.11, Python's sleep() is a select() on no descriptor.
     cause = Cause.TIMER if "select" in name and not arguments[0] else _CAUSES[name]
-    return Wait(thread, cause, switches, _seconds(pid, name, arguments), arguments[0])
+    return Sleep(thread, cause, switches, _seconds(pid, name, arguments), arguments[0])
 
 
 def _seconds(pid: int, call: str, arguments: list[int]) -> float | None:

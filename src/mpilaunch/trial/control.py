@@ -23,7 +23,7 @@ from mpilaunch.trial.narrowing import Narrowing
 from mpilaunch.trial.trial_design import Design
 
 
-class Verdict(NamedTuple):
+class TrialVerdict(NamedTuple):
     fault: Finding | None
     output: str = ""
     is_ours: bool = False  # it fails only with the plan's changes
@@ -32,19 +32,19 @@ class Verdict(NamedTuple):
 
 def try_out(
     judged: Judged, inspected: InspectedProgram, designed: Design, profile: Profile, *, seeks_cause: bool
-) -> Verdict:
+) -> TrialVerdict:
     facts, plan, _ = judged
     result, output = running.run(facts, designed, profile)
     fault = judging.judge(facts, inspected, result, plan.environ)
     if not fault:
-        return Verdict(None, output)
+        return TrialVerdict(None, output)
     if not (judging.needs_control(result) and running.run(facts, designed, profile, bare=True)[0].passed):
         if seeks_cause:
             fault = with_cause(fault, result, facts, inspected, profile, everywhere=designed.everywhere)
-        return Verdict(fault)
+        return TrialVerdict(fault)
     if result.status is not None and running.run(facts, designed, profile)[0].passed:
-        return Verdict(fault, was_chance=True)
-    return Verdict(judging.changes_dropped(fault), is_ours=True)
+        return TrialVerdict(fault, was_chance=True)
+    return TrialVerdict(judging.changes_dropped(fault), is_ours=True)
 
 
 def with_cause(

@@ -13,7 +13,7 @@ from mpilaunch.model.enums import Hint, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import SHM
-from mpilaunch.model.program import InspectedProgram, Suspect
+from mpilaunch.model.program import InspectedProgram, SuspectSetting
 from mpilaunch.model.trial import Culprits, Trial
 from mpilaunch.text import shortened
 
@@ -145,14 +145,14 @@ def with_culprits(fault: Finding, culprits: Culprits, misfits: Sequence[Finding]
     return finding(fault.rule, fault.severity, message, *evidence, *fault.evidence[:_QUOTED], fix=_removal(settings))
 
 
-def _spelled(setting: Suspect) -> str:
+def _spelled(setting: SuspectSetting) -> str:
     if setting.option:
         return shortened(masking.command_line(setting.option.words), 120)
     value = shlex.quote(shortened(masking.masked_value(setting.name, setting.value), 120))
     return f"{setting.name}={value} in {setting.file}" if setting.file else f"{setting.name}={value}"
 
 
-def _removal(settings: tuple[Suspect, ...]) -> str:
+def _removal(settings: tuple[SuspectSetting, ...]) -> str:
     variables = [suspect.name for suspect in settings if not suspect.option and not suspect.file]
     steps = [f"unset {shlex.join(variables)}"] if variables else []
     steps += [f"leave out {_spelled(suspect)}" for suspect in settings if suspect.option]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.program import InspectedProgram, Library, Program, Suspect, Variables
+from mpilaunch.model.program import InspectedProgram, Library, Program, SuspectSetting, Variables
 from mpilaunch.model.request import Profile
 from mpilaunch.model.trial import Culprits, Trial
 from mpilaunch.state.machine import LocalMachine
@@ -50,9 +50,9 @@ class Narrowing:
     ) -> None:
         self._facts, self._inspected, self._profile = facts, inspected, profile
         self._everywhere, self._tell = everywhere, tell
-        self._suspects: list[Suspect] = []
-        self._results: dict[frozenset[Suspect], Trial] = {}
-        self._best: list[Suspect] = []
+        self._suspects: list[SuspectSetting] = []
+        self._results: dict[frozenset[SuspectSetting], Trial] = {}
+        self._best: list[SuspectSetting] = []
         self._until = self._limit = 0.0
 
     def culprits(self, failed: Trial, seconds: float) -> Culprits | None:
@@ -68,7 +68,7 @@ class Narrowing:
             pass
         return Culprits(tuple(self._best), is_smallest=len(self._best) == 1) if self._best else None
 
-    def _candidates(self, failed: Trial) -> Iterator[list[Suspect]]:
+    def _candidates(self, failed: Trial) -> Iterator[list[SuspectSetting]]:
         """Sets without which MPI may start. Some settings are needed, so leaving out all may fail too."""
         tuning = [suspect for suspect in self._suspects if not suspect.is_basic]
         yield tuning
@@ -84,7 +84,7 @@ class Narrowing:
             size = (size + 1) // 2
             yield from (tuning[start : start + size] for start in range(0, len(tuning), size))
 
-    def _needed(self, candidates: Sequence[Suspect], others: Sequence[Suspect]) -> list[Suspect]:
+    def _needed(self, candidates: Sequence[SuspectSetting], others: Sequence[SuspectSetting]) -> list[SuspectSetting]:
         """Those of the candidates that have to go. MPI starts without the candidates and the others."""
         if len(candidates) == 1:
             return list(candidates)
@@ -95,7 +95,7 @@ class Narrowing:
         of_first = self._needed(first, [*others, *second])
         return of_first + self._needed(second, [*others, *of_first])
 
-    def _passes(self, removed: Sequence[Suspect]) -> bool:
+    def _passes(self, removed: Sequence[SuspectSetting]) -> bool:
         key = frozenset(removed)
         if not key:
             return False
@@ -108,7 +108,7 @@ class Narrowing:
                 self._best = [suspect for suspect in self._suspects if suspect in key]
         return result.passed
 
-    def _try(self, removed: frozenset[Suspect]) -> Trial:
+    def _try(self, removed: frozenset[SuspectSetting]) -> Trial:
         left = self._until - time.monotonic()
         if left < _LEAST_TIME:
             raise _OutOfTime
@@ -137,17 +137,17 @@ def _is_same_failure(one: Trial, other: Trial) -> bool:
     return one.status == other.status and len(words(one) ^ words(other)) <= len(words(other)) / 10
 
 
-def gather_suspects(facts: Facts, inspected: InspectedProgram, library: Library | None) -> list[Suspect]:
+def gather_suspects(facts: Facts, inspected: InspectedProgram, library: Library | None) -> list[SuspectSetting]:
     command = facts.command
     variables = {**facts.environ, **dict(command.head.variables), **dict(inspected.program.variables)}
     found = [
-        Suspect(name, value, is_basic=name.endswith(_BASIC_ENDINGS))
+        SuspectSetting(name, value, is_basic=name.endswith(_BASIC_ENDINGS))
         for name, value in variables.items()
         if name.startswith(_PREFIXES) and name not in _CONSENT and name not in facts.inherited
     ]
     for option in command.options:
         if option.name in launchers.of(facts).setting_options.split() and option.values:
-            found.append(Suspect(option.values[0].partition("=")[0], "", option=option))
+            found.append(SuspectSetting(option.values[0].partition("=")[0], "", option=option))
     # Files are left out by way of another HOME, in which `uv run` and its like would not find their environment.
     if not (command.head.selectors or inspected.program.selectors):
         found += _in_home_files(LocalMachine(variables))
@@ -155,17 +155,17 @@ def gather_suspects(facts: Facts, inspected: InspectedProgram, library: Library 
     return found
 
 
-def _in_home_files(machine: LocalMachine) -> Iterator[Suspect]:
+def _in_home_files(machine: LocalMachine) -> Iterator[SuspectSetting]:
     for name, prefix in _HOME_FILES.items():
         path = f"{machine.home}/{name}"
         for line in machine.text(path).splitlines():
             key, equals, value = (part.strip() for part in line.partition("#")[0].partition("="))
             if equals and key.isidentifier():
-                yield Suspect(key, value, file=path, variable=prefix + key)
+                yield SuspectSetting(key, value, file=path, variable=prefix + key)
 
 
 def without_suspects(
-    facts: Facts, inspected: InspectedProgram, everything: Sequence[Suspect], removed: Collection[Suspect]
+    facts: Facts, inspected: InspectedProgram, everything: Sequence[SuspectSetting], removed: Collection[SuspectSetting]
 ) -> tuple[Facts, InspectedProgram]:
     """The facts as they would be if the user had not made these settings."""
     names = {suspect.name for suspect in removed if not suspect.option and not suspect.file}
@@ -195,7 +195,7 @@ def without_suspects(
     return changed, inspected._replace(program=stripped(inspected.program))
 
 
-def _without_files(environ: dict[str, str], kept_lines: Sequence[Suspect]) -> dict[str, str]:
+def _without_files(environ: dict[str, str], kept_lines: Sequence[SuspectSetting]) -> dict[str, str]:
     """No file is read, and the lines that stay become variables. The user's files are never changed."""
     lines = {suspect.variable: suspect.value for suspect in kept_lines}
     packages = {"PYTHONUSERBASE": f"{LocalMachine(environ).home}/.local"}

@@ -19,7 +19,7 @@ from mpilaunch.model.enums import Hint, Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.request import Request
-from mpilaunch.model.start import Granted, Kind
+from mpilaunch.model.start import Granted, ProgramKind
 from mpilaunch.processes import notes, own_ranks, roles
 from mpilaunch.processes.groups import Stage
 from mpilaunch.state.machine import LocalMachine
@@ -97,7 +97,7 @@ class AllocationCheck:
         if not (has_mpi or is_training):
             return None
         # Lightning starts MPI only to ask for its size. A training's loader workers are no use of further tasks.
-        kind = Kind.TORCH if is_training and not self._facts.uses_mpi else Kind.MPI
+        kind = ProgramKind.TORCH if is_training and not self._facts.uses_mpi else ProgramKind.MPI
         others = [other for other in programs if other != process and not roles.is_helper(other)]
         others = [other for other in others if not (is_training and roles.is_worker(other))]
         is_one_rank = is_group_of_one or not (others or self._last_stages or self._may_start_ranks)
@@ -127,7 +127,7 @@ class AllocationCheck:
         is_parallel = facts.uses_mpi or has_group or (groups and Hint.JOINS_RANKS in facts.hints)
         if self._unsaid or not (is_parallel and self._may_be_unused):
             return self._unsaid
-        kind = Kind.MPI if facts.uses_mpi else Kind.TORCH
+        kind = ProgramKind.MPI if facts.uses_mpi else ProgramKind.TORCH
         may_have_workers = facts.uses_mpi and Hint.MAKES_SOCKETS in facts.hints  # as multiprocessing does
         is_one_rank = not (self._may_start_ranks or may_have_workers) and len(self._tracker.seen) <= 1
         usage = Usage(kind, self._words(0), is_one_rank, has_group or facts.uses_mpi)

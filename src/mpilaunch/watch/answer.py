@@ -41,12 +41,12 @@ def to(question: Question, also: Iterable[int] = ()) -> Answer:
     return about(found, members, question).answer
 
 
-class Seen(NamedTuple):
+class LocalAnswer(NamedTuple):
     answer: Answer
     anchors: Sequence[stacks.Anchor] = ()  # they are of use only on this node
 
 
-def about(found: Sequence[RankView], members: Sequence[Member], question: Question) -> Seen:
+def about(found: Sequence[RankView], members: Sequence[Member], question: Question) -> LocalAnswer:
     """The answer for ranks that have been found already. Only a question for stacks gets the costly parts."""
     ends, host = RankEnds(), os.uname().nodename
     if question.end_with is not None:
@@ -61,10 +61,10 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     if not question.stacks:
         measured, standings = progress.measure(found, thorough=False), ends.standings(question.jobs)
         brief = Answer(host, tuple(measured), tuple(recorded), peers(members), standings=tuple(standings))
-        return Seen(brief._replace(peaks=tuple(ends.peaks(question.jobs)), lost_ends=lost_ends))
+        return LocalAnswer(brief._replace(peaks=tuple(ends.peaks(question.jobs)), lost_ends=lost_ends))
 
     working = ranks.with_descendants(members)
-    unmarked = ranks.unmarked(question, working) if question.counts_unmarked else []
+    unmarked = ranks.without_job_id(question, working) if question.counts_unmarked else []
     found, anchors, remarks, _ = _with_stacks(found, working)
     if question.sample_seconds:
         found = shares.measure(found, question.sample_seconds)
@@ -75,7 +75,7 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     parallel = [rank for rank in found if rank.size != 1]
     others = progress.of_others(parallel or (found if question.takes_lone else []), [*working, *unmarked])
     failed = rank_ends.merged([*_noted(found), *recorded]) + ends.departures(launches)
-    nameless = None if judging.is_all_here(found) else ranks.nameless({rank.pid for rank in found})
+    nameless = None if judging.is_all_here(found) else ranks.with_lost_environ({rank.pid for rank in found})
     if nameless:
         remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
     is_waiting = any(rank.activity is Activity.WAITING for rank in found)
@@ -98,7 +98,7 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         collectives=nccl.ask(found) if is_waiting and found[0].rank < _ASKING_RANKS else None,
         lost_ends=lost_ends,
     )
-    return Seen(_with_unseen_work(answer, working), anchors)
+    return LocalAnswer(_with_unseen_work(answer, working), anchors)
 
 
 def _with_stacks(found: Sequence[RankView], members: Sequence[Member]) -> stacks.Stacks:

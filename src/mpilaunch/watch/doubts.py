@@ -8,12 +8,12 @@ from mpilaunch import units
 from mpilaunch.model.watch import Blocker, RankView
 from mpilaunch.watch import calls, judging, rank_states
 from mpilaunch.watch.interval import Interval, is_bulk
-from mpilaunch.watch.rank_states import QUEUES, Judged
+from mpilaunch.watch.rank_states import QUEUES, JudgedRank
 
 _MAY_WAKE = "a thread of the program may yet wake a rank"
 
 
-def of_work(interval: Interval, launch: str, culprits: Sequence[Judged], *, has_failed: bool) -> Iterator[str]:
+def of_work(interval: Interval, launch: str, culprits: Sequence[JudgedRank], *, has_failed: bool) -> Iterator[str]:
     """Yield the work that may be going on. The culprits are frozen; without any, all ranks wait."""
     look, ranks = interval.after, interval.after.launches[launch]
     counts = look.collectives
@@ -71,7 +71,7 @@ def of_rank(interval: Interval, rank: RankView, *, has_heartbeat: bool) -> Itera
             yield "a child of a rank is still at work"
 
 
-def of_waking(interval: Interval, launch: str, culprits: Sequence[Judged]) -> Iterator[str]:
+def of_waking(interval: Interval, launch: str, culprits: Sequence[JudgedRank]) -> Iterator[str]:
     """Yield what may end the wait though nothing works now. A user's time limit counts for more than these."""
     ranks = interval.after.launches[launch]
     if any(map(judging.may_wake, ranks)):

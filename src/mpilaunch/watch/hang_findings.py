@@ -9,8 +9,8 @@ from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.watch import Activity, Blocker, Failure, Frame, Look, RankView, Task, Wait
 from mpilaunch.watch import calls, contact, judging, stack_tree
-from mpilaunch.watch.rank_states import Judged, RankState
-from mpilaunch.watch.timeline import Standstill, State
+from mpilaunch.watch.rank_states import JudgedRank, RankState
+from mpilaunch.watch.timeline import HangState, Standstill
 
 _MOST_DOUBTS, _MOST_CULPRITS = 4, 3  # in a message
 _BLOCKED = {
@@ -54,9 +54,9 @@ def of(look: Look, found: Standstill) -> Finding:
     if found.failure:
         failures = judging.current_failures(look, found.launch)
         return judging.rank_failed(found.failure, failures, found.waiting, *judging.picture(look, found.launch))
-    if found.state is State.UNSEEN:
+    if found.state is HangState.UNSEEN:
         return _incomplete(look, found)
-    return _deadlock(look, found) if found.state is State.DEADLOCKED else _stuck(look, found)
+    return _deadlock(look, found) if found.state is HangState.DEADLOCKED else _stuck(look, found)
 
 
 def with_doubts(found: Finding, doubts: Sequence[str]) -> Finding:
@@ -142,7 +142,7 @@ def _stuck(look: Look, found: Standstill) -> Finding:
         holds = f"{_who(culprits)} {'holds' if len(culprits) == 1 else 'hold'} up the job: {_deeds(found.culprits)}"
         message = "; ".join(filter(None, [holds, waiting, f"that has lasted {lasted}"]))
     evidence = (*judging.picture(look, found.launch), *_worker_lines(found.culprits), *_nccl_lines(look, found.launch))
-    fix = _fix(found.culprits[0]) if found.state is State.STUCK else _IF_MEANT
+    fix = _fix(found.culprits[0]) if found.state is HangState.STUCK else _IF_MEANT
     return judging.placed(
         finding("rank-stuck", Severity.WARNING, message, *evidence, fix=fix), culprits or found.waiting
     )
@@ -156,7 +156,7 @@ def _who(ranks: Sequence[RankView]) -> str:
     return f"{stack_tree.numbered(rank.rank for rank in ranks)} on {stack_tree.folded(rank.host for rank in ranks)}"
 
 
-def _deeds(culprits: Sequence[Judged]) -> str:
+def _deeds(culprits: Sequence[JudgedRank]) -> str:
     """Such as "it sleeps in load (data.py:12)". Ranks that do the same are named together."""
     groups: dict[str, list[int]] = {}
     for judged in culprits:
@@ -183,7 +183,7 @@ def _place(frames: Sequence[Frame]) -> str:
     return frame.label if frame else "an unknown place"
 
 
-def _doing(judged: Judged) -> str:
+def _doing(judged: JudgedRank) -> str:
     rank, cause = judged.rank, judged.cause
     if not cause:
         if judged.state is RankState.POLLS:
@@ -212,14 +212,14 @@ def _blocked(wait: Wait, holder: Task | None) -> str:
     return f"waits for {path}" if path else _BLOCKED[wait.on]
 
 
-def _worker_lines(culprits: Sequence[Judged]) -> Iterator[str]:
+def _worker_lines(culprits: Sequence[JudgedRank]) -> Iterator[str]:
     for judged in culprits[:_MOST_CULPRITS]:
         if (worker := judged.cause) and worker.frames and worker in judged.rank.workers:
             yield f"{worker.name} (pid {worker.id}), a worker of rank {judged.rank.rank}"
             yield from (f"  {line}" for line in stack_tree.labels(worker.frames))
 
 
-def _fix(judged: Judged) -> str:
+def _fix(judged: JudgedRank) -> str:
     if judged.cause and judged.cause.wait.on is Blocker.LOCK and judged.cause.is_fork:
         return _FORKED_LOCK
     return _FIXES.get((judged.cause or judged.rank).wait.on, "")
@@ -249,7 +249,7 @@ def stalled(look: Look, seconds: float) -> Finding:
         if rank.wait.path or rank.name
     ]
     workers = _worker_lines(
-        [Judged(rank, RankState.SLEEPS, worker) for rank in ranks for worker in rank.workers if worker.frames]
+        [JudgedRank(rank, RankState.SLEEPS, worker) for rank in ranks for worker in rank.workers if worker.frames]
     )
     evidence = (*judging.picture(look), *blocked[:_MOST_CULPRITS], *workers)
     return judging.placed(finding("stalled", Severity.ERROR, message, *evidence), ranks)

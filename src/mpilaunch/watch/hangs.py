@@ -19,9 +19,9 @@ from mpilaunch.model.request import Profile
 from mpilaunch.model.watch import Activity, Blocker, Bond, Counters, Look, RankView, Standing, Wait
 from mpilaunch.watch import hang_findings, judging, policy, progress, timeline
 from mpilaunch.watch.interval import is_bulk
-from mpilaunch.watch.policy import Limits, Place, Verdict
+from mpilaunch.watch.policy import HangVerdict, Limits, Place
 from mpilaunch.watch.pulse import Pulses
-from mpilaunch.watch.timeline import Standstill, State
+from mpilaunch.watch.timeline import HangState, Standstill
 from mpilaunch.watch.verdicts import mode_of
 from mpilaunch.watch.view import ClusterView
 
@@ -84,7 +84,7 @@ class Standings:
     def _described(self, look: Look, standstill: Standstill) -> Standing:
         began = look.wall_time - standstill.seconds
         finding = hang_findings.of(look, standstill._replace(seconds=time.time() - began))
-        finding = finding._replace(fix="") if standstill.state is State.HELD_UP else finding
+        finding = finding._replace(fix="") if standstill.state is HangState.HELD_UP else finding
         waiting = tuple((rank.host, rank.pid) for rank in standstill.waiting)
         is_told = policy.place_of(standstill) in self._told
         return Standing(finding, hang_findings.culprit(look, standstill), waiting, began, is_told=is_told)
@@ -131,7 +131,7 @@ class HangCheck:
         self._early = min(limits.shortest, pace) / 4
         self._all_rest = _Period(self._early, min(_LONGEST_BACK_OFF * pace, limits.stall / 2))
         # While a rank is at work, all that can come of a look is a statement.
-        self._before_statement = limits.of(State.HELD_UP) - limits.span(State.HELD_UP)
+        self._before_statement = limits.of(HangState.HELD_UP) - limits.span(HangState.HELD_UP)
         self._most_rest = _Period(self._early if limits.on_stuck != "off" else math.inf, math.inf)
         self._quiet = _Period(self._before_statement, math.inf)
         self._last_rest = (math.inf, math.inf)  # from when to when all ranks have last rested for long
@@ -181,7 +181,7 @@ class HangCheck:
         answer, self._has_resumed = self._has_resumed, False
         return answer
 
-    def step(self) -> Verdict | None:
+    def step(self) -> HangVerdict | None:
         self._notice_launches()
         is_due = time.monotonic() >= min(self._next_glance, self._next_look)
         if self._limits.shortest == math.inf or not is_due:
@@ -251,7 +251,7 @@ class HangCheck:
             self._last_rest = (all_rest, time.monotonic())
         stood = self.standings.current
         # In a hold-up the slow rank may move as it likes, and so may a rank that polls.
-        if not stood or stood.state is not State.HELD_UP or quiet == math.inf:
+        if not stood or stood.state is not HangState.HELD_UP or quiet == math.inf:
             has_gone_on |= one_has_woken
         elif not any(rank.polls for rank in stood.waiting):
             has_gone_on |= most_have_woken
@@ -260,7 +260,7 @@ class HangCheck:
             self._has_resumed, self._has_warned = self._has_resumed or self._has_warned, False
             self.standings.moves()
 
-    def _look(self, ranks: list[RankView]) -> Verdict | None:
+    def _look(self, ranks: list[RankView]) -> HangVerdict | None:
         """Other nodes are not asked early, or while there is traffic, unless this one's ranks stand still."""
         due = self._due_periods()
         is_everywhere = self._asks_everywhere or not (self._pulses.has_traffic or all(map(self._is_early, due)))
@@ -271,7 +271,7 @@ class HangCheck:
         self._pulses.peek(every=True)  # the other nodes may have taken a while
         self._pulses.learn(self._view.anchors)
         known = self.standings.current
-        if look.unknown_hosts and known and known.state is not State.UNSEEN and self._has_warned:
+        if look.unknown_hosts and known and known.state is not HangState.UNSEEN and self._has_warned:
             # What has been told still holds. A scheduler starts no more questions once the job's time is over.
             self._plan_next_look(look, policy.Decision(None, math.inf), due)
             return None

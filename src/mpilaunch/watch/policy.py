@@ -10,7 +10,7 @@ from mpilaunch.errors import TIME_LIMIT
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.watch import Failure, Look
 from mpilaunch.watch import hang_findings, judging, timeline
-from mpilaunch.watch.timeline import Standstill, State
+from mpilaunch.watch.timeline import HangState, Standstill
 
 _MOST_TOLD = 3  # places, of which one job hears
 _FAILURE_SECONDS = 10  # for so long, ranks must have waited for one that has failed
@@ -29,24 +29,24 @@ class Limits(NamedTuple):
     on_stuck: str = "warn"
     on_failure: str = "warn"
 
-    def of(self, state: State) -> float:
+    def of(self, state: HangState) -> float:
         """Return how long a launch must have been in that state to be told of."""
-        if state is State.FAILED and self.on_failure != "off":
+        if state is HangState.FAILED and self.on_failure != "off":
             return min(self.silence, _FAILURE_SECONDS)
         if self.mode(state) == "off":
             return math.inf
-        return self.patience if state is State.HELD_UP else self.silence
+        return self.patience if state is HangState.HELD_UP else self.silence
 
-    def mode(self, state: State) -> str:
-        if state is State.FAILED and self.on_failure != "off":
+    def mode(self, state: HangState) -> str:
+        if state is HangState.FAILED and self.on_failure != "off":
             return self.on_failure
-        if state is State.UNSEEN:
+        if state is HangState.UNSEEN:
             return "off" if self.on_deadlock == self.on_stuck == "off" else "warn"
-        return self.on_stuck if state in (State.STUCK, State.HELD_UP) else self.on_deadlock
+        return self.on_stuck if state in (HangState.STUCK, HangState.HELD_UP) else self.on_deadlock
 
     @property
     def shortest(self) -> float:
-        return min(self.stall, *map(self.of, State))
+        return min(self.stall, *map(self.of, HangState))
 
     @property
     def pace(self) -> float:
@@ -54,12 +54,12 @@ class Limits(NamedTuple):
         pace = min(self.silence, self.stall, self.patience)
         return _USUAL_SILENCE if pace == math.inf else pace
 
-    def span(self, state: State) -> float:
+    def span(self, state: HangState) -> float:
         """Return how much of that time must lie between equal looks. For the rest, the ranks' pulses are enough."""
         return min(self.of(state), self.pace) / 2
 
 
-class Verdict(NamedTuple):
+class HangVerdict(NamedTuple):
     finding: Finding
     status: int | None  # to end the job with
     launches: list[str]  # that stand still; empty if that cannot be told
@@ -68,7 +68,7 @@ class Verdict(NamedTuple):
 
 
 class Decision(NamedTuple):
-    verdict: Verdict | None
+    verdict: HangVerdict | None
     pause: float  # until a further look could bring one; infinite if none is in sight
 
 
@@ -85,7 +85,7 @@ def decide(looks: Sequence[Look], limits: Limits, told: Collection[Place] = ()) 
 def _as_wanted(found: Standstill, limits: Limits) -> Standstill:
     """Without the rule for failed ranks, those who wait for one are a deadlock like any other."""
     is_unwanted = found.failure and limits.on_failure == "off"
-    return found._replace(state=State.DEADLOCKED, failure=None) if is_unwanted else found
+    return found._replace(state=HangState.DEADLOCKED, failure=None) if is_unwanted else found
 
 
 def _time_left(found: Standstill, limit: float, span: float) -> float:
@@ -95,7 +95,7 @@ def _time_left(found: Standstill, limit: float, span: float) -> float:
 def _by_profile(looks: Sequence[Look], limits: Limits, told: Collection[Place]) -> Iterator[Decision]:
     look = looks[-1]
     has_failure = any(judging.awaited_failure(look, launch) for launch in look.launches)
-    for span in sorted({limits.span(state) for state in State if has_failure or state is not State.FAILED}):
+    for span in sorted({limits.span(state) for state in HangState if has_failure or state is not HangState.FAILED}):
         for found in timeline.judge(looks, span):
             limit = limits.of(found.state)
             if limits.span(found.state) != span or limit == math.inf:
@@ -110,17 +110,17 @@ def _by_profile(looks: Sequence[Look], limits: Limits, told: Collection[Place]) 
                 yield Decision(None, left if is_news or status else math.inf)
             elif is_news or status:
                 said = hang_findings.with_doubts(hang_findings.of(look, found), doubts)
-                launches = [] if found.state in (State.UNSEEN, State.HELD_UP) else [found.launch]
-                yield Decision(Verdict(said, status, launches, place, found.failure), 0)
+                launches = [] if found.state in (HangState.UNSEEN, HangState.HELD_UP) else [found.launch]
+                yield Decision(HangVerdict(said, status, launches, place, found.failure), 0)
 
 
 def _ending(look: Look, found: Standstill, limits: Limits) -> tuple[int | None, Sequence[str]]:
     """Return the status if the profile has that launch ended, and else the doubts that keep it from that."""
-    if found.state in (State.UNSEEN, State.HELD_UP):
+    if found.state in (HangState.UNSEEN, HangState.HELD_UP):
         return None, ()
     if found.failure and limits.on_failure == "end" and judging.is_doomed(look, found.failure) and not found.doubts:
         return judging.exit_status(found.failure), ()
-    if (limits.on_stuck if found.state is State.STUCK else limits.on_deadlock) != "end":
+    if (limits.on_stuck if found.state is HangState.STUCK else limits.on_deadlock) != "end":
         return None, found.doubts if found.failure and limits.on_failure == "end" else ()
     doubts = list(dict.fromkeys([*found.doubts, *found.may_pass, *look.unseen_work]))
     return None if doubts else TIME_LIMIT, doubts
@@ -129,7 +129,7 @@ def _ending(look: Look, found: Standstill, limits: Limits) -> tuple[int | None, 
 def place_of(found: Standstill) -> Place:
     if found.failure:
         return found.state, found.launch, found.failure.rank, found.failure.pid
-    ranks = [judged.rank for judged in found.culprits] if found.state is State.STUCK else found.waiting
+    ranks = [judged.rank for judged in found.culprits] if found.state is HangState.STUCK else found.waiting
     return found.state, *sorted({(rank.call, rank.where) for rank in ranks})
 
 
@@ -138,7 +138,9 @@ def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Pl
     if limits.stall == math.inf:
         return
     look, limit = looks[-1], limits.stall
-    halted = [found for found in timeline.judge(looks, limit / 2) if found.state not in (State.UNSEEN, State.HELD_UP)]
+    halted = [
+        found for found in timeline.judge(looks, limit / 2) if found.state not in (HangState.UNSEEN, HangState.HELD_UP)
+    ]
     idle = timeline.idle_seconds(looks)
     unseen = [*(sentence for answer in look.answers for sentence in answer.gpu_users), *look.unseen_work]
     is_only_idle = idle and not unseen and not any(found.waiting for found in halted)  # nobody waits for a rank
@@ -149,7 +151,7 @@ def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Pl
         elif not (look.unseen_work or any(found.doubts for found in halted)):
             first = _as_wanted(halted[0], limits)
             yield Decision(
-                Verdict(hang_findings.of(look, first), TIME_LIMIT, list(look.launches), (), first.failure), 0
+                HangVerdict(hang_findings.of(look, first), TIME_LIMIT, list(look.launches), (), first.failure), 0
             )
 
     is_resting = len(looks) == 1 or idle
@@ -160,9 +162,9 @@ def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Pl
     ):
         return
     if not unseen:
-        verdict = Verdict(hang_findings.stalled(look, limit), TIME_LIMIT, list(look.launches))
+        verdict = HangVerdict(hang_findings.stalled(look, limit), TIME_LIMIT, list(look.launches))
         yield Decision(verdict, 0) if idle >= limit else Decision(None, limit - idle)
     elif ("idle",) not in told and not halted:
-        verdict = Verdict(hang_findings.unseen_stall(idle, unseen), None, [], ("idle",))
+        verdict = HangVerdict(hang_findings.unseen_stall(idle, unseen), None, [], ("idle",))
         left = max(limit, limits.silence) - idle
         yield Decision(None, left) if left > 0 else Decision(verdict, 0)

@@ -35,7 +35,7 @@ _GPU_DRIVERS = re.compile("|".join(re.escape(f"/{vendor.driver}") for vendor in 
 _MONITORS = ("wandb-core", "wandb-service", "wandb-xpu", "gpu_stats", "nvidia-smi", "rocm-smi")  # they never rest
 
 
-class Others(NamedTuple):
+class OtherProcesses(NamedTuple):
     """The job's processes that belong to no rank. Ranks may be waiting for them."""
 
     cpu: float
@@ -138,7 +138,7 @@ def _may_work(process: Process) -> bool:
     return process.pid != os.getpid() and process.name not in (*_MONITORS, *roles.HELPER_NAMES)
 
 
-def of_others(ranks: Sequence[RankView], members: Sequence[Member]) -> Others:
+def of_others(ranks: Sequence[RankView], members: Sequence[Member]) -> OtherProcesses:
     counted = {pid for rank, workers in workers_of(ranks, members).items() for pid in (rank, *workers)}
     programs = [member.process for member in members if roles.is_program(member.process)]
     programs = [process for process in programs if _may_work(process) and not process.name.startswith(roles.CARRIERS)]
@@ -148,7 +148,7 @@ def of_others(ranks: Sequence[RankView], members: Sequence[Member]) -> Others:
     others = filter(None, (processes.read(process.pid) for process in programs if process.pid not in counted))
     counters = sorted((process.pid, transferred(process.pid), process.cpu) for process in others)
     bytes_moved = text.digest(repr([(pid, count) for pid, count, _ in counters]))
-    return Others(sum(cpu for _, _, cpu in counters) / processes.TICKS, bytes_moved, has_partners)
+    return OtherProcesses(sum(cpu for _, _, cpu in counters) / processes.TICKS, bytes_moved, has_partners)
 
 
 def work_on_gpu(process: Process) -> str:

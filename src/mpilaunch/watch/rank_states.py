@@ -27,13 +27,13 @@ class RankState(Word):
     UNSEEN = "unseen"
 
 
-class Judged(NamedTuple):
+class JudgedRank(NamedTuple):
     rank: RankView
     state: RankState
     cause: Task | None = None  # the thread or worker that it depends on
 
 
-def of(interval: Interval, ranks: Sequence[RankView]) -> list[Judged]:
+def of(interval: Interval, ranks: Sequence[RankView]) -> list[JudgedRank]:
     helpers = helper_threads(ranks)
     return [_of_rank(interval, rank, helpers) for rank in ranks]
 
@@ -55,30 +55,30 @@ def is_waiting_for_others(rank: RankView) -> bool:
     return rank.activity is Activity.WAITING and (not rank.is_on_gpu or (rank.bond is Bond.JOINED and rank.size != 1))
 
 
-def _of_rank(interval: Interval, rank: RankView, helpers: set[ThreadPlace]) -> Judged:
+def _of_rank(interval: Interval, rank: RankView, helpers: set[ThreadPlace]) -> JudgedRank:
     history, old = interval.history(rank), interval.earlier(rank)
     if rank.activity is Activity.UNKNOWN:
         # A rank that is starting or dying cannot be read either.
         stays_unseen = all(seen and seen.activity is Activity.UNKNOWN for seen in history)
-        return Judged(rank, RankState.UNSEEN if stays_unseen else RankState.GETS_ON)
+        return JudgedRank(rank, RankState.UNSEEN if stays_unseen else RankState.GETS_ON)
     if all(seen and polls_nearby(seen, rank) for seen in history):
-        return Judged(rank, RankState.GETS_ON if interval.has_traffic(rank) else RankState.POLLS)
+        return JudgedRank(rank, RankState.GETS_ON if interval.has_traffic(rank) else RankState.POLLS)
     is_still = all(seen and position(seen) == position(rank) for seen in history)
     is_waiting = is_waiting_for_others(rank)
     if not is_still and (is_waiting or any(seen and is_waiting_for_others(seen) for seen in history)):
-        return Judged(rank, RankState.GETS_ON)
+        return JudgedRank(rank, RankState.GETS_ON)
     if rank.activity is Activity.WORKING or (rank.activity is Activity.WAITING and not is_waiting):
-        return Judged(rank, RankState.COMPUTES)
+        return JudgedRank(rank, RankState.COMPUTES)
     if is_waiting or rank.wait.on in (*QUEUES, Blocker.OTHER):
         if fed := _feeding_thread(interval, old, rank, helpers):
             return fed
         if is_waiting:
-            return Judged(rank, RankState.WAITS)
+            return JudgedRank(rank, RankState.WAITS)
     if rank.wait.on in (*QUEUES, Blocker.CHILD) and (held := _by_workers(interval, old, rank)):
         return held if is_still or held.state is not RankState.FROZEN else held._replace(state=RankState.SLEEPS)
     if _is_lock_in_use(interval, old, rank):
-        return Judged(rank, RankState.SLEEPS)
-    return Judged(rank, RankState.FROZEN if is_still and rank.wait.on in _FREEZING else RankState.SLEEPS)
+        return JudgedRank(rank, RankState.SLEEPS)
+    return JudgedRank(rank, RankState.FROZEN if is_still and rank.wait.on in _FREEZING else RankState.SLEEPS)
 
 
 def _is_lock_in_use(interval: Interval, old: RankView, rank: RankView) -> bool:
@@ -92,20 +92,20 @@ def _will_wake(old: Task, new: Task) -> bool:
     return new.runs_program and new.wait.on not in (Blocker.NONE, Blocker.LOCK) and new.wakeups == old.wakeups
 
 
-def _feeding_thread(interval: Interval, old: RankView, rank: RankView, helpers: set[ThreadPlace]) -> Judged | None:
+def _feeding_thread(interval: Interval, old: RankView, rank: RankView, helpers: set[ThreadPlace]) -> JudgedRank | None:
     """A thread that wakes from a timer again and again, and has changed nothing by that, is none."""
     pairs = [pair for pair in interval.tasks(old.threads, rank.threads) if place_of(pair[1]) not in helpers]
     if busy := next((new for before, new in pairs if interval.computes(before, new)), None):
-        return Judged(rank, RankState.COMPUTES, busy)
+        return JudgedRank(rank, RankState.COMPUTES, busy)
     receives = interval.tcp_bytes(rank) > _HEARTBEAT_RATE * max(interval.seconds, 1)
     for before, new in pairs if interval.seconds else ():
         fetches = new.wait.on in (Blocker.FILE, Blocker.CHILD) or (new.wait.on is Blocker.SOCKET and receives)
         if _will_wake(before, new) or (new.runs_program and fetches):
-            return Judged(rank, RankState.SLEEPS, new)
+            return JudgedRank(rank, RankState.SLEEPS, new)
     return None
 
 
-def _by_workers(interval: Interval, old: RankView, rank: RankView) -> Judged | None:
+def _by_workers(interval: Interval, old: RankView, rank: RankView) -> JudgedRank | None:
     """Nothing shows which of them it waits for, so all that have a task must be frozen.
 
     A loader hands out its batches in order, so one frozen worker is enough there.
@@ -118,11 +118,11 @@ def _by_workers(interval: Interval, old: RankView, rank: RankView) -> Judged | N
     if loaders:
         busy, tasked = ([worker for worker in some if worker.name == loaders[0].name] for some in (busy, tasked))
     if busy or tasked:
-        return Judged(rank, RankState.COMPUTES if busy else RankState.SLEEPS, (busy or tasked)[0])
+        return JudgedRank(rank, RankState.COMPUTES if busy else RankState.SLEEPS, (busy or tasked)[0])
     if rank.wait.on in QUEUES:
         return None
     state = RankState.FROZEN if frozen and not _is_lock_in_use(interval, old, rank) else RankState.SLEEPS
-    return Judged(rank, state, next(iter(loaders or frozen), None))
+    return JudgedRank(rank, state, next(iter(loaders or frozen), None))
 
 
 def _is_frozen(old: Task, new: Task) -> bool:

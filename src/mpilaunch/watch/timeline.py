@@ -13,12 +13,12 @@ from mpilaunch.model.enums import Word
 from mpilaunch.model.watch import Activity, Blocker, Bond, Failure, Look, RankView
 from mpilaunch.watch import doubts, judging, rank_states
 from mpilaunch.watch.interval import Interval, position
-from mpilaunch.watch.rank_states import QUEUES, Judged, RankState, is_waiting_for_others
+from mpilaunch.watch.rank_states import QUEUES, JudgedRank, RankState, is_waiting_for_others
 
 _NEVER_MEANT = (Blocker.FILE, Blocker.FILE_LOCK, Blocker.CHILD)  # a server may well sleep on a lock for ever
 
 
-class State(Word):
+class HangState(Word):
     FAILED = "failed"  # its ranks wait for one that has failed or left
     DEADLOCKED = "deadlocked"
     STUCK = "stuck"  # its ranks wait for one that is frozen
@@ -29,12 +29,12 @@ class State(Word):
 class Standstill(NamedTuple):
     """A launch that does not get on."""
 
-    state: State
+    state: HangState
     launch: str
     seconds: float  # for which it has stood
     span: float  # the part of that between equal looks
     waiting: Sequence[RankView]
-    culprits: Sequence[Judged] = ()
+    culprits: Sequence[JudgedRank] = ()
     failure: Failure | None = None
     doubts: Sequence[str] = ()  # work that may be going on, for which nothing may end it
     may_pass: Sequence[str] = ()  # why it could yet go on by itself; only a time limit ends it then
@@ -57,15 +57,17 @@ def judge(looks: Sequence[Look], seconds: float) -> list[Standstill]:
     return list(filter(None, found))
 
 
-def _of_launch(interval: Interval, launch: str, ranks: Sequence[Judged], *, has_partner: bool) -> Standstill | None:
+def _of_launch(interval: Interval, launch: str, ranks: Sequence[JudgedRank], *, has_partner: bool) -> Standstill | None:
     if failure := _awaited_failure(interval, launch, ranks, has_partner=has_partner):
-        return _standstill(interval, State.FAILED, launch, [judged.rank for judged in ranks])._replace(failure=failure)
+        return _standstill(interval, HangState.FAILED, launch, [judged.rank for judged in ranks])._replace(
+            failure=failure
+        )
     waiting, behind = _sides(ranks)
     states = {judged.state for judged in behind}
     if RankState.GETS_ON in states:
         return None
     if RankState.UNSEEN in states and (waiting or (len(states) == 1 and ranks[0].rank.size != 1)):
-        return _standstill(interval, State.UNSEEN, launch, waiting or [judged.rank for judged in behind])
+        return _standstill(interval, HangState.UNSEEN, launch, waiting or [judged.rank for judged in behind])
     if not waiting:
         return _without_waiters(interval, launch, ranks)
     if not behind:
@@ -76,10 +78,12 @@ def _of_launch(interval: Interval, launch: str, ranks: Sequence[Judged], *, has_
         return None  # the few that wait may be a manager, or have nothing to do
     culprits = _without_followers(behind)
     is_stuck = are_frozen and all(map(is_waiting_for_others, waiting)) and not _may_be_fed(interval, culprits)
-    return _standstill(interval, State.STUCK if is_stuck else State.HELD_UP, launch, waiting, culprits)
+    return _standstill(interval, HangState.STUCK if is_stuck else HangState.HELD_UP, launch, waiting, culprits)
 
 
-def _awaited_failure(interval: Interval, launch: str, ranks: Sequence[Judged], *, has_partner: bool) -> Failure | None:
+def _awaited_failure(
+    interval: Interval, launch: str, ranks: Sequence[JudgedRank], *, has_partner: bool
+) -> Failure | None:
     look = interval.after
     if has_partner or not _stay_in_calls(ranks) or _has_work(interval, [judged.rank for judged in ranks]):
         return None
@@ -87,7 +91,7 @@ def _awaited_failure(interval: Interval, launch: str, ranks: Sequence[Judged], *
     return judging.awaited_failure(look, launch) if is_known else None
 
 
-def _sides(ranks: Sequence[Judged]) -> tuple[list[RankView], list[Judged]]:
+def _sides(ranks: Sequence[JudgedRank]) -> tuple[list[RankView], list[JudgedRank]]:
     """Return the ranks that wait, and the others. A rank's threads explain a wait only if every rank is in a call."""
     in_calls = [
         judged for judged in ranks if is_waiting_for_others(judged.rank) and judged.state is not RankState.GETS_ON
@@ -107,21 +111,21 @@ def _has_work(interval: Interval, ranks: Sequence[RankView]) -> bool:
     return any(map(interval.has_traffic, ranks)) or any(interval.computes(*pair) for pair in workers)
 
 
-def _stay_in_calls(ranks: Sequence[Judged]) -> bool:
+def _stay_in_calls(ranks: Sequence[JudgedRank]) -> bool:
     """Whether all of them do, even if one has a thread that sleeps."""
     return all(
         is_waiting_for_others(judged.rank) and judged.state in (RankState.WAITS, RankState.SLEEPS) for judged in ranks
     )
 
 
-def _may_be_fed(interval: Interval, culprits: Sequence[Judged]) -> bool:
+def _may_be_fed(interval: Interval, culprits: Sequence[JudgedRank]) -> bool:
     """Return whether other work of the job goes on, which may put something into a culprit's queue."""
     ranks = interval.after.launches[culprits[0].rank.launch]
     has_work = interval.is_other_process_busy() or any(interval.has_traffic(rank) for rank in ranks)
     return has_work and any(judged.rank.wait.on in QUEUES for judged in culprits)
 
 
-def _without_followers(behind: Sequence[Judged]) -> list[Judged]:
+def _without_followers(behind: Sequence[JudgedRank]) -> list[JudgedRank]:
     """One that waits for a lock which another of them has is no culprit. The frozen ones come first."""
     pids = {(judged.rank.host, judged.rank.pid) for judged in behind}
     own = [judged for judged in behind if (judged.rank.host, judged.rank.wait.holder) not in pids] or list(behind)
@@ -130,7 +134,7 @@ def _without_followers(behind: Sequence[Judged]) -> list[Judged]:
     return sorted(own, key=lambda judged: (judged.state is not RankState.FROZEN, judged.rank.rank))
 
 
-def _without_waiters(interval: Interval, launch: str, ranks: Sequence[Judged]) -> Standstill | None:
+def _without_waiters(interval: Interval, launch: str, ranks: Sequence[JudgedRank]) -> Standstill | None:
     """With nobody waiting for it, a rank is told of only for a file, a file's lock or a worker that it waits for."""
     frozen = [judged for judged in ranks if judged.state is RankState.FROZEN and judged.rank.wait.on in _NEVER_MEANT]
     if not frozen or any(judged.state is RankState.COMPUTES for judged in ranks):
@@ -138,7 +142,9 @@ def _without_waiters(interval: Interval, launch: str, ranks: Sequence[Judged]) -
     # Jobs take turns at a lock on purpose.
     may_be_meant = all(judged.rank.wait.on is Blocker.FILE_LOCK for judged in frozen) and len(ranks) == 1
     is_stuck = len(frozen) == len(ranks) and not may_be_meant
-    return _standstill(interval, State.STUCK if is_stuck else State.HELD_UP, launch, [], _without_followers(frozen))
+    return _standstill(
+        interval, HangState.STUCK if is_stuck else HangState.HELD_UP, launch, [], _without_followers(frozen)
+    )
 
 
 def _all_waiting(
@@ -148,30 +154,30 @@ def _all_waiting(
     if judging.is_ending(look, launch) or (counts and earlier_counts and counts != earlier_counts):
         return None
     if look.unknown_hosts or not judging.is_whole(look, launch):
-        return _standstill(interval, State.UNSEEN, launch, waiting)
+        return _standstill(interval, HangState.UNSEEN, launch, waiting)
     is_fed = may_be_fed or _has_work(interval, waiting)
     if is_fed or not all(map(is_waiting_for_others, waiting)):
-        return _standstill(interval, State.HELD_UP, launch, waiting)
+        return _standstill(interval, HangState.HELD_UP, launch, waiting)
     # On one line, ranks may all be running a long kernel, or be making one collective again and again over RDMA.
     are_on_gpus = all(rank.is_on_gpu for rank in waiting)
     may_exchange = any(rank.counters.has_rdma for rank in waiting) and interval.has_busy_fabric()
     are_alike = (are_on_gpus or may_exchange) and len({rank.frames for rank in waiting}) == 1
     may_compute = are_alike and not (counts and counts.are_uneven)
-    return _standstill(interval, State.HELD_UP if may_compute else State.DEADLOCKED, launch, waiting)
+    return _standstill(interval, HangState.HELD_UP if may_compute else HangState.DEADLOCKED, launch, waiting)
 
 
 def _standstill(
-    interval: Interval, state: State, launch: str, waiting: Sequence[RankView], culprits: Sequence[Judged] = ()
+    interval: Interval, state: HangState, launch: str, waiting: Sequence[RankView], culprits: Sequence[JudgedRank] = ()
 ) -> Standstill:
     frozen = [judged.rank for judged in culprits if judged.state is RankState.FROZEN]
-    still = [*waiting, *frozen] if state is State.STUCK else waiting or frozen
+    still = [*waiting, *frozen] if state is HangState.STUCK else waiting or frozen
     span = min(map(interval.stood, still))
     # Where the leading agent has seen its ranks rest, equal looks need to span only a part of the time.
     rested = [seconds for seconds in map(interval.rested, still) if seconds is not None]
     found = Standstill(state, launch, max(span, min(rested, default=0)), span, waiting, culprits)
-    if state in (State.HELD_UP, State.UNSEEN):
+    if state in (HangState.HELD_UP, HangState.UNSEEN):
         return found
-    work = doubts.of_work(interval, launch, culprits, has_failed=state is State.FAILED)
+    work = doubts.of_work(interval, launch, culprits, has_failed=state is HangState.FAILED)
     waking = doubts.of_waking(interval, launch, culprits)
     return found._replace(doubts=list(dict.fromkeys(work)), may_pass=list(dict.fromkeys(waking)))
 
@@ -193,7 +199,7 @@ def frozen_survivors(before: Look, after: Look, launch: str) -> Standstill | Non
     waiting = [judged.rank for judged in ranks if judged.state is RankState.WAITS]
     if not frozen or len(frozen) + len(waiting) < len(ranks) or _may_be_fed(interval, frozen):
         return None
-    return _standstill(interval, State.STUCK, launch, waiting, _without_followers(frozen))
+    return _standstill(interval, HangState.STUCK, launch, waiting, _without_followers(frozen))
 
 
 def idle_seconds(looks: Sequence[Look]) -> float:

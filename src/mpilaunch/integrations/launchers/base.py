@@ -19,7 +19,7 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.leftovers import Segment
 from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.program import Command, Library, Option, Plugins, Program, Variables
+from mpilaunch.model.program import Command, Library, ParsedOption, Plugins, Program, Variables
 from mpilaunch.model.rank import Ancestor, Rank, RankInfo
 from mpilaunch.model.start import Layout, Order, Policy
 from mpilaunch.text import whole_number
@@ -45,7 +45,7 @@ class Forwarding(NamedTuple):
     payload: str  # the argument of --forwarded
     reason: str
     origin: str
-    dropped: list[Option]  # the launcher adds those of its options that must leave the command line
+    dropped: list[ParsedOption]  # the launcher adds those of its options that must leave the command line
 
 
 class TrialLaunch(NamedTuple):
@@ -62,7 +62,7 @@ class Logins(NamedTuple):
     searches_path: bool  # the launcher gives the remote shell only the daemon's name
 
 
-class Origin(NamedTuple):
+class LaunchOrigin(NamedTuple):
     """What a rank can tell of its launch. It is the same for all ranks."""
 
     host: str = ""  # where the launcher runs
@@ -114,7 +114,7 @@ class CommandLine:
     carrier = "MPILAUNCH_SECRETS"  # a name under which a variable reaches its ranks, and is on no command line
     published_prefixes: tuple[str, ...] = ()  # it copies such variables to its daemons' command lines
 
-    def exported(self, options: Sequence[Option]) -> Variables:
+    def exported(self, options: Sequence[ParsedOption]) -> Variables:
         """The variables that its options give the ranks."""
         return ()
 
@@ -253,9 +253,9 @@ class Ranks:
         """What all ranks of one job have in common, on all nodes. The parent is the nearest of `rank_parents`."""
         return [environ.get(name, "") for name in self.job_variables]
 
-    def origin(self, environ: Mapping[str, str], above: Sequence[Ancestor]) -> Origin:
+    def origin(self, environ: Mapping[str, str], above: Sequence[Ancestor]) -> LaunchOrigin:
         """From a rank's variables, and the launchers' processes above it."""
-        return Origin()
+        return LaunchOrigin()
 
 
 class Launcher(Starting, Ranks):

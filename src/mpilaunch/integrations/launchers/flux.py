@@ -12,7 +12,7 @@ from mpilaunch.integrations.mpi.base import Starter
 from mpilaunch.integrations.syntax import UNABBREVIATED, Syntax
 from mpilaunch.model.program import Command, Plugins, Program
 from mpilaunch.model.rank import RankInfo
-from mpilaunch.model.start import Kind, Layout, Order
+from mpilaunch.model.start import Layout, Order, ProgramKind
 
 # `flux run` of flux-core 0.88. A site's plugins add options that are unknown here.
 FLUX_RUN = Syntax(
@@ -65,7 +65,7 @@ class FluxRun(Launcher):
 
     def variables_for(self, order: Order) -> dict[str, str]:
         per_node = order.layout.per_node
-        return {LOCAL_SIZE: str(per_node)} if order.kind is Kind.TORCH and per_node else {}
+        return {LOCAL_SIZE: str(per_node)} if order.kind is ProgramKind.TORCH and per_node else {}
 
     def options_for_wrapped(self, command: Command, program: Program, environ: Mapping[str, str]) -> list[str]:
         """Flux names a job after its program, which would now be bash."""

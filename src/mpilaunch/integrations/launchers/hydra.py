@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from mpilaunch.integrations import remote_start
 from mpilaunch.integrations.end_report import EndReport
-from mpilaunch.integrations.launchers.base import Edits, Forwarding, Origin, RankVariables
+from mpilaunch.integrations.launchers.base import Edits, Forwarding, LaunchOrigin, RankVariables
 from mpilaunch.integrations.launchers.mpirun import Mpirun
 from mpilaunch.integrations.machine import Machine
 from mpilaunch.integrations.mpi.base import Starter
@@ -149,9 +149,9 @@ class Hydra(Mpirun):
             return Policy(unknown=" ".join(other.words) if other else f"-bind-to {chosen}")
         return Policy(_UNITS[chosen], _UNITS[chosen])
 
-    def origin(self, environ: Mapping[str, str], above: Sequence[Ancestor]) -> Origin:
+    def origin(self, environ: Mapping[str, str], above: Sequence[Ancestor]) -> LaunchOrigin:
         host, _, port = "".join(_control_ports(above[0] if above else None)).rpartition(":")
-        return Origin(host, whole_number(port) or 0)
+        return LaunchOrigin(host, whole_number(port) or 0)
 
     def offers_other_nodes(self, environ: Mapping[str, str]) -> bool:
         return any(map(environ.get, _HOST_VARIABLES))

@@ -12,7 +12,7 @@ from mpilaunch.integrations.machine import Machine, is_this_host
 from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.program import Option, Variables
+from mpilaunch.model.program import ParsedOption, Variables
 from mpilaunch.text import first
 
 _OWN_SHELL = re.compile(r"[rs]sh_(?:agent|args)|launch_agent|HYDRA_(?:LAUNCHER|BOOTSTRAP)")
@@ -33,7 +33,7 @@ class Mpirun(Launcher):
     binding_options = ""
     harmless_options = ""  # only place ranks or direct their output, so a trial can do without them
 
-    def exported(self, options: Sequence[Option]) -> Variables:
+    def exported(self, options: Sequence[ParsedOption]) -> Variables:
         pairs = (
             "=".join(option.values).partition("=") for option in options if option.name in self.export_options.split()
         )
@@ -101,5 +101,5 @@ class Mpirun(Launcher):
         directory = os.path.dirname(machine.real_path(machine.which(command.head.argv[0])))
         return Logins(hosts, f"{directory}/{self.companion}", searches_path=False) if hosts and self.companion else None
 
-    def is_about_other_hosts(self, option: Option) -> bool:
+    def is_about_other_hosts(self, option: ParsedOption) -> bool:
         return option.name in f"{self.host_options} {self.remote_options}".split()

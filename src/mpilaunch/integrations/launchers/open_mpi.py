@@ -13,8 +13,8 @@ from mpilaunch.integrations.launchers.base import (
     Edits,
     Forwarding,
     Launcher,
+    LaunchOrigin,
     Logins,
-    Origin,
     RankVariables,
     TrialLaunch,
 )
@@ -28,7 +28,7 @@ from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import SHM, Node
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.program import Option
+from mpilaunch.model.program import ParsedOption
 from mpilaunch.model.rank import Ancestor, Rank
 from mpilaunch.model.start import Layout, Order, Policy
 
@@ -153,11 +153,11 @@ class OpenMpiRanks(Launcher):
         OMPI_MCA_orte_jobfam_session_dir""".split()
     )
 
-    def origin(self, environ: Mapping[str, str], above: Sequence[Ancestor]) -> Origin:
+    def origin(self, environ: Mapping[str, str], above: Sequence[Ancestor]) -> LaunchOrigin:
         in_version_4 = re.search(r"tcp://([\d.]+)[\d.,]*:(\d+)", environ.get("OMPI_MCA_orte_hnp_uri", ""))
         in_version_5 = re.fullmatch(r"\w+-(.+)-(\d+)@\d+", environ.get("PMIX_NAMESPACE", ""))
         found = in_version_4 or in_version_5
-        return Origin(found[1], int(found[2])) if found else Origin()
+        return LaunchOrigin(found[1], int(found[2])) if found else LaunchOrigin()
 
     def stale_rank(self, environ: Mapping[str, str], rank: Rank, ancestors: Sequence[Ancestor]) -> Rank | None:
         # MPI_Init of a version 4 singleton puts a rank's variables in its environment.
@@ -241,7 +241,7 @@ class OpenMpirun(Mpirun):
     def leads_off_node(self, variable: str) -> bool:
         return variable.startswith(mca.PREFIXES) and bool(_HOST_PARAMETER.search(variable))
 
-    def is_about_other_hosts(self, option: Option) -> bool:
+    def is_about_other_hosts(self, option: ParsedOption) -> bool:
         is_parameter = option.name in mca_sources.FLAGS and _HOST_PARAMETER.search(option.values[0])
         return bool(is_parameter) or super().is_about_other_hosts(option)
 
@@ -399,6 +399,6 @@ def _has_default_hosts(facts: Facts) -> bool:
     return any(values) and "none" not in values and not facts.allocation.id
 
 
-def _names_agent(option: Option) -> bool:
+def _names_agent(option: ParsedOption) -> bool:
     is_parameter = option.name in mca_sources.FLAGS and option.values[0].endswith("launch_agent")
     return is_parameter or option.name == "launch-agent"

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from mpilaunch import masking
 from mpilaunch.integrations import host_lists, mpi
 from mpilaunch.integrations.end_report import EndReport
-from mpilaunch.integrations.launchers.base import Launcher, Mismatch, Origin, RankVariables, TrialLaunch
+from mpilaunch.integrations.launchers.base import Launcher, LaunchOrigin, Mismatch, RankVariables, TrialLaunch
 from mpilaunch.integrations.machine import Machine, is_this_host
 from mpilaunch.integrations.mpi.base import Starter
 from mpilaunch.integrations.mpi.open_mpi import OpenMpi
@@ -19,9 +19,9 @@ from mpilaunch.model.enums import Hint, MpiUse, Severity, WireProtocol
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.program import Command, Library, Option, Plugins, Program
+from mpilaunch.model.program import Command, Library, ParsedOption, Plugins, Program
 from mpilaunch.model.rank import Ancestor, Rank, RankInfo
-from mpilaunch.model.start import Kind, Layout, Order, Policy
+from mpilaunch.model.start import Layout, Order, Policy, ProgramKind
 from mpilaunch.text import first, shortened, whole_number
 
 # Slurm 22.05 to 26.05 and the development branch, with the container options of the pyxis plugin.
@@ -152,12 +152,12 @@ class Srun(Launcher):
             words.append(f"--cpus-per-task={min(asked, layout.cpus_per_rank) or 1}")
         # The variable has to go (`rival_variables`), and with it the binding that it implies. See also `unset_for`.
         per_gpu = next(filter(None, map(environ.get, slurm.Slurm.rival_variables)), "")
-        if per_gpu and order.kind is Kind.MPI and not {"SLURM_GPU_BIND", "SLURM_TRES_BIND"} & environ.keys():
+        if per_gpu and order.kind is ProgramKind.MPI and not {"SLURM_GPU_BIND", "SLURM_TRES_BIND"} & environ.keys():
             words.append(f"--gpu-bind=single:{per_gpu}")
         if layout.exceeds_cpus:
             words.append("--overcommit")
         # A step around this one holds the CPUs. And on one node, a script may start several trainings side by side.
-        if self.read_rank(environ) or (order.kind is Kind.TORCH and layout.is_here):
+        if self.read_rank(environ) or (order.kind is ProgramKind.TORCH and layout.is_here):
             words.append("--overlap")
         return words
 
@@ -179,16 +179,16 @@ class Srun(Launcher):
         --gpu-bind=none will not do: Slurm 22.05 then no longer says which of the node's GPUs are the job's.
         """
         environ, has_neighbours = order.environ, any(count > 1 for count in order.layout.counts.values())
-        if order.kind is not Kind.TORCH or not has_neighbours or "SLURM_GPU_BIND" in environ:
+        if order.kind is not ProgramKind.TORCH or not has_neighbours or "SLURM_GPU_BIND" in environ:
             return []
         return [name for name, sign in _PER_TASK_GPUS.items() if name in environ and sign in environ[name]]
 
     def binding(self, facts: Facts, environ: Mapping[str, str]) -> Policy:
         return Policy(unknown="" if facts.command.value("cpu-bind") in ("no", "none") else "Slurm")
 
-    def origin(self, environ: Mapping[str, str], above: Sequence[Ancestor]) -> Origin:
+    def origin(self, environ: Mapping[str, str], above: Sequence[Ancestor]) -> LaunchOrigin:
         port = whole_number(environ.get("SLURM_STEP_LAUNCHER_PORT") or environ.get("SLURM_SRUN_COMM_PORT"))
-        return Origin(number=port or 0, first_host=host_lists.first(environ.get("SLURM_STEP_NODELIST", "")))
+        return LaunchOrigin(number=port or 0, first_host=host_lists.first(environ.get("SLURM_STEP_NODELIST", "")))
 
     def read_rank(self, environ: Mapping[str, str]) -> RankInfo | None:
         info, step = super().read_rank(environ), whole_number(environ.get("SLURM_STEP_ID"))
@@ -342,7 +342,7 @@ class Srun(Launcher):
         return [f"--job-name={os.path.basename(command.argv[program.at])}"]
 
 
-def _withholding(option: Option | None, environ: Mapping[str, str]) -> str:
+def _withholding(option: ParsedOption | None, environ: Mapping[str, str]) -> str:
     """`sbatch --export=NONE` leaves a variable behind, and every srun in the job obeys it."""
     if option:
         name, value = "--export", "".join(option.values)

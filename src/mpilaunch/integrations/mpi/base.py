@@ -16,7 +16,7 @@ from mpilaunch.model.finding import Finding, Misfit
 from mpilaunch.model.leftovers import Segment, Sessions
 from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.program import Command, Library, Parameter, Suspect
+from mpilaunch.model.program import Command, Library, Parameter, SuspectSetting
 from mpilaunch.model.request import Profile
 from mpilaunch.model.watch import Bond
 
@@ -75,7 +75,7 @@ class MpiLibrary:
         """The settings that the user or the site has made, by any means."""
         return {}
 
-    def settings_in_files(self, facts: Facts, library: Library | None) -> list[Suspect]:
+    def settings_in_files(self, facts: Facts, library: Library | None) -> list[SuspectSetting]:
         """Those of its parameters that come from a file."""
         return []
 

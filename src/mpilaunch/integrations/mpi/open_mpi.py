@@ -17,7 +17,7 @@ from mpilaunch.model.finding import Finding, Misfit, finding
 from mpilaunch.model.leftovers import Segment, Sessions
 from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
-from mpilaunch.model.program import Command, Library, Parameter, Program, Suspect
+from mpilaunch.model.program import Command, Library, Parameter, Program, SuspectSetting
 from mpilaunch.model.request import Profile
 from mpilaunch.model.watch import Bond
 
@@ -117,13 +117,13 @@ class OpenMpi(MpiLibrary):
     def parameters(self, command: Command, libraries: Sequence[Library], machine: Machine) -> dict[str, Parameter]:
         return mca_sources.read(command, _own_files(libraries), machine)
 
-    def settings_in_files(self, facts: Facts, library: Library | None) -> list[Suspect]:
+    def settings_in_files(self, facts: Facts, library: Library | None) -> list[SuspectSetting]:
         found = []
         for name, (value, source) in facts.parameters.items():
             if source.endswith("params.conf") and name.isidentifier():
                 prefix = "PRTE_MCA_" if "prte" in "/".join(source.split("/")[-2:]) else "OMPI_MCA_"
                 is_sites = os.path.basename(source) != "mca-params.conf"
-                found.append(Suspect(name, value, is_sites, file=source, variable=prefix + name))
+                found.append(SuspectSetting(name, value, is_sites, file=source, variable=prefix + name))
         return found
 
     def components(self, facts: Facts, library: Library, machine: Machine) -> dict[str, tuple[str, ...]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.integrations.schedulers.base import Placement, Scheduler
+from mpilaunch.integrations.schedulers.base import JobQueue, Scheduler
 from mpilaunch.integrations.schedulers.flux import Flux
 from mpilaunch.integrations.schedulers.grid_engine import GridEngine
 from mpilaunch.integrations.schedulers.lsf import Lsf
@@ -68,11 +68,11 @@ def placement_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: environ[name] for own in names for name in own if environ.get(name)}
 
 
-def placement(machine: Machine) -> Placement:
-    return next((found for scheduler in ALL if any(found := scheduler.placement(machine))), Placement())
+def placement(machine: Machine) -> JobQueue:
+    return next((found for scheduler in ALL if any(found := scheduler.placement(machine))), JobQueue())
 
 
-def requested(command: Command, environ: Mapping[str, str]) -> Placement | None:
+def requested(command: Command, environ: Mapping[str, str]) -> JobQueue | None:
     return next((found for scheduler in ALL if (found := scheduler.requested(command, environ))), None)
 
 

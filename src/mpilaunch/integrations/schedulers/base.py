@@ -30,7 +30,7 @@ class RunningJob(NamedTuple):
         return name in (self.id, self.array_id, self.allocation.id)
 
 
-class Placement(NamedTuple):
+class JobQueue(NamedTuple):
     """Where a job runs, and on whose account."""
 
     partition: str = ""  # or queue
@@ -102,14 +102,14 @@ class Scheduler:
         hosts = {short_host(slots.host) for slots in self.slots(machine)}
         return hosts == {short_host(machine.hostname)}
 
-    def placement(self, machine: Machine) -> Placement:
+    def placement(self, machine: Machine) -> JobQueue:
         """Of the job that we are in."""
         queue, account, qos = (
             machine.environ.get(name, "") for name in (self.queue_variable, self.account_variable, self.qos_variable)
         )
-        return Placement(queue, account, qos)
+        return JobQueue(queue, account, qos)
 
-    def requested(self, command: Command, environ: Mapping[str, str]) -> Placement | None:
+    def requested(self, command: Command, environ: Mapping[str, str]) -> JobQueue | None:
         """Of the job that the command will make, if it is this scheduler's launcher outside an allocation."""
         return None
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from mpilaunch.integrations import host_lists
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.integrations.schedulers.base import Placement, Scheduler
+from mpilaunch.integrations.schedulers.base import JobQueue, Scheduler
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import Allocation
@@ -78,14 +78,14 @@ class Flux(Scheduler):
         fix = f"call it from {_HOUSEKEEPING}"
         return finding("epilog-skipped", Severity.WARNING, message, fix=fix)
 
-    def placement(self, machine: Machine) -> Placement:
+    def placement(self, machine: Machine) -> JobQueue:
         """No variable names the queue. That of a job in an instance of its own is known to the instance above."""
         enclosing = machine.environ.get(_ENCLOSING_JOB)
         job = enclosing or self.job_id(machine.environ)
         if not job:
-            return Placement()
+            return JobQueue()
         queue = _ask(machine, *(["--parent"] if enclosing else []), "jobs", "--no-header", "--format={queue}", job)
-        return Placement(queue if len(queue.split()) == 1 else "")
+        return JobQueue(queue if len(queue.split()) == 1 else "")
 
 
 def _ask(machine: Machine, *words: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.integrations.schedulers.base import Placement, Scheduler, summed
+from mpilaunch.integrations.schedulers.base import JobQueue, Scheduler, summed
 from mpilaunch.model.start import Slots
 
 
@@ -31,6 +31,6 @@ class GridEngine(Scheduler):
             return summed(map(str.split, machine.text(path).splitlines()))
         return summed([(machine.hostname, machine.environ.get("NSLOTS", ""))])
 
-    def placement(self, machine: Machine) -> Placement:
+    def placement(self, machine: Machine) -> JobQueue:
         """QUEUE is a common name too."""
-        return super().placement(machine) if self.job_id(machine.environ) else Placement()
+        return super().placement(machine) if self.job_id(machine.environ) else JobQueue()

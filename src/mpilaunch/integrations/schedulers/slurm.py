@@ -14,7 +14,7 @@ from typing import NamedTuple
 from mpilaunch import masking
 from mpilaunch.integrations import host_lists
 from mpilaunch.integrations.machine import Machine
-from mpilaunch.integrations.schedulers.base import Placement, RunningJob, Scheduler
+from mpilaunch.integrations.schedulers.base import JobQueue, RunningJob, Scheduler
 from mpilaunch.model.enums import Hint, Severity
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
@@ -208,12 +208,12 @@ class Slurm(Scheduler):
     def asked_tasks(self, environ: Mapping[str, str]) -> int:
         return whole_number(environ.get("SLURM_NTASKS")) or 0
 
-    def requested(self, command: Command, environ: Mapping[str, str]) -> Placement | None:
+    def requested(self, command: Command, environ: Mapping[str, str]) -> JobQueue | None:
         # In an allocation srun starts a step, whatever partition it names.
         if command.launcher != self.launcher or self.job_id(environ) or command.option("jobid"):
             return None
         if len(command.programs) > 1:  # the parts of a heterogeneous job may each have their own
-            return Placement()
+            return JobQueue()
         variables = {**environ, **dict(command.head.variables)}
 
         def given(short: str, name: str) -> str:
@@ -222,7 +222,7 @@ class Slurm(Scheduler):
         partition, constraint = given("p", "partition"), given("C", "constraint")
         # Of a list of partitions, or of features with alternatives or counts, Slurm has yet to choose.
         features = re.split(r"[&,]", constraint) if re.fullmatch(r"[\w.=&,-]+", constraint) else ()
-        return Placement(
+        return JobQueue(
             "" if "," in partition else partition, given("A", "account"), given("q", "qos"), tuple(features)
         )
 
