@@ -5,7 +5,7 @@ Prints the seconds that one question takes to merge, and the number of lines of 
 
 import time
 
-from mpilaunch.model.watch import Activity, Answer, Bond, Frame, Look, RankView
+from mpilaunch.model.watch import Activity, Answer, Frame, JobSnapshot, JoinState, RankView
 from mpilaunch.nodes import ask, remote
 from mpilaunch.watch import policy
 
@@ -17,7 +17,7 @@ TRUNK = tuple(Frame(f"layer{depth}", "/home/someone/project/model.py", 10 * dept
 def view(rank):
     call = "Recv" if rank == SIZE - 1 else "Barrier"
     frames = (*TRUNK, Frame(f"MPI_{call}"))
-    known = RankView("launch", rank, SIZE, f"n{rank // PER_NODE}", 1000 + rank, "srun", "MPICH", Bond.JOINED)
+    known = RankView("launch", rank, SIZE, f"n{rank // PER_NODE}", 1000 + rank, "srun", "MPICH", JoinState.JOINED)
     return known._replace(activity=Activity.WAITING, call=call, where="model.py:100", frames=frames, mark=f"{rank}")
 
 
@@ -34,8 +34,8 @@ def received():
 
 sent = map(answer, range(NODES))
 output = "\n".join(line for own in sent for line in remote.reply_lines(ask.encode_answer(own), own.host))
-earlier = Look(0, received())
+earlier = JobSnapshot(0, received())
 began = time.monotonic()
-look = Look(60, received())
-lines = policy.decide([earlier, look], policy.Limits()).verdict.finding.lines()
+snapshot = JobSnapshot(60, received())
+lines = policy.decide([earlier, snapshot], policy.Limits()).verdict.finding.lines()
 print(time.monotonic() - began, len(lines))

@@ -54,7 +54,7 @@ def story(*texts, size=logs.BLOCK):
     scanner = logs.Scanner(own=True)
     for data in map(str.encode, texts):
         scanner.read("log", (data[at : at + size] for at in range(0, len(data), size)))
-    return scanner.story()
+    return scanner.explain()
 
 
 GLOO = "RuntimeError: [unbound_buffer.cc:78] Timed out waiting 6000ms for recv operation to complete"

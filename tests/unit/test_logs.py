@@ -24,7 +24,7 @@ FORMS = {
 def scan(data, size=logs.BLOCK):
     scanner = logs.Scanner(own=True)
     scanner.read("log", (data[at : at + size] for at in range(0, len(data), size)))
-    return scanner.story().findings
+    return scanner.explain().findings
 
 
 def explain(*words, data=b""):

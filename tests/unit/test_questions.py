@@ -1,6 +1,6 @@
 """How often a week of a job asks the other nodes. Under Slurm each question is a step, of which a job has 40,000.
 
-The clock and the pulses are invented. The looks are recorded ones.
+The clock and the pulses are invented. The snapshots are recorded ones.
 """
 
 import math
@@ -10,7 +10,7 @@ import pytest
 
 from mpilaunch.watch import hangs
 from mpilaunch.watch.policy import Limits
-from recorded_looks import timeline
+from recorded_snapshots import timeline
 
 WEEK = 7 * 24 * 3600
 
@@ -39,7 +39,7 @@ class Job:
     def since(self, rank):
         return self.rest_since(1) if self.rest_since(1) < math.inf else None
 
-    def look(self, launches, *, is_everywhere):
+    def snapshot(self, launches, *, is_everywhere):
         self.questions += is_everywhere
         if self.now >= self.deadlocked_at:
             return self.deadlocked._replace(time=self.now)

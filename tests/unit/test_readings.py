@@ -112,7 +112,7 @@ LOGS = {
 def scan(text, size=logs.BLOCK):
     data, scanner = text.encode(), logs.Scanner(own=True)
     scanner.read("log", (data[at : at + size] for at in range(0, len(data), size)))
-    return scanner.story().findings
+    return scanner.explain().findings
 
 
 @pytest.mark.parametrize("name", LOGS)

@@ -11,29 +11,32 @@ import pytest
 from mpilaunch.model.watch import Blocker, Collectives, Failure, Task, Wait
 from mpilaunch.watch import nccl, policy
 from mpilaunch.watch.policy import Limits
-from recorded_looks import TIMELINES, timeline
+from recorded_snapshots import TIMELINES, timeline
 
 ENDING = Limits(on_deadlock="end", on_stuck="end")
 
 
-def changed(looks, change, rank=None):
-    """`change` gets a rank and the look's number, and returns the fields that are to differ."""
+def changed(snapshots, change, rank=None):
+    """`change` gets a rank and the snapshot's number, and returns the fields that are to differ."""
 
     def ranks(answer, index):
         return tuple(own._replace(**change(own, index)) if rank in (None, own.rank) else own for own in answer.ranks)
 
     return [
-        look._replace(answers=tuple(answer._replace(ranks=ranks(answer, index)) for answer in look.answers))
-        for index, look in enumerate(looks)
+        snapshot._replace(answers=tuple(answer._replace(ranks=ranks(answer, index)) for answer in snapshot.answers))
+        for index, snapshot in enumerate(snapshots)
     ]
 
 
-def with_answer(looks, change):
-    return [look._replace(answers=(look.answers[0]._replace(**change(index)),)) for index, look in enumerate(looks)]
+def with_answer(snapshots, change):
+    return [
+        snapshot._replace(answers=(snapshot.answers[0]._replace(**change(index)),))
+        for index, snapshot in enumerate(snapshots)
+    ]
 
 
-def outcome(looks, limits=ENDING):
-    verdict = policy.decide(looks, limits).verdict
+def outcome(snapshots, limits=ENDING):
+    verdict = policy.decide(snapshots, limits).verdict
     return verdict and (verdict.finding.rule, verdict.finding.ranks, verdict.status)
 
 
@@ -66,9 +69,9 @@ def test_a_rank_whose_call_returns_gets_on(name):
 
 
 def test_pulses_stand_for_half_of_the_time():
-    looks = timeline("mpi-lock", 32)
-    assert outcome(looks) is None and policy.decide(looks, ENDING).pause == 28
-    assert outcome(changed(looks, lambda *_: {"still_since": -30})) == STUCK
+    snapshots = timeline("mpi-lock", 32)
+    assert outcome(snapshots) is None and policy.decide(snapshots, ENDING).pause == 28
+    assert outcome(changed(snapshots, lambda *_: {"still_since": -30})) == STUCK
     assert outcome(changed(timeline("mpi-lock", 20), lambda *_: {"still_since": -300})) is None
 
 
@@ -92,15 +95,15 @@ def thread(index, wait, *, wakeups=0, cpu=0):
 )
 def test_a_thread_delays_a_verdict_or_forbids_ending_and_hides_nothing(fields, early, late):
     for seconds, expected in ((70, early), (310, late)):
-        looks = changed(
+        snapshots = changed(
             timeline("mpi-diverged", seconds), lambda _, index: {"threads": (thread(index, **fields),)}, rank=1
         )
-        assert outcome(looks) == expected
+        assert outcome(snapshots) == expected
 
 
 def test_a_thread_that_spins_in_every_rank_delays_nothing():
-    looks = changed(timeline("mpi-lock"), lambda _, index: {"threads": (thread(index, Wait(), cpu=30),)})
-    assert outcome(looks) == STATEMENT
+    snapshots = changed(timeline("mpi-lock"), lambda _, index: {"threads": (thread(index, Wait(), cpu=30),)})
+    assert outcome(snapshots) == STATEMENT
 
 
 @pytest.mark.parametrize(
@@ -108,16 +111,20 @@ def test_a_thread_that_spins_in_every_rank_delays_nothing():
     [(lambda index: 900 * index, 124), (lambda index: 10**9 * index, None), (lambda _: None, None)],
 )
 def test_a_busy_or_uncounted_fabric_forbids_ending_a_deadlock_between_nodes(counted, status):
-    looks = changed(timeline("mpi-diverged"), lambda *_: {"host": "n2"}, rank=1)
-    assert outcome(with_answer(looks, lambda index: {"fabric_bytes": counted(index)})) == ("deadlock", (0, 1), status)
+    snapshots = changed(timeline("mpi-diverged"), lambda *_: {"host": "n2"}, rank=1)
+    assert outcome(with_answer(snapshots, lambda index: {"fabric_bytes": counted(index)})) == (
+        "deadlock",
+        (0, 1),
+        status,
+    )
 
 
 def test_ranks_that_may_be_talking_over_rdma_are_not_ended_even_on_one_node():
     def with_rdma(rank, _):
         return {"counters": rank.counters._replace(has_rdma=True)}
 
-    def busy(looks):
-        return with_answer(looks, lambda index: {"fabric_bytes": 10**9 * index})
+    def busy(snapshots):
+        return with_answer(snapshots, lambda index: {"fabric_bytes": 10**9 * index})
 
     diverged = changed(timeline("mpi-diverged"), with_rdma)
     assert outcome(diverged) == DEADLOCK
@@ -146,16 +153,16 @@ def test_data_that_moves_in_one_call_is_only_stated():
     ids=["unknown", "uneven", "growing"],
 )
 def test_a_wait_for_a_gpu_counts_only_beside_nccls_counts(counts, expected):
-    looks = changed(timeline("mpi-diverged"), lambda *_: {"is_on_gpu": True})
-    assert outcome(with_answer(looks, lambda index: {"collectives": counts(index)})) == expected
+    snapshots = changed(timeline("mpi-diverged"), lambda *_: {"is_on_gpu": True})
+    assert outcome(with_answer(snapshots, lambda index: {"collectives": counts(index)})) == expected
 
 
 def test_a_job_with_a_part_that_is_not_seen_is_told_of_and_never_ended():
-    looks = [
-        look._replace(answers=(look.answers[0]._replace(ranks=look.answers[0].ranks[:1]),))
-        for look in timeline("mpi-lock")
+    snapshots = [
+        snapshot._replace(answers=(snapshot.answers[0]._replace(ranks=snapshot.answers[0].ranks[:1]),))
+        for snapshot in timeline("mpi-lock")
     ]
-    verdict = policy.decide(looks, ENDING._replace(stall=1)).verdict
+    verdict = policy.decide(snapshots, ENDING._replace(stall=1)).verdict
     assert (verdict.finding.rule, verdict.status) == ("watch-incomplete", None)
     assert "rank 1 cannot be seen" in verdict.finding.message
 
@@ -179,20 +186,20 @@ def test_a_prefetching_thread_that_every_rank_has_is_no_helper_where_it_is_at_wo
 
 
 def test_a_pipe_may_be_written_from_outside_the_job():
-    looks = changed(timeline("mpi-lock"), lambda *_: {"wait": Wait(Blocker.PIPE, path="/data/in")}, rank=1)
-    assert outcome(looks) == STATEMENT
+    snapshots = changed(timeline("mpi-lock"), lambda *_: {"wait": Wait(Blocker.PIPE, path="/data/in")}, rank=1)
+    assert outcome(snapshots) == STATEMENT
 
 
 def test_a_rank_that_waits_for_gradients_beside_one_that_does_not_may_have_had_more_batches():
-    looks = changed(timeline("mpi-diverged"), lambda *_: {"call": "backward"}, rank=0)
-    found = policy.decide(looks, Limits()).verdict.finding
+    snapshots = changed(timeline("mpi-diverged"), lambda *_: {"call": "backward"}, rank=0)
+    found = policy.decide(snapshots, Limits()).verdict.finding
     assert "rank 0 is waiting for gradients in backward()" in found.message and "numbers of batches" in found.fix
 
 
 def test_each_place_is_told_once_and_a_job_hears_of_three():
-    looks, told = timeline("mpi-computes", 310), set()
+    snapshots, told = timeline("mpi-computes", 310), set()
     for line in range(4):
-        moved = changed(looks, lambda *_, line=line: {"where": f"job.py:{line}"}, rank=0)
+        moved = changed(snapshots, lambda *_, line=line: {"where": f"job.py:{line}"}, rank=0)
         verdict = policy.decide(moved, Limits(), told).verdict
         assert bool(verdict) == (line < 3)
         told |= {verdict.place} if verdict else set()
@@ -206,10 +213,10 @@ def test_it_can_be_switched_off_while_a_stall_timeout_still_ends_the_job(limits)
 
 
 def test_ranks_in_the_same_call_on_different_nodes_point_to_the_network():
-    looks = timeline("mpi-diverged")
-    first = looks[0].answers[0].ranks[0]
-    looks = changed(looks, lambda *_: {"host": "n2", "frames": first.frames}, rank=1)
-    assert "look at the network" in policy.decide(looks, Limits()).verdict.finding.fix
+    snapshots = timeline("mpi-diverged")
+    first = snapshots[0].answers[0].ranks[0]
+    snapshots = changed(snapshots, lambda *_: {"host": "n2", "frames": first.frames}, rank=1)
+    assert "look at the network" in policy.decide(snapshots, Limits()).verdict.finding.fix
 
 
 # In the form of NCCL's manual, with invented numbers.

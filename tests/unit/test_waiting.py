@@ -1,31 +1,33 @@
-"""When two looks at a job prove that it stands still. All facts here are invented."""
+"""When two snapshots of a job prove that it stands still. All facts here are invented."""
 
 import pytest
 
 from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Recovery
-from mpilaunch.model.watch import Activity, Answer, Bond, Failure, Frame, Look, RankView
+from mpilaunch.model.watch import Activity, Answer, Failure, Frame, JobSnapshot, JoinState, RankView
 from mpilaunch.processes import blame
 from mpilaunch.watch import calls, exits, hang_findings, judging, timeline
 from mpilaunch.watch.timeline import HangState
 
-WAITING = RankView("a", 0, 2, "n1", 10, "srun", bond=Bond.JOINED, activity=Activity.WAITING, call="Recv")
+WAITING = RankView("a", 0, 2, "n1", 10, "srun", join_state=JoinState.JOINED, activity=Activity.WAITING, call="Recv")
 BOTH = Answer("n1", (WAITING, WAITING._replace(rank=1, pid=11)))
 
 
 def judge(before, after, **more):
     """Return the launches that cannot go on, and whether the job is idle."""
-    looks = Look(0, before, **more), Look(10, after, **more)
+    snapshots = JobSnapshot(0, before, **more), JobSnapshot(10, after, **more)
     halted = [
-        found.launch for found in timeline.judge(looks, 10) if found.state in (HangState.DEADLOCKED, HangState.FAILED)
+        found.launch
+        for found in timeline.judge(snapshots, 10)
+        if found.state in (HangState.DEADLOCKED, HangState.FAILED)
     ]
-    return halted, timeline.idle_seconds(looks) == 10
+    return halted, timeline.idle_seconds(snapshots) == 10
 
 
 def said_of(answers):
-    looks = Look(0, answers), Look(60, answers)
-    (found,) = timeline.judge(looks, 60)
-    return hang_findings.of(looks[1], found)
+    snapshots = JobSnapshot(0, answers), JobSnapshot(60, answers)
+    (found,) = timeline.judge(snapshots, 60)
+    return hang_findings.of(snapshots[1], found)
 
 
 def test_ranks_that_all_stay_waiting_are_deadlocked():
@@ -51,7 +53,7 @@ def test_ranks_may_wait_for_another_launch():
 @pytest.mark.parametrize(("call", "may_go_on"), [("Recv", False), ("Init", True), ("Comm_spawn", True), ("MPI", True)])
 def test_a_slow_start_or_a_nameless_call_may_yet_pass(call, may_go_on):
     answers = [BOTH._replace(ranks=(WAITING._replace(call=call), BOTH.ranks[1]))]
-    (found,) = timeline.judge([Look(0, answers), Look(10, answers)], 10)
+    (found,) = timeline.judge([JobSnapshot(0, answers), JobSnapshot(10, answers)], 10)
     assert bool(found.may_pass) == may_go_on
 
 
@@ -110,7 +112,7 @@ def test_a_rank_may_spin_in_the_driver_of_its_fabric(function, innermost, call):
 
 def test_a_task_that_no_node_of_the_allocation_has_is_gone():
     def is_whole(rank, *others):
-        return judging.is_whole(Look(0, [Answer("n1", (rank,)), *others], is_of_allocation=True), "a")
+        return judging.is_whole(JobSnapshot(0, [Answer("n1", (rank,)), *others], is_of_allocation=True), "a")
 
     assert is_whole(WAITING, Answer("n2"))
     assert not is_whole(WAITING, Answer("n2", problem="no answer"))
@@ -120,11 +122,14 @@ def test_a_task_that_no_node_of_the_allocation_has_is_gone():
 
 @pytest.mark.parametrize("activity", [Activity.WAITING, Activity.SLEEPING])
 def test_a_missing_rank_is_not_gone_while_a_process_without_variables_may_be_it(activity):
-    def judged(has_nameless):
-        answers = [Answer("n1", (WAITING._replace(activity=activity),)), Answer("n2", has_nameless=has_nameless)]
+    def judged(has_lost_environ):
+        answers = [
+            Answer("n1", (WAITING._replace(activity=activity),)),
+            Answer("n2", has_lost_environ=has_lost_environ),
+        ]
         return any(judge(answers, answers, is_of_allocation=True))
 
-    assert judged(has_nameless=False) and not judged(has_nameless=True)
+    assert judged(has_lost_environ=False) and not judged(has_lost_environ=True)
 
 
 def test_idle_ranks_are_no_stall_while_the_scheduler_has_not_named_all_nodes():

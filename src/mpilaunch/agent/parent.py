@@ -141,7 +141,7 @@ class ParentAgent:
     def _wait(self) -> Finding | None:
         """Until the job has ended, or has to be. Return the limit that it has reached, if that is the reason."""
         time_limit = TimeLimit(self._request.timeout)
-        while self._job.wait(min(self._monitor.look(), time_limit.pause)) is None:
+        while self._job.wait(min(self._monitor.measure(), time_limit.pause)) is None:
             if self._watch and self._watch.orders_end:
                 return None
             if limit := time_limit.reached():

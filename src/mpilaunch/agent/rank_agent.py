@@ -133,7 +133,7 @@ class _RankAgent:
         unwatched = [member for member in members if member.pidfd is None]
         pauses = [_POLL_SECONDS if unwatched else _DAY, *(member.time_limit.pause for member in members)]
         if any(member.has_parent for member in members):
-            pauses.append(self._monitor.look())
+            pauses.append(self._monitor.measure())
         if not self._pids and not processes.is_alive(self._prepared.launch.pid, self._prepared.launch.start):
             self._close()  # the rank that started us was killed before it could join
             pauses.append(0)

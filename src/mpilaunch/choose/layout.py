@@ -70,8 +70,8 @@ def hosts_to_ask(survey: Survey) -> list[str]:
     others = [slots.host for slots in wanted.hosts if not slots.tasks and not is_this_host(slots.host, survey.hostname)]
     if survey.allocation or not others:
         return []
-    each = wanted.per_node or math.ceil((wanted.ranks or _UNLIMITED) / len(wanted.hosts))
-    return others if each > len(survey.here.cores) else []
+    per_node = wanted.per_node or math.ceil((wanted.ranks or _UNLIMITED) / len(wanted.hosts))
+    return others if per_node > len(survey.here.cores) else []
 
 
 def _block(wanted: Wanted) -> int:

@@ -43,7 +43,7 @@ def of_launch(counts: Mapping[str, int], survey: Survey, facts: Facts, profile: 
             placements[key] = Placement((), resources, ranks, "; ".join(filter(None, (describe(policy), remark))))
         folded.setdefault(key, []).append(host)
         first += count
-    return [each._replace(hosts=tuple(folded[key])) for key, each in placements.items()]
+    return [placement._replace(hosts=tuple(folded[key])) for key, placement in placements.items()]
 
 
 def describe(policy: Policy) -> str:

@@ -31,7 +31,7 @@ from mpilaunch.system.processes import Process
 _SETTLE_SECONDS = 1.0  # healthy daemons and helpers end by themselves just after their owner
 _DAEMON_SECONDS = 3.0  # orted first ends the ranks that were spawned, and sleeps twice for a second over it
 _CARRIER_SECONDS = 10.0  # other nodes are cleaning up, and Slurm kills them when the batch script ends
-_LONGEST_VIGIL = 10.0  # over a worker; the clean-up daemon goes on with a longer one
+_LONGEST_WAIT = 10.0  # over a worker; the clean-up daemon goes on with a longer one
 _WHY_KEPT = {
     Keep.ALWAYS: "kept on request",
     Keep.IF_USED: "kept because it holds files",
@@ -111,7 +111,9 @@ def _survey(
     workers = [suspect.process for suspect in suspects if suspect.role is ProcessRole.WORKER]
     if workers and ending.scope == "mpi":
         fellows = [member for member in members if not roles.is_helper(member)]
-        found = remover.vigil.judge(snapshot, workers, fellows, ending.launch.grace if ending.was_killed else None)
+        found = remover.worker_monitor.judge(
+            snapshot, workers, fellows, ending.launch.grace if ending.was_killed else None
+        )
         suspects = [suspect._replace(activity=found.get(suspect.process.pid, suspect.activity)) for suspect in suspects]
     # An exiting process may be anyone's, so it is only waited for. If it leaves orphans of this job,
     # they show the job's marker in the next round.
@@ -140,7 +142,7 @@ def _wait_for(passing: list[SuspectProcess], remover: Remover, ending: EndScope)
 
 def _time_to_end(suspect: SuspectProcess, grace: float) -> float:
     if suspect.activity is WorkerActivity.QUIET:
-        return min(grace, _LONGEST_VIGIL)
+        return min(grace, _LONGEST_WAIT)
     if suspect.process.name in roles.CARRIERS:
         return _CARRIER_SECONDS
     # Only the job's parent knows that the owner has just died, and would report the daemon as a leak.
@@ -408,7 +410,7 @@ def _may_hold_data(path: str, status: os.stat_result) -> bool:
             walk.parent_of(path, status) as (parent, name),
             closing(walk.below(parent, name, status, math.inf)) as tree,
         ):
-            return any(stat.S_ISREG(each.st_mode) or stat.S_ISLNK(each.st_mode) for _, _, each in tree)
+            return any(stat.S_ISREG(entry.st_mode) or stat.S_ISLNK(entry.st_mode) for _, _, entry in tree)
     except OSError:
         return True
 

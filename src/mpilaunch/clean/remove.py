@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from mpilaunch.clean import walk
-from mpilaunch.clean.survey_workers import Vigil
+from mpilaunch.clean.survey_workers import WorkerMonitor
 from mpilaunch.clean.verdict import Verdict
 from mpilaunch.model.enums import ItemKind
 from mpilaunch.model.outcome import Item
@@ -77,7 +77,7 @@ class Remover:
         self.dry_run = dry_run
         self.deadline = time.monotonic() + seconds
         self.items: list[Item] = []
-        self.vigil = Vigil()
+        self.worker_monitor = WorkerMonitor()
         self._listener = listener
         self._job = ""
 

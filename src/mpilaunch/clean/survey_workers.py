@@ -25,21 +25,21 @@ from mpilaunch.system import linux, memory, processes, sleepers, sockets
 from mpilaunch.system.processes import Process
 from mpilaunch.system.sleepers import Cause, Sleep
 
-_BETWEEN_LOOKS = 0.03
+_BETWEEN_SAMPLES = 0.03
 _SOON = 60  # seconds; a thread that will wake within them is at work
 _IDLE = (WorkerActivity.BLOCKED, WorkerActivity.DORMANT, WorkerActivity.QUIET)
 _FELLOWS = "any process of the job"  # stands for what a poll or a socket waits for
 
 
-class _Look(NamedTuple):
+class _Sample(NamedTuple):
     waits: list[Sleep]
     quiet_seconds: float  # for which no thread has run
     feeds: set[str]  # the pipes and the shared files through which it could be woken
     is_blocked: bool  # nothing but those can wake it
 
 
-class Vigil:
-    """Remembers since when each worker has been quiet, from one look at a job to the next."""
+class WorkerMonitor:
+    """Remembers since when each worker has been quiet, from one sample of a job to the next."""
 
     def __init__(self) -> None:
         self._quiet: dict[tuple[int, int], tuple[list[tuple[int, int]], float]] = {}
@@ -52,14 +52,16 @@ class Vigil:
             return {}
         for worker in workers:
             self._watch(worker)
-        time.sleep(_BETWEEN_LOOKS)
+        time.sleep(_BETWEEN_SAMPLES)
         fellow_pids = {fellow.pid for fellow in fellows}
-        looks = {worker.pid: self._look(worker, workers) for worker in workers}
+        samples = {worker.pid: self._sample(worker, workers) for worker in workers}
         found = {}
         for worker in workers:
             has_children = any(child.pid in fellow_pids for child in snapshot.children(worker.pid))
-            found[worker.pid] = WorkerActivity.WORKING if has_children else _activity(worker, looks[worker.pid], grace)
-        return _without_fed(found, looks, snapshot, fellow_pids)
+            found[worker.pid] = (
+                WorkerActivity.WORKING if has_children else _activity(worker, samples[worker.pid], grace)
+            )
+        return _without_fed(found, samples, snapshot, fellow_pids)
 
     def _watch(self, worker: Process) -> tuple[list[Sleep], float]:
         """Return its waits, and for how long none of them has been interrupted."""
@@ -71,7 +73,7 @@ class Vigil:
         self._quiet[worker.pid, worker.start] = (counts, since)
         return waits, now - since
 
-    def _look(self, worker: Process, workers: Sequence[Process]) -> _Look:
+    def _sample(self, worker: Process, workers: Sequence[Process]) -> _Sample:
         waits, quiet_seconds = self._watch(worker)
         feeds: set[str] = set()
         is_blocked = all(wait.seconds == math.inf for wait in waits) and not sleepers.catches_alarm(worker.pid)
@@ -83,24 +85,24 @@ class Vigil:
             elif wait.cause is not Cause.TIMER:
                 feeds.add(_FELLOWS)
                 is_blocked = False
-        return _Look(waits, quiet_seconds, feeds, is_blocked)
+        return _Sample(waits, quiet_seconds, feeds, is_blocked)
 
 
-def _activity(worker: Process, look: _Look, grace: float | None) -> WorkerActivity:
-    if look.quiet_seconds and look.is_blocked:
+def _activity(worker: Process, sample: _Sample, grace: float | None) -> WorkerActivity:
+    if sample.quiet_seconds and sample.is_blocked:
         return WorkerActivity.BLOCKED
     is_loader = worker.name in roles.LOADER_NAMES
-    if is_loader and look.quiet_seconds and look.waits[0].cause is Cause.POLL:
+    if is_loader and sample.quiet_seconds and sample.waits[0].cause is Cause.POLL:
         return WorkerActivity.BLOCKED
-    is_due = any(wait.seconds is not None and wait.seconds < _SOON for wait in look.waits)
+    is_due = any(wait.seconds is not None and wait.seconds < _SOON for wait in sample.waits)
     # One that writes to a full pipe has a reader that is only slow, or it would count as blocked.
-    is_writing = _FELLOWS in look.feeds and any(wait.cause is Cause.WRITE for wait in look.waits)
-    if grace is None or not look.quiet_seconds or is_due or is_writing or _is_connected(worker):
+    is_writing = _FELLOWS in sample.feeds and any(wait.cause is Cause.WRITE for wait in sample.waits)
+    if grace is None or not sample.quiet_seconds or is_due or is_writing or _is_connected(worker):
         return WorkerActivity.LOADING if is_loader else WorkerActivity.WORKING
-    if any(wait.seconds is None for wait in look.waits):
+    if any(wait.seconds is None for wait in sample.waits):
         # Only time can show that it is not about to wake, and only the clean-up daemon has that much.
-        return WorkerActivity.DORMANT if look.quiet_seconds >= max(grace, _SOON) else WorkerActivity.WORKING
-    return WorkerActivity.DORMANT if look.quiet_seconds >= grace else WorkerActivity.QUIET
+        return WorkerActivity.DORMANT if sample.quiet_seconds >= max(grace, _SOON) else WorkerActivity.WORKING
+    return WorkerActivity.DORMANT if sample.quiet_seconds >= grace else WorkerActivity.QUIET
 
 
 def _is_connected(worker: Process) -> bool:
@@ -136,14 +138,14 @@ def _own_pipes(worker: Process, wait: Sleep, workers: Sequence[Process]) -> set[
 
 
 def _without_fed(
-    found: dict[int, WorkerActivity], looks: dict[int, _Look], snapshot: ProcessSnapshot, fellows: set[int]
+    found: dict[int, WorkerActivity], samples: dict[int, _Sample], snapshot: ProcessSnapshot, fellows: set[int]
 ) -> dict[int, WorkerActivity]:
     """Count a worker as working if a process that may work could wake it, and then those that it could wake.
 
     One that waits with a time limit may feed the others when that is over, unless it is ended together with them.
     """
     found = dict(found)
-    idle = {pid for pid, activity in found.items() if activity in _IDLE and looks[pid].feeds}
+    idle = {pid for pid, activity in found.items() if activity in _IDLE and samples[pid].feeds}
     idle -= {pid for pid in idle if snapshot.processes[pid].name in roles.LOADER_NAMES}
     if not idle:
         return found
@@ -156,7 +158,7 @@ def _without_fed(
     ):
         queue = [pid for pid in others if found.get(pid, WorkerActivity.WORKING) in feeders]
         for feeder in queue:
-            fed = [pid for pid in idle if found[pid] is not state and looks[pid].feeds & holdings.get(feeder, set())]
+            fed = [pid for pid in idle if found[pid] is not state and samples[pid].feeds & holdings.get(feeder, set())]
             found |= dict.fromkeys(fed, state)
             idle.difference_update(fed)
             queue += fed

@@ -104,7 +104,7 @@ def _on_nodes(given: Given, environ: dict[str, str]) -> int:
         return 1 if errors(findings) else 0
     say(*(line for finding in nodes.located(findings) for line in finding.lines()))
     if "--quiet" not in given:
-        totals = {name: _total(each["items"], dry_run=dry_run) for name, each in answers.documents.items()}
+        totals = {name: _total(answer["items"], dry_run=dry_run) for name, answer in answers.documents.items()}
         render.lines(nodes.summary(totals | dict.fromkeys(answers.problems, "unknown")))
     return 1 if errors(findings) else 0
 

@@ -64,7 +64,7 @@ def main(words: list[str], environ: dict[str, str]) -> int:
             raise Error(f"cannot read {name}: {error.strerror}{hint}") from None
         finally:
             render.progress("")
-    found, culprit, *_ = scanner.story()
+    found, culprit, *_ = scanner.explain()
     if "--json" in given:
         render.document(findings=[finding._asdict() for finding in found], culprit=culprit and _fields(culprit))
     elif found:
@@ -94,7 +94,7 @@ def _explain_run(given: Given, names: list[str], environ: dict[str, str]) -> int
             title = f"from {past.title_of(other.run)} to {past.title_of(run)}:"
             render.lines([title, *(f"  {line}" for line in lines)])
         return 0
-    ending, found, remarks = history.story(run)
+    ending, found, remarks = history.summarize(run)
     remarks += past.others_remark(wanted, history.named(wanted))
     if "--json" in given:
         findings = [finding._asdict() for finding in found]

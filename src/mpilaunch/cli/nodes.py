@@ -29,9 +29,9 @@ class Answers(NamedTuple):
     def findings(self, silence: Severity) -> list[Finding]:
         """With that severity for a node that did not answer."""
         theirs = [
-            codec.decode(Finding, each)._replace(hosts=(host,))
+            codec.decode(Finding, fields)._replace(hosts=(host,))
             for host, document in self.documents.items()
-            for each in document["findings"]
+            for fields in document["findings"]
         ]
         return weigh([*fleet.unreachable(self.problems, silence), *fleet.merged(theirs)], {})
 

@@ -20,10 +20,10 @@ from mpilaunch.nodes import finder
 from mpilaunch.output import render
 from mpilaunch.profile import lookup
 from mpilaunch.ps import jobs as listing
-from mpilaunch.ps import overview, shares, snapshot
+from mpilaunch.ps import overview, shares
 from mpilaunch.ps.jobs import Entry
 from mpilaunch.ps.overview import JobView
-from mpilaunch.ps.snapshot import Picture
+from mpilaunch.ps.pictures import Picture, picture_of_name, pictures_of_jobs
 from mpilaunch.system import host
 from mpilaunch.watch import judging, stack_tree
 
@@ -116,12 +116,12 @@ def _show(given: Given, jobs: list[JobView], troubles: list[Item], here: Host, e
     if wanted is not None and not jobs:
         pictures = [_picture_of_name(wanted, environ, _sample_seconds(given), all_users=all_users)]
     elif "--stacks" in given:
-        pictures = snapshot.of_jobs([job for job in jobs if job.uid == here.uid], environ, _sample_seconds(given))
+        pictures = pictures_of_jobs([job for job in jobs if job.uid == here.uid], environ, _sample_seconds(given))
         others = [_ask_owner(job, given, environ) for job in jobs if job.uid != here.uid and job.pid]
     entries = list(map(listing.entry, jobs))
     if "--json" in given:
-        ranks = [rank for picture in pictures for launch in picture.look.launches.values() for rank in launch]
-        unknown_hosts = [name for picture in pictures for name in picture.look.unknown_hosts]
+        ranks = [rank for picture in pictures for launch in picture.snapshot.launches.values() for rank in launch]
+        unknown_hosts = [name for picture in pictures for name in picture.snapshot.unknown_hosts]
         findings = [*warnings, *(found for picture in pictures for found in picture.findings)]
         listing.print_document(entries, ranks, unknown_hosts, findings, others)
         return
@@ -143,8 +143,8 @@ def _is_named(job: JobView, name: str, here: Host) -> bool:
 
 
 def _picture_of_name(name: str, environ: dict[str, str], sample_seconds: float, *, all_users: bool) -> Picture:
-    picture = snapshot.of_name(name, environ, sample_seconds)
-    if not (picture.look.launches or picture.look.unknown_hosts):
+    picture = picture_of_name(name, environ, sample_seconds)
+    if not (picture.snapshot.launches or picture.snapshot.unknown_hosts):
         whose = "on this node" if all_users else "of yours"
         raise Error(f"no running job {whose} has the id or pid '{name}'", _IF_NOT_RUNNING)
     return picture
@@ -159,9 +159,9 @@ def _ask_owner(job: JobView, given: Given, environ: dict[str, str]) -> str:
 def _picture_lines(picture: Picture, *, with_stacks: bool) -> list[str]:
     if picture.findings and with_stacks:
         return [f"{picture.name}:", *(line for finding in picture.findings for line in finding.lines())]
-    summary = "; ".join(map(stack_tree.sentence, picture.look.launches.values())) or "no rank was found"
-    bars = [line for ranks in picture.look.launches.values() for line in shares.lines(ranks)]
-    details = [*judging.picture(picture.look), *bars] if with_stacks else []
+    summary = "; ".join(map(stack_tree.sentence, picture.snapshot.launches.values())) or "no rank was found"
+    bars = [line for ranks in picture.snapshot.launches.values() for line in shares.lines(ranks)]
+    details = [*judging.picture(picture.snapshot), *bars] if with_stacks else []
     return [f"{picture.name}: {summary}", *(f"  {line}" for line in details)]
 
 
@@ -221,8 +221,8 @@ def _folded(jobs: list[Entry]) -> list[Entry]:
     """One entry for the nodes on which a job looks the same, with their sums."""
     groups: dict[object, list[Entry]] = {}
     for job in jobs:
-        looks = (_name(job), job["uid"], job["state"], job["ranks"], job["daemons"], *job["command"][:1])
-        groups.setdefault(looks, []).append(job)
+        likeness = (_name(job), job["uid"], job["state"], job["ranks"], job["daemons"], *job["command"][:1])
+        groups.setdefault(likeness, []).append(job)
     return [
         {
             **parts[0],

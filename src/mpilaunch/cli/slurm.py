@@ -123,7 +123,7 @@ def _summary(state: HookState) -> str:
         return "not installed"
     words = [f"installed as {state.path}", "configured" if state.configured else "not configured"]
     words.append("broken" if state.fault else "only logs" if state.log_only else "working")
-    return ", ".join([*words, *(f"runs {each}" for each in state.chained)])
+    return ", ".join([*words, *(f"runs {path}" for path in state.chained)])
 
 
 def _hook(name: str, words: list[str], environ: dict[str, str]) -> None:

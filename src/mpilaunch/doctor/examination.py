@@ -100,8 +100,8 @@ def examine(argv: list[str], environ: dict[str, str], profile: Profile, tell: Ca
     found += bare.check(facts, plan, profile, has_command=bool(argv))
     found += [*site.check(site.gather_services(facts.host.uid), here, layout, plan.environ), *_leftovers(dead)]
     distinct: dict[tuple[str, str], Finding] = {}
-    for each in found:  # both trials may say the same
-        distinct.setdefault((each.rule, each.message), each)
+    for said in found:  # both trials may say the same
+        distinct.setdefault((said.rule, said.message), said)
     weighed = weigh(preflight.located(distinct.values(), facts), profile.table("rules"))
     return Report(facts, here, layout, used, launcher, probes, dead, weighed)
 

@@ -22,7 +22,9 @@ def grouped(values: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
 
 def unreachable(replies: Mapping[str, Reply], severity: Severity) -> Iterator[Finding]:
     # ssh names the node in its remark, which would keep equal ones apart.
-    general = {host: f"{each.problem} {each.remark}".replace(f" {host} ", " NODE ") for host, each in replies.items()}
+    general = {
+        host: f"{reply.problem} {reply.remark}".replace(f" {host} ", " NODE ") for host, reply in replies.items()
+    }
     for hosts in grouped(general).values():
         first, fix = replies[hosts[0]], "try `ssh NODE mpilaunch --version`"
         yield finding("node-unreachable", severity, first.problem, first.remark, fix=fix)._replace(hosts=hosts)

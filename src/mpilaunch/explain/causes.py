@@ -15,7 +15,7 @@ from contextlib import suppress
 from mpilaunch import masking, units
 from mpilaunch.checks import preflight, values
 from mpilaunch.clean import kinds, survey_files
-from mpilaunch.explain import crash, logs, story
+from mpilaunch.explain import crash, explanation, logs
 from mpilaunch.explain.postmortem import ResourceMonitor
 from mpilaunch.facts import node
 from mpilaunch.integrations import frameworks, launchers
@@ -28,7 +28,7 @@ from mpilaunch.model.machine import SHM, Node
 from mpilaunch.model.outcome import Ending, NodeComparison
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Bond
+from mpilaunch.model.watch import JoinState
 from mpilaunch.processes import notes
 from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import files, linux, memory, processes, sockets
@@ -55,7 +55,7 @@ def of(
     """Call it before cleaning, which takes evidence away."""
     words = _last_words(monitor, ending)
     # An exception may never have been printed, so a quotation must not give away what is in it.
-    told, _, lines, last_error = logs.story_of(masking.masked(words, plan.environ))
+    told, _, lines, last_error = logs.explanation_of(masking.masked(words, plan.environ))
     told = [finding for finding in told if RULES[finding.rule].role is not Role.SEQUEL]
     if "rank-stuck" in ending.rules:
         told = [finding for finding in told if finding.rule not in _TIMEOUTS]
@@ -93,7 +93,7 @@ def _from_words(facts: Facts, plan: Plan, told: Sequence[Finding]) -> list[Findi
         if found.rule in suspected:
             fact = suspected[found.rule]
             return [fact._replace(severity=Severity.WARNING, evidence=(*fact.evidence, found.message))]
-        if found.rule == story.PROGRAM_ERROR:
+        if found.rule == explanation.PROGRAM_ERROR:
             break  # what came after it has only followed
     return []
 
@@ -114,11 +114,11 @@ def _settings(facts: Facts, plan: Plan, ending: Ending, said: set[str]) -> list[
     if is_elsewhere or facts.command.container:
         return []
     # Only a rank gets no trial, which would have shown that MPI starts in spite of the setting.
-    has_begun = facts.uses_mpi or bool(first and first.bond is Bond.ABLE)
+    has_begun = facts.uses_mpi or bool(first and first.join_state is JoinState.LOADED)
     has_passed = ending.seconds > _START_SECONDS or bool(first and first.cause)
     may_not_have_started = facts.is_rank and has_begun and not (has_passed or said)
     # Open MPI 5 looks joined before it has chosen its components. Then only a fatal setting counts, for one rank.
-    looks_joined = bool(first and first.bond is Bond.JOINED)
+    looks_joined = bool(first and first.join_state is JoinState.JOINED)
     is_first = bool(first and first.rank == facts.rank.info.rank)
     has_failed_to_start = "startup-failure" in said or (may_not_have_started and not looks_joined)
     is_worth_asking = has_failed_to_start or bool(said) or (may_not_have_started and is_first)

@@ -204,13 +204,13 @@ class Events:
         if traceback.is_survived:
             self._survived = line.number
             return
-        is_new_story = line.number > self.last_raised + QUIET_LINES
+        is_new_failure = line.number > self.last_raised + QUIET_LINES
         is_same_chain = traceback.is_chained and line.speaker == self._raiser
         ends_chain = self.raised and is_same_chain and traceback.line - self.raised.line < _SUMMARY_LINES
         self.last_raised = line.number
         if _only_tells_of_another(text):
             return
-        if self.raised and not (ends_chain or is_new_story):
+        if self.raised and not (ends_chain or is_new_failure):
             return  # the first one stands
         rank = rank_of(line.speaker) if traceback.rank is None else traceback.rank
         first_line = self.raised.first_line if self.raised and ends_chain else traceback.line

@@ -15,10 +15,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from mpilaunch import masking
-from mpilaunch.explain import log_events, story
+from mpilaunch.explain import explanation, log_events
 from mpilaunch.explain.culprit import Waits
+from mpilaunch.explain.explanation import Certainty, Explanation, Match, ScannedLog
 from mpilaunch.explain.log_events import Events, Line
-from mpilaunch.explain.story import Certainty, Explanation, Match, ScannedLog
 from mpilaunch.model.catalogue import RULES
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.watch import UNKNOWN_RANK
@@ -154,11 +154,11 @@ class Scanner:
         }
         self._signs = [sign for sign in self._signs if sign.certainty < settled.get(sign.rule, len(Certainty))]
 
-    def story(self) -> Explanation:
+    def explain(self) -> Explanation:
         logs = [
             log._replace(named=_rules_in(log.events.raised.text)) if log.events.raised else log for log in self._logs
         ]
-        return story.tell(list(self._best.values()), logs, self._waits)
+        return explanation.tell(list(self._best.values()), logs, self._waits)
 
 
 def _rules_in(line: str) -> frozenset[str]:
@@ -215,12 +215,12 @@ def _excerpt(line: bytes, hit: bytes) -> str:
     return text[start : start + _SHOWN].strip()
 
 
-def story_of(text: str) -> Explanation:
+def explanation_of(text: str) -> Explanation:
     """For a job's last words, whose lines have no numbers worth giving."""
     scanner = Scanner()
     scanner.read("", [text.encode(errors="replace")])
-    return scanner.story()
+    return scanner.explain()
 
 
 def in_text(text: str) -> list[Finding]:
-    return story_of(text).findings
+    return explanation_of(text).findings

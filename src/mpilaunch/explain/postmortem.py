@@ -46,7 +46,7 @@ class FreeSpace:
                 return found.f_bavail * found.f_frsize if has_inodes else 0
         return 2**62
 
-    def look(self) -> None:
+    def measure(self) -> None:
         self.last = self._free()
         self.least = min(self.least, self.last)
 
@@ -69,10 +69,10 @@ class ResourceMonitor:
             )  # the hook and processes/notes.py find it by its name
         self.copies = _copies(streams)
 
-    def look(self) -> float:
-        """Return how long the next look can wait."""
+    def measure(self) -> float:
+        """Return how long the next measurement can wait."""
         for space in self.spaces:
-            space.look()
+            space.measure()
         shortest = 0.02 if time.monotonic() - self._since < 30 else 0.2
         return min(2, max(shortest, min((space.last for space in self.spaces), default=2**62) / _FILL_RATE))
 
@@ -96,7 +96,7 @@ def was_asked_to_end(code: int) -> bool:
 
 def shortages(monitor: ResourceMonitor, kill: Kill | None, killed_pid: int | None) -> list[Finding]:
     """Call it before cleaning, which takes evidence away. The pid is of a process that has died of SIGKILL."""
-    monitor.look()
+    monitor.measure()
     found = []
     for space in monitor.spaces:
         evidence = _unbacked(monitor.began) if space.path == SHM else []

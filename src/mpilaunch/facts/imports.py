@@ -100,23 +100,23 @@ def _use(queue: list[_Source], roots: ModuleRoots, cache: Cache) -> ImportUse:
     others: list[_Reached] = []
     is_steered = False
     for source in queue:
-        for place, each in enumerate(_imports(source, cache)):
-            is_certain = source.is_reached and (each.as_main if source.is_main else each.always)
-            reached = _Reached((*source.order, place), each, source.label, is_certain)
-            if each.name == STEERING:
+        for place, imported in enumerate(_imports(source, cache)):
+            is_certain = source.is_reached and (imported.as_main if source.is_main else imported.always)
+            reached = _Reached((*source.order, place), imported, source.label, is_certain)
+            if imported.name == STEERING:
                 is_steered = True
-            elif _within(each.name, _INITIALISERS + _MAY_USE):
+            elif _within(imported.name, _INITIALISERS + _MAY_USE):
                 hits.append(reached)
-            elif _within(each.name, _FRAMEWORKS):
-                of_frameworks.setdefault(each.name, source.label)
-            elif paths := _module_files(each.name, roots, source.label):
+            elif _within(imported.name, _FRAMEWORKS):
+                of_frameworks.setdefault(imported.name, source.label)
+            elif paths := _module_files(imported.name, roots, source.label):
                 others.append(reached)
                 for path in paths:
                     if path not in seen and len(seen) < max_files:
                         seen.add(path)
                         queue.append(_Source(path, is_reached=is_certain, is_main=False, order=reached.order))
-            elif not each.name.startswith("."):
-                foreign_names.append(each.name)
+            elif not imported.name.startswith("."):
+                foreign_names.append(imported.name)
                 others.append(reached)
     from_elsewhere = [*foreign_names, *of_frameworks, *(hit.statement.name for hit in hits)]
     read = tuple(source.label for source in queue if source.text is None)

@@ -145,7 +145,7 @@ def from_report(report: Mapping[str, Any]) -> Library | None:
     version, loaded = report["version"], report["loaded"]
     vendor, major = mpi.identify(version)
     path, machine = _main_library(loaded), LocalMachine({})
-    hwloc = next((each for each in loaded if os.path.basename(each).startswith("libhwloc")), "")
+    hwloc = next((mapped for mapped in loaded if os.path.basename(mapped).startswith("libhwloc")), "")
     library = Library(vendor.name, major, path, False, _own_launcher(vendor, path), hwloc)
     library = library._replace(lacks_munge=_lacks_munge(loaded))
     plain = bool(vendor.name) and vendor.is_plain(library, version, loaded, machine)

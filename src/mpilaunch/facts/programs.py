@@ -32,13 +32,15 @@ def gather(facts: Facts, profile: Profile, environ: Mapping[str, str], cache: Ca
     found = []
     for program in command.programs:
         given = {**environ, **command.added_variables(program)}
-        each = _Reader(command, program, given, cache, timeout).identify()
-        if each.binary and (each.use is not MpiUse.UNUSED or facts.position is not Position.SINGLETON or insists):
-            each = _linked(each, given, cache, timeout)
-        is_wanted = is_paired or (is_local and each.use is MpiUse.CERTAIN)
-        if is_wanted and each.can_be_tried and (insists or each.use is not MpiUse.UNUSED):
-            each = each._replace(library=library.of(command, each, given, cache, timeout))
-        found.append(each)
+        identified = _Reader(command, program, given, cache, timeout).identify()
+        if identified.binary and (
+            identified.use is not MpiUse.UNUSED or facts.position is not Position.SINGLETON or insists
+        ):
+            identified = _linked(identified, given, cache, timeout)
+        is_wanted = is_paired or (is_local and identified.use is MpiUse.CERTAIN)
+        if is_wanted and identified.can_be_tried and (insists or identified.use is not MpiUse.UNUSED):
+            identified = identified._replace(library=library.of(command, identified, given, cache, timeout))
+        found.append(identified)
     return tuple(found)
 
 

@@ -19,7 +19,7 @@ from mpilaunch.history.packages import IN_PACKAGE, Packages
 from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
-from mpilaunch.model.history import LoadedLibrary, Setup, Sighting
+from mpilaunch.model.history import LoadedLibrary, Setup, WatchSummary
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import DEFAULT_ORIGIN, Profile
 from mpilaunch.model.watch import RankMemory
@@ -45,7 +45,7 @@ class Observer:
         self._began = self._search_due = time.monotonic()
         self.scheduled_peaks: dict[int, RankMemory] = {}  # by rank; it is replaced as a whole too
 
-    def look(self, seen: Sighting) -> None:
+    def observe(self, seen: WatchSummary) -> None:
         if not self.setup.mpilaunch:
             target = program.find_target(self._facts, self._profile, self._directory)
             self.setup = self._from_facts(target)
@@ -53,7 +53,7 @@ class Observer:
         self.setup = self.setup._replace(nodes=self._nodes(seen), size=seen.size or self.setup.size)
         main_pid = seen.main_pid or self._scheduled_rank()
         if main_pid and (main_pid != self._process or time.monotonic() >= self._due):
-            self._look_at(main_pid)
+            self._observe_process(main_pid)
 
     def _scheduled_rank(self) -> int:
         """Now and then, note the memory of the ranks that a scheduler has started here, and return the lowest's pid."""
@@ -114,7 +114,7 @@ class Observer:
         driver = ", ".join(f"{name} {version}" for name, version in versions if version)
         self.setup = self.setup._replace(kernel=os.uname().release, gpu_driver=driver)
 
-    def _nodes(self, seen: Sighting) -> tuple[str, ...]:
+    def _nodes(self, seen: WatchSummary) -> tuple[str, ...]:
         """Return all of them or none, since a part would make a known node look new."""
         facts = self._facts
         here = schedulers.node_name(facts.environ) or facts.host.name
@@ -131,7 +131,7 @@ class Observer:
             return seen.allocated_hosts
         return tuple(sorted({*seen.hosts, *([here] if seen.has_ranks else [])})) if seen.hosts else ()
 
-    def _look_at(self, pid: int) -> None:
+    def _observe_process(self, pid: int) -> None:
         executable, now = linux.read_link(f"/proc/{pid}/exe"), time.monotonic()
         environ = processes.intact_environ(pid) if (pid, executable) != (self._process, self._executable) else None
         maps = processes.maps(pid)

@@ -1,4 +1,4 @@
-"""Asking the history: the list of earlier runs, and one run's story."""
+"""Asking the history: the list of earlier runs, and one run's summary."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ class History:
             outcome,
         ]
 
-    def story(self, run: Run) -> RunSummary:
+    def summarize(self, run: Run) -> RunSummary:
         findings = [found for found in run.findings if found.severity is not Severity.INFO]
         if run.standstill and all(found.rule != run.standstill.rule for found in findings):
             findings.insert(0, run.standstill)
@@ -168,7 +168,7 @@ class History:
                     remarks.append(f"its log, {log.path}, is not here or has been overwritten")
             except OSError as error:
                 remarks.append(f"its log, {log.path}, cannot be read: {error.strerror}")
-        return scanner.story().findings
+        return scanner.explain().findings
 
     def _changes(self, run: Run, remarks: list[str]) -> list[Finding]:
         """What the run said itself stays, since the successes that it knew may have been pruned."""
@@ -186,7 +186,7 @@ class History:
 
 
 def heading(run: Run, ending: str) -> list[str]:
-    """Return the lines that come before a story's findings."""
+    """Return the lines that come before a summary's findings."""
     size, nodes = _size(run), ",".join(run.setup.nodes)
     where = (f" with {plural(size, 'rank')}" if size else "") + (f" on {nodes}" if nodes else f" from {run.run.host}")
     lines = [f"started {_moment(run.run.started)}{where}, in {run.run.directory}", ending]

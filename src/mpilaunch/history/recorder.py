@@ -30,7 +30,7 @@ from mpilaunch.model import codec
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, weigh
-from mpilaunch.model.history import Log, Origin, Run, RunResult, Sighting
+from mpilaunch.model.history import Log, Origin, Run, RunResult, WatchSummary
 from mpilaunch.model.outcome import Outcome
 from mpilaunch.model.request import Request
 from mpilaunch.output import documents, messages
@@ -67,7 +67,7 @@ class Recorder:
         self._observer = Observer(facts, judged.plan, request.profile, self._directory)
         self._store = Store(request.profile, request.environ)
         self._has_rank_0 = not facts.rank.launcher or facts.rank.info.rank == 0
-        self._sight: Callable[[], Sighting] = Sighting
+        self._summarize: Callable[[], WatchSummary] = WatchSummary
         self._streams: dict[str, int] = {}  # the files that the job prints to, with their sizes at its start
         self._logs: tuple[Log, ...] = ()
         self._clusters: dict[str, str] = {}  # by scheduler
@@ -90,18 +90,18 @@ class Recorder:
     def follow(self, watch: Watch | None, monitor: ResourceMonitor) -> None:
         self._streams = {linux.read_link(path): size for path, size in monitor.outputs.items()} | monitor.copies
         if watch:
-            self._sight, watch.on_news = watch.sighting, self._news.set
+            self._summarize, watch.on_news = watch.current_summary, self._news.set
 
     def follow_unwatched(self, pid: int) -> None:
         """For a job that has taken mpilaunch's own process."""
-        self._sight = partial(Sighting, main_pid=0 if self._judged.facts.command.launcher else pid)
+        self._summarize = partial(WatchSummary, main_pid=0 if self._judged.facts.command.launcher else pid)
         self.start()
 
     def add_rank(self, rank: int, pid: int) -> None:
         """A rank has joined this agent. The agent that has rank 0 keeps the entry."""
         self._has_rank_0 |= rank == 0
-        if rank == 0 and self._sight is Sighting:
-            self._sight = partial(Sighting, main_pid=pid)
+        if rank == 0 and self._summarize is WatchSummary:
+            self._summarize = partial(WatchSummary, main_pid=pid)
         self.start()
 
     def start(self) -> None:
@@ -136,7 +136,7 @@ class Recorder:
         speaks_for_job = not facts.is_rank or (facts.rank.info.rank == 0 and not request.role)
         hangs = any(found.rule in documents.HANG_RULES for found in outcome.findings)
         if request.report and (speaks_for_job or outcome.first_failure or outcome.culprit or hangs):
-            seen = self._briefly(self._look_for_document) or Sighting()
+            seen = self._briefly(self._observe_for_document) or WatchSummary()
             documents.write(
                 request.report, self._document(outcome, seen) | {"command": masking.masked_words(request.argv)}
             )
@@ -182,9 +182,9 @@ class Recorder:
 
     def _step(self, age: float) -> None:
         """A finding is written at once. Other changes wait a little, and peaks of memory for long."""
-        seen = self._look()
-        news = (seen.findings, seen.failures, seen.standing and seen.standing.is_told)
-        state, waited = (self._observer.setup, seen.standing), time.monotonic() - self._written
+        seen = self._observe()
+        news = (seen.findings, seen.failures, seen.hang and seen.hang.is_told)
+        state, waited = (self._observer.setup, seen.hang), time.monotonic() - self._written
         has_waited_out_stall = (
             self._stalled_at is not None and time.monotonic() > self._stalled_at + self._retry_seconds
         )
@@ -201,24 +201,24 @@ class Recorder:
             mounts.refresh()
         self._written, self._written_news, self._written_state = time.monotonic(), news, state
         # A rank that computes for long is told of too, but only as a fact, which has no fix.
-        is_hanging = bool(seen.standing and seen.standing.is_told and seen.standing.finding.fix)
+        is_hanging = bool(seen.hang and seen.hang.is_told and seen.hang.finding.fix)
         self._update(None, may_tell=is_hanging)
 
-    def _look(self) -> Sighting:
-        seen = self._sight()
+    def _observe(self) -> WatchSummary:
+        seen = self._summarize()
         with suppress(OSError):  # the job's files may go at any time
-            self._observer.look(seen)
+            self._observer.observe(seen)
         return seen
 
-    def _look_for_document(self) -> Sighting:
+    def _observe_for_document(self) -> WatchSummary:
         self._logs = tuple(filter(None, (logs.marked(path, start) for path, start in self._streams.items())))
-        return self._look()
+        return self._observe()
 
     def _update(self, outcome: Outcome | None, *, may_tell: bool = False) -> None:
         """Write the entry. Without an outcome, the job is running."""
         if self._stalled_at is not None:
             return
-        seen = self._look_for_document()
+        seen = self._observe_for_document()
         fields = self._document(outcome, seen)
         try:
             if may_tell and self._changed is None and (not outcome or fields["outcome"].is_fault):
@@ -251,7 +251,7 @@ class Recorder:
             state=states.get(result, retention.OTHER),
         )
 
-    def _document(self, outcome: Outcome | None, seen: Sighting) -> dict[str, Any]:
+    def _document(self, outcome: Outcome | None, seen: WatchSummary) -> dict[str, Any]:
         """Return the report, masked."""
         request, (facts, plan, before), now = self._request, self._judged, time.monotonic()
         result = self._result(outcome, seen) if outcome else RunResult.UNFINISHED
@@ -260,7 +260,7 @@ class Recorder:
             seen.findings,
             seconds=now - self._ready,
             first_failure=blame.first_failure(seen.failures),
-            culprit=seen.standing and seen.standing.culprit,
+            culprit=seen.hang and seen.hang.culprit,
             is_status_known=False,
         )
         fields = {
@@ -271,9 +271,7 @@ class Recorder:
             "timings": {"launch": self._ready - self._began, "job": outcome.seconds, "total": now - self._began},
             **documents.of_outcome(outcome),
             "outcome": result,
-            "standstill": seen.standing.finding._asdict()
-            if seen.standing and result is not RunResult.SUCCEEDED
-            else None,
+            "standstill": seen.hang.finding._asdict() if seen.hang and result is not RunResult.SUCCEEDED else None,
             "run": documents.of_record(self._origin(seen)),
         }
         # The setup is masked already, and may have a thousand texts.
@@ -281,7 +279,7 @@ class Recorder:
         added = {"setup": self._observer.setup, "ranks": list(peaks.values()), "is_truncated": False}
         return {**masking.masked_document(fields), **documents.of_record(added)}
 
-    def _result(self, outcome: Outcome, seen: Sighting) -> RunResult:
+    def _result(self, outcome: Outcome, seen: WatchSummary) -> RunResult:
         rules = {found.rule for found in outcome.findings}
         if not (outcome.status or outcome.is_status_known):
             return RunResult.ENDED
@@ -309,7 +307,7 @@ class Recorder:
             self._clusters[scheduler] = schedulers.get(scheduler).cluster(LocalMachine(self._judged.facts.environ))
         return self._clusters[scheduler]
 
-    def _origin(self, seen: Sighting) -> Origin:
+    def _origin(self, seen: WatchSummary) -> Origin:
         facts, us = self._judged.facts, processes.read(os.getpid())
         allocation = facts.allocation if facts.allocation.id else seen.allocation
         scheduler = schedulers.get(allocation.scheduler)

@@ -156,7 +156,7 @@ def native_frames(libdw: ctypes.CDLL, pid: int, sample: "dict[str, Any]", wanted
         return int(len(addresses) >= MAX_FRAMES)
 
     kept = (NEXT_THREAD(next_thread), None, READ_WORD(read_word), SET_REGISTERS(set_registers), None, None)
-    callbacks = (c_void_p * 6)(*(ctypes.cast(each, c_void_p) if each else None for each in kept))
+    callbacks = (c_void_p * 6)(*(ctypes.cast(callback, c_void_p) if callback else None for callback in kept))
     try:
         libdw.dwfl_linux_proc_report(session, pid)
         libdw.dwfl_report_end(session, None, None)

@@ -15,9 +15,9 @@ def encode(value: Any) -> Any:
     if hasattr(value, "_fields"):
         defaults = value._field_defaults
         fields = value._asdict().items()
-        return {name: encode(each) for name, each in fields if name not in defaults or each != defaults[name]}
+        return {name: encode(item) for name, item in fields if name not in defaults or item != defaults[name]}
     if isinstance(value, dict):
-        return {key: encode(each) for key, each in value.items()}
+        return {key: encode(item) for key, item in value.items()}
     if isinstance(value, frozenset):
         return sorted(map(encode, value))
     if isinstance(value, (list, tuple)):
@@ -56,7 +56,7 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if container is Union:  # only Optional is used
         return _decoder(inner[0])
     if container is dict:
-        return lambda value: {key: _decode(inner[1], each) for key, each in value.items()}
+        return lambda value: {key: _decode(inner[1], element) for key, element in value.items()}
     if container is tuple and inner[-1] is not ...:
         return lambda value: tuple(map(_decode, inner, value))
     if container:

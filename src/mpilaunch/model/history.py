@@ -5,7 +5,7 @@ from typing import NamedTuple, Optional
 from mpilaunch.model.enums import Word
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.machine import Allocation
-from mpilaunch.model.watch import Failure, RankMemory, Standing
+from mpilaunch.model.watch import Failure, HangRecord, RankMemory
 
 
 class RunResult(Word):
@@ -127,11 +127,11 @@ class Run(NamedTuple):
         return self.run.element or self.run.allocation or self.job
 
 
-class Sighting(NamedTuple):
+class WatchSummary(NamedTuple):
     """What the watch has seen of a job so far."""
 
     findings: tuple[Finding, ...] = ()
-    standing: Optional[Standing] = None  # if it stands still now
+    hang: Optional[HangRecord] = None  # if it stands still now
     stood_until: Optional[float] = None  # when it was last seen to stand still, by the wall clock
     failures: tuple[Failure, ...] = ()
     ranks: tuple[RankMemory, ...] = ()

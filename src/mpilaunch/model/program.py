@@ -44,7 +44,7 @@ class Command(NamedTuple):
 
     @property
     def asks_for_help(self) -> bool:
-        return any(word in ("-h", "-help", "--help", "--version") for each in self.programs for word in each.argv)
+        return any(word in ("-h", "-help", "--help", "--version") for program in self.programs for word in program.argv)
 
     def option(self, *names: str) -> Optional[ParsedOption]:
         """The last one with any of these names."""

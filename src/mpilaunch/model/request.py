@@ -34,7 +34,9 @@ class Profile:
     def table(self, key: str) -> dict[str, Any]:
         """The entries of a key such as `mca`, whose names the user chooses."""
         start = key + "."
-        return {name.removeprefix(start): each.value for name, each in self.settings.items() if name.startswith(start)}
+        return {
+            name.removeprefix(start): setting.value for name, setting in self.settings.items() if name.startswith(start)
+        }
 
     def changed(self, values: Mapping[str, object], origin: str) -> "Profile":
         changes = {key: Setting(value, origin) for key, value in values.items()}

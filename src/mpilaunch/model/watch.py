@@ -10,11 +10,11 @@ LIBRARY_ROOT = r"(?:site|dist)-packages/|/lib(?:64)?/python\d[^/]*/"
 INSTALLED_FILES = re.compile(f"{LIBRARY_ROOT}|^<|\\.(?:pyx|pxi)$")  # not the program's own
 
 
-class Bond(Word):
+class JoinState(Word):
     """Whether a rank has joined the others of its launch."""
 
     UNKNOWN = "unknown"  # it has loaded nothing to join them with, or not yet
-    ABLE = "able"  # it has loaded a library that can reach its launcher
+    LOADED = "able"  # it has loaded a library that can reach its launcher
     JOINED = "joined"
     CUT_OFF = "cut-off"  # it has loaded an MPI that cannot
     ALONE = "alone"  # and has initialised that, as rank 0 of 1
@@ -134,7 +134,7 @@ class RankView(NamedTuple):
     pid: int
     launcher: str
     library: str = ""
-    bond: Bond = Bond.UNKNOWN
+    join_state: JoinState = JoinState.UNKNOWN
     name: str = ""  # of its process, if it is the only rank of its launch
     activity: Activity = Activity.UNKNOWN
     call: str = ""  # the communication call that it is in
@@ -186,7 +186,7 @@ class Failure(NamedTuple):
     status: Optional[int] = None  # its exit code, or minus its signal
     cause: str = ""  # such as an exception, or "called MPI_Abort"
     where: str = ""
-    bond: Bond = Bond.UNKNOWN
+    join_state: JoinState = JoinState.UNKNOWN
     is_alive: bool = False
     is_announced: bool = False
     has_ended_job: bool = False  # a watcher has ended the other ranks for it
@@ -213,7 +213,7 @@ class RankEnd(NamedTuple):
     was_interrupted: bool
 
 
-class Standing(NamedTuple):
+class HangRecord(NamedTuple):
     """Where a launch was seen to stand still. Its times are by the wall clock."""
 
     finding: Finding
@@ -238,7 +238,9 @@ class Question(NamedTuple):
     aborts: bool = False  # after that, have the launcher exit with it too; that kills the ranks of other nodes
     sweeps: bool = False  # the job has ended, perhaps with its agents killed, so clean up after dead jobs
     job_seconds: float = 0  # if given, remove the segments that have appeared for so long, and that nobody can use
-    counts_unmarked: bool = False  # a launcher may not have passed the job's id on, so ranks without one count as work
+    counts_without_job_id: bool = (
+        False  # a launcher may not have passed the job's id on, so ranks without one count as work
+    )
     asked_from: str = ""  # a scheduler takes the question to this host too, whose answer is dropped
 
 
@@ -258,14 +260,14 @@ class Answer(NamedTuple):
     other_cpu: float = 0  # seconds, of the job's processes that belong to no rank and no launcher
     other_traffic: str = ""  # a digest of which those are, and of the bytes that they have read and written
     has_partners: bool = False  # one of those has initialised MPI, as a manager or a spawned worker has
-    has_nameless: bool = False  # a launcher's process has lost its variables, so it may be a rank that is missing
+    has_lost_environ: bool = False  # a launcher's process has lost its variables, so it may be a rank that is missing
     recovery: Recovery = Recovery.NONE  # the most that any of the job's launchers here would do about a dead rank
     unseen_work: tuple[str, ...] = ()  # a sentence for each process that may be waiting for work that no counter shows
     gpu_users: tuple[str, ...] = ()  # a sentence for each rank, and each process above or below one, that has a GPU
     fabric_bytes: Optional[int] = 0  # of all ports, so other jobs' traffic counts too; None if a fabric has no counters
     collectives: Optional[Collectives] = None
     interfaces: tuple[Interface, ...] = ()  # those that are up, without the loopback
-    standings: tuple[Standing, ...] = ()  # as an agent on this node has left them
+    hang_records: tuple[HangRecord, ...] = ()  # as an agent on this node has left them
     peaks: tuple[RankMemory, ...] = ()  # likewise
     lost_ends: tuple[Failure, ...] = ()  # the ranks that were reaped before their status could be read
 
@@ -289,7 +291,7 @@ class StackExchange(NamedTuple):
     remarks: tuple[str, ...] = ()
 
 
-class Look(NamedTuple):
+class JobSnapshot(NamedTuple):
     """All nodes' answers at one time."""
 
     time: float
@@ -330,7 +332,7 @@ class Look(NamedTuple):
     @property
     def may_hide_ranks(self) -> bool:
         """Whether a rank that nobody has found may be alive all the same."""
-        return self.lacks_nodes or any(answer.has_nameless for answer in self.answers)
+        return self.lacks_nodes or any(answer.has_lost_environ for answer in self.answers)
 
     @property
     def collectives(self) -> Optional[Collectives]:

@@ -196,5 +196,5 @@ def apply_remedies(plan: Draft, facts: Facts, node: Node, profile: Profile) -> N
         if mpi.get(library.vendor).needs_home:
             plan.default("HOME", node.home, f"{library.vendor} cannot start without it", "no-home", local=True)
     if node.cma_denied and facts.stays_here and not (facts.may_submit or facts.may_spread):
-        for each in mpi.ALL:
-            each.disable_single_copy(plan, facts, f"{node.cma_denied} forbids reading another rank's memory")
+        for vendor in mpi.ALL:
+            vendor.disable_single_copy(plan, facts, f"{node.cma_denied} forbids reading another rank's memory")

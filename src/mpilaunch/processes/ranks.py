@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mpilaunch.integrations import frameworks, launchers, mpi, schedulers
 from mpilaunch.integrations.prefixes import is_shell
-from mpilaunch.model.watch import Bond, Question, RankView
+from mpilaunch.model.watch import JoinState, Question, RankView
 from mpilaunch.processes import identity, notes, own_ranks, roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state import marker
@@ -52,16 +52,16 @@ def with_lost_environ(found: Collection[int]) -> Process | None:
     return None
 
 
-def is_meant(each: Member, question: Question) -> bool:
+def is_meant(member: Member, question: Question) -> bool:
     """The marker travels with sbatch, so it counts only within the same allocation."""
-    allocation = schedulers.allocation(each.environ).id
-    if each.launch in question.launches and each.rank.job_key:
+    allocation = schedulers.allocation(member.environ).id
+    if member.launch in question.launches and member.rank.job_key:
         return True
     if allocation != question.allocation:
         return False
     if not (question.jobs or question.launches):
         return bool(allocation)
-    return not set(question.jobs).isdisjoint(marker.jobs(each.environ))
+    return not set(question.jobs).isdisjoint(marker.jobs(member.environ))
 
 
 def is_ours(process: Process) -> bool:
@@ -114,28 +114,30 @@ def with_descendants(found: Collection[Member]) -> list[Member]:
     return [*found, *(member(process) for process in further if process)]
 
 
-def view(each: Member) -> RankView:
+def view(member: Member) -> RankView:
     """Which library it has loaded, and whether it has joined the others."""
-    pid, info = each.process.pid, each.place or each.rank.info
+    pid, info = member.process.pid, member.place or member.rank.info
     maps = processes.maps(pid)
-    library, bond = mpi.mapped(maps), Bond.UNKNOWN
-    launcher = launchers.OWN_PROGRAM if each.place else launchers.get(each.rank.launcher)
+    library, join_state = mpi.mapped(maps), JoinState.UNKNOWN
+    launcher = launchers.OWN_PROGRAM if member.place else launchers.get(member.rank.launcher)
     if library.name and launcher.starts_mpi:
-        bond = library.bond(maps, each.environ, _child_names(pid))
+        join_state = library.join_state(maps, member.environ, _child_names(pid))
         # MPI_Finalize hangs up too, but only after it has unmapped its segments. Hence the second look.
-        if bond is Bond.UNKNOWN and library.has_started(maps) and talks_to_pmix(each) is False:
-            bond = Bond.ALONE if library.has_started(processes.maps(pid)) else bond
+        if join_state is JoinState.UNKNOWN and library.has_started(maps) and talks_to_pmix(member) is False:
+            join_state = JoinState.ALONE if library.has_started(processes.maps(pid)) else join_state
         # A node's only rank may map no segment. It connects early in MPI_Init, which may yet fail while it is young.
-        elif bond is Bond.ABLE and each.process.age > _STARTING_SECONDS and talks_to_pmix(each):
-            bond = Bond.JOINED
+        elif join_state is JoinState.LOADED and member.process.age > _STARTING_SECONDS and talks_to_pmix(member):
+            join_state = JoinState.JOINED
     names = threads.names(pid)
     # A program may find the others without any variable of ours. Then its rank 0 shows by the store that it serves.
-    can_meet = frameworks.can_meet(each.environ) or any(name.startswith(own_ranks.STORE_THREAD) for name in names)
-    if bond is not Bond.ALONE and any(name.startswith(_FRAMEWORK_THREADS) for name in names):
-        bond = Bond.JOINED
-    elif bond is Bond.UNKNOWN and (not launcher.starts_mpi or can_meet):
-        bond = Bond.ABLE
-    return RankView(each.launch, info.rank, info.size, os.uname().nodename, pid, launcher.name, library.name, bond)
+    can_meet = frameworks.can_meet(member.environ) or any(name.startswith(own_ranks.STORE_THREAD) for name in names)
+    if join_state is not JoinState.ALONE and any(name.startswith(_FRAMEWORK_THREADS) for name in names):
+        join_state = JoinState.JOINED
+    elif join_state is JoinState.UNKNOWN and (not launcher.starts_mpi or can_meet):
+        join_state = JoinState.LOADED
+    return RankView(
+        member.launch, info.rank, info.size, os.uname().nodename, pid, launcher.name, library.name, join_state
+    )
 
 
 def has_unused_group(pid: int) -> bool:
@@ -147,12 +149,12 @@ def has_unused_group(pid: int) -> bool:
     return sum(threads.status(thread).sleeps for thread in workers) <= _SLEEPS_AT_START * len(workers)
 
 
-def talks_to_pmix(each: Member) -> bool | None:
+def talks_to_pmix(member: Member) -> bool | None:
     """Whether it has a connection to the PMIx server that its variables name. Any other address is unknown."""
-    ports = _pmix_ports(each)
-    if not (ports and processes.descriptors(each.process.pid)):
+    ports = _pmix_ports(member)
+    if not (ports and processes.descriptors(member.process.pid)):
         return None
-    return not ports.isdisjoint(link.peer_port for link in sockets.of(each.process.pid))
+    return not ports.isdisjoint(link.peer_port for link in sockets.of(member.process.pid))
 
 
 def _pmix_ports(member: Member) -> set[int]:
@@ -181,16 +183,16 @@ def _child_names(pid: int) -> list[str]:
 
 def representatives(views: Mapping[int, RankView], found: Mapping[int, Member]) -> list[RankView]:
     """One process for each rank: the one that has come furthest with the others, and among equals the oldest."""
-    preference = [Bond.JOINED, Bond.ALONE, Bond.CUT_OFF, Bond.ABLE, Bond.UNKNOWN]
+    preference = [JoinState.JOINED, JoinState.ALONE, JoinState.CUT_OFF, JoinState.LOADED, JoinState.UNKNOWN]
 
     def order(rank: RankView) -> tuple[int, bool, int, int]:
         process = found[rank.pid].process
         is_script = is_shell(process.name) or process.name.endswith(".sh")
-        return preference.index(rank.bond), is_script, process.start, process.pid
+        return preference.index(rank.join_state), is_script, process.start, process.pid
 
     best: dict[tuple[str, int], RankView] = {}
-    for each in sorted(views.values(), key=order):
-        best.setdefault((each.launch, each.rank), each)
+    for candidate in sorted(views.values(), key=order):
+        best.setdefault((candidate.launch, candidate.rank), candidate)
     return [best[key] for key in sorted(best)]
 
 

@@ -34,10 +34,15 @@ def connections(group: Iterable[Process]) -> list[Connection]:
             socket.laddr[1]: socket.pid for socket in table if socket.status == psutil.CONN_LISTEN and socket.laddr
         }
         return [
-            Connection(members[each.pid], each.raddr[0], each.raddr[1], _describe(listeners.get(each.raddr[1])))
-            for each in table
-            if each.pid in members and each.raddr and each.laddr
-            if each.laddr[1] not in listeners and listeners.get(each.raddr[1]) not in members
+            Connection(
+                members[connection.pid],
+                connection.raddr[0],
+                connection.raddr[1],
+                _describe(listeners.get(connection.raddr[1])),
+            )
+            for connection in table
+            if connection.pid in members and connection.raddr and connection.laddr
+            if connection.laddr[1] not in listeners and listeners.get(connection.raddr[1]) not in members
         ]
     return []
 

@@ -95,7 +95,9 @@ def _resolve(
     settings = reading.read(path, asker)
     if parent := settings.get("extends"):
         inherited = _resolve(parent.value, f"{parent.origin}: ", environ, [*chain, path], reading, faults)
-        settings = _overlay({k: each for k, each in inherited.items() if not k.startswith(_NOT_INHERITED)}, settings)
+        settings = _overlay(
+            {k: setting for k, setting in inherited.items() if not k.startswith(_NOT_INHERITED)}, settings
+        )
     if is_built_in(path) and not any(map(is_built_in, chain)) and files.exists(sources.SITE):
         try:
             return _overlay(settings, site(sources.SITE, reading))
@@ -106,9 +108,9 @@ def _resolve(
 
 def site(path: str, reading: ProfileReader) -> Settings:
     settings = reading.read(path)
-    for key, each in settings.items():
+    for key, given in settings.items():
         if key.startswith(("extends", "match.")):
-            raise Error(f"{each.origin}: site.yaml applies to every built-in, so '{key}' belongs in a profile")
+            raise Error(f"{given.origin}: site.yaml applies to every built-in, so '{key}' belongs in a profile")
     return {key: setting for key, setting in settings.items() if key != "description"}
 
 

@@ -50,5 +50,5 @@ class Situation:
 
 def fits(settings: Mapping[str, Setting], situation: Situation) -> bool:
     """Every condition must hold, and there must be one."""
-    conditions = {key[len("match.") :]: each.value for key, each in settings.items() if key.startswith("match.")}
+    conditions = {key[len("match.") :]: setting.value for key, setting in settings.items() if key.startswith("match.")}
     return bool(conditions) and all(situation.holds(name, wanted) for name, wanted in conditions.items())

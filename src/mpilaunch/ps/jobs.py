@@ -24,7 +24,7 @@ _COLUMNS = ("PID", "JOB", "STATE", "RANKS", "DAEMONS", "AGE", "MEMORY", "SEGMENT
 _COMMAND_WIDTH = 60
 _SCRIPTS = (".py", ".sh", ".jl", ".R", ".ipynb")
 _RUNNERS = ("julia", "Rscript", "jupyter", "papermill", "uv", "accelerate", *launchers.COMMANDS)
-_RANK_FIELDS = ("rank", "size", "host", "pid", "launcher", "library", "bond", "activity", "call", "where")
+_RANK_FIELDS = ("rank", "size", "host", "pid", "launcher", "library", "activity", "call", "where")
 
 
 def entry(job: JobView) -> Entry:
@@ -72,7 +72,13 @@ def print_stacks(outputs: Iterable[str]) -> None:
 def _rank_entry(rank: RankView) -> dict[str, object]:
     fields = {name: getattr(rank, name) for name in _RANK_FIELDS}
     stack = [{"function": frame.function, "file": frame.file, "line": frame.line} for frame in rank.frames]
-    return {**fields, "memory_bytes": rank.counters.memory, "waiting_share": rank.waiting_share, "stack": stack}
+    return {
+        **fields,
+        "bond": rank.join_state,
+        "memory_bytes": rank.counters.memory,
+        "waiting_share": rank.waiting_share,
+        "stack": stack,
+    }
 
 
 def _row(job: Entry) -> list[str]:

@@ -83,9 +83,9 @@ def _check(hook: str, path: str, script: hook_script.InstalledHook) -> tuple[str
 
 def _script_fault(hook: str, path: str, script: hook_script.InstalledHook) -> str:
     """The script is never run, since it would run the site's own hooks."""
-    for each in (path, *(chained for chained in script.chained if not hook_script.is_pattern(chained))):
-        if not (os.path.isfile(each) and os.stat(each).st_mode & (0o001 if hook == "task-prolog" else 0o111)):
-            return f"{each} cannot be run"
+    for program in (path, *(chained for chained in script.chained if not hook_script.is_pattern(chained))):
+        if not (os.path.isfile(program) and os.stat(program).st_mode & (0o001 if hook == "task-prolog" else 0o111)):
+            return f"{program} cannot be run"
     if os.geteuid() == 0 and (weak := files.not_roots(path) or files.not_roots(script.python)):
         return f"others than root can change {weak}"
     if failure := _start_failure(hook, script.python):

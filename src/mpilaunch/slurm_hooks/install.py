@@ -89,9 +89,9 @@ def _check_chain(hook: str, path: str, chain: list[str], own: list[str]) -> None
         is_pattern = hook_script.is_pattern(chained)
         if is_pattern and not glob.glob(os.path.dirname(chained)):
             raise Error(f"--chain-{hook}: there is no directory {os.path.dirname(chained)}")
-        for each in glob.glob(chained) if is_pattern else [chained]:
-            if not (os.path.isfile(each) and os.access(each, os.X_OK)):
-                raise Error(f"--chain-{hook}: {each} must be the site's own executable hook")
+        for program in glob.glob(chained) if is_pattern else [chained]:
+            if not (os.path.isfile(program) and os.access(program, os.X_OK)):
+                raise Error(f"--chain-{hook}: {program} must be the site's own executable hook")
 
 
 def _not_covered(entries: list[str], running: list[str]) -> list[str]:
@@ -99,7 +99,7 @@ def _not_covered(entries: list[str], running: list[str]) -> list[str]:
     return [
         entry
         for entry in dict.fromkeys(entries)
-        if not any(each == entry or hook_script.names(each, entry) for each in running)
+        if not any(path == entry or hook_script.names(path, entry) for path in running)
     ]
 
 
@@ -153,10 +153,10 @@ def uninstall(directory: str, machine: Machine) -> list[str]:
     if not own:
         return [f"There are no hooks of mpilaunch's in {directory}."]
     chained = [
-        f"{paths[hook]} also runs the site's {each}, which needs a {protocol.KEYS[hook]}= line of its own"
+        f"{paths[hook]} also runs the site's {program}, which needs a {protocol.KEYS[hook]}= line of its own"
         for hook, script in own.items()
-        for each in script.chained
-        if each != _DROP and each not in protocol.configured(hook, machine)
+        for program in script.chained
+        if program != _DROP and program not in protocol.configured(hook, machine)
     ]
     sources = (
         (protocol.configured, protocol.configuration(machine), f"take that out, and run `{protocol.RELOAD_COMMAND}`"),

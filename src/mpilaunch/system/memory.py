@@ -25,7 +25,7 @@ _HAS_HIGHEST_BIT = re.compile(rb"[\x80-\xff]")
 _PAGES_AT_ONCE = 2**14
 # How far into one mapping to search, since a sparse window may span terabytes, and how many of its pages to read.
 _LARGEST_SCAN, _READ_PAGES = 2**30, 2**14
-_GLANCED_BYTES, _GLANCED_PAGES = 2**24, 8
+_SAMPLED_BYTES, _SAMPLED_PAGES = 2**24, 8
 
 
 class MemoryMapping(NamedTuple):
@@ -130,9 +130,9 @@ def _first_pages(table: int, mapping: MemoryMapping) -> Iterable[int]:
 
 def _outer_pages(table: int, mapping: MemoryMapping) -> Iterable[int]:
     """A library's queues come first in its segment. Open MPI adds those for its busiest peers last."""
-    end = min(mapping.end, mapping.start + _GLANCED_BYTES)
+    end = min(mapping.end, mapping.start + _SAMPLED_BYTES)
     addresses = list(_resident_addresses(table, mapping.start, end))
-    return addresses[:_GLANCED_PAGES] + addresses[-_GLANCED_PAGES:]
+    return addresses[:_SAMPLED_PAGES] + addresses[-_SAMPLED_PAGES:]
 
 
 @contextmanager

@@ -94,6 +94,6 @@ def _remember_pass(
         return
     files = library.dependencies(loaded, environ, project=bool(library.selectors(facts.command, inspected)))
     files += library.programs_among(argv, environ)
-    for each in mpi.ALL:
-        files += each.parameter_files(facts.command, facts.libraries, LocalMachine(environ))
+    for vendor in mpi.ALL:
+        files += vendor.parameter_files(facts.command, facts.libraries, LocalMachine(environ))
     cache.put(key, True, files)

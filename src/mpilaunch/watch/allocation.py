@@ -28,8 +28,8 @@ from mpilaunch.system.processes import Process
 from mpilaunch.watch.hangs import limits_of
 from mpilaunch.watch.tracker import Tracker
 
-_SHORTEST_PAUSE = 2  # between two looks
-_BACK_OFF = 0.2  # the next look comes after this share of the time so far
+_SHORTEST_PAUSE = 2  # between two checks
+_BACK_OFF = 0.2  # the next check comes after this share of the time so far
 _MOST_PROGRAMS = 16
 _ASKING_SECONDS = 3
 _LEAVES_NODE = {Hint.OTHER_NODES, Hint.SUBMITS_JOBS, Hint.SPAWNS, Hint.SHARES_ALLOCATION}
@@ -41,8 +41,8 @@ class AllocationCheck:
         self._scheduler = schedulers.get(facts.allocation.scheduler)
         self._is_on = bool(facts.allocation.id) and (self._is_alone or self._has_local_launcher)
         self._began = time.monotonic()
-        self._next_look = self._began + _SHORTEST_PAUSE
-        self._last_stages: dict[int, Stage] = {}  # of the processes in torch.distributed at the last look, by pid
+        self._next_check = self._began + _SHORTEST_PAUSE
+        self._last_stages: dict[int, Stage] = {}  # of the processes in torch.distributed at the last check, by pid
         self._unsaid: Finding | None = None
 
     @property
@@ -63,19 +63,19 @@ class AllocationCheck:
         members = [member.process for member in self._tracker.members.values()]
         self._is_on = not (self._is_alone and any(map(roles.is_launcher, members)))
         now = time.monotonic()
-        if not self._is_on or now < self._next_look:
+        if not self._is_on or now < self._next_check:
             return None
-        self._next_look = now + max(_SHORTEST_PAUSE, _BACK_OFF * (now - self._began))
+        self._next_check = now + max(_SHORTEST_PAUSE, _BACK_OFF * (now - self._began))
         programs = [process for process in members if roles.is_program(process) and not is_shell(process.name)]
-        found = self._look(programs[:_MOST_PROGRAMS])
+        found = self._check(programs[:_MOST_PROGRAMS])
         self._is_on = not found
         return found
 
-    def _look(self, programs: Sequence[Process]) -> Finding | None:
+    def _check(self, programs: Sequence[Process]) -> Finding | None:
         stages = {process.pid: stage for process in programs if (stage := own_ranks.stage_of(process.pid))}
         is_only = len(stages) == 1 and len(self._tracker.seen) <= 1
         has_lasted, self._last_stages = stages == self._last_stages, stages
-        # Rank 0 of a program that starts its own ranks is alone for a moment, so one look proves nothing.
+        # Rank 0 of a program that starts its own ranks is alone for a moment, so one check proves nothing.
         if is_only and not has_lasted:
             return None
         is_group_of_one = is_only and Stage.JOINED in stages.values()
@@ -116,7 +116,7 @@ class AllocationCheck:
         return facts.is_visible or not facts.has_unread_calls or time.monotonic() - self._began > patience
 
     def conclude(self) -> Finding | None:
-        """For a job that has succeeded. A short one may have ended before the first look."""
+        """For a job that has succeeded. A short one may have ended before the first check."""
         facts = self._facts
         if not self._is_on:
             return None

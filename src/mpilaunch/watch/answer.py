@@ -15,7 +15,7 @@ from mpilaunch.clean import kinds, sweep
 from mpilaunch.clean.remove import Remover
 from mpilaunch.integrations import launchers, mpi
 from mpilaunch.model.enums import Recovery
-from mpilaunch.model.watch import Activity, Answer, Bond, Failure, Links, Question, RankView
+from mpilaunch.model.watch import Activity, Answer, Failure, JoinState, Links, Question, RankView
 from mpilaunch.processes import notes, ranks, roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state import marker, record, state_dirs
@@ -59,12 +59,12 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
     recorded = ends.failures({*question.jobs, *launches})
     lost_ends = tuple(ends.lost_ends({*question.jobs, *launches}))
     if not question.stacks:
-        measured, standings = progress.measure(found, thorough=False), ends.standings(question.jobs)
-        brief = Answer(host, tuple(measured), tuple(recorded), peers(members), standings=tuple(standings))
+        measured, hang_records = progress.measure(found, thorough=False), ends.hang_records(question.jobs)
+        brief = Answer(host, tuple(measured), tuple(recorded), peers(members), hang_records=tuple(hang_records))
         return LocalAnswer(brief._replace(peaks=tuple(ends.peaks(question.jobs)), lost_ends=lost_ends))
 
     working = ranks.with_descendants(members)
-    unmarked = ranks.without_job_id(question, working) if question.counts_unmarked else []
+    without_job_id = ranks.without_job_id(question, working) if question.counts_without_job_id else []
     found, anchors, remarks, _ = _with_stacks(found, working)
     if question.sample_seconds:
         found = shares.measure(found, question.sample_seconds)
@@ -73,11 +73,11 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         elif linux.yama_mode() == 1 and any(rank.waiting_share is None for rank in found):
             remarks.append(f"Yama forbids sampling ranks on {host}; watch.any_tracer=true allows it for a Python job")
     parallel = [rank for rank in found if rank.size != 1]
-    others = progress.of_others(parallel or (found if question.takes_lone else []), [*working, *unmarked])
+    others = progress.of_others(parallel or (found if question.takes_lone else []), [*working, *without_job_id])
     failed = rank_ends.merged([*_noted(found), *recorded]) + ends.departures(launches)
-    nameless = None if judging.is_all_here(found) else ranks.with_lost_environ({rank.pid for rank in found})
-    if nameless:
-        remarks.append(f"the variables of {nameless.label} on {host} cannot be read, so it may be a rank too")
+    unreadable = None if judging.is_all_here(found) else ranks.with_lost_environ({rank.pid for rank in found})
+    if unreadable:
+        remarks.append(f"the variables of {unreadable.label} on {host} cannot be read, so it may be a rank too")
     is_waiting = any(rank.activity is Activity.WAITING for rank in found)
     spans_nodes = is_waiting and not judging.is_all_here(found)
     found = _with_links(found, members) if spans_nodes else found
@@ -90,7 +90,7 @@ def about(found: Sequence[RankView], members: Sequence[Member], question: Questi
         other_cpu=others.cpu,
         other_traffic=others.traffic,
         has_partners=others.has_partners,
-        has_nameless=bool(nameless),
+        has_lost_environ=bool(unreadable),
         recovery=_recovery(found, members),
         fabric_bytes=progress.fabric_bytes(),
         interfaces=traffic.interfaces() if spans_nodes else (),
@@ -166,13 +166,13 @@ def _with_unseen_work(answer: Answer, members: Sequence[Member]) -> Answer:
 def _noted(found: Sequence[RankView]) -> Iterator[Failure]:
     """The ranks that have failed and live on. Behind a script, no mpilaunch follows those of other nodes."""
     for rank in found:
-        fd = notes.open_for(rank.pid) if rank.bond is Bond.JOINED and rank.size != 1 else None
+        fd = notes.open_for(rank.pid) if rank.join_state is JoinState.JOINED and rank.size != 1 else None
         if fd is not None:
             note = notes.read(fd)
             os.close(fd)
             if note:
                 who = (rank.launch, rank.rank, rank.host, rank.pid)
-                yield Failure(*who, note.time, notes.STATUS, note.cause, note.where, rank.bond, is_alive=True)
+                yield Failure(*who, note.time, notes.STATUS, note.cause, note.where, rank.join_state, is_alive=True)
 
 
 def in_local_terms(question: Question) -> list[Question]:

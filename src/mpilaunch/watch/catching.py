@@ -18,7 +18,7 @@ _TURN_SECONDS = 3
 _CALLERS = 3
 _LARGE_TRANSFER = 2**16  # bytes in one call
 _YIELDS_EACH_TICK = 20  # the scheduler takes the CPU from a thread less often than that
-_KERNEL_LOOKS, _KERNEL_TICKS = 40, 25
+_KERNEL_SAMPLES, _KERNEL_TICKS = 40, 25
 
 
 class Caught(NamedTuple):
@@ -107,7 +107,7 @@ def _working_in_kernel(running: list[int]) -> set[int]:
         return None if now.state != "R" or user > 1 or has_yielded else system
 
     left = dict.fromkeys(running, 0)
-    for _ in range(_KERNEL_LOOKS):
+    for _ in range(_KERNEL_SAMPLES):
         if all(ticks >= _KERNEL_TICKS for ticks in left.values()):
             break
         time.sleep(_SPIN_SECONDS)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mpilaunch.integrations import launchers, mpi
-from mpilaunch.model.watch import Interface, Look, Meeting, RankView
+from mpilaunch.model.watch import Interface, JobSnapshot, Meeting, RankView
 from mpilaunch.watch import stack_tree
 
 _RECEIVING = ("Recv", "Mrecv", "Probe", "Mprobe", "recv")  # a rank in these has not tried to reach anyone
@@ -25,15 +25,15 @@ class Obstacle(NamedTuple):
     is_proven: bool = True
 
 
-def obstacle(look: Look, ranks: Sequence[RankView]) -> Obstacle | None:
+def obstacle(snapshot: JobSnapshot, ranks: Sequence[RankView]) -> Obstacle | None:
     """The ranks are those of one launch."""
     hosts = {rank.host for rank in ranks}
-    networks = {answer.host: answer.interfaces for answer in look.answers if answer.host in hosts}
+    networks = {answer.host: answer.interfaces for answer in snapshot.answers if answer.host in hosts}
     if all(rank.meeting for rank in ranks) and (found := _in_meeting(ranks)):
         return found
     if len(hosts) == 1:
         return None
-    has_fabric = any(answer.fabric_bytes != 0 for answer in look.answers)
+    has_fabric = any(answer.fabric_bytes != 0 for answer in snapshot.answers)
     return _unanswered(ranks, networks) or (None if has_fabric else _shared_address(ranks, networks))
 
 

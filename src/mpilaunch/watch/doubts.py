@@ -15,17 +15,17 @@ _MAY_WAKE = "a thread of the program may yet wake a rank"
 
 def of_work(interval: Interval, launch: str, culprits: Sequence[JudgedRank], *, has_failed: bool) -> Iterator[str]:
     """Yield the work that may be going on. The culprits are frozen; without any, all ranks wait."""
-    look, ranks = interval.after, interval.after.launches[launch]
-    counts = look.collectives
+    snapshot, ranks = interval.after, interval.after.launches[launch]
+    counts = snapshot.collectives
     is_proven = bool(culprits or (counts and counts.are_uneven and counts == interval.before.collectives))
-    if look.unknown_hosts or not judging.is_whole(look, launch):
+    if snapshot.unknown_hosts or not judging.is_whole(snapshot, launch):
         yield "not every rank has been seen"
-    if judging.is_open_ended(look, launch):
+    if judging.is_open_ended(snapshot, launch):
         yield "a rank waits for a client or a server"
-    if judging.awaits_restart(look):
+    if judging.awaits_restart(snapshot):
         yield "its launcher will start the ranks again"
     if not has_failed:
-        yield from look.unseen_work
+        yield from snapshot.unseen_work
     if not (is_proven or has_failed) and any(rank.is_on_gpu for rank in ranks):
         yield "a wait for a GPU may be a long kernel, and NCCL's counts do not show a rank to be behind"
     may_use_fabric = len({rank.host for rank in ranks}) > 1 or any(rank.counters.has_rdma for rank in ranks)

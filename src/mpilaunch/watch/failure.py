@@ -12,7 +12,7 @@ from mpilaunch.front.rank import SAVING_SECONDS
 from mpilaunch.integrations import launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Activity, Blocker, Bond, Failure, Look
+from mpilaunch.model.watch import Activity, Blocker, Failure, JobSnapshot, JoinState
 from mpilaunch.processes import blame
 from mpilaunch.system import deadline, processes
 from mpilaunch.watch import hang_findings, judging, lost_ends, rank_ends, stacks, timeline
@@ -20,7 +20,7 @@ from mpilaunch.watch.tracker import Tracker
 from mpilaunch.watch.verdicts import Leadership, Verdicts, mode_of
 from mpilaunch.watch.view import ClusterView
 
-_SETTLE_SECONDS = 1  # between two looks after a failure
+_SETTLE_SECONDS = 1  # between two snapshots after a failure
 _LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
 _LAST_RANKS_SECONDS = 5
 _SAME_MOMENT = 0.05  # in seconds; deaths that are noticed together may have come in either order
@@ -42,14 +42,14 @@ class FailureCheck:
         self._request, self._facts, self._tracker, self._view = request, facts, tracker, view
         self._leadership, self._verdicts = leadership, verdicts
         self._mode = mode_of(request.profile, "rank-failed")
-        self._next_looks: dict[int, float] = {}  # by the failed rank's pid
+        self._next_snapshots: dict[int, float] = {}  # by the failed rank's pid
 
     def step(self) -> None:
         """A rank has failed and the job goes on: the rank hangs in MPI_Finalize, or srun has let it die."""
         here = os.uname().nodename  # a pid of another node means nothing here
         running_launches = {rank.launch: launchers.get(rank.launcher) for rank in self._tracker.ranks}
         known = [failure for failure in self._tracker.failures if failure.launch in running_launches]
-        joined = [failure for failure in known if failure.bond is Bond.JOINED and failure.host == here]
+        joined = [failure for failure in known if failure.join_state is JoinState.JOINED and failure.host == here]
         first = blame.first_failure(failure for failure in joined if failure.is_alive or self._leadership.leads)
         if (
             self._mode == "off"
@@ -57,9 +57,9 @@ class FailureCheck:
             or time.time() < first.time + running_launches[first.launch].reaction_seconds
         ):
             return
-        if time.time() < self._next_looks.get(first.pid, 0):
+        if time.time() < self._next_snapshots.get(first.pid, 0):
             return
-        self._next_looks[first.pid] = time.time() + (time.time() - first.time)  # the pause doubles each time
+        self._next_snapshots[first.pid] = time.time() + (time.time() - first.time)  # the pause doubles each time
         is_announced = any(failure.is_announced for failure in self._view.failures_here(first.launch))
         is_replaced = any(rank.rank == first.rank and rank.pid != first.pid for rank in self._tracker.ranks)
         if is_replaced or (is_announced and self._mode != "end"):
@@ -67,14 +67,14 @@ class FailureCheck:
         own = [rank for rank in self._tracker.ranks if rank.pid == first.pid and first.is_alive]
         if first.is_alive and not any(rank.activity is Activity.WAITING for rank in stacks.read(own, {}).ranks):
             return
-        look = self._view.look([first.launch])
-        is_announced |= any(failure.is_announced for failure in look.failures if failure.launch == first.launch)
-        is_waited_for = self._stays_waiting(look, first.launch)
+        snapshot = self._view.snapshot([first.launch])
+        is_announced |= any(failure.is_announced for failure in snapshot.failures if failure.launch == first.launch)
+        is_waited_for = self._stays_waiting(snapshot, first.launch)
         if is_waited_for or first.is_alive:
-            must_end = self._mode == "end" and is_waited_for and judging.is_doomed(look, first)
+            must_end = self._mode == "end" and is_waited_for and judging.is_doomed(snapshot, first)
             is_announced |= not self._tracker.claim(first._replace(has_ended_job=must_end))
-            waiting = look.launches.get(first.launch, [])
-            found = judging.rank_failed(first, look.failures, waiting, *judging.picture(look, first.launch))
+            waiting = snapshot.launches.get(first.launch, [])
+            found = judging.rank_failed(first, snapshot.failures, waiting, *judging.picture(snapshot, first.launch))
             status = judging.exit_status(first) if must_end else None
             self._verdicts.act(None if is_announced else found, status, [first.launch])
 
@@ -186,7 +186,7 @@ class FailureCheck:
             own = Failure(launch, rank, self._facts.host.name, pid, time.time(), status, is_task=True)
             library = next((library.vendor for library in self._facts.libraries), "")
             own = own._replace(may_be_launchers=status == -signal.SIGKILL, library=library)
-            own = own._replace(bond=Bond.ABLE) if self._facts.rendezvous else own
+            own = own._replace(join_state=JoinState.LOADED) if self._facts.rendezvous else own
             self._tracker.ends.add_failure((launch, self._facts.global_job), own)
         first = blame.first_failure(rank_ends.merged([*known, own]))
         if not first or first.rank != rank or lost_ends.may_follow(first, self._view.lost_ends_here(launch)):
@@ -215,11 +215,11 @@ class FailureCheck:
             doubts = [] if is_sure else [judging.MAY_BE_ABORT]
             self._verdicts.say(judging.rank_failed(first._replace(is_alive=False), known, (), *doubts))
 
-    def _stays_waiting(self, look: Look, launch: str) -> bool:
-        if not judging.all_wait(look, launch):
+    def _stays_waiting(self, snapshot: JobSnapshot, launch: str) -> bool:
+        if not judging.all_wait(snapshot, launch):
             return False
         time.sleep(_SETTLE_SECONDS / 2)
-        return timeline.stays_waiting(look, self._view.look([launch]), launch)
+        return timeline.stays_waiting(snapshot, self._view.snapshot([launch]), launch)
 
     def end_those_who_wait(self, first: Failure) -> Failure | None:
         """After one of this agent's ranks has died first. A scheduler's launcher lets the others wait for ever.
@@ -228,25 +228,27 @@ class FailureCheck:
         """
         is_ours = self._leadership.is_own_rank and launchers.of(self._facts).is_remote
         has_been_ended = self._view.ordered_status is not None
-        if has_been_ended or not (is_ours and self._mode == "end" and first.bond is Bond.JOINED):
+        if has_been_ended or not (is_ours and self._mode == "end" and first.join_state is JoinState.JOINED):
             return None
         if self._is_large:
             return None  # the leader will see their silence
         self._tracker.whole_node = True
-        looks: list[Look] = []
-        while not looks or looks[-1].time < looks[0].time + _LINGER_SECONDS:
-            time.sleep(_SETTLE_SECONDS if looks else 0)
+        snapshots: list[JobSnapshot] = []
+        while not snapshots or snapshots[-1].time < snapshots[0].time + _LINGER_SECONDS:
+            time.sleep(_SETTLE_SECONDS if snapshots else 0)
             deadline.renew()
             self._tracker.step()
-            looks.append(look := self._view.look([first.launch]))
-            if not look.launches.get(first.launch):
+            snapshots.append(snapshot := self._view.snapshot([first.launch]))
+            if not snapshot.launches.get(first.launch):
                 return None
-            if self._stays_waiting(look, first.launch) and judging.is_doomed(look, first):
+            if self._stays_waiting(snapshot, first.launch) and judging.is_doomed(snapshot, first):
                 self._end(first)
                 return None
-        return self._end_frozen_survivors(first, looks[0], looks[-1]) if blame.may_have_timed_out(first) else None
+        return (
+            self._end_frozen_survivors(first, snapshots[0], snapshots[-1]) if blame.may_have_timed_out(first) else None
+        )
 
-    def _end_frozen_survivors(self, victim: Failure, before: Look, after: Look) -> Failure | None:
+    def _end_frozen_survivors(self, victim: Failure, before: JobSnapshot, after: JobSnapshot) -> Failure | None:
         found = timeline.frozen_survivors(before, after, victim.launch)
         if not (found and found.span):
             return None
@@ -276,7 +278,7 @@ class FailureCheck:
 
     def _has_ranks_elsewhere(self) -> bool:
         with deadline.extended(_QUESTION_SECONDS):
-            return any(rank.launch == self._view.own_launch for rank in self._view.glance_elsewhere())
+            return any(rank.launch == self._view.own_launch for rank in self._view.sample_elsewhere())
 
     @property
     def _is_large(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence, Sized
 from mpilaunch import units
 from mpilaunch.model.enums import Severity
 from mpilaunch.model.finding import Finding, finding
-from mpilaunch.model.watch import Activity, Blocker, Failure, Frame, Look, RankView, Task, Wait
+from mpilaunch.model.watch import Activity, Blocker, Failure, Frame, JobSnapshot, RankView, Task, Wait
 from mpilaunch.watch import calls, contact, judging, stack_tree
 from mpilaunch.watch.rank_states import JudgedRank, RankState
 from mpilaunch.watch.timeline import HangState, Standstill
@@ -50,13 +50,13 @@ _UNEVEN_STEPS = "the ranks may have different numbers of batches; give each the 
 _POINT_TO_POINT = ("Send", "Ssend", "Rsend", "Recv", "Mrecv", "Probe", "Wait", "send", "recv")
 
 
-def of(look: Look, found: Standstill) -> Finding:
+def of(snapshot: JobSnapshot, found: Standstill) -> Finding:
     if found.failure:
-        failures = judging.current_failures(look, found.launch)
-        return judging.rank_failed(found.failure, failures, found.waiting, *judging.picture(look, found.launch))
+        failures = judging.current_failures(snapshot, found.launch)
+        return judging.rank_failed(found.failure, failures, found.waiting, *judging.picture(snapshot, found.launch))
     if found.state is HangState.UNSEEN:
-        return _incomplete(look, found)
-    return _deadlock(look, found) if found.state is HangState.DEADLOCKED else _stuck(look, found)
+        return _incomplete(snapshot, found)
+    return _deadlock(snapshot, found) if found.state is HangState.DEADLOCKED else _stuck(snapshot, found)
 
 
 def with_doubts(found: Finding, doubts: Sequence[str]) -> Finding:
@@ -65,68 +65,68 @@ def with_doubts(found: Finding, doubts: Sequence[str]) -> Finding:
     return found._replace(evidence=(*found.evidence, *reasons))
 
 
-def culprit(look: Look, found: Standstill) -> Failure | None:
+def culprit(snapshot: JobSnapshot, found: Standstill) -> Failure | None:
     """Return the rank that the others wait for, in the form of a failure, if there is one."""
     if found.failure or not found.culprits:
         return found.failure
     first = found.culprits[0]
     rank, line = first.rank, calls.own_line(first.cause.frames if first.cause else ())
     where = line.place if line else rank.where
-    who, began = (rank.launch, rank.rank, rank.host, rank.pid), look.wall_time - found.seconds
-    return Failure(*who, began, cause=_doing(first), where=where, bond=rank.bond, is_alive=True)
+    who, began = (rank.launch, rank.rank, rank.host, rank.pid), snapshot.wall_time - found.seconds
+    return Failure(*who, began, cause=_doing(first), where=where, join_state=rank.join_state, is_alive=True)
 
 
-def _deadlock(look: Look, found: Standstill) -> Finding:
+def _deadlock(snapshot: JobSnapshot, found: Standstill) -> Finding:
     ranks, launch = found.waiting, found.launch
     lasted = units.format_duration(found.seconds)
     message = f"every rank waits, and nothing has moved for {lasted}: {stack_tree.sentence(ranks)}"
-    departed, vanished = judging.departed(look, launch), judging.vanished(look, launch)
+    departed, vanished = judging.departed(snapshot, launch), judging.vanished(snapshot, launch)
     if departed:
         message += f"; {stack_tree.numbered(departed)} {_has(departed)} exited with status 0"
     if vanished:
         message += f"; {stack_tree.numbered(vanished)} {'is' if len(vanished) == 1 else 'are'} gone"
-    evidence = (*judging.picture(look, launch), *_nccl_lines(look, launch))
+    evidence = (*judging.picture(snapshot, launch), *_nccl_lines(snapshot, launch))
     told = judging.placed(finding("deadlock", Severity.WARNING, message, *evidence), ranks)
     if departed or vanished:
         return told
-    return _with_obstacle(told._replace(fix=_deadlock_fix(look, ranks)), look, ranks)
+    return _with_obstacle(told._replace(fix=_deadlock_fix(snapshot, ranks)), snapshot, ranks)
 
 
-def _with_obstacle(told: Finding, look: Look, ranks: Sequence[RankView]) -> Finding:
-    obstacle = contact.obstacle(look, ranks)
+def _with_obstacle(told: Finding, snapshot: JobSnapshot, ranks: Sequence[RankView]) -> Finding:
+    obstacle = contact.obstacle(snapshot, ranks)
     if not obstacle:
         return told
     fix = obstacle.fix if obstacle.is_proven or not told.fix else f"{obstacle.fix}; if it still hangs, {told.fix}"
     return told._replace(message=f"{told.message}; {obstacle.sentence}", fix=fix)
 
 
-def _deadlock_fix(look: Look, ranks: Sequence[RankView]) -> str:
+def _deadlock_fix(snapshot: JobSnapshot, ranks: Sequence[RankView]) -> str:
     if all(map(judging.is_joining, ranks)):
         return _NOT_MET
     if len({rank.frames for rank in ranks}) > 1:
         return _UNEVEN_STEPS if any(rank.call == calls.BACKWARD for rank in ranks) else _OTHER_CALLS
     if ranks[0].call.startswith(_POINT_TO_POINT):
         return _ALL_RECEIVE
-    is_uneven = look.collectives and look.collectives.are_uneven
+    is_uneven = snapshot.collectives and snapshot.collectives.are_uneven
     return _UNEVEN_CALLS if is_uneven or len({rank.host for rank in ranks}) == 1 else _SAME_CALL
 
 
-def _nccl_lines(look: Look, launch: str) -> Iterator[str]:
+def _nccl_lines(snapshot: JobSnapshot, launch: str) -> Iterator[str]:
     """NCCL names processes by pid and address. Two nodes may have the same pid, which then names neither."""
-    if not (look.collectives and look.collectives.are_uneven):
+    if not (snapshot.collectives and snapshot.collectives.are_uneven):
         return
     by_pid: dict[int, list[RankView]] = {}
-    for rank in look.launches[launch]:
+    for rank in snapshot.launches[launch]:
         by_pid.setdefault(rank.pid, []).append(rank)
-    behind = [by_pid[pid][0].rank for pid in look.collectives.behind if len(by_pid.get(pid, ())) == 1]
-    if len(behind) == len(look.launches[launch]):
+    behind = [by_pid[pid][0].rank for pid in snapshot.collectives.behind if len(by_pid.get(pid, ())) == 1]
+    if len(behind) == len(snapshot.launches[launch]):
         yield "by NCCL's own counts, each rank has launched a collective that another has not"
     else:
         who = stack_tree.numbered(behind) if behind else "some ranks"
         yield f"by NCCL's own counts, {who} {_has(behind)} launched fewer collectives than the others"
 
 
-def _stuck(look: Look, found: Standstill) -> Finding:
+def _stuck(snapshot: JobSnapshot, found: Standstill) -> Finding:
     lasted, culprits = units.format_duration(found.seconds), [judged.rank for judged in found.culprits]
     waiting = stack_tree.sentence(found.waiting)
     if not culprits:
@@ -141,7 +141,11 @@ def _stuck(look: Look, found: Standstill) -> Finding:
     else:
         holds = f"{_who(culprits)} {'holds' if len(culprits) == 1 else 'hold'} up the job: {_deeds(found.culprits)}"
         message = "; ".join(filter(None, [holds, waiting, f"that has lasted {lasted}"]))
-    evidence = (*judging.picture(look, found.launch), *_worker_lines(found.culprits), *_nccl_lines(look, found.launch))
+    evidence = (
+        *judging.picture(snapshot, found.launch),
+        *_worker_lines(found.culprits),
+        *_nccl_lines(snapshot, found.launch),
+    )
     fix = _fix(found.culprits[0]) if found.state is HangState.STUCK else _IF_MEANT
     return judging.placed(
         finding("rank-stuck", Severity.WARNING, message, *evidence, fix=fix), culprits or found.waiting
@@ -225,9 +229,11 @@ def _fix(judged: JudgedRank) -> str:
     return _FIXES.get((judged.cause or judged.rank).wait.on, "")
 
 
-def _incomplete(look: Look, found: Standstill) -> Finding:
-    ranks = look.launches[found.launch]
-    seen = {rank.rank for rank in ranks} | {failure.rank for failure in look.failures if failure.launch == found.launch}
+def _incomplete(snapshot: JobSnapshot, found: Standstill) -> Finding:
+    ranks = snapshot.launches[found.launch]
+    seen = {rank.rank for rank in ranks} | {
+        failure.rank for failure in snapshot.failures if failure.launch == found.launch
+    }
     missing = set(range(ranks[0].size or 0)) - seen
     part = stack_tree.numbered(missing) if missing else "a part of it"
     lasted = units.format_duration(found.seconds)
@@ -235,12 +241,12 @@ def _incomplete(look: Look, found: Standstill) -> Finding:
     if any(rank.activity is Activity.UNKNOWN for rank in ranks):
         message = f"the job has been silent for {lasted}, and it cannot be seen whether it works"
     message += f": {stack_tree.sentence(ranks)}"
-    told = finding("watch-incomplete", Severity.WARNING, message, *judging.picture(look, found.launch))
-    return _with_obstacle(judging.placed(told, ranks), look, ranks)
+    told = finding("watch-incomplete", Severity.WARNING, message, *judging.picture(snapshot, found.launch))
+    return _with_obstacle(judging.placed(told, ranks), snapshot, ranks)
 
 
-def stalled(look: Look, seconds: float) -> Finding:
-    ranks = [rank for own in look.launches.values() for rank in own]
+def stalled(snapshot: JobSnapshot, seconds: float) -> Finding:
+    ranks = [rank for own in snapshot.launches.values() for rank in own]
     who = "the job has done nothing" if all(rank.size == 1 for rank in ranks) else "no rank has done anything"
     message = f"{who} for {units.format_duration(seconds)}: {stack_tree.sentence(ranks)}"
     blocked = [
@@ -251,7 +257,7 @@ def stalled(look: Look, seconds: float) -> Finding:
     workers = _worker_lines(
         [JudgedRank(rank, RankState.SLEEPS, worker) for rank in ranks for worker in rank.workers if worker.frames]
     )
-    evidence = (*judging.picture(look), *blocked[:_MOST_CULPRITS], *workers)
+    evidence = (*judging.picture(snapshot), *blocked[:_MOST_CULPRITS], *workers)
     return judging.placed(finding("stalled", Severity.ERROR, message, *evidence), ranks)
 
 

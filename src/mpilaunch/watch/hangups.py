@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mpilaunch.integrations import launchers
-from mpilaunch.model.watch import Bond, RankView
+from mpilaunch.model.watch import JoinState, RankView
 from mpilaunch.processes import ranks, roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.system import linux, processes, socket_events
@@ -124,7 +124,7 @@ class Hangups:
 
     def _watch(self, own: Sequence[RankView], members: Mapping[int, Member]) -> None:
         launcher = launchers.get(own[0].launcher)
-        if not launcher.daemon_uses_read or any(rank.bond is not Bond.JOINED for rank in own):
+        if not launcher.daemon_uses_read or any(rank.join_state is not JoinState.JOINED for rank in own):
             return
         self._tried.update(rank.pid for rank in own)
         starter = next(filter(roles.may_start_ranks, processes.ancestors(own[0].pid)), None)

@@ -1,10 +1,10 @@
-"""What has changed from one look at a job to a later one."""
+"""What has changed from one snapshot of a job to a later one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from mpilaunch.model.watch import Answer, Blocker, Look, RankView, Task
+from mpilaunch.model.watch import Answer, Blocker, JobSnapshot, RankView, Task
 
 _BUSY_SHARE, _IDLE_SHARE = 0.1, 0.02  # of one core
 _TICK = 0.02  # the kernel counts CPU time no finer than this
@@ -41,49 +41,60 @@ def polls_nearby(old: RankView, new: RankView) -> bool:
 
 
 class Interval:
-    """From one look to a later one."""
+    """From one snapshot to a later one."""
 
-    def __init__(self, looks: Sequence[Look], seconds: float) -> None:
-        """It begins with the latest look that is so much older than the last, or else with the first."""
-        self.looks, self.after = looks, looks[-1]
-        self.before = next((look for look in reversed(looks[:-1]) if look.time <= self.after.time - seconds), looks[0])
+    def __init__(self, snapshots: Sequence[JobSnapshot], seconds: float) -> None:
+        """It begins with the latest snapshot that is so much older than the last, or else with the first."""
+        self.snapshots, self.after = snapshots, snapshots[-1]
+        self.before = next(
+            (snapshot for snapshot in reversed(snapshots[:-1]) if snapshot.time <= self.after.time - seconds),
+            snapshots[0],
+        )
         self.seconds = self.after.time - self.before.time
-        self._by_look = [
-            {(rank.host, rank.pid): rank for answer in look.answers for rank in answer.ranks} for look in looks
+        self._by_snapshot = [
+            {(rank.host, rank.pid): rank for answer in snapshot.answers for rank in answer.ranks}
+            for snapshot in snapshots
         ]
         self._members = [
-            {launch: hash(frozenset((rank.host, rank.pid) for rank in own)) for launch, own in look.launches.items()}
-            for look in looks
+            {
+                launch: hash(frozenset((rank.host, rank.pid) for rank in own))
+                for launch, own in snapshot.launches.items()
+            }
+            for snapshot in snapshots
         ]
-        self._first = next(index for index, look in enumerate(looks) if look is self.before)
+        self._first = next(index for index, snapshot in enumerate(snapshots) if snapshot is self.before)
         self._answers = {answer.host: answer for answer in self.before.answers}
 
     def history(self, rank: RankView) -> list[RankView | None]:
-        return [ranks.get((rank.host, rank.pid)) for ranks in self._by_look[self._first :]]
+        return [ranks.get((rank.host, rank.pid)) for ranks in self._by_snapshot[self._first :]]
 
     def earlier(self, rank: RankView) -> RankView:
-        return self._by_look[self._first].get((rank.host, rank.pid), rank)
+        return self._by_snapshot[self._first].get((rank.host, rank.pid), rank)
 
     def stood(self, rank: RankView) -> float:
-        """Return for how long the looks have found it exactly where it is, or polling there, among the same ranks."""
+        """Return for how long it has been found exactly where it is, or polling there, among the same ranks."""
         since, latest = self.after.time, self._members[-1].get(rank.launch)
-        for look, ranks, members in zip(reversed(self.looks), reversed(self._by_look), reversed(self._members)):
+        for snapshot, ranks, members in zip(
+            reversed(self.snapshots), reversed(self._by_snapshot), reversed(self._members)
+        ):
             old = ranks.get((rank.host, rank.pid))
             is_there = old and (position(old) == position(rank) or polls_nearby(old, rank))
             if not is_there or members.get(rank.launch) != latest:
                 break
-            since = look.time
+            since = snapshot.time
         return self.after.time - since
 
     def rested(self, rank: RankView) -> float | None:
         """Return for how long the leading agent has seen it rest, if it samples that rank.
 
-        Its pulses may miss a move. Once a look has found one, only the looks count.
+        Its pulses may miss a move. Once a snapshot has found one, only the snapshots count.
         """
         if rank.still_since is None:
             return None
         stood = self.stood(rank)
-        has_moved = any(rank.still_since < look.time < self.after.time - stood - _TICK for look in self.looks)
+        has_moved = any(
+            rank.still_since < snapshot.time < self.after.time - stood - _TICK for snapshot in self.snapshots
+        )
         return stood if has_moved else self.after.time - rank.still_since
 
     def tasks(self, old: Sequence[Task], new: Sequence[Task]) -> Iterator[tuple[Task, Task]]:

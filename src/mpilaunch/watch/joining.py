@@ -1,7 +1,7 @@
 """Whether the copies of a training program, which were told where to meet, have joined each other.
 
 A rank that has not joined yet is no fault, since it may prepare its data for an hour first. Nor does it prove anything
-that we never saw it joined, since a short job can join and leave between two looks. There are two proofs: its stack
+that we never saw it joined, since a short job can join and leave between two checks. There are two proofs: its stack
 shows that it trains already, or its hook says at its exit that it has trained alone. Ranks that only infer, each on
 its own shard, need no group.
 
@@ -19,14 +19,14 @@ from mpilaunch.model.enums import Hint
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Bond, RankView
+from mpilaunch.model.watch import JoinState, RankView
 from mpilaunch.processes import notes, own_ranks, ranks
 from mpilaunch.processes.notes import Group
 from mpilaunch.watch import calls, stacks
 from mpilaunch.watch.tracker import Tracker
 
-_FIRST_LOOK = 0.25  # as a share of watch.silence; most jobs have joined by then, and never pay for a look
-_BACK_OFF = 0.3  # the next look comes after this share of the time so far
+_FIRST_CHECK = 0.25  # as a share of watch.silence; most jobs have joined by then, and never pay for a check
+_BACK_OFF = 0.3  # the next check comes after this share of the time so far
 _AT_EXIT = {
     Group.NONE: "has finished without a process group of torch.distributed",
     Group.UNNEEDED: "has finished without a process group of torch.distributed",
@@ -37,10 +37,10 @@ _AT_EXIT = {
 class JoinCheck:
     def __init__(self, request: Request, facts: Facts, tracker: Tracker) -> None:
         self._facts, self._tracker = facts, tracker
-        self._first_look = _FIRST_LOOK * request.profile["watch.silence"]
+        self._first_check = _FIRST_CHECK * request.profile["watch.silence"]
         self._may_ignore_group = Hint.ACCELERATE in facts.hints
         self._is_looking = Hint.JOINS_RANKS in facts.hints
-        self._began = self._next_look = time.monotonic()
+        self._began = self._next_check = time.monotonic()
         self._suspects: dict[int, tuple[RankView, Mapping[str, str]]] = {}  # by pid, each with its variables
 
     def step(self) -> tuple[Finding, str] | None:
@@ -51,15 +51,15 @@ class JoinCheck:
         now = time.monotonic()
         if any(rank.pid not in self._suspects for rank in current):
             self._suspects = {rank.pid: (rank, self._tracker.members[rank.pid].environ) for rank in current}
-            self._began, self._next_look = now, now + self._first_look
-        if not (current and self._first_look) or now < self._next_look:
+            self._began, self._next_check = now, now + self._first_check
+        if not (current and self._first_check) or now < self._next_check:
             return None
-        self._next_look = now + max(_BACK_OFF * (now - self._began), self._first_look / 4)
-        return self._look(current[0])
+        self._next_check = now + max(_BACK_OFF * (now - self._began), self._first_check / 4)
+        return self._check(current[0])
 
     @property
     def _has_seen_group(self) -> bool:
-        return any(rank.bond is Bond.JOINED for rank in self._tracker.seen.values())
+        return any(rank.join_state is JoinState.JOINED for rank in self._tracker.seen.values())
 
     def _is_meant_to_join(self, rank: RankView) -> bool:
         """A farm's tasks are not told where to meet. Ranks that have loaded MPI may meet through that."""
@@ -67,7 +67,7 @@ class JoinCheck:
             return False
         return bool(self._facts.expect) or frameworks.can_meet(self._tracker.members[rank.pid].environ)
 
-    def _look(self, rank: RankView) -> tuple[Finding, str] | None:
+    def _check(self, rank: RankView) -> tuple[Finding, str] | None:
         frames = stacks.read([rank], {}).ranks[0].frames if self._is_alone(rank) else ()
         # It may have joined while its stack was read.
         self._is_looking = self._is_alone(rank)
@@ -79,7 +79,7 @@ class JoinCheck:
         return parallelism.not_joined(rank, seen, self._facts, self._suspects[rank.pid][1]), rank.launch
 
     def _is_alone(self, rank: RankView) -> bool:
-        if ranks.view(self._tracker.members[rank.pid]).bond is not Bond.JOINED:
+        if ranks.view(self._tracker.members[rank.pid]).join_state is not JoinState.JOINED:
             # A group's threads have no names in PyTorch 2.3, or with another vendor's backend.
             return not own_ranks.may_have_peers(rank.pid)
         return self._may_ignore_group and ranks.has_unused_group(rank.pid)

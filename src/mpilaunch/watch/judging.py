@@ -1,6 +1,6 @@
-"""What one look at a job shows: whether its ranks are one job, which are missing, and which has failed.
+"""What one snapshot of a job shows: whether its ranks are one job, which are missing, and which has failed.
 
-A node that gave no answer is unknown, and unknown accuses nobody. timeline.py compares one look with another.
+A node that gave no answer is unknown, and unknown accuses nobody. timeline.py compares one snapshot with another.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from mpilaunch.model.enums import Recovery, Severity
 from mpilaunch.model.exit_status import SIGNAL_BASE, as_shell_reports
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding, finding
-from mpilaunch.model.watch import Activity, Answer, Blocker, Bond, Failure, Look, RankView
+from mpilaunch.model.watch import Activity, Answer, Blocker, Failure, JobSnapshot, JoinState, RankView
 from mpilaunch.processes import blame
 from mpilaunch.text import plural
 from mpilaunch.watch import stack_tree
@@ -37,7 +37,7 @@ def placed(found: Finding, ranks: Iterable[RankView | Failure]) -> Finding:
 
 def singletons(ranks: Sequence[RankView]) -> Finding | None:
     """Processes that one launcher has started, and that have each initialised MPI alone."""
-    alone = [rank for rank in ranks if rank.bond is Bond.ALONE and (rank.size or 0) > 1]
+    alone = [rank for rank in ranks if rank.join_state is JoinState.ALONE and (rank.size or 0) > 1]
     if not alone:
         return None
     first, launcher = alone[0], launchers.get(alone[0].launcher)
@@ -51,7 +51,7 @@ def singletons(ranks: Sequence[RankView]) -> Finding | None:
 
 
 def wrong_size(ranks: Sequence[RankView], expect: int) -> Finding | None:
-    others = [rank for rank in ranks if rank.size not in (None, expect) and rank.bond is not Bond.UNKNOWN]
+    others = [rank for rank in ranks if rank.size not in (None, expect) and rank.join_state is not JoinState.UNKNOWN]
     if not others:
         return None
     launcher = launchers.get(others[0].launcher)
@@ -61,7 +61,7 @@ def wrong_size(ranks: Sequence[RankView], expect: int) -> Finding | None:
 
 def unseen(ranks: Sequence[RankView], facts: Facts, expect: int) -> Finding | None:
     """For a job that has ended under --expect, and was not seen to be wrong."""
-    cut_off = [rank._replace(bond=Bond.ALONE) for rank in ranks if rank.bond is Bond.CUT_OFF]
+    cut_off = [rank._replace(join_state=JoinState.ALONE) for rank in ranks if rank.join_state is JoinState.CUT_OFF]
     if cut_off or facts.size == expect or any(rank.size == expect for rank in ranks) or (expect == 1 and not ranks):
         return singletons(cut_off)
     message = f"expected {plural(expect, 'rank')}, but the job ended and no launch of that size was seen"
@@ -86,8 +86,8 @@ def may_run_elsewhere(here: Answer, launcher_names: Sequence[str]) -> bool:
     return bool(here.peers) and (may_have_spawned or len(launcher_names) > len(launches))
 
 
-def is_open_ended(look: Look, launch: str) -> bool:
-    return any(rank.call in _OPEN_ENDED_CALLS for rank in look.launches[launch])
+def is_open_ended(snapshot: JobSnapshot, launch: str) -> bool:
+    return any(rank.call in _OPEN_ENDED_CALLS for rank in snapshot.launches[launch])
 
 
 def is_in_slow_call(rank: RankView) -> bool:
@@ -104,113 +104,124 @@ def may_wake(rank: RankView) -> bool:
     return any(thread.runs_program and thread.wait.on is not Blocker.LOCK for thread in rank.threads)
 
 
-def is_doomed(look: Look, failure: Failure) -> bool:
+def is_doomed(snapshot: JobSnapshot, failure: Failure) -> bool:
     """For a launch whose ranks all wait: whether it provably cannot get past that failure."""
-    ranks = look.launches.get(failure.launch, [])
+    ranks = snapshot.launches.get(failure.launch, [])
     others = [rank for rank in ranks if rank.rank != failure.rank]
-    if is_open_ended(look, failure.launch) or any(may_wake(rank) or rank.call == "MPI" for rank in others):
+    if is_open_ended(snapshot, failure.launch) or any(may_wake(rank) or rank.call == "MPI" for rank in others):
         return False
     # They may be waiting for processes that they have spawned, or that have spawned them.
-    has_spawned = len(look.launches) > look.launcher_count and not all(
-        all_wait(look, launch) for launch in look.launches
+    has_spawned = len(snapshot.launches) > snapshot.launcher_count and not all(
+        all_wait(snapshot, launch) for launch in snapshot.launches
     )
-    if has_spawned or look.unknown_hosts or any(answer.has_partners for answer in look.answers):
+    if has_spawned or snapshot.unknown_hosts or any(answer.has_partners for answer in snapshot.answers):
         return False
     is_dead = len(others) == len(ranks)
-    return not (is_dead and any(answer.recovery is not Recovery.NONE for answer in look.answers))
+    return not (is_dead and any(answer.recovery is not Recovery.NONE for answer in snapshot.answers))
 
 
-def awaits_restart(look: Look) -> bool:
+def awaits_restart(snapshot: JobSnapshot) -> bool:
     """Whether a launch has lost a rank, and its launcher is going to start all of them again."""
-    lacks_ranks = any(len(ranks) < (ranks[0].size or 0) for ranks in look.launches.values())
-    has_failed = any(end.launch in look.launches and end.status != 0 for end in (*look.failures, *look.lost_ends))
-    return lacks_ranks and has_failed and any(answer.recovery is Recovery.RESTARTS for answer in look.answers)
+    lacks_ranks = any(len(ranks) < (ranks[0].size or 0) for ranks in snapshot.launches.values())
+    has_failed = any(
+        end.launch in snapshot.launches and end.status != 0 for end in (*snapshot.failures, *snapshot.lost_ends)
+    )
+    return lacks_ranks and has_failed and any(answer.recovery is Recovery.RESTARTS for answer in snapshot.answers)
 
 
-def is_whole(look: Look, launch: str) -> bool:
+def is_whole(snapshot: JobSnapshot, launch: str) -> bool:
     """Whether every rank of the launch is accounted for, alive or failed."""
-    ranks = look.launches.get(launch, [])
-    numbers = {rank.rank for rank in ranks} | {failure.rank for failure in look.failures if failure.launch == launch}
-    numbers |= vanished(look, launch)
+    ranks = snapshot.launches.get(launch, [])
+    numbers = {rank.rank for rank in ranks} | {
+        failure.rank for failure in snapshot.failures if failure.launch == launch
+    }
+    numbers |= vanished(snapshot, launch)
     return bool(ranks) and all(rank.size == len(numbers) for rank in ranks)
 
 
-def vanished(look: Look, launch: str) -> set[int]:
+def vanished(snapshot: JobSnapshot, launch: str) -> set[int]:
     """The ranks that have ended, and nobody knows how."""
-    lost = {end.rank for end in look.lost_ends if end.launch == launch and end.bond is Bond.JOINED}
-    lost -= {rank.rank for rank in look.launches.get(launch, [])}
-    lost -= {failure.rank for failure in look.failures if failure.launch == launch}
-    return lost | _unfollowed(look, launch)
+    lost = {end.rank for end in snapshot.lost_ends if end.launch == launch and end.join_state is JoinState.JOINED}
+    lost -= {rank.rank for rank in snapshot.launches.get(launch, [])}
+    lost -= {failure.rank for failure in snapshot.failures if failure.launch == launch}
+    return lost | _unfollowed(snapshot, launch)
 
 
-def _unfollowed(look: Look, launch: str) -> set[int]:
+def _unfollowed(snapshot: JobSnapshot, launch: str) -> set[int]:
     """The ranks that have ended where nobody followed them. A scheduler's tasks can only be in its allocation."""
-    ranks = look.launches.get(launch, [])
-    if not (ranks and look.is_of_allocation and launchers.get(ranks[0].launcher).is_remote) or look.may_hide_ranks:
+    ranks = snapshot.launches.get(launch, [])
+    if (
+        not (ranks and snapshot.is_of_allocation and launchers.get(ranks[0].launcher).is_remote)
+        or snapshot.may_hide_ranks
+    ):
         return set()
     # Until the start is over, a missing rank may be yet to come.
-    if not all(rank.bond is Bond.JOINED and not rank.call.startswith(_SLOW_CALLS) for rank in ranks):
+    if not all(rank.join_state is JoinState.JOINED and not rank.call.startswith(_SLOW_CALLS) for rank in ranks):
         return set()
-    failed = {failure.rank for failure in look.failures if failure.launch == launch}
+    failed = {failure.rank for failure in snapshot.failures if failure.launch == launch}
     return set(range(ranks[0].size or 0)) - {rank.rank for rank in ranks} - failed
 
 
-def departed(look: Look, launch: str) -> set[int]:
+def departed(snapshot: JobSnapshot, launch: str) -> set[int]:
     """The ranks that have exited with status 0."""
-    own = [failure for failure in look.failures if failure.launch == launch]
+    own = [failure for failure in snapshot.failures if failure.launch == launch]
     others = {failure.rank for failure in own if failure.status != 0} | {
-        rank.rank for rank in look.launches.get(launch, [])
+        rank.rank for rank in snapshot.launches.get(launch, [])
     }
     return {failure.rank for failure in own} - others
 
 
-def all_wait(look: Look, launch: str) -> bool:
-    ranks = look.launches.get(launch, [])
+def all_wait(snapshot: JobSnapshot, launch: str) -> bool:
+    ranks = snapshot.launches.get(launch, [])
     are_waiting = {rank.activity for rank in ranks} == {Activity.WAITING}
-    return are_waiting and is_whole(look, launch) and not is_ending(look, launch)
+    return are_waiting and is_whole(snapshot, launch) and not is_ending(snapshot, launch)
 
 
-def is_ending(look: Look, launch: str) -> bool:
+def is_ending(snapshot: JobSnapshot, launch: str) -> bool:
     """Whether every rank is in its last call, or has left."""
-    ranks = look.launches[launch]
+    ranks = snapshot.launches[launch]
     if any(rank.call != _LAST_CALL for rank in ranks):
         return False
-    numbers = {rank.rank for rank in ranks} | departed(look, launch) | vanished(look, launch)
+    numbers = {rank.rank for rank in ranks} | departed(snapshot, launch) | vanished(snapshot, launch)
     return all(rank.size == len(numbers) for rank in ranks)
 
 
-def picture(look: Look, launch: str | None = None) -> list[str]:
+def picture(snapshot: JobSnapshot, launch: str | None = None) -> list[str]:
     """The tree of stacks, and what could not be seen."""
-    lines = [line for key, ranks in look.launches.items() if launch in (None, key) for line in stack_tree.lines(ranks)]
-    if look.unknown_hosts:
-        lines.append(f"unknown: {stack_tree.folded(look.unknown_hosts)} did not answer in time, or lacks mpilaunch")
-    if look.is_partial:
+    lines = [
+        line for key, ranks in snapshot.launches.items() if launch in (None, key) for line in stack_tree.lines(ranks)
+    ]
+    if snapshot.unknown_hosts:
+        lines.append(f"unknown: {stack_tree.folded(snapshot.unknown_hosts)} did not answer in time, or lacks mpilaunch")
+    if snapshot.is_partial:
         lines.append("unknown: the scheduler has not told which nodes the job has, or it is still in the queue")
-    return lines + list(dict.fromkeys(remark for answer in look.answers for remark in answer.remarks))
+    return lines + list(dict.fromkeys(remark for answer in snapshot.answers for remark in answer.remarks))
 
 
-def awaited_failure(look: Look, launch: str) -> Failure | None:
+def awaited_failure(snapshot: JobSnapshot, launch: str) -> Failure | None:
     """For a launch whose ranks all wait: the rank that has failed or left early. Without one, it is a deadlock."""
-    failed = current_failures(look, launch)
+    failed = current_failures(snapshot, launch)
     # Since the other ranks live, a TERM was not the launcher's.
     ended = (failure for failure in failed if failure.status != 0 and not failure.cause)
     if first := blame.first_failure(failed) or min(ended, key=lambda failure: failure.time, default=None):
         return first
-    if any(may_wake(rank) for rank in look.launches[launch]):  # they may be waiting for that thread
+    if any(may_wake(rank) for rank in snapshot.launches[launch]):  # they may be waiting for that thread
         return None
-    for rank in sorted(look.launches[launch], key=lambda rank: rank.rank):
+    for rank in sorted(snapshot.launches[launch], key=lambda rank: rank.rank):
         if rank.call == _LAST_CALL:
             who = (launch, rank.rank, rank.host, rank.pid)
-            return Failure(*who, look.wall_time, cause=_LEFT_EARLY, where=rank.where, bond=rank.bond, is_alive=True)
+            return Failure(
+                *who, snapshot.wall_time, cause=_LEFT_EARLY, where=rank.where, join_state=rank.join_state, is_alive=True
+            )
     return None
 
 
-def current_failures(look: Look, launch: str) -> list[Failure]:
+def current_failures(snapshot: JobSnapshot, launch: str) -> list[Failure]:
     """Those of an earlier attempt are left out."""
-    ranks = look.launches[launch]
+    ranks = snapshot.launches[launch]
     alive = {(rank.host, rank.pid) for rank in ranks}
     gone = set(range(ranks[0].size or 0)) - {rank.rank for rank in ranks}
-    own = (failure for failure in look.failures if failure.launch == launch)
+    own = (failure for failure in snapshot.failures if failure.launch == launch)
     return [failure for failure in own if (failure.host, failure.pid) in alive or failure.rank in gone]
 
 
@@ -227,7 +238,7 @@ def has_own_cause(failure: Failure) -> bool:
 
 def is_worth_telling(failure: Failure) -> bool:
     """One task of a farm may fail without harm to the others."""
-    return failure.bond in (Bond.ABLE, Bond.JOINED) and not failure.is_announced
+    return failure.join_state in (JoinState.LOADED, JoinState.JOINED) and not failure.is_announced
 
 
 def exit_status(failure: Failure) -> int:

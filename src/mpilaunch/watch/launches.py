@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mpilaunch.integrations import launchers
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Bond
+from mpilaunch.model.watch import JoinState
 from mpilaunch.processes import roles
 from mpilaunch.processes.roles import Member
 from mpilaunch.state.machine import LocalMachine
@@ -50,7 +50,7 @@ class LaunchCheck:
 
     def _check_logins(self) -> None:
         facts, ranks, members = self._facts, self._tracker.ranks, list(self._tracker.members.values())
-        has_formed = judging.is_all_here(ranks) or any(rank.bond is Bond.JOINED for rank in ranks)
+        has_formed = judging.is_all_here(ranks) or any(rank.join_state is JoinState.JOINED for rank in ranks)
         if has_formed or not facts.spans_nodes or self._request.profile["verify.mode"] == "never":
             return
         machine = LocalMachine(facts.environ | dict(facts.command.head.variables))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mpilaunch.errors import TIME_LIMIT
 from mpilaunch.model.finding import Finding
-from mpilaunch.model.watch import Failure, Look
+from mpilaunch.model.watch import Failure, JobSnapshot
 from mpilaunch.watch import hang_findings, judging, timeline
 from mpilaunch.watch.timeline import HangState, Standstill
 
@@ -55,7 +55,7 @@ class Limits(NamedTuple):
         return _USUAL_SILENCE if pace == math.inf else pace
 
     def span(self, state: HangState) -> float:
-        """Return how much of that time must lie between equal looks. For the rest, the ranks' pulses are enough."""
+        """Return how much of that time must lie between equal snapshots. For the rest, the ranks' pulses are enough."""
         return min(self.of(state), self.pace) / 2
 
 
@@ -69,13 +69,13 @@ class HangVerdict(NamedTuple):
 
 class Decision(NamedTuple):
     verdict: HangVerdict | None
-    pause: float  # until a further look could bring one; infinite if none is in sight
+    pause: float  # until a further snapshot could bring one; infinite if none is in sight
 
 
-def decide(looks: Sequence[Look], limits: Limits, told: Collection[Place] = ()) -> Decision:
+def decide(snapshots: Sequence[JobSnapshot], limits: Limits, told: Collection[Place] = ()) -> Decision:
     """`told` has the places of the verdicts that the job has heard of."""
     pauses = [math.inf]
-    for decision in (*_by_stall_timeout(looks, limits, told), *_by_profile(looks, limits, told)):
+    for decision in (*_by_stall_timeout(snapshots, limits, told), *_by_profile(snapshots, limits, told)):
         if decision.verdict:
             return decision
         pauses.append(decision.pause)
@@ -92,37 +92,37 @@ def _time_left(found: Standstill, limit: float, span: float) -> float:
     return max(limit - found.seconds, span - found.span)
 
 
-def _by_profile(looks: Sequence[Look], limits: Limits, told: Collection[Place]) -> Iterator[Decision]:
-    look = looks[-1]
-    has_failure = any(judging.awaited_failure(look, launch) for launch in look.launches)
+def _by_profile(snapshots: Sequence[JobSnapshot], limits: Limits, told: Collection[Place]) -> Iterator[Decision]:
+    snapshot = snapshots[-1]
+    has_failure = any(judging.awaited_failure(snapshot, launch) for launch in snapshot.launches)
     for span in sorted({limits.span(state) for state in HangState if has_failure or state is not HangState.FAILED}):
-        for found in timeline.judge(looks, span):
+        for found in timeline.judge(snapshots, span):
             limit = limits.of(found.state)
             if limits.span(found.state) != span or limit == math.inf:
                 continue
             if found.failure and any(rank.is_on_gpu for rank in found.waiting):
                 limit = limits.pace  # they may be finishing their own work, to save it
             found = _as_wanted(found, limits)
-            status, doubts = _ending(look, found, limits)
+            status, doubts = _ending(snapshot, found, limits)
             place = place_of(found)
             is_news = place not in told and (len(told) < _MOST_TOLD or found.failure)
             if (left := _time_left(found, limit, span)) > 0:
                 yield Decision(None, left if is_news or status else math.inf)
             elif is_news or status:
-                said = hang_findings.with_doubts(hang_findings.of(look, found), doubts)
+                said = hang_findings.with_doubts(hang_findings.of(snapshot, found), doubts)
                 launches = [] if found.state in (HangState.UNSEEN, HangState.HELD_UP) else [found.launch]
                 yield Decision(HangVerdict(said, status, launches, place, found.failure), 0)
 
 
-def _ending(look: Look, found: Standstill, limits: Limits) -> tuple[int | None, Sequence[str]]:
+def _ending(snapshot: JobSnapshot, found: Standstill, limits: Limits) -> tuple[int | None, Sequence[str]]:
     """Return the status if the profile has that launch ended, and else the doubts that keep it from that."""
     if found.state in (HangState.UNSEEN, HangState.HELD_UP):
         return None, ()
-    if found.failure and limits.on_failure == "end" and judging.is_doomed(look, found.failure) and not found.doubts:
+    if found.failure and limits.on_failure == "end" and judging.is_doomed(snapshot, found.failure) and not found.doubts:
         return judging.exit_status(found.failure), ()
     if (limits.on_stuck if found.state is HangState.STUCK else limits.on_deadlock) != "end":
         return None, found.doubts if found.failure and limits.on_failure == "end" else ()
-    doubts = list(dict.fromkeys([*found.doubts, *found.may_pass, *look.unseen_work]))
+    doubts = list(dict.fromkeys([*found.doubts, *found.may_pass, *snapshot.unseen_work]))
     return None if doubts else TIME_LIMIT, doubts
 
 
@@ -133,36 +133,39 @@ def place_of(found: Standstill) -> Place:
     return found.state, *sorted({(rank.call, rank.where) for rank in ranks})
 
 
-def _by_stall_timeout(looks: Sequence[Look], limits: Limits, told: Collection[Place]) -> Iterator[Decision]:
+def _by_stall_timeout(snapshots: Sequence[JobSnapshot], limits: Limits, told: Collection[Place]) -> Iterator[Decision]:
     """It ends the whole job: once no launch can go on, or once no process has done anything."""
     if limits.stall == math.inf:
         return
-    look, limit = looks[-1], limits.stall
+    snapshot, limit = snapshots[-1], limits.stall
     halted = [
-        found for found in timeline.judge(looks, limit / 2) if found.state not in (HangState.UNSEEN, HangState.HELD_UP)
+        found
+        for found in timeline.judge(snapshots, limit / 2)
+        if found.state not in (HangState.UNSEEN, HangState.HELD_UP)
     ]
-    idle = timeline.idle_seconds(looks)
-    unseen = [*(sentence for answer in look.answers for sentence in answer.gpu_users), *look.unseen_work]
+    idle = timeline.idle_seconds(snapshots)
+    unseen = [*(sentence for answer in snapshot.answers for sentence in answer.gpu_users), *snapshot.unseen_work]
     is_only_idle = idle and not unseen and not any(found.waiting for found in halted)  # nobody waits for a rank
-    if halted and len(halted) == len(look.launches) and not is_only_idle:
+    if halted and len(halted) == len(snapshot.launches) and not is_only_idle:
         left = max(_time_left(found, limit, limit / 2) for found in halted)
         if left > 0:
             yield Decision(None, left)
-        elif not (look.unseen_work or any(found.doubts for found in halted)):
+        elif not (snapshot.unseen_work or any(found.doubts for found in halted)):
             first = _as_wanted(halted[0], limits)
             yield Decision(
-                HangVerdict(hang_findings.of(look, first), TIME_LIMIT, list(look.launches), (), first.failure), 0
+                HangVerdict(hang_findings.of(snapshot, first), TIME_LIMIT, list(snapshot.launches), (), first.failure),
+                0,
             )
 
-    is_resting = len(looks) == 1 or idle
+    is_resting = len(snapshots) == 1 or idle
     if (
         not is_resting
-        or judging.awaits_restart(look)
-        or any(judging.is_open_ended(look, launch) for launch in look.launches)
+        or judging.awaits_restart(snapshot)
+        or any(judging.is_open_ended(snapshot, launch) for launch in snapshot.launches)
     ):
         return
     if not unseen:
-        verdict = HangVerdict(hang_findings.stalled(look, limit), TIME_LIMIT, list(look.launches))
+        verdict = HangVerdict(hang_findings.stalled(snapshot, limit), TIME_LIMIT, list(snapshot.launches))
         yield Decision(verdict, 0) if idle >= limit else Decision(None, limit - idle)
     elif ("idle",) not in told and not halted:
         verdict = HangVerdict(hang_findings.unseen_stall(idle, unseen), None, [], ("idle",))

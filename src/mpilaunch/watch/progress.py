@@ -22,7 +22,7 @@ from mpilaunch.state.machine import LocalMachine
 from mpilaunch.system import blockers, linux, memory, processes, sockets, threads, traffic
 from mpilaunch.system.processes import Process
 
-_GLANCED_RANKS = 2
+_SAMPLED_RANKS = 2
 _REMOTE_LAUNCHERS = tuple(
     command.split()[0] for launcher in launchers.ALL if launcher.is_remote for command in launcher.commands
 )
@@ -50,7 +50,7 @@ def measure(ranks: Sequence[RankView], *, thorough: bool) -> list[RankView]:
     measured = []
     for index, rank in enumerate(ranks):
         process = processes.read(rank.pid)
-        is_read = thorough or index < _GLANCED_RANKS
+        is_read = thorough or index < _SAMPLED_RANKS
         checksums = segment_checksums(rank.pid, seen_pages, thorough=thorough) if is_read else ()
         counters = Counters(
             cpu=process.cpu / processes.TICKS if process else 0,

@@ -7,7 +7,7 @@ reason to look at its stack, and no more. What shows that it does not rest, the 
    then this is passed over.
 2. Its main thread has woken from a long sleep, or is at work and has read or written.
 3. It is caught in other code.
-4. A call that an earlier look has found it in has returned. One that is made again and again may take nearly all of
+4. A call that an earlier snapshot has found it in has returned. One that is made again and again may take nearly all of
    the time, so its anchor is read many times a second until that is seen.
 """
 
@@ -194,7 +194,7 @@ class Pulses:
         self.peek(every=True)
 
     def peek(self, *, every: bool = False) -> bool:
-        """Return whether a call has returned. Between glances one rank is enough, since the others wait with it."""
+        """Return whether a call has returned. Between samples one rank is enough, since the others wait with it."""
         watched = [pulse for pulse in self._pulses.values() if pulse.watched]
         has_returned = any(pulse.has_returned() for pulse in (watched if every else self._spinning[:1]))
         if has_returned:
@@ -202,7 +202,7 @@ class Pulses:
         return has_returned
 
     def learn(self, anchors: Iterable[Anchor]) -> None:
-        """A look has just found the ranks in those calls."""
+        """A snapshot has just found the ranks in those calls."""
         for anchor in anchors:
             if pulse := self._pulses.get(anchor.pid):
                 if anchor not in pulse.anchors:

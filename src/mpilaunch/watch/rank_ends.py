@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 from mpilaunch.model import codec
-from mpilaunch.model.watch import Failure, RankMemory, Standing
+from mpilaunch.model.watch import Failure, HangRecord, RankMemory
 from mpilaunch.state import state_dirs
 from mpilaunch.state.cache import Cache
 
@@ -49,12 +49,14 @@ class RankEnds:
     def lost_ends(self, ids: Iterable[str]) -> list[Failure]:
         return merged(self._read("lost", ids))
 
-    def put_standings(self, job: str, standings: Sequence[Standing]) -> None:
+    def put_hang_records(self, job: str, hang_records: Sequence[HangRecord]) -> None:
         """A scheduler may kill the agent that has seen them, together with the ranks."""
-        self._lists.put(["standings", job], codec.encode(standings), None, _KEPT_SECONDS)
+        self._lists.put(["standings", job], codec.encode(hang_records), None, _KEPT_SECONDS)
 
-    def standings(self, jobs: Iterable[str]) -> list[Standing]:
-        return [codec.decode(Standing, stored) for job in jobs for stored in self._lists.get(["standings", job]) or ()]
+    def hang_records(self, jobs: Iterable[str]) -> list[HangRecord]:
+        return [
+            codec.decode(HangRecord, stored) for job in jobs for stored in self._lists.get(["standings", job]) or ()
+        ]
 
     def add_peaks(self, job: str, peaks: Sequence[RankMemory]) -> None:
         """These too are left beforehand, since after MPI_Abort there is no time."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mpilaunch.model.enums import Word
-from mpilaunch.model.watch import Activity, Blocker, Bond, RankView, Task
+from mpilaunch.model.watch import Activity, Blocker, JoinState, RankView, Task
 from mpilaunch.watch import calls
 from mpilaunch.watch.interval import Interval, polls_nearby, position
 
@@ -52,7 +52,9 @@ def place_of(thread: Task) -> ThreadPlace:
 
 def is_waiting_for_others(rank: RankView) -> bool:
     """One that has joined nobody can only be waiting for its own kernels."""
-    return rank.activity is Activity.WAITING and (not rank.is_on_gpu or (rank.bond is Bond.JOINED and rank.size != 1))
+    return rank.activity is Activity.WAITING and (
+        not rank.is_on_gpu or (rank.join_state is JoinState.JOINED and rank.size != 1)
+    )
 
 
 def _of_rank(interval: Interval, rank: RankView, helpers: set[ThreadPlace]) -> JudgedRank:

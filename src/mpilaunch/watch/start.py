@@ -56,7 +56,7 @@ class StartCheck:
             self._verdicts.act(news, REFUSED if is_error else None, [launch], before_job=not is_error)
 
     def conclude(self, seen: Sequence[RankView], *, has_succeeded: bool) -> None:
-        """A short job may end between two looks. --expect takes what was seen of it, and never passes on nothing."""
+        """A short job may end between two checks. --expect takes what was seen of it, and never passes on nothing."""
         seen = self._judged(seen)
         found, expect = self._fault(seen), self._request.expect
         if expect and not found:

@@ -19,11 +19,11 @@ from mpilaunch.integrations import launchers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.finding import Finding
-from mpilaunch.model.history import Sighting
+from mpilaunch.model.history import WatchSummary
 from mpilaunch.model.machine import Allocation
 from mpilaunch.model.plan import Plan
 from mpilaunch.model.request import Request
-from mpilaunch.model.watch import Failure, Question, RankEnd, RankMemory, RankView, Standing
+from mpilaunch.model.watch import Failure, HangRecord, Question, RankEnd, RankMemory, RankView
 from mpilaunch.processes import blame, notes
 from mpilaunch.processes.memory_use import Kill
 from mpilaunch.state.record import Record
@@ -86,9 +86,9 @@ class Watch:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._began = time.monotonic()
         self._seen_elsewhere: dict[str, RankView] = {}  # one rank of each launch
-        self._standings: list[Standing] = []
+        self._hang_records: list[HangRecord] = []
         self._left_peaks: dict[int, int] = {}
-        self.on_news: Callable[[], None] = lambda: None  # for when a `sighting` would tell something new
+        self.on_news: Callable[[], None] = lambda: None  # for when a `current_summary` would tell something new
 
     @property
     def findings(self) -> list[Finding]:
@@ -115,16 +115,16 @@ class Watch:
     def oom_kill(self) -> Kill | None:
         return self._tracker.memory.kill
 
-    def sighting(self) -> Sighting:
+    def current_summary(self) -> WatchSummary:
         """For another thread. It takes no lock, which may be held for as long as other nodes need to answer."""
         tracker = self._tracker
         has_handed_over, job = self._leadership.has_handed_over, self._facts.global_job
-        standings = tracker.ends.standings([job]) if has_handed_over else self._standings
+        hang_records = tracker.ends.hang_records([job]) if has_handed_over else self._hang_records
         seen, made = list(tracker.seen.values()), self._view.launchers_allocations
-        return Sighting(
+        return WatchSummary(
             findings=tuple(self.findings),
-            standing=next((standing for standing in standings if standing.woke is None), None),
-            stood_until=max((standing.woke or time.time() for standing in standings), default=None),
+            hang=next((hang for hang in hang_records if hang.woke is None), None),
+            stood_until=max((hang.woke or time.time() for hang in hang_records), default=None),
             failures=tuple(tracker.failures),
             ranks=(*self._peaks, *self._view.remote_memory.copy().values()),
             size=max((rank.size for rank in seen if rank.size), default=None),
@@ -190,9 +190,9 @@ class Watch:
             self._view.update()
             if self._view.lone_ranks:
                 return []
-            look = self._view.look([rank.launch for rank in self._tracker.ranks])
-        sentences = [stack_tree.sentence(ranks) for ranks in look.launches.values()]
-        return [*sentences, *judging.picture(look)] if sentences or look.unknown_hosts else []
+            snapshot = self._view.snapshot([rank.launch for rank in self._tracker.ranks])
+        sentences = [stack_tree.sentence(ranks) for ranks in snapshot.launches.values()]
+        return [*sentences, *judging.picture(snapshot)] if sentences or snapshot.unknown_hosts else []
 
     def conclude(self, status: int, reaped: dict[int, int], *, was_interrupted: bool) -> tuple[int, Failure | None]:
         """Once the job has ended and the watch has stopped: the status to exit with, and the first failure."""
@@ -202,7 +202,9 @@ class Watch:
         ordered = self._verdicts.end_with
         status = self._verdicts.final_status(status)
         if status and was_interrupted and self._leadership.has_handed_over:
-            self._view.standings = self._tracker.ends.standings([self._facts.global_job])  # too late to ask other nodes
+            self._view.hang_records = self._tracker.ends.hang_records(
+                [self._facts.global_job]
+            )  # too late to ask other nodes
         if self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
             return status, None
         return self._failure.conclude(status) if status else (0, self._failure.conclude_success())
@@ -212,7 +214,7 @@ class Watch:
         if status and (self._leadership.leads or self._leadership.has_handed_over):
             end = End(first, self._tracker.failures, list(self._tracker.seen.values()), was_interrupted)
             self._last_words.conclude(
-                end, self._hangs.standings.all() if self._leadership.leads else self._view.standings
+                end, self._hangs.hang_records.all() if self._leadership.leads else self._view.hang_records
             )
         elif first and not blame.has_timed_out(first) and (status or judging.has_own_cause(first)):
             self._last_words.culprit = first
@@ -348,7 +350,7 @@ class Watch:
         is_detached = self._facts.position is Position.DAEMON and os.getpid() not in self._tracker.roots
         return is_detached or (self._leadership.leads and self._view.has_remote_launcher)
 
-    def _look_at_launchers(self) -> None:
+    def _check_launchers(self) -> None:
         """A launcher that has started nothing for a while may never do so."""
         members = self._tracker.members.values()
         waiting = [member for member in members if member.process.name.startswith(launchers.PROCESS_NAMES)]
@@ -364,15 +366,15 @@ class Watch:
         self._failure.step()
         if self._exits and not self._is_over:
             self._exits.step()
-        self._look_at_launchers()
+        self._check_launchers()
         if not self._leadership.leads or self._is_over:
             return
-        changes = self._hangs.standings.changes
+        changes = self._hangs.hang_records.changes
         verdict = self._hangs.step()
-        if changes != self._hangs.standings.changes:
-            self._standings = self._hangs.standings.all()
+        if changes != self._hangs.hang_records.changes:
+            self._hang_records = self._hangs.hang_records.all()
             if self._request.is_delegated:
-                self._tracker.ends.put_standings(self._facts.global_job, self._standings)
+                self._tracker.ends.put_hang_records(self._facts.global_job, self._hang_records)
         self._seen_elsewhere |= {rank.launch: rank for rank in self._hangs.remote_ranks}
         self._start.step(self._hangs.remote_ranks)
         if verdict:

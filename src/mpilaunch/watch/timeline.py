@@ -1,4 +1,4 @@
-"""The judge: from a timeline of looks at a job, whether each launch gets on, and if not, who waits for whom.
+"""The judge: from a timeline of snapshots of a job, whether each launch gets on, and if not, who waits for whom.
 
 A rank gets on if its own program moves. Waiting ranks spin, and other threads send heartbeats, so CPU time and bytes
 are only hints. They make a hang into a hold-up, which is told of later, and they forbid ending it. They hide nothing.
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mpilaunch.model.enums import Word
-from mpilaunch.model.watch import Activity, Blocker, Bond, Failure, Look, RankView
+from mpilaunch.model.watch import Activity, Blocker, Failure, JobSnapshot, JoinState, RankView
 from mpilaunch.watch import doubts, judging, rank_states
 from mpilaunch.watch.interval import Interval, position
 from mpilaunch.watch.rank_states import QUEUES, JudgedRank, RankState, is_waiting_for_others
@@ -32,7 +32,7 @@ class Standstill(NamedTuple):
     state: HangState
     launch: str
     seconds: float  # for which it has stood
-    span: float  # the part of that between equal looks
+    span: float  # the part of that between equal snapshots
     waiting: Sequence[RankView]
     culprits: Sequence[JudgedRank] = ()
     failure: Failure | None = None
@@ -40,16 +40,16 @@ class Standstill(NamedTuple):
     may_pass: Sequence[str] = ()  # why it could yet go on by itself; only a time limit ends it then
 
 
-def judge(looks: Sequence[Look], seconds: float) -> list[Standstill]:
+def judge(snapshots: Sequence[JobSnapshot], seconds: float) -> list[Standstill]:
     """Return one for each launch that has not got on in about that many last seconds."""
-    interval = Interval(looks, seconds)
+    interval = Interval(snapshots, seconds)
     ranks = {launch: rank_states.of(interval, own) for launch, own in interval.after.launches.items()}
     # Launches that have joined may be waiting for each other, as a manager and the workers that it has spawned do.
     at_work = {
         launch
         for launch, own in ranks.items()
         if any(
-            judged.rank.bond is Bond.JOINED and judged.rank.size != 1 and judged.state is not RankState.WAITS
+            judged.rank.join_state is JoinState.JOINED and judged.rank.size != 1 and judged.state is not RankState.WAITS
             for judged in own
         )
     }
@@ -84,11 +84,11 @@ def _of_launch(interval: Interval, launch: str, ranks: Sequence[JudgedRank], *, 
 def _awaited_failure(
     interval: Interval, launch: str, ranks: Sequence[JudgedRank], *, has_partner: bool
 ) -> Failure | None:
-    look = interval.after
+    snapshot = interval.after
     if has_partner or not _stay_in_calls(ranks) or _has_work(interval, [judged.rank for judged in ranks]):
         return None
-    is_known = judging.is_whole(look, launch) and not judging.is_ending(look, launch)
-    return judging.awaited_failure(look, launch) if is_known else None
+    is_known = judging.is_whole(snapshot, launch) and not judging.is_ending(snapshot, launch)
+    return judging.awaited_failure(snapshot, launch) if is_known else None
 
 
 def _sides(ranks: Sequence[JudgedRank]) -> tuple[list[RankView], list[JudgedRank]]:
@@ -150,10 +150,10 @@ def _without_waiters(interval: Interval, launch: str, ranks: Sequence[JudgedRank
 def _all_waiting(
     interval: Interval, launch: str, waiting: Sequence[RankView], *, may_be_fed: bool
 ) -> Standstill | None:
-    look, counts, earlier_counts = interval.after, interval.after.collectives, interval.before.collectives
-    if judging.is_ending(look, launch) or (counts and earlier_counts and counts != earlier_counts):
+    snapshot, counts, earlier_counts = interval.after, interval.after.collectives, interval.before.collectives
+    if judging.is_ending(snapshot, launch) or (counts and earlier_counts and counts != earlier_counts):
         return None
-    if look.unknown_hosts or not judging.is_whole(look, launch):
+    if snapshot.unknown_hosts or not judging.is_whole(snapshot, launch):
         return _standstill(interval, HangState.UNSEEN, launch, waiting)
     is_fed = may_be_fed or _has_work(interval, waiting)
     if is_fed or not all(map(is_waiting_for_others, waiting)):
@@ -172,7 +172,7 @@ def _standstill(
     frozen = [judged.rank for judged in culprits if judged.state is RankState.FROZEN]
     still = [*waiting, *frozen] if state is HangState.STUCK else waiting or frozen
     span = min(map(interval.stood, still))
-    # Where the leading agent has seen its ranks rest, equal looks need to span only a part of the time.
+    # Where the leading agent has seen its ranks rest, equal snapshots need to span only a part of the time.
     rested = [seconds for seconds in map(interval.rested, still) if seconds is not None]
     found = Standstill(state, launch, max(span, min(rested, default=0)), span, waiting, culprits)
     if state in (HangState.HELD_UP, HangState.UNSEEN):
@@ -182,8 +182,8 @@ def _standstill(
     return found._replace(doubts=list(dict.fromkeys(work)), may_pass=list(dict.fromkeys(waking)))
 
 
-def stays_waiting(before: Look, after: Look, launch: str) -> bool:
-    """Return whether every rank has waited for another from one look to the other, and nothing of theirs has moved."""
+def stays_waiting(before: JobSnapshot, after: JobSnapshot, launch: str) -> bool:
+    """Return whether every rank has waited for another throughout the interval, and nothing of theirs has moved."""
     if not (judging.all_wait(before, launch) and judging.all_wait(after, launch)):
         return False
     interval, ranks = Interval([before, after], 0), after.launches[launch]
@@ -191,7 +191,7 @@ def stays_waiting(before: Look, after: Look, launch: str) -> bool:
     return _stay_in_calls(rank_states.of(interval, ranks)) and not may_work
 
 
-def frozen_survivors(before: Look, after: Look, launch: str) -> Standstill | None:
+def frozen_survivors(before: JobSnapshot, after: JobSnapshot, launch: str) -> Standstill | None:
     """For a launch that has lost a rank: its standstill, if some of the others are frozen and the rest wait."""
     interval = Interval([before, after], 0)
     ranks = rank_states.of(interval, after.launches[launch]) if launch in after.launches else []
@@ -202,11 +202,11 @@ def frozen_survivors(before: Look, after: Look, launch: str) -> Standstill | Non
     return _standstill(interval, HangState.STUCK, launch, waiting, _without_followers(frozen))
 
 
-def idle_seconds(looks: Sequence[Look]) -> float:
+def idle_seconds(snapshots: Sequence[JobSnapshot]) -> float:
     """Return for how long no process of the job has done anything, on any node. A waiting rank may spin."""
     idle = 0.0
-    for first in range(len(looks) - 2, -1, -1):
-        interval = Interval(looks[first:], looks[-1].time - looks[first].time)
+    for first in range(len(snapshots) - 2, -1, -1):
+        interval = Interval(snapshots[first:], snapshots[-1].time - snapshots[first].time)
         if not _is_idle(interval):
             break
         idle = interval.seconds

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from mpilaunch.integrations import launchers
 from mpilaunch.model.rank import Place
-from mpilaunch.model.watch import Bond, Failure, Question, RankView
+from mpilaunch.model.watch import Failure, JoinState, Question, RankView
 from mpilaunch.processes import notes, own_ranks, ranks, roles
 from mpilaunch.processes.memory_use import MemoryUse
 from mpilaunch.processes.roles import Member
@@ -46,7 +46,7 @@ class _Followed:
         self.notes = _open_notes(member)
         self.is_task = _is_task(member)
         self.threads = member.process.threads
-        self.looked = time.monotonic()
+        self.checked = time.monotonic()
         self.has_raised = self.has_sought_lifeline = False
         self.lifeline: int | None = None
         self.died = 0.0  # when its lifeline or its pidfd first told of its death
@@ -95,7 +95,7 @@ class Tracker:
     @property
     def pause(self) -> float:
         """How long the next step can wait."""
-        has_formed = self._followed and all(rank.bond is Bond.JOINED for rank in self.ranks)
+        has_formed = self._followed and all(rank.join_state is JoinState.JOINED for rank in self.ranks)
         longest = _FORMED_PAUSE if has_formed else _LONGEST_PAUSE
         return min(max((time.monotonic() - self._changed) / 20, _SHORTEST_PAUSE), longest, self.memory.pause)
 
@@ -113,7 +113,7 @@ class Tracker:
         self._explain_from_parents()
         for followed in self._followed.values():
             self._note_exception(followed)
-            self._look_again(followed)
+            self._recheck(followed)
             self._hold_lifeline(followed)
         for view in self.ranks:
             if (view.launch, view.rank) not in self.seen:
@@ -162,7 +162,7 @@ class Tracker:
 
     def _hold_lifeline(self, followed: _Followed) -> None:
         """Hydra kills the other ranks as soon as one's connection closes, and on a busy node they may be gone first."""
-        if followed.has_sought_lifeline or followed.notes is None or followed.view.bond is not Bond.JOINED:
+        if followed.has_sought_lifeline or followed.notes is None or followed.view.join_state is not JoinState.JOINED:
             return
         followed.has_sought_lifeline = True
         if len(self._followed) * _DESCRIPTORS_EACH < resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
@@ -172,14 +172,14 @@ class Tracker:
 
     def _withdraw_survived(self) -> None:
         """A rank that is joined to the others has outlived its helpers' failures, and those of an earlier attempt."""
-        standing = [failure for failure in self.failures if failure.status != 0]
-        joined = {(rank.launch, rank.rank): rank.pid for rank in self.ranks if rank.bond is Bond.JOINED}
-        for failure in standing:
+        current = [failure for failure in self.failures if failure.status != 0]
+        joined = {(rank.launch, rank.rank): rank.pid for rank in self.ranks if rank.join_state is JoinState.JOINED}
+        for failure in current:
             pid = joined.get((failure.launch, failure.rank), failure.pid)
             if pid == failure.pid:
                 continue
             began = time.time() - self._followed[pid].member.process.age
-            if failure.bond is not Bond.JOINED or began > failure.time - _TICK:
+            if failure.join_state is not JoinState.JOINED or began > failure.time - _TICK:
                 self._record(failure._replace(status=0))
 
     def include(self, questions: Iterable[Question]) -> None:
@@ -293,22 +293,22 @@ class Tracker:
             followed.has_raised = True
             self._record(self._failure(followed, notes.STATUS, note)._replace(is_alive=True))
 
-    def _look_again(self, followed: _Followed) -> None:
+    def _recheck(self, followed: _Followed) -> None:
         """Until it is known whether the rank has joined the others."""
-        if followed.view.bond in (Bond.JOINED, Bond.ALONE):
+        if followed.view.join_state in (JoinState.JOINED, JoinState.ALONE):
             return
         process = processes.read(followed.view.pid)
         if not process or process.is_exiting:
             return
         followed.member = self.members[process.pid] = followed.member._replace(process=process)  # it may have execed
         # Reading its maps is costly, so that is done less often as it grows old, unless it has started a thread.
-        is_due = time.monotonic() - followed.looked >= min((process.age - 30) / 4, _LONGEST_RECHECK)
+        is_due = time.monotonic() - followed.checked >= min((process.age - 30) / 4, _LONGEST_RECHECK)
         if is_due or process.threads != followed.threads:
             view = ranks.view(followed.member)
             # As a process ends it unmaps its files, which must not undo what was seen.
-            if view.bond is not Bond.UNKNOWN:
+            if view.join_state is not JoinState.UNKNOWN:
                 followed.view = view
-            followed.threads, followed.looked = process.threads, time.monotonic()
+            followed.threads, followed.checked = process.threads, time.monotonic()
             if followed.notes is None:
                 followed.notes = _open_notes(followed.member)
 
@@ -332,7 +332,7 @@ class Tracker:
             self._record(failure)
             if followed.member.place:
                 self._note_own_rank(failure, followed.member.place, followed.member.process.ppid)
-        elif is_parallel_rank and code == 0 and followed.view.bond is Bond.JOINED:
+        elif is_parallel_rank and code == 0 and followed.view.join_state is JoinState.JOINED:
             self.ends.add_departure(self._failure(followed, code, None))
         self._forget(pid)
         self.members.pop(pid, None)
@@ -341,10 +341,10 @@ class Tracker:
         view = followed.view
         is_first = view.launch not in self._lost_statuses
         self._lost_statuses.add(view.launch)
-        if view.bond is Bond.UNKNOWN and not is_first:  # a rank's script may run thousands of commands
+        if view.join_state is JoinState.UNKNOWN and not is_first:  # a rank's script may run thousands of commands
             return
         end = self._failure(followed, -signal.SIGKILL, None)  # so that it gets the cause of an OOM kill
-        if is_first and view.bond is not Bond.UNKNOWN:
+        if is_first and view.join_state is not JoinState.UNKNOWN:
             is_unprompted = is_unprompted or self._others_stay_in_mpi(view)
         end = end._replace(status=None, may_be_launchers=False, is_unprompted=is_unprompted)
         self.ends.add_lost_end((view.launch, *self._question.jobs), end)
@@ -379,7 +379,7 @@ class Tracker:
             cause, self._oom_kills = "; ".join(filter(None, [_OOM_CAUSE, self.memory.figures_of(view.pid)])), kills
         died = followed.died if followed.died > time.time() - _DYING_SECONDS else time.time()
         when = note.time if note else died
-        failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, where, view.bond)
+        failure = Failure(view.launch, view.rank, view.host, view.pid, when, status, cause, where, view.join_state)
         is_bare_kill = status == -signal.SIGKILL and not cause
         may_be_launchers = is_bare_kill and launchers.get(view.launcher).kills_at_once
         return failure._replace(may_be_launchers=may_be_launchers, library=view.library, is_task=followed.is_task)

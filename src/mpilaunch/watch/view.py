@@ -12,7 +12,7 @@ from mpilaunch.integrations import launchers, schedulers
 from mpilaunch.model.enums import Position
 from mpilaunch.model.facts import Facts
 from mpilaunch.model.machine import Allocation
-from mpilaunch.model.watch import Answer, Failure, Look, Question, RankMemory, RankView, Standing
+from mpilaunch.model.watch import Answer, Failure, HangRecord, JobSnapshot, Question, RankMemory, RankView
 from mpilaunch.nodes import ask, finder
 from mpilaunch.nodes.ask import Nodes
 from mpilaunch.processes import ranks, roles
@@ -25,7 +25,7 @@ from mpilaunch.watch import answer, judging, rank_ends
 from mpilaunch.watch.stacks import Anchor
 from mpilaunch.watch.tracker import Tracker
 
-_PEER_SECONDS = 0.2  # the shortest time between two looks at the launcher's connections
+_PEER_SECONDS = 0.2  # the shortest time between two readings of the launcher's connections
 _TRAVEL_SECONDS = 15  # a question may take so long to arrive
 _CLOCK_SLACK = 60  # for another node's clock, and for a rank that was started before us
 
@@ -43,9 +43,9 @@ class ClusterView:
         self.own_launch = launch_of(facts.rank)
         self.questions = 0
         self.remote_memory: dict[int, RankMemory] = {}  # by rank, the most that another agent has told of
-        self.standings: list[Standing] = []  # those that other agents have left, once the job has ended
+        self.hang_records: list[HangRecord] = []  # those that other agents have left, once the job has ended
         self.lost_ends: Sequence[Failure] = ()  # those of all nodes, once the job has ended
-        self.anchors: Sequence[Anchor] = ()  # of the calls in which the last look has found this node's ranks
+        self.anchors: Sequence[Anchor] = ()  # of the calls in which the last snapshot has found this node's ranks
         self.must_abort = False  # the ranks have no parent of ours that could give their launcher a status
         self._since = time.time() - _CLOCK_SLACK
 
@@ -184,15 +184,15 @@ class ClusterView:
         answers = self._ask_others(self._question, self._nodes())
         return self._current(failure for other in answers for failure in other.failures)
 
-    def glance_elsewhere(self) -> list[RankView]:
+    def sample_elsewhere(self) -> list[RankView]:
         answers = self._ask_others(self._question, self._nodes())
         return [rank for other in answers for rank in other.ranks if rank.size != 1]
 
-    def look(self, launches: Sequence[str], *, is_everywhere: bool = True) -> Look:
+    def snapshot(self, launches: Sequence[str], *, is_everywhere: bool = True) -> JobSnapshot:
         """Every rank's stack and counters. Other nodes are asked only if a rank could be there."""
         launcher_names, lone = ranks.launcher_names(self.members), self.lone_ranks
         question = self._question._replace(
-            launches=tuple(dict.fromkeys(launches)), stacks=True, counts_unmarked=len(launcher_names) > 1
+            launches=tuple(dict.fromkeys(launches)), stacks=True, counts_without_job_id=len(launcher_names) > 1
         )
         if lone or self._tracker.whole_node or not self._facts.is_rank:
             here, self.anchors = answer.about(
@@ -202,7 +202,9 @@ class ClusterView:
             here, self.anchors = answer.to(question), ()
         self._tracker.joining |= {rank.pid for rank in here.ranks if lone and judging.is_joining(rank)}
         answers = (self._relevant(here, takes_lone=bool(lone)),)
-        alone = Look(time.monotonic(), answers, wall_time=time.time(), launcher_count=max(len(launcher_names), 1))
+        alone = JobSnapshot(
+            time.monotonic(), answers, wall_time=time.time(), launcher_count=max(len(launcher_names), 1)
+        )
         if lone or not judging.may_run_elsewhere(here, launcher_names):
             return alone
         if not is_everywhere:
@@ -231,7 +233,7 @@ class ClusterView:
         if everywhere and has_spread and not judging.is_all_here(seen):
             answers += self._ask_others(question, self._nodes())
         self._note_memory(answers[0])  # a scheduler's ranks on this node have agents of their own too
-        self.standings = [standing for given in answers for standing in given.standings]
+        self.hang_records = [hang for given in answers for hang in given.hang_records]
         self.lost_ends = self._current(end for given in answers for end in given.lost_ends)
         told = self._current(failure for answer in answers for failure in answer.failures)
         return rank_ends.merged([*self._tracker.failures, *told])

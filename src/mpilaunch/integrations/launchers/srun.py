@@ -115,14 +115,14 @@ class Srun(Launcher):
         if not given and inherited:
             return inherited
         nodes = whole_number(command.value("N", "nodes") or environ.get("SLURM_JOB_NUM_NODES"))
-        each = whole_number(command.value("ntasks-per-node", "tasks-per-node") or "1")
-        if not (nodes and each and given <= {"N", "nodes", "ntasks-per-node", "tasks-per-node"}):
+        per_node = whole_number(command.value("ntasks-per-node", "tasks-per-node") or "1")
+        if not (nodes and per_node and given <= {"N", "nodes", "ntasks-per-node", "tasks-per-node"}):
             return None
         if inherited:  # whether the options overrule it differs between versions
             is_whole = str(nodes) == environ.get("SLURM_JOB_NUM_NODES") and given <= {"N", "nodes"}
             return inherited if is_whole else None
         has_other_count = command.option(*_GPU_OPTIONS.split()) or any(map(_COUNTING_VARIABLE.match, environ))
-        return None if has_other_count else nodes * each
+        return None if has_other_count else nodes * per_node
 
     def can_start(self, layout: Layout) -> bool:
         return not layout.is_dictated

@@ -115,9 +115,9 @@ class Torchrun(Launcher):
         return not _is_on("run-path", command, environ) and "PYTHON_EXEC" not in environ
 
     def size(self, command: Command, environ: Mapping[str, str]) -> int | None:
-        each = whole_number(_setting("nproc-per-node", command, environ))
+        per_node = whole_number(_setting("nproc-per-node", command, environ))
         nodes = whole_number(_setting("nnodes", command, environ) or "1")
-        return each * nodes if each and nodes else None
+        return per_node * nodes if per_node and nodes else None
 
     def local_size(self, facts: Facts, environ: Mapping[str, str]) -> int | None:
         return whole_number(_setting("nproc-per-node", facts.command, environ))

@@ -18,7 +18,7 @@ from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.program import Command, Library, Parameter, SuspectSetting
 from mpilaunch.model.request import Profile
-from mpilaunch.model.watch import Bond
+from mpilaunch.model.watch import JoinState
 
 
 class Starter(Word):
@@ -94,17 +94,17 @@ class MpiLibrary:
         """Whether a running process that has loaded it has called MPI_Init."""
         return any(b"/" + name in maps for name in self.initialised_mappings)
 
-    def bond(self, maps: bytes, environ: Mapping[str, str], children: Sequence[str]) -> Bond:
+    def join_state(self, maps: bytes, environ: Mapping[str, str], children: Sequence[str]) -> JoinState:
         """Whether a running rank that has loaded it has joined the others. ALONE and CUT_OFF take proof."""
         is_initialised = self.has_started(maps)
         has_way = "PMI_FD" in environ or "PMI_PORT" in environ
         # A build may reach its launcher through a library of the launcher's, or on a Cray by variables alone.
         may_have_way = b"/libpmi" in maps or b"/libpals" in maps or "PMI_CONTROL_PORT" in environ
         if has_way or may_have_way:
-            return Bond.JOINED if is_initialised else Bond.ABLE
+            return JoinState.JOINED if is_initialised else JoinState.LOADED
         if "PMIX_RANK" in environ or "I_MPI_PMI_LIBRARY" in environ:  # it may load one yet, or have one built in
-            return Bond.UNKNOWN
-        return Bond.ALONE if is_initialised else Bond.CUT_OFF
+            return JoinState.UNKNOWN
+        return JoinState.ALONE if is_initialised else JoinState.CUT_OFF
 
     # Judging
 

@@ -19,7 +19,7 @@ from mpilaunch.model.machine import Node
 from mpilaunch.model.plan import Draft
 from mpilaunch.model.program import Command, Library, Parameter, Program, SuspectSetting
 from mpilaunch.model.request import Profile
-from mpilaunch.model.watch import Bond
+from mpilaunch.model.watch import JoinState
 
 _SESSION_BASE = "orte_tmpdir_base"
 _SEGMENT_USERS = ("btl_vader", "osc_sm", "osc_rdma", "osc_ucx")
@@ -144,17 +144,17 @@ class OpenMpi(MpiLibrary):
         prefix = machine.environ.get("OPAL_PREFIX")
         return node._replace(library_prefix=machine.real_path(prefix)) if prefix else node
 
-    def bond(self, maps: bytes, environ: Mapping[str, str], children: Sequence[str]) -> Bond:
+    def join_state(self, maps: bytes, environ: Mapping[str, str], children: Sequence[str]) -> JoinState:
         is_initialised = self.has_started(maps)
         if "PMIX_RANK" in environ:
-            return Bond.JOINED if is_initialised else Bond.ABLE
+            return JoinState.JOINED if is_initialised else JoinState.LOADED
         # A singleton of version 4 starts a daemon. Version 5, whose segment this is, speaks nothing but PMIx.
         if "orted" in children or b"/sm_segment." in maps:
-            return Bond.ALONE
+            return JoinState.ALONE
         # Version 4 can be built to speak Slurm's or Cray's own PMI, though never Hydra's.
         if "PMI_RANK" in environ and "MPI_LOCALRANKID" not in environ:
-            return Bond.JOINED if is_initialised else Bond.UNKNOWN
-        return Bond.CUT_OFF
+            return JoinState.JOINED if is_initialised else JoinState.UNKNOWN
+        return JoinState.CUT_OFF
 
     def works_with(self, library: Library, starter: Starter, environ: Mapping[str, str]) -> bool | None:
         if starter in (Starter.OPEN_MPI, Starter.HYDRA):  # however it was built

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from mpilaunch.model.finding import Finding
-from mpilaunch.model.watch import Answer, Look, Question
+from mpilaunch.model.watch import Answer, JobSnapshot, Question
 from mpilaunch.nodes import ask, finder
 from mpilaunch.processes import ranks
 from mpilaunch.ps.overview import JobView
@@ -18,20 +18,20 @@ from mpilaunch.system import processes, stops
 from mpilaunch.watch import answer, hang_findings, judging, timeline
 from mpilaunch.watch.timeline import HangState
 
-_BETWEEN_LOOKS = 1.0
+_BETWEEN_SNAPSHOTS = 1.0
 _HANGS = (HangState.FAILED, HangState.DEADLOCKED, HangState.STUCK)
 
 
 class Picture(NamedTuple):
     name: str
-    look: Look
+    snapshot: JobSnapshot
     findings: list[Finding]
 
 
-def of_jobs(jobs: Iterable[JobView], environ: Mapping[str, str], sample_seconds: float) -> list[Picture]:
+def pictures_of_jobs(jobs: Iterable[JobView], environ: Mapping[str, str], sample_seconds: float) -> list[Picture]:
     """Of those that have processes on this node. An srun and its tasks here are listed apart, but are one job."""
     pictures = [_of_job(job, environ, sample_seconds) for job in jobs]
-    return list({(picture.name, frozenset(picture.look.launches)): picture for picture in pictures}.values())
+    return list({(picture.name, frozenset(picture.snapshot.launches)): picture for picture in pictures}.values())
 
 
 def _of_job(job: JobView, environ: Mapping[str, str], sample_seconds: float) -> Picture:
@@ -54,7 +54,7 @@ def _of_job(job: JobView, environ: Mapping[str, str], sample_seconds: float) -> 
     return _take(f"job {job.id or job.pid}", everywhere, question, sample_seconds)
 
 
-def of_name(name: str, environ: Mapping[str, str], sample_seconds: float) -> Picture:
+def picture_of_name(name: str, environ: Mapping[str, str], sample_seconds: float) -> Picture:
     """Of one that runs elsewhere: the name is a scheduler's id for it, or mpilaunch's."""
     is_ours = marker.is_job_id(name)
     others = finder.of_user(environ) if is_ours else finder.of_allocation(name, environ)
@@ -83,18 +83,18 @@ def _at_once(here: Callable[[], list[Answer]], elsewhere: Callable[[], list[Answ
 def _take(
     name: str, everywhere: Callable[[Question], list[Answer]], question: Question, sample_seconds: float
 ) -> Picture:
-    """A second look is taken only if the first could be of a hang."""
+    """A second snapshot is taken only if the first could be of a hang."""
 
-    def look(sample_seconds: float = 0) -> Look:
+    def snapshot(sample_seconds: float = 0) -> JobSnapshot:
         answers = tuple(everywhere(question._replace(sample_seconds=sample_seconds)))
-        return Look(time.monotonic(), answers, wall_time=time.time())
+        return JobSnapshot(time.monotonic(), answers, wall_time=time.time())
 
-    looks = [look(sample_seconds)]
-    if not sample_seconds and any(found.state in _HANGS for found in timeline.judge(looks, 0)):
-        time.sleep(_BETWEEN_LOOKS)
-        looks.append(look())
-    last = looks[-1]
-    hangs = {found.launch: found for found in timeline.judge(looks, 0) if _is_shown(found, last)}
+    snapshots = [snapshot(sample_seconds)]
+    if not sample_seconds and any(found.state in _HANGS for found in timeline.judge(snapshots, 0)):
+        time.sleep(_BETWEEN_SNAPSHOTS)
+        snapshots.append(snapshot())
+    last = snapshots[-1]
+    hangs = {found.launch: found for found in timeline.judge(snapshots, 0) if _is_shown(found, last)}
     findings = []
     for launch, own in last.launches.items():
         if launch in hangs:
@@ -104,9 +104,9 @@ def _take(
     return Picture(name, last, findings)
 
 
-def _is_shown(found: timeline.Standstill, look: Look) -> bool:
+def _is_shown(found: timeline.Standstill, snapshot: JobSnapshot) -> bool:
     """A second is too short to tell a wait for a GPU from a kernel, unless NCCL's counts differ."""
     may_compute = any(rank.is_on_gpu for rank in found.waiting) and not (
-        look.collectives and look.collectives.are_uneven
+        snapshot.collectives and snapshot.collectives.are_uneven
     )
     return bool(found.span) and found.state in _HANGS and not (may_compute and found.state is HangState.DEADLOCKED)

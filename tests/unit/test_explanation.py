@@ -30,7 +30,7 @@ def torchrun(rank, code):
 def scan(text, size=logs.BLOCK):
     data, scanner = text.encode(), logs.Scanner(own=True)
     scanner.read("log", (data[at : at + size] for at in range(0, len(data), size)))
-    return scanner.story().findings
+    return scanner.explain().findings
 
 
 LOST = traceback("RuntimeError: [pair.cc:534] Connection closed by peer [10.0.0.2]:4", "[rank0]: ", line=30)
