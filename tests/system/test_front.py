@@ -348,3 +348,19 @@ def test_a_stopped_agent_is_continued_and_mpirun_hears_of_the_first_failure_firs
     let_go(0)
     assert job.wait(30).status == 5, job
     becomes_clean()
+
+
+def test_a_rank_that_ends_before_its_term_is_passed_on_does_not_succeed(freezer):
+    """Slurm 26.05 sends one to the task alone after MPI_Abort, and the program runs on."""
+    cluster = cluster_for("srun", freezer)
+    job = start("srun", f"sh -c '{WAITING}'", cluster)
+    job.ranks(3)
+    wrapper = next(process for process in named("mpilaunch") if set(process.children()) & set(named("sh")))
+    (command,) = set(wrapper.children()) & set(named("sh"))
+    wrapper.suspend()
+    wrapper.terminate()
+    let_go(0, 1, 2)
+    until(lambda: command.status() == "zombie")
+    wrapper.resume()
+    assert job.wait().status == 128 + signal.SIGTERM, job
+    cluster.becomes_clean()

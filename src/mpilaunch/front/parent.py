@@ -42,6 +42,7 @@ class Parent:
         self.began = time.monotonic()
         self.was_interrupted = False  # someone has asked the job to end
         self.was_cut_short = False  # and not with a signal that it was started to ignore, as by nohup
+        self.missed_interrupt = 0  # one that came for the command, which ended before we could pass it on
         self._last_notice = -float("inf")  # when it was last told to save its work
         self.group = os.getpgrp()  # the one that our caller knows
         gate, self._gate = os.pipe()
@@ -112,6 +113,9 @@ class Parent:
             self.send(number)
 
     def send(self, number: int) -> None:
+        has_ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if has_ended and number in INTERRUPTS and signal.getsignal(number) != signal.SIG_IGN:
+            self.missed_interrupt = number
         os.kill(self.pid, number)
 
     def reap(self) -> int | None:

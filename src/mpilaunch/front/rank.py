@@ -134,7 +134,8 @@ def _stay(command: Parent, agent: Agent) -> int:
     command.release()
     while (wait_status := command.wait(_DAY)) is None:
         pass
-    status = os.waitstatus_to_exitcode(wait_status)
+    # Slurm 26.05 answers MPI_Abort with a TERM for the task alone, and the call then returns to the program.
+    status = os.waitstatus_to_exitcode(wait_status) or -command.missed_interrupt
     had_notice = command.had_notice(SAVING_SECONDS)
     command.witness.dismiss()
     if agent.tell(
