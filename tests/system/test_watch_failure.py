@@ -241,3 +241,22 @@ def test_without_the_rule_for_failed_ranks_those_who_wait_for_one_are_a_deadlock
     job = Job(f"mpilaunch --set watch.silence=1s {options} mpiexec -n 2 python /mnt/jobs/faults.py raise", "mpich")
     until(lambda: "[deadlock]" in job.err, job)
     assert not said(job), job
+
+
+FAULTY_SAMPLE = """\
+import torch, torch.distributed as dist
+class Samples(torch.utils.data.Dataset):
+    def __len__(self): return 4
+    def __getitem__(self, index): raise ValueError("corrupt sample")
+dist.init_process_group("gloo")
+if dist.get_rank() == 1:
+    list(torch.utils.data.DataLoader(Samples(), num_workers=1))
+dist.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_an_exception_in_a_loader_worker_is_told_with_its_own_message_and_line():
+    write("job.py", FAULTY_SAMPLE)
+    job = run("mpilaunch torchrun --standalone --nproc-per-node 2 job.py", "torch")
+    assert "rank 1 on head died first: ValueError: corrupt sample at job.py:4" in job.err, job

@@ -26,6 +26,7 @@ _LONGEST_CAUSE = 300
 _NOTE = re.compile(rb"^note (.*)\n", re.MULTILINE)
 _GROUP = re.compile(rb"^group (\d+) (none|unneeded|ignored|joined)\n", re.MULTILINE)
 _SPAWNED = re.compile(r"ProcessRaisedException: -- Process (\d+) terminated")
+_FROM_WORKER = re.compile(r"\w+: Caught \w+ in (?:DataLoader worker process|replica) \d+")
 _TRACEBACK_LINE = re.compile(r'^  File "(.*)", line (\d+).*\n(?:  .*\n)*?(?=  File |\S)', re.MULTILINE)
 _ERROR_STACK = "error stack:"
 _STACK_ENTRY = re.compile(r"^\w+\(\d+\)\.*: +(\S.*)", re.MULTILINE)
@@ -102,11 +103,17 @@ def _passed_up_lines() -> bytes:
 def of_spawned(note: Note) -> tuple[int, Note] | None:
     """Return a child's index and exception, if the note is of torch.multiprocessing.spawn and has its traceback."""
     child = _SPAWNED.match(note.text)
+    inner = _quoted(note) if child else None
+    return (int(child[1]), inner) if child and inner else None
+
+
+def _quoted(note: Note) -> Note | None:
+    """Return the exception whose traceback its text quotes."""
     lines = list(_TRACEBACK_LINE.finditer(note.text.rpartition("Traceback (most recent call last)")[2]))
-    if not (child and lines):
+    if not lines:
         return None
     where = _programs_own([(line[1], int(line[2])) for line in reversed(lines)])
-    return int(child[1]), note._replace(text=lines[-1].string[lines[-1].end() :], where=where)
+    return note._replace(text=lines[-1].string[lines[-1].end() :], where=where)
 
 
 def _parse(data: bytes) -> list[Note]:
@@ -116,7 +123,9 @@ def _parse(data: bytes) -> list[Note]:
             pid, time, chain, frames, variables, arguments = ast.literal_eval(line.decode())
             # The program may never have printed the exception, so it must not give away what is in it.
             text = masking.masked("\n".join(chain), variables, arguments)
-            found.append(Note(int(pid), float(time), text, _programs_own(frames)))
+            note = Note(int(pid), float(time), text, _programs_own(frames))
+            # PyTorch raises a worker's exception again, and only the quoted traceback has its message and place.
+            found.append((_FROM_WORKER.match(text) and _quoted(note)) or note)
     return found
 
 
