@@ -135,8 +135,10 @@ def test_the_wait_after_term_covers_every_node_and_ends(freezer, stack):
     run(f"scancel {number}").succeeds()
     assert (ended(number), output(number).count("saved")) == ("CANCELLED", 4), output(number)
     endless = shell(line.format("1s", 1, 3600), stack).says("ready")
+    bare = shell("exec mpirun --bind-to none -n 1 python $JOBS/save.py TERM 3600", stack).says("ready")
     endless.process.terminate()
-    assert endless.wait().status != 0
+    bare.process.terminate()
+    assert endless.wait().status == bare.wait().status != 0
     write("go", "exit")
     assert "mpilaunch:" not in completes(neighbour)
 

@@ -203,11 +203,14 @@ def test_mpichs_abort_kills_its_process_group_but_not_the_status(caller):
     line = "python $JOBS/abort.py"
     # Bare, the singleton races with the KILL that it has asked for, and nearly always wins.
     until(lambda: shell(caller.format(line), "mpich").wait().status == 3)
+    bare = shell(caller.format(f"{line} never"), "mpich").says("universe")
+    os.killpg(os.getpgid(named("python")[-1].pid), signal.SIGTERM)
+    bare.wait()
     run("mpilaunch clean --older-than 0").succeeds()
     until(lambda: shell(caller.format(f"mpilaunch --report r.json {line}"), "mpich").wait().status == 3)
     assert json.loads(Path("r.json").read_text())["status"] == 3
     waiting = shell(caller.format(f"mpilaunch {line} never"), "mpich").says("universe")
     (wrapper,) = named("mpilaunch")
     os.killpg(wrapper.pid, signal.SIGTERM)
-    assert waiting.wait().status in (-signal.SIGTERM, 128 + signal.SIGTERM)
+    assert waiting.wait().status == bare.status
     becomes_clean()
