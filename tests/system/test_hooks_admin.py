@@ -370,3 +370,23 @@ def test_status_notices_a_python_that_users_cannot_run_and_runs_none_of_a_users(
         script.write_text(re.sub(f"{STACKS}/product/bin/python3?", str(other), script.read_text()))
     found = run("mpilaunch slurm status --dir /mnt/hooks --json").json["hooks"]
     assert [each["working"] for each in found] == [True, False, False] and not os.path.exists("ran")
+
+
+def test_a_directory_that_users_cannot_enter_is_refused_and_noticed():
+    os.makedirs("/mnt/closed/hooks")
+    os.chmod("/mnt/closed", 0o750)
+    refused = run("mpilaunch slurm install --dir /mnt/closed/hooks").wait()
+    assert (refused.status, "chmod o+x /mnt/closed" in refused.err) == (2, True), refused
+    run(INSTALL).quietly_succeeds()
+    os.chmod("/mnt/hooks", 0o700)
+    assert shell("/mnt/hooks/task-prolog", user="alice").wait().status == 126
+    found = run("mpilaunch slurm status --dir /mnt/hooks --json").json["hooks"]
+    assert [state["working"] for state in found] == [True, False, True]
+
+
+def test_a_log_that_is_a_directory_is_refused_and_noticed():
+    run(INSTALL).quietly_succeeds()
+    os.mkdir("/mnt/log")
+    assert "/mnt/log, is a directory" in run("mpilaunch slurm status --dir /mnt/hooks").out
+    refused = run(INSTALL).wait()
+    assert (refused.status, "/mnt/log is a directory" in refused.err) == (2, True), refused

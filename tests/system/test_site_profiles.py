@@ -156,3 +156,21 @@ def test_a_pbs_job_on_one_node_stays_there():
         variables = {"PBS_JOBID": "7.head", "PBS_NODEFILE": str(write("nodes", hosts))}
         found = json.dumps(plan("mpirun -n 2 true", env=variables))
         assert bool(re.search("--forwarded", found)) == is_wrapped
+
+
+@pytest.mark.parametrize("closed", ["/etc/mpilaunch/site.yaml", "/etc/mpilaunch", "/etc/mpilaunch/profiles"])
+def test_site_files_that_users_cannot_read_are_told_of_and_cost_no_job_its_files(closed):
+    install(site="tmpdir: {mode: auto}\n", usual="extends: default\n")
+    run("mpilaunch slurm install --dir /mnt/hooks").succeeds()
+    Path(closed).chmod(0o700)
+    assert "[profile-skipped]" in run("mpilaunch true", user="alice").succeeds().err
+    assert f"the mode of {closed} keeps out" in run("mpilaunch profile check /etc/mpilaunch").out
+    assert "for users, cannot read" in run("mpilaunch slurm status --dir /mnt/hooks").out
+    exported = run(["/mnt/hooks/task-prolog"], user="alice", env={"SLURM_JOB_ID": "7", "TMPDIR": "/tmp"}).succeeds().out
+    assert "HWLOC_COMPONENTS" in exported and "export TMPDIR" not in exported, exported
+
+
+def test_a_site_file_with_the_other_ending_is_to_be_renamed():
+    write(f"{SITE}/site.yml", "limits: {nofile: 2000}\n", 0o644)
+    install()
+    assert "rename it to /etc/mpilaunch/site.yaml" in run("mpilaunch profile check /etc/mpilaunch").out

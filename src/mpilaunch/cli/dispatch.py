@@ -48,7 +48,11 @@ def _run(name: str, words: list[str]) -> NoReturn:
     except BrokenPipeError:
         status = -signal.SIGPIPE
     except OSError as error:
-        lines = [f"the system refused: {describe(error)}; check free disk space, memory and `ulimit -a`"]
+        is_denied = isinstance(error, PermissionError)
+        advice = (
+            "run it as a user who may, such as root" if is_denied else "check free disk space, memory and `ulimit -a`"
+        )
+        lines = [f"the system refused: {describe(error)}; {advice}"]
         status = failure
     except Exception as error:
         lines = [describe(error), "please report it; MPILAUNCH_DISABLE=1 runs a command without mpilaunch"]

@@ -13,6 +13,7 @@ from mpilaunch.cli import options
 from mpilaunch.errors import BAD_INPUT, Error
 from mpilaunch.output import render
 from mpilaunch.profile import lookup, schema, sources
+from mpilaunch.system import files
 from mpilaunch.text import say
 
 OPTIONS = (options.JSON, options.HELP)
@@ -63,7 +64,7 @@ def _list(environ: dict[str, str]) -> None:
     beside = sorted(glob.glob(f"{os.path.dirname(sources.SITE)}/*"))
     for path in beside:
         if path.endswith(sources.ENDINGS) and _is_misplaced(path):
-            lines.append(f"{path} is not looked for there; move it to {sources.SITE_PROFILES}.")
+            lines.append(f"{path} is not looked for there; {_remedy(path)}.")
     render.lines(lines)
 
 
@@ -117,10 +118,18 @@ def _check(path: str, environ: dict[str, str]) -> int:
 def _surprises(path: str) -> Iterator[str]:
     """Ways in which a correct file does less than its author may think."""
     if _is_misplaced(path):
-        yield f"profiles are looked for in {sources.SITE_PROFILES}, so move it there"
+        yield f"it is not looked for there; {_remedy(path)}"
+    is_sites = os.path.abspath(path).startswith(os.path.dirname(sources.SITE) + "/")
+    if is_sites and (closed := files.closed_to_others(path)):
+        yield f"it does not apply to users whom the mode of {closed} keeps out"
     is_own = os.path.isfile(path) and os.path.basename(path) != os.path.basename(sources.SITE)
     if is_own and os.path.lexists(sources.SITE) and "extends" not in sources.ProfileReader().read(path):
         yield f"{sources.SITE} does not apply to it; for that, add `extends: default`"
+
+
+def _remedy(misplaced: str) -> str:
+    is_meant_as_site = os.path.splitext(os.path.abspath(misplaced))[0] == os.path.splitext(sources.SITE)[0]
+    return f"rename it to {sources.SITE}" if is_meant_as_site else f"move it to {sources.SITE_PROFILES}"
 
 
 def _is_misplaced(path: str) -> bool:

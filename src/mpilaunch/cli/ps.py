@@ -38,7 +38,7 @@ OPTIONS = (
     options.PROFILE,
     options.HELP,
 )
-_IF_NOT_RUNNING = "`mpilaunch ps` lists the running ones; for a job that has ended, try `mpilaunch explain --job`"
+_IF_NOT_RUNNING = "it may still be in the queue; for a job that has ended, try `mpilaunch explain --job`"
 USAGE = f"""\
 usage: mpilaunch ps [OPTIONS]
 

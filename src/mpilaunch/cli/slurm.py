@@ -72,6 +72,8 @@ def _install(given: Given, environ: dict[str, str]) -> None:
         raise Error("say where the hooks go: mpilaunch slurm install --dir /etc/slurm/mpilaunch")
     passed = ["--log-only"] if "--log-only" in given else []
     if log:
+        if os.path.isdir(log):
+            raise Error(f"--log: {log} is a directory; name a file, such as /var/log/mpilaunch.log")
         passed += ["--log", os.path.abspath(log)]
     if profile:
         passed += ["--profile", os.path.abspath(profile) if sources.is_path(profile) else profile]

@@ -33,7 +33,7 @@ def load(
     Any other faulty file is passed over with a warning: it may be a site's, or meant for another machine.
     `requested` says where the command will run, if it asks a scheduler for nodes.
     """
-    named, faults = chosen or environ.get("MPILAUNCH_PROFILE"), list[str]()
+    named, faults = chosen or environ.get("MPILAUNCH_PROFILE"), sources.closed_site_directory()
     name = named or _matching(environ, reading, requested, faults) or "default"
     try:
         settings = _resolve(name, "MPILAUNCH_PROFILE: " if named and not chosen else "", environ, [], reading, faults)
@@ -138,7 +138,7 @@ def _find(name: str, asker: str, environ: Mapping[str, str], chain: list[str]) -
         nearby = [name + ending for ending in ("", *sources.ENDINGS) if files.is_file(name + ending)]
         hint = f"; for the file here, write ./{nearby[0]}" if nearby else suggestion(name.lower(), known)
         hint = hint or f"; the profiles are {shortened(', '.join(known))}"
-        raise Error(f"{asker}there is no profile '{shortened(name)}'{hint}")
+        raise Error(f"{asker}there is no profile '{shortened(name)}'{hint}", *sources.closed_site_directory())
     # Skipping the files already in the chain lets a site's gpu-node extend the built-in of that name.
     seen = {_identity(path) for path in chain}
     for path in paths:

@@ -59,7 +59,8 @@ def _parse(data: bytes, path: str) -> dict[str, Setting]:
         # PyYAML splits its sentence in two, as in "expected a single document" and "but found another".
         said = ", ".join(shortened(part) for part in (error.context, error.problem) if part)
         problem = "a tab in the indentation; use spaces" if tab else f"not valid YAML: {said}"
-        raise Error(f"{path}:{line + 1}: {problem}") from None
+        hint = "; inside { } or [ ], put a value that has brackets in quotes" if " flow " in said else ""
+        raise Error(f"{path}:{line + 1}: {problem}{hint}") from None
     except yaml.YAMLError:
         raise Error(f"{path}: not a text file; save it as UTF-8") from None
     reader = _Reader(path)

@@ -46,6 +46,14 @@ def available(environ: Mapping[str, str]) -> dict[str, list[str]]:
     return found
 
 
+def closed_site_directory() -> list[str]:
+    """Return the fault if we may not look into the site's directories, whose files would then pass for missing."""
+    for directory, needed in ((os.path.dirname(SITE), os.X_OK), (SITE_PROFILES, os.R_OK | os.X_OK)):
+        if files.exists(directory) and not os.access(directory, needed, effective_ids=True):
+            return [f"cannot read the directory {directory}: Permission denied; check its mode"]
+    return []
+
+
 def is_built_in(path: str) -> bool:
     return os.path.dirname(path) == BUILT_INS
 

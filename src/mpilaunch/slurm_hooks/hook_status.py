@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -71,14 +72,42 @@ def _check(hook: str, path: str, script: hook_script.InstalledHook) -> tuple[str
     if fault := _script_fault(hook, path, script):
         return fault, ()  # root must not open a file that an untrusted script names
     values = dict(zip(script.options, script.options[1:]))
+    name = values.get("--profile")
+    fault, skipped = _profile_faults(name)
+    if hook == "task-prolog" and os.geteuid() == 0 and not (fault or skipped):
+        fault, skipped = _profile_faults_for_users(name)
+    log = values.get("--log", "") if hook != "task-prolog" else ""
+    return fault or (log and _log_fault(log)), skipped
+
+
+def _profile_faults(name: str | None) -> tuple[str, tuple[str, ...]]:
     try:
-        profile = lookup.load(values.get("--profile"), {}, reading=sources.ProfileReader(trusted=os.geteuid() == 0))
+        profile = lookup.load(name, {}, reading=sources.ProfileReader(trusted=os.geteuid() == 0))
     except Error as error:
         return error.lines[0], ()
-    skipped = tuple(line for finding in profile.findings for line in finding.evidence)
-    if hook != "task-prolog" and not os.path.isdir(os.path.dirname(values.get("--log", "/"))):
-        return f"there is no directory for its log, {values['--log']}", skipped
-    return "", skipped
+    return "", tuple(line for finding in profile.findings for line in finding.evidence)
+
+
+def _profile_faults_for_users(name: str | None) -> tuple[str, tuple[str, ...]]:
+    """The task prolog reads its profile as the job's user, who may be kept out of a file that root can read."""
+
+    def read() -> str:
+        _become_nobody()
+        return json.dumps(_profile_faults(name))
+
+    fault, skipped = json.loads(linux.in_child(read, _START_SECONDS) or '["", []]')
+    return fault and f"for users, {fault}", tuple(f"for users, {line}" for line in skipped)
+
+
+def _log_fault(path: str) -> str:
+    if os.path.isdir(path):
+        return f"its log, {path}, is a directory"
+    return "" if os.path.isdir(os.path.dirname(path)) else f"there is no directory for its log, {path}"
+
+
+def _become_nobody() -> None:
+    os.setgroups([])
+    linux.become(_NOBODY, _NOBODY)
 
 
 def _script_fault(hook: str, path: str, script: hook_script.InstalledHook) -> str:
@@ -86,6 +115,8 @@ def _script_fault(hook: str, path: str, script: hook_script.InstalledHook) -> st
     for program in (path, *(chained for chained in script.chained if not hook_script.is_pattern(chained))):
         if not (os.path.isfile(program) and os.stat(program).st_mode & (0o001 if hook == "task-prolog" else 0o111)):
             return f"{program} cannot be run"
+    if hook == "task-prolog" and (closed := files.closed_to_others(path)):
+        return f"every user's tasks fail, since the mode of {closed} keeps users out"
     if os.geteuid() == 0 and (weak := files.not_roots(path) or files.not_roots(script.python)):
         return f"others than root can change {weak}"
     if failure := _start_failure(hook, script.python):
@@ -101,8 +132,7 @@ def _start_failure(hook: str, python: str) -> str:
             if not os.path.lexists(f"/proc/self/fd/{fd}"):
                 os.open(os.devnull, os.O_RDWR)
         if hook == "task-prolog" and os.geteuid() == 0:
-            os.setgroups([])
-            linux.become(_NOBODY, _NOBODY)
+            _become_nobody()
         return commands.failure_of([python, "-I", "-m", "mpilaunch", "slurm", "--help"], {}, _START_SECONDS)
 
     if not python:

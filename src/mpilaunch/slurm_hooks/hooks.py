@@ -40,6 +40,8 @@ _ASKING_SECONDS = 5
 
 def _for_hooks(profile: Profile) -> Profile:
     unchosen = {key: value for key, value in _UNLESS_CHOSEN.items() if profile.settings[key].origin == DEFAULT_ORIGIN}
+    if profile.findings:  # the file that was passed over may forbid a TMPDIR that goes with its job
+        unchosen.pop("tmpdir.mode", None)
     return profile.changed({**_FORCED, **unchosen}, _ORIGIN)
 
 

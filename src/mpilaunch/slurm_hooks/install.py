@@ -36,6 +36,11 @@ def install(directory: str, options: Sequence[str], chains: Mapping[str, list[st
         if hook not in left_out:
             _check_nothing_stops(hook, path, chains[hook], machine)
     _check_install(directory)
+    if "task-prolog" not in left_out and os.geteuid() == 0 and (closed := files.closed_to_others(directory)):
+        raise Error(
+            f"users cannot enter {closed}, so each of their tasks would fail for want of the task prolog",
+            f"run `chmod o+x {shlex.quote(closed)}`, or choose another --dir",
+        )
     earlier = next(filter(None, map(hook_script.read, paths.values())), None)
     umask = os.umask(0o022)
     try:

@@ -81,6 +81,18 @@ def not_roots(path: str) -> str:
     return ""
 
 
+def closed_to_others(path: str) -> str:
+    """The first part of path, as written or as resolved, whose mode keeps ordinary users from reading it."""
+    for part in (os.path.abspath(path), os.path.realpath(path)):
+        while part != "/":
+            with suppress(FileNotFoundError):
+                mode = os.stat(part).st_mode
+                if not mode & (stat.S_IXOTH if stat.S_ISDIR(mode) else stat.S_IROTH):
+                    return part
+            part = os.path.dirname(part)
+    return ""
+
+
 def own_command() -> str:
     """The installed command, by the real path that other nodes are likeliest to share."""
     is_script = os.path.basename(sys.argv[0]) == "mpilaunch"
