@@ -14,11 +14,15 @@ MAIN_JOB = "--profile gpu-node python /mnt/examples/train.py"
 PIP = "/usr/bin/python3 -m venv /mnt/venv; /mnt/venv/bin/pip install -q"
 COMMIT = "git init -q; git add .; git -c user.name=test -c user.email=test@example.org commit -qm test"
 UV = f"{STACKS}/torch/bin/uv tool install -q --python /usr/bin/python3 --no-index --find-links {STACKS}/wheels"
+PIPX = "PIPX_HOME=/mnt/venv/pipx PIPX_BIN_DIR=/mnt/venv/bin pipx install"
+FROM_GIT = f"tar xf {STACKS}/dist/*.tar.gz; cd mpilaunch-*; {COMMIT}; {{}} git+file://localhost$PWD; rm -r $PWD"
 WAYS = {
     "wheel": f"{PIP} {STACKS}/dist/*.whl",
     "sdist": f"{PIP} {STACKS}/dist/*.tar.gz",
-    "git": f"tar xf {STACKS}/dist/*.tar.gz; cd mpilaunch-*; {COMMIT}; {PIP} git+file://$PWD; rm -r $PWD",
-    "pipx": f"PIPX_HOME=/mnt/venv/pipx PIPX_BIN_DIR=/mnt/venv/bin pipx install {STACKS}/dist/*.whl",
+    "git": FROM_GIT.format(PIP),
+    "pipx": f"{PIPX} {STACKS}/dist/*.whl",
+    "pipx-git": FROM_GIT.format(PIPX),
+    "uv-git": FROM_GIT.format(f"UV_TOOL_DIR=/mnt/venv/tools UV_TOOL_BIN_DIR=/mnt/venv/bin {UV}"),
     # For a directory with a space in its name, uv writes a shell's line into a script, and not the interpreter's.
     "uv": f"UV_TOOL_DIR='/mnt/venv/my tools' UV_TOOL_BIN_DIR=/mnt/venv/bin {UV} {STACKS}/dist/*.whl",
     "prefix": f"{STACKS}/ompi4/bin/pip install -q --prefix /mnt/venv {STACKS}/dist/*.whl",
