@@ -32,6 +32,7 @@ _NOTICES = (signal.SIGUSR1, signal.SIGUSR2)
 _REMEMBERED = 4096
 _LAG_SECONDS = 0.02  # Slurm signals a job's processes one by one, so the witness may get its copy just after ours
 _ANSWER_SECONDS = 0.5
+_EXITING = 0x4  # among the kernel's flags for a process
 
 
 class Parent:
@@ -78,7 +79,8 @@ class Parent:
         return self.status
 
     def take_signal(self, seconds: float) -> None:
-        received = own_process.next_signal(seconds)
+        # Being stopped ends the wait without a signal, and one that has come since must go before any reaping.
+        received = own_process.next_signal(seconds) or own_process.next_signal(0)
         if not received:
             return
         number, code, sender = received
@@ -113,8 +115,7 @@ class Parent:
             self.send(number)
 
     def send(self, number: int) -> None:
-        has_ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        if has_ended and number in INTERRUPTS and signal.getsignal(number) != signal.SIG_IGN:
+        if number in INTERRUPTS and signal.getsignal(number) != signal.SIG_IGN and _is_exiting(self.pid):
             self.missed_interrupt = number
         os.kill(self.pid, number)
 
@@ -137,6 +138,15 @@ class Parent:
 
     def note_stop(self, pid: int, number: int) -> None:
         """A child has been stopped by that signal. No launcher cares, but a shell does."""
+
+
+def _is_exiting(child: int) -> bool:
+    """From its call of exit on it takes no signal, though freeing its memory may take long."""
+    try:
+        with open(f"/proc/{child}/stat", "rb") as stat:
+            return bool(int(stat.read().rpartition(b") ")[2].split()[6]) & _EXITING)
+    except OSError:
+        return False
 
 
 class Witness:
