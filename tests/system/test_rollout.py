@@ -43,7 +43,8 @@ def follow(block):
 
 @pytest.mark.slow
 def test_the_guide_leads_from_logging_to_removal_and_no_job_fails(freezer):
-    only_log, read_log, spare_tmpdirs, start_timer, look_at_all_nodes = blocks()
+    # The first block installs the package, which test_install.py covers.
+    _, only_log, read_log, spare_tmpdirs, start_timer, look_at_all_nodes = blocks()
     for directory in ("etc/slurm", "etc/logrotate.d", "etc/tmpfiles.d", "etc/systemd/system", "var/log"):
         (ROOT / directory).mkdir(parents=True)
     cluster = Cluster(freezer).start_sshd()
