@@ -94,3 +94,18 @@ def test_a_rank_that_torchrun_has_reaped_unseen_is_named_by_the_one_that_has_mis
     until(lambda: not alive(torchrun.pid), job)
     os.kill(job.pid, signal.SIGCONT)
     assert "rank 1 on head died first: another rank lost its connection to it" in job.wait().err, job
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stack", ["ompi4", "ompi5"])
+def test_a_crashed_rank_is_named_though_the_agent_was_too_busy_to_see_the_order_of_the_ends(stack):
+    forget_exit_statuses()
+    job = Job("mpilaunch --set watch.silence=4s mpirun -n 2 python $JOBS/faults.py deadlock", stack)
+    _, second = job.ranks(2)
+    until(lambda: "[deadlock]" in job.err, job)
+    mpirun = psutil.Process(second).parent()
+    os.kill(job.pid, signal.SIGSTOP)
+    os.kill(second, signal.SIGSEGV)
+    until(lambda: not alive(mpirun.pid), job)
+    os.kill(job.pid, signal.SIGCONT)
+    assert "rank 1 on head died first: SIGSEGV" in job.wait().err, job

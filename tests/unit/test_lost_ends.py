@@ -40,6 +40,18 @@ def test_a_rank_is_first_only_without_a_rival(launcher, ends, rank):
     assert (first and first.rank) == rank
 
 
+def test_a_launchers_status_of_a_crash_settles_ends_that_were_noticed_together_on_one_node():
+    crashed, other = end(1, 1.0, unprompted=True), end(0, 0.999)
+    assert lost_ends.first([other, crashed], 2, OPEN_MPI, 139) == crashed
+    for rival, status in (
+        (other, 1),
+        (other, 137),
+        (other._replace(host="n2"), 139),
+        (end(0, 1.0, unprompted=True), 139),
+    ):
+        assert lost_ends.first([rival, crashed], 2, OPEN_MPI, status) is None
+
+
 def test_a_rank_is_first_if_the_others_have_only_missed_it():
     torchrun, lost = launchers.get("torchrun"), end(1, 2.0)
     raised = end(0, 1.0)._replace(status=1, cause="RuntimeError: Connection closed by peer")

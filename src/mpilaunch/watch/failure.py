@@ -117,14 +117,14 @@ class FailureCheck:
         launch, size = seen[-1].launch, seen[-1].size
         launcher = launchers.get(seen[-1].launcher)
         ends = [end for end in (*recorded, *self._view.lost_ends) if end.launch == launch]
-        first = lost_ends.first(ends, size, launcher)
+        launchers_status = status if launchers.get(self._facts.command.launcher).is_mpirun else None
+        first = lost_ends.first(ends, size, launcher, launchers_status)
         # A launcher that has died of a signal has taken its ranks with it.
         if not first or status < 0:
             return None
         if first.status is not None:
             return first
-        is_launchers_status = launchers.get(self._facts.command.launcher).is_mpirun
-        return lost_ends.explained(first, launcher, status if is_launchers_status else None)
+        return lost_ends.explained(first, launcher, launchers_status)
 
     def conclude_success(self) -> Failure | None:
         """For a command that has exited 0: the failure among the ranks that it had started itself, if there was one.

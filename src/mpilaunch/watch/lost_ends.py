@@ -14,7 +14,9 @@ from mpilaunch.processes.blame import SAME_MOMENT, Blame
 _NOTICING_SECONDS = 5  # a rank may take so long to miss its peer
 
 
-def first(ends: Sequence[Failure], size: int | None, launcher: Launcher) -> Failure | None:
+def first(
+    ends: Sequence[Failure], size: int | None, launcher: Launcher, launchers_status: int | None = None
+) -> Failure | None:
     """Return the end with which a launch's failure began, if that is certain. Its failures are among the ends."""
     unprompted = sorted((end for end in ends if end.is_unprompted), key=lambda end: end.time)
     # A rank of which nothing is known may be the cause, as when its node has gone down.
@@ -26,11 +28,18 @@ def first(ends: Sequence[Failure], size: int | None, launcher: Launcher) -> Fail
     if launcher.kills_at_once:
         # The ends are milliseconds apart, so the nodes' clocks may only object.
         has_rival = bool(later) or any(end.host != earliest.host and end.time < earliest.time for end in ends)
+    elif _tells_of_crash(launchers_status) and all(end.host == earliest.host for end in ends):
+        # So the launcher has not ended them all. One daemon's hang-ups keep their order, however late we read them.
+        has_rival = bool(later)
     else:
         # It must have gone well before all others, but for those that are known to have died of it.
         others = [end for end in ends if end.rank != earliest.rank and not _has_followed(end)]
         has_rival = any(end.time < earliest.time + SAME_MOMENT for end in others)
     return None if has_rival else earliest
+
+
+def _tells_of_crash(launchers_status: int | None) -> bool:
+    return (launchers_status or 0) - SIGNAL_BASE in blame.CRASHES
 
 
 def _has_followed(end: Failure) -> bool:
@@ -59,7 +68,7 @@ def explained(end: Failure, launcher: Launcher, launchers_status: int | None) ->
     The only cause that it can have so far is an OOM kill. Behind a script, the launcher's status is unknown.
     """
     passes_status_on = end.is_unprompted and not launcher.kills_at_once
-    if passes_status_on and (launchers_status or 0) - SIGNAL_BASE in blame.CRASHES:
+    if passes_status_on and _tells_of_crash(launchers_status):
         return end._replace(status=SIGNAL_BASE - (launchers_status or 0), cause="")
     if end.cause:
         return end._replace(status=-signal.SIGKILL)
