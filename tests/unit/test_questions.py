@@ -21,6 +21,7 @@ class Job:
     members = anchors = lone_ranks = ()
     running_launchers = frozenset()
     has_traffic = asks_scheduler = False
+    loses = None  # what has stopped answering
 
     def __init__(self, works, waits):
         self.works, self.cycle = works, works + waits
@@ -41,14 +42,17 @@ class Job:
 
     def snapshot(self, launches, *, is_everywhere):
         self.questions += is_everywhere
-        if self.now >= self.deadlocked_at:
-            return self.deadlocked._replace(time=self.now)
-        (answer,) = self.healthy.answers
-        waiting, working = answer.ranks
-        ranks = (waiting, working._replace(mark=str(self.now))) if is_everywhere else (waiting,)
-        return self.healthy._replace(
-            time=self.now, answers=(answer._replace(ranks=ranks),), is_partial=not is_everywhere
-        )
+        recorded = self.deadlocked if self.now >= self.deadlocked_at else self.healthy
+        (answer,) = recorded.answers
+        first, *others = answer.ranks
+        if recorded is self.healthy:
+            others = [rank._replace(mark=str(self.now)) for rank in others]
+        here, there = answer._replace(ranks=(first,)), answer._replace(host="n2", ranks=tuple(others))
+        if not is_everywhere or self.loses == "scheduler":
+            return recorded._replace(time=self.now, answers=(here,), is_partial=True)
+        if self.loses == "node":
+            there = there._replace(ranks=(), problem="it did not answer")
+        return recorded._replace(time=self.now, answers=(here, there))
 
     def take(self, *arguments, **options):
         pass
@@ -85,6 +89,20 @@ def test_a_job_that_has_often_been_asked_is_still_told_of_its_deadlock(monkeypat
     assert job.questions > 200
     job.deadlocked_at = job.now
     assert [verdict.finding.rule for verdict in verdicts(check, job, 120)] == ["deadlock"]
+
+
+@pytest.mark.parametrize("loses", [None, "node", "scheduler"])
+def test_a_look_that_sees_less_of_the_job_does_not_replace_a_known_deadlock(monkeypatch, loses):
+    job = Job(0, WEEK)
+    job.deadlocked_at = 0
+    check = watched(monkeypatch, job)
+    said, recorded = [], []
+    while job.now < 3600:
+        said += [verdict.finding.rule for verdict in verdicts(check, job, 1)]
+        recorded += [record.finding.rule for record in check.hang_records.all()]
+        job.loses = loses if said else None
+    assert said == ["deadlock"]
+    assert set(recorded) == {"deadlock"}
 
 
 def test_a_call_that_is_seen_to_return_puts_the_next_sample_off(monkeypatch):

@@ -322,6 +322,10 @@ class JobSnapshot(NamedTuple):
         return [answer.host for answer in self.answers if answer.problem]
 
     @property
+    def nodes_seen(self) -> int:
+        return len(self.answers) - len(self.unknown_hosts)
+
+    @property
     def unseen_work(self) -> list[str]:
         return [sentence for answer in self.answers for sentence in answer.unseen_work]
 

@@ -35,6 +35,7 @@ _STARTED = (JoinState.JOINED, JoinState.ALONE)  # ranks that are alone to MPI ma
 _YOUNG_SHARE = 0.05  # of its age, a young launch may go between two samples
 _LOST_SECONDS = 5  # after a longer pause we were stopped or starved, and the job may have been too
 _NAP = Wait(Blocker.TIMER, is_short=True)
+_NO_DECISION = policy.Decision(None, math.inf)
 _MOST_SNAPSHOTS = 6  # in the timeline
 _KEPT_HANGS = 2  # a job that is dying may stand still in another way first
 
@@ -141,6 +142,10 @@ class HangCheck:
     @property
     def _next_snapshot(self) -> float:
         return min(self._all_rest.due, self._most_rest.due, self._quiet.due)
+
+    @property
+    def _nodes_last_seen(self) -> int:
+        return self._snapshots[-1].nodes_seen if self._snapshots else 0
 
     @property
     def remote_ranks(self) -> list[RankView]:
@@ -263,17 +268,23 @@ class HangCheck:
     def _take_snapshot(self, ranks: list[RankView]) -> HangVerdict | None:
         """Other nodes are not asked early, or while there is traffic, unless this one's ranks stand still."""
         due = self._due_periods()
-        is_everywhere = self._asks_everywhere or not (self._pulses.has_traffic or all(map(self._is_early, due)))
+        is_early = all(map(self._is_early, due))
+        if is_early and self._all_rest.since < math.inf and self._nodes_last_seen > 1:
+            # No rank here has moved since the whole job was seen, and this node alone would show less.
+            self._plan_next_snapshot(self._snapshots[-1], _NO_DECISION, due)
+            return None
+        is_everywhere = self._asks_everywhere or not (self._pulses.has_traffic or is_early)
         if is_everywhere and (napping := self._snapshot_if_napping(ranks, due)):
-            self._plan_next_snapshot(napping, policy.Decision(None, math.inf), due)
+            self._plan_next_snapshot(napping, _NO_DECISION, due)
             return None
         snapshot = self._view.snapshot([rank.launch for rank in ranks], is_everywhere=is_everywhere)
         self._pulses.peek(every=True)  # the other nodes may have taken a while
         self._pulses.learn(self._view.anchors)
         known = self.hang_records.current
-        if snapshot.unknown_hosts and known and known.state is not HangState.UNSEEN and self._has_warned:
+        has_lost_nodes = is_everywhere and snapshot.lacks_nodes and snapshot.nodes_seen < self._nodes_last_seen
+        if has_lost_nodes and known and known.state is not HangState.UNSEEN and self._has_warned:
             # What has been told still holds. A scheduler starts no more questions once the job's time is over.
-            self._plan_next_snapshot(snapshot, policy.Decision(None, math.inf), due)
+            self._plan_next_snapshot(snapshot, _NO_DECISION, due)
             return None
         snapshot = self._with_rests(snapshot)
         self._snapshots = [*self._snapshots, snapshot]
@@ -290,9 +301,8 @@ class HangCheck:
             self.hang_records.moves()
         self._plan_next_snapshot(snapshot, decision, due)
         if self._remote.rest_since < math.inf:
-            self._next_sample = max(
-                self._next_sample, self._next_snapshot + self.pace
-            )  # that would be a further question
+            # A sample would be a further question.
+            self._next_sample = max(self._next_sample, self._next_snapshot + self.pace)
         if decision.verdict:
             self._told.add(decision.verdict.place)
             self._has_warned = True
@@ -336,7 +346,7 @@ class HangCheck:
             elif self._is_early(period):
                 longest_first = 0 if is_starting else self._before_statement
             else:
-                longest_first = math.inf if decision == (None, math.inf) else 0  # nothing was to be said
+                longest_first = math.inf if decision == _NO_DECISION else 0  # nothing was to be said
             pause = period.since + self._before_statement - time.monotonic() if self._is_early(period) else needed
             period.put_off(pause, _RATIONED_SECONDS if is_rationed else least, longest_first)
 
