@@ -8,19 +8,21 @@ import psutil
 import pytest
 
 from cluster import Cluster
-from harness import Job, alive, run, until, write
+from harness import Job, alive, until, write
 from sandbox import STACKS, forget_exit_statuses
 
 pytestmark = pytest.mark.slow
-# The ranks are seen once they have joined and fallen silent. Nothing shows that from outside.
+# The last rank holds the others up until the watch has told of that, and so has seen them all.
 START = """\
 import ctypes, os, sys, time
 from mpi4py import MPI
 world = MPI.COMM_WORLD
 is_last = world.rank == world.size - 1
+while is_last and not os.path.exists("go"):
+    time.sleep(0.1)
 world.Barrier()
-time.sleep({seconds})
 """
+WATCHED = "mpilaunch --set watch.silence=1s --set watch.patience=1s"
 CRASH = "if is_last: ctypes.string_at(0)\nworld.Barrier()"
 CRASH_AFTER_FINALIZE = "MPI.Finalize()\nif is_last: time.sleep(1); ctypes.string_at(0)"
 ABORT = "if is_last: world.Abort(11)\nworld.Barrier()"
@@ -35,18 +37,24 @@ LAUNCHES = {
 }
 
 
+def released(job):
+    until(lambda: "[rank-stuck]" in job.err, job)
+    write("go", "")
+    return job
+
+
 def blamed(freezer, name, script):
     """Return the ranks that are named, the one that is at fault, and the job."""
     stack, launcher, last = LAUNCHES[name]
     forget_exit_statuses()
-    write("job.py", START.format(seconds=7 if name.endswith("2") else 3) + script)
-    line = f"{STACKS}/bin/mpilaunch {launcher} {STACKS}/{stack}/bin/python job.py"
-    job = Cluster(freezer).start_sshd().on("n1", line, "alice", stack).wait()
+    write("job.py", START + script)
+    line = f"{STACKS}/bin/{WATCHED} {launcher} {STACKS}/{stack}/bin/python job.py"
+    job = released(Cluster(freezer).start_sshd().on("n1", line, "alice", stack)).wait()
     assert job.status, job
     return {int(rank) for rank in re.findall(r"rank (\d+) on \w+ \w+ first", job.err)}, last, job
 
 
-@pytest.mark.exhaustive
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_a_crashed_rank_is_named(freezer, name):
     named, last, job = blamed(freezer, name, CRASH)
@@ -64,18 +72,17 @@ def test_the_first_rank_to_go_is_not_blamed_for_that(freezer, name, script):
 @pytest.mark.exhaustive
 def test_the_others_are_seen_to_wait_for_a_rank_that_is_gone():
     forget_exit_statuses()
-    write("job.py", START.format(seconds=2) + "if is_last: os._exit(3)\nworld.recv(source=1)")
-    job = Job("mpilaunch --set watch.silence=1s mpiexec -disable-auto-cleanup -n 2 python job.py", "mpich")
-    until(lambda: "mpilaunch:" in job.err, job)
-    assert re.search(r"rank 1 (is gone|on head died first: exit status 3)", job.err), job
+    write("job.py", START + "if is_last: os._exit(3)\nworld.recv(source=1)")
+    job = released(Job(f"{WATCHED} mpiexec -disable-auto-cleanup -n 2 python job.py", "mpich"))
+    until(lambda: re.search(r"rank 1 (is gone|on head died first: exit status 3)", job.err), job)
 
 
 @pytest.mark.exhaustive
-def test_a_healthy_job_that_never_finalizes_hears_nothing():
+def test_a_healthy_job_that_never_finalizes_is_not_taken_for_a_failed_one():
     forget_exit_statuses()
-    write("job.py", START.format(seconds=2) + "os._exit(0)")
-    job = run("mpilaunch mpiexec -disable-auto-cleanup -n 2 python job.py", "mpich")
-    assert job.status == 0 and "mpilaunch:" not in job.err, job
+    write("job.py", START + "os._exit(0)")
+    job = released(Job(f"{WATCHED} mpiexec -disable-auto-cleanup -n 2 python job.py", "mpich")).wait()
+    assert job.status == 0 and set(re.findall(r"\[([a-z-]+)\]", job.err)) == {"rank-stuck"}, job
 
 
 @pytest.mark.exhaustive

@@ -64,9 +64,8 @@ class ResourceMonitor:
         self.outputs = {path: os.path.getsize(path) for path in streams if os.path.isfile(path)}
         self.exceptions: int | None = None
         with suppress(OSError):
-            self.exceptions = linux.memory_file(
-                "mpilaunch-exceptions"
-            )  # the hook and processes/notes.py find it by its name
+            # The hook and processes/notes.py find it by its name.
+            self.exceptions = linux.memory_file("mpilaunch-exceptions")
         self.copies = _copies(streams)
 
     def measure(self) -> float:

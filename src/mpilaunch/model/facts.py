@@ -33,9 +33,8 @@ class Facts(NamedTuple):
     hints: frozenset[Hint] = frozenset()
     parameters: dict[str, Parameter] = {}  # noqa: RUF012 (those that are set already; never changed)
     named_parameters: frozenset[str] = frozenset()  # those that a script mentions, and so may set later
-    own_defaults: frozenset[str] = (
-        frozenset()
-    )  # variables that a script has a default for, or asks whether they are set
+    # The variables that a script has a default for, or asks whether they are set.
+    own_defaults: frozenset[str] = frozenset()
     own_exports: frozenset[str] = frozenset()  # those whose default the main script always puts into the environment
     programs: tuple[InspectedProgram, ...] = ()
     starts_python: bool = False  # each program is an interpreter that reads PYTHONPATH, with no script before it

@@ -238,9 +238,8 @@ class Question(NamedTuple):
     aborts: bool = False  # after that, have the launcher exit with it too; that kills the ranks of other nodes
     sweeps: bool = False  # the job has ended, perhaps with its agents killed, so clean up after dead jobs
     job_seconds: float = 0  # if given, remove the segments that have appeared for so long, and that nobody can use
-    counts_without_job_id: bool = (
-        False  # a launcher may not have passed the job's id on, so ranks without one count as work
-    )
+    # A launcher may not have passed the job's id on, so ranks without one count as work.
+    counts_without_job_id: bool = False
     asked_from: str = ""  # a scheduler takes the question to this host too, whose answer is dropped
 
 

@@ -95,7 +95,8 @@ def _profile_faults_for_users(name: str | None) -> tuple[str, tuple[str, ...]]:
         _become_nobody()
         return json.dumps(_profile_faults(name))
 
-    fault, skipped = json.loads(linux.in_child(read, _START_SECONDS) or '["", []]')
+    answer = linux.in_child(read, _START_SECONDS)
+    fault, skipped = json.loads(answer) if answer else ("reading its profile does not finish", [])
     return fault and f"for users, {fault}", tuple(f"for users, {line}" for line in skipped)
 
 
@@ -116,7 +117,7 @@ def _script_fault(hook: str, path: str, script: hook_script.InstalledHook) -> st
         if not (os.path.isfile(program) and os.stat(program).st_mode & (0o001 if hook == "task-prolog" else 0o111)):
             return f"{program} cannot be run"
     if hook == "task-prolog" and (closed := files.closed_to_others(path)):
-        return f"every user's tasks fail, since the mode of {closed} keeps users out"
+        return f"tasks fail for the users whom the mode of {closed} keeps out"
     if os.geteuid() == 0 and (weak := files.not_roots(path) or files.not_roots(script.python)):
         return f"others than root can change {weak}"
     if failure := _start_failure(hook, script.python):

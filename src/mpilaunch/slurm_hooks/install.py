@@ -38,7 +38,7 @@ def install(directory: str, options: Sequence[str], chains: Mapping[str, list[st
     _check_install(directory)
     if "task-prolog" not in left_out and os.geteuid() == 0 and (closed := files.closed_to_others(directory)):
         raise Error(
-            f"users cannot enter {closed}, so each of their tasks would fail for want of the task prolog",
+            f"not every user can enter {closed}, and the tasks of those who cannot would fail without the task prolog",
             f"run `chmod o+x {shlex.quote(closed)}`, or choose another --dir",
         )
     earlier = next(filter(None, map(hook_script.read, paths.values())), None)

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from mpilaunch.system import linux, mounts
@@ -67,29 +67,30 @@ def shebang(path: str) -> list[str]:
     return [os.fsdecode(word) for word in line[2:].split(b" ") if word] if line.startswith(b"#!") else []
 
 
-def not_roots(path: str) -> str:
-    """The first part of path, as written or as resolved, that someone other than root can change."""
+def _parts(path: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Path and the directories above it that exist, as written and then as resolved."""
     for part in (os.path.abspath(path), os.path.realpath(path)):
         while part != "/":
             with suppress(FileNotFoundError):
-                found = os.stat(part)
-                is_open = found.st_mode & (0o022 if found.st_gid else 0o002)
-                # In a sticky directory others can add entries, but not replace root's.
-                if found.st_uid or (is_open and not (found.st_mode & stat.S_ISVTX and part != path)):
-                    return part
+                yield part, os.stat(part)
             part = os.path.dirname(part)
+
+
+def not_roots(path: str) -> str:
+    """The first part of path that someone other than root can change."""
+    for part, found in _parts(path):
+        is_open = found.st_mode & (0o022 if found.st_gid else 0o002)
+        # In a sticky directory others can add entries, but not replace root's.
+        if found.st_uid or (is_open and not (found.st_mode & stat.S_ISVTX and part != path)):
+            return part
     return ""
 
 
 def closed_to_others(path: str) -> str:
-    """The first part of path, as written or as resolved, whose mode keeps ordinary users from reading it."""
-    for part in (os.path.abspath(path), os.path.realpath(path)):
-        while part != "/":
-            with suppress(FileNotFoundError):
-                mode = os.stat(part).st_mode
-                if not mode & (stat.S_IXOTH if stat.S_ISDIR(mode) else stat.S_IROTH):
-                    return part
-            part = os.path.dirname(part)
+    """The first part of path that not every user can read. A group or an ACL may let some in, but hardly all."""
+    for part, found in _parts(path):
+        if not found.st_mode & (stat.S_IXOTH if stat.S_ISDIR(found.st_mode) else stat.S_IROTH):
+            return part
     return ""
 
 

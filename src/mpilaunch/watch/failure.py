@@ -23,7 +23,7 @@ from mpilaunch.watch.view import ClusterView
 _SETTLE_SECONDS = 1  # between two snapshots after a failure
 _LINGER_SECONDS = 8  # a dead rank's agent waits this long for the others to come to a halt
 _LAST_RANKS_SECONDS = 5
-_SAME_MOMENT = 0.05  # in seconds; deaths that are noticed together may have come in either order
+_NOTICED_TOGETHER = 0.05  # in seconds; deaths that are noticed together may have come in either order
 _LONGEST_PAUSE, _QUESTION_SECONDS = 30, 30
 _RECENT_SECONDS = 60  # an older failure is not why the job has ended
 _MOST_NODES_ASKING = 64  # if a rank fails on every node at once, each of them asks all the others
@@ -141,7 +141,7 @@ class FailureCheck:
         failed = [failure for failure in known if failure.cause or failure.signal != signal.SIGKILL]
         # The others then fail for want of them.
         ended = min((failure.time for failure in known if blame.was_told_to_end(failure)), default=math.inf)
-        first = blame.first_failure(failure for failure in failed if recent < failure.time < ended + _SAME_MOMENT)
+        first = blame.first_failure(failure for failure in failed if recent < failure.time < ended + _NOTICED_TOGETHER)
         if first and judging.is_worth_telling(first) and self._tracker.claim(first):
             finished = self._tracker.ends.departures([launch])
             self._verdicts.say(judging.failed_unnoticed(first, known, finished))

@@ -202,9 +202,8 @@ class Watch:
         ordered = self._verdicts.end_with
         status = self._verdicts.final_status(status)
         if status and was_interrupted and self._leadership.has_handed_over:
-            self._view.hang_records = self._tracker.ends.hang_records(
-                [self._facts.global_job]
-            )  # too late to ask other nodes
+            # It is too late to ask other nodes.
+            self._view.hang_records = self._tracker.ends.hang_records([self._facts.global_job])
         if self._facts.position is Position.DAEMON or (was_interrupted and not ordered):
             return status, None
         return self._failure.conclude(status) if status else (0, self._failure.conclude_success())
