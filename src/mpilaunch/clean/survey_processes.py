@@ -145,12 +145,8 @@ def _daemon(snapshot: ProcessSnapshot, process: Process, argv: list[str], adopte
 
 
 def _pipe_has_writer(pid: int, number: str) -> bool | None:
-    path = f"/proc/{pid}/fd/{number}"
-    if not number.isdigit() or not linux.read_link(path).startswith("pipe:"):
-        return None
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    except OSError:
+    target = linux.read_link(f"/proc/{pid}/fd/{number}") if number.isdigit() else ""
+    if not target.startswith("pipe:") or (fd := processes.open_descriptor(pid, int(number), target)) is None:
         return None
     try:
         poll = select.poll()

@@ -18,9 +18,9 @@ from mpilaunch.model.watch import INSTALLED_FILES
 from mpilaunch.system import linux, processes
 
 STATUS = 1  # with which Python exits after an exception
-_NAME = "memfd:mpilaunch-notes"
+_NAME = "mpilaunch-notes"
 _PASSED_UP = "memfd:mpilaunch-exceptions"
-_VARIABLES = "memfd:mpilaunch-variables"
+_VARIABLES = "mpilaunch-variables"
 _BYTES = 2**18
 _LONGEST_CAUSE = 300
 _NOTE = re.compile(rb"^note (.*)\n", re.MULTILINE)
@@ -58,27 +58,18 @@ class Note(NamedTuple):
 
 
 def open_for(pid: int) -> int | None:
-    for fd, target in processes.descriptors(pid).items():
-        if _NAME in target:
-            with suppress(OSError):
-                return os.open(f"/proc/{pid}/fd/{fd}", os.O_RDONLY)
-    return None
+    return processes.open_memory_file(pid, _NAME)
 
 
 def variables(pid: int) -> dict[str, str]:
     """A Python process's own copy of those that it was started with. Empty if it has none."""
-    copies = [fd for fd, target in processes.descriptors(pid).items() if _VARIABLES in target]
-    return inheritance.parse_environ(linux.read(f"/proc/{pid}/fd/{copies[0]}")) if copies else {}
+    return inheritance.parse_environ(processes.read_memory_file(pid, _VARIABLES))
 
 
 def open_lifeline(pid: int, notes: int) -> int | None:
     """A pipe that hangs up as the rank begins to die. The program may have closed it, and reused its number."""
-    if found := _LIFELINE.match(os.pread(notes, 64, 0)):
-        path = f"/proc/{pid}/fd/{int(found[1])}"
-        if linux.read_link(path) == f"pipe:[{int(found[2])}]":
-            with suppress(OSError):
-                return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    return None
+    found = _LIFELINE.match(os.pread(notes, 64, 0))
+    return processes.open_descriptor(pid, int(found[1]), f"pipe:[{int(found[2])}]") if found else None
 
 
 def read(fd: int) -> Note | None:

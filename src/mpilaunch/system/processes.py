@@ -203,6 +203,38 @@ def descriptors(pid: int | str) -> dict[int, str]:
     return {int(name): linux.read_link(f"/proc/{pid}/fd/{name}") for name in names}
 
 
+def open_descriptor(pid: int, fd: int, target: str) -> int | None:
+    """Open another process's file for reading, if its descriptor still leads to that target.
+
+    The process may reuse the number at any time, and opening one of its other files could disturb it or block us.
+    """
+    try:
+        handle = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH)  # this only holds on to the file
+    except OSError:
+        return None
+    try:
+        path = f"/proc/self/fd/{handle}"
+        return os.open(path, os.O_RDONLY | os.O_NONBLOCK) if linux.read_link(path) == target else None
+    except OSError:
+        return None
+    finally:
+        os.close(handle)
+
+
+def open_memory_file(pid: int, name: str) -> int | None:
+    """Open the file of that name that the process has in its memory, if it has one."""
+    named = {fd: target for fd, target in descriptors(pid).items() if target.startswith(f"/memfd:{name}")}
+    opened = (open_descriptor(pid, fd, target) for fd, target in named.items())
+    return next((fd for fd in opened if fd is not None), None)
+
+
+def read_memory_file(pid: int, name: str) -> bytes:
+    if (fd := open_memory_file(pid, name)) is None:
+        return b""
+    with open(fd, "rb") as file:
+        return file.read()
+
+
 def identity(pid: int) -> tuple[int | None, list[int]]:
     """The real uid, and the pid in each namespace from ours inwards."""
     status = linux.read(f"/proc/{pid}/status")

@@ -111,10 +111,8 @@ def _offers() -> Iterator[tuple[Process, Offer]]:
     for agent in sorted(agents, key=lambda process: -process.start):
         if agent.pid == os.getpid() or not ranks.is_ours(agent):
             continue
-        for fd, target in processes.descriptors(agent.pid).items():
-            if _OFFER_NAME in target:
-                with suppress(*_UNREADABLE):
-                    yield agent, codec.decode(Offer, json.loads(linux.read(f"/proc/{agent.pid}/fd/{fd}")))
+        with suppress(*_UNREADABLE):
+            yield agent, codec.decode(Offer, json.loads(processes.read_memory_file(agent.pid, _OFFER_NAME)))
 
 
 def _ask(agent: Process, offer: Offer, request: StackExchange) -> StackExchange | None:
