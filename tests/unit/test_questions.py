@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from mpilaunch.model.watch import Activity
 from mpilaunch.watch import hangs
 from mpilaunch.watch.policy import Limits
 from recorded_snapshots import timeline
@@ -91,8 +92,9 @@ def test_a_job_that_has_often_been_asked_is_still_told_of_its_deadlock(monkeypat
     assert [verdict.finding.rule for verdict in verdicts(check, job, 120)] == ["deadlock"]
 
 
+@pytest.mark.parametrize("has_traffic", [False, True])
 @pytest.mark.parametrize("loses", [None, "node", "scheduler"])
-def test_a_look_that_sees_less_of_the_job_does_not_replace_a_known_deadlock(monkeypatch, loses):
+def test_a_look_that_sees_less_of_the_job_does_not_replace_a_known_deadlock(monkeypatch, loses, has_traffic):
     job = Job(0, WEEK)
     job.deadlocked_at = 0
     check = watched(monkeypatch, job)
@@ -100,9 +102,40 @@ def test_a_look_that_sees_less_of_the_job_does_not_replace_a_known_deadlock(monk
     while job.now < 3600:
         said += [verdict.finding.rule for verdict in verdicts(check, job, 1)]
         recorded += [record.finding.rule for record in check.hang_records.all()]
-        job.loses = loses if said else None
+        if said:
+            job.loses, job.has_traffic = loses, has_traffic
     assert said == ["deadlock"]
     assert set(recorded) == {"deadlock"}
+
+
+class HeldUpJob(Job):
+    """On each of two nodes one rank computes, and from some time on two others wait."""
+
+    quiet_since = 0
+
+    def rest_since(self, share):
+        return self.works if share < 1 and self.now >= self.works else math.inf
+
+    def since(self, rank):
+        return self.works if rank.activity is Activity.WAITING and self.now >= self.works else None
+
+    def snapshot(self, launches, *, is_everywhere):
+        (answer,) = self.healthy.answers
+        waiting, working = answer.ranks
+        working = working._replace(counters=working.counters._replace(cpu=self.now))
+        answers = []
+        for first, host in [(0, answer.host), (3, "n2")][: 1 + is_everywhere]:
+            numbered = enumerate((waiting, waiting, working), first)
+            ranks = tuple(rank._replace(rank=number, pid=100 + number, host=host, size=6) for number, rank in numbered)
+            answers.append(answer._replace(host=host, ranks=ranks))
+        return self.healthy._replace(time=self.now, answers=tuple(answers), is_partial=not is_everywhere)
+
+
+@pytest.mark.parametrize("works", [0, 100, 200])
+def test_early_looks_at_one_node_do_not_delay_the_statement_of_a_hold_up_on_several(monkeypatch, works):
+    job = HeldUpJob(works, WEEK)
+    said = verdicts(watched(monkeypatch, job), job, works + Limits().patience + 10)
+    assert [verdict.finding.rule for verdict in said] == ["rank-stuck"]
 
 
 def test_a_call_that_is_seen_to_return_puts_the_next_sample_off(monkeypatch):

@@ -321,8 +321,8 @@ class JobSnapshot(NamedTuple):
         return [answer.host for answer in self.answers if answer.problem]
 
     @property
-    def nodes_seen(self) -> int:
-        return len(self.answers) - len(self.unknown_hosts)
+    def seen_hosts(self) -> set[str]:
+        return {answer.host for answer in self.answers if not answer.problem}
 
     @property
     def unseen_work(self) -> list[str]:

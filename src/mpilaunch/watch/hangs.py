@@ -144,10 +144,6 @@ class HangCheck:
         return min(self._all_rest.due, self._most_rest.due, self._quiet.due)
 
     @property
-    def _nodes_last_seen(self) -> int:
-        return self._snapshots[-1].nodes_seen if self._snapshots else 0
-
-    @property
     def remote_ranks(self) -> list[RankView]:
         """As last seen, where this node has none."""
         return self._remote.ranks
@@ -266,11 +262,15 @@ class HangCheck:
             self.hang_records.moves()
 
     def _take_snapshot(self, ranks: list[RankView]) -> HangVerdict | None:
-        """Other nodes are not asked early, or while there is traffic, unless this one's ranks stand still."""
+        """Other nodes are not asked early, or while there is traffic, unless the job has been seen to stand still.
+
+        A look at this node alone shows less than one at the whole job, so it must not replace or judge such a look.
+        """
         due = self._due_periods()
         is_early = all(map(self._is_early, due))
-        if is_early and self._all_rest.since < math.inf and self._nodes_last_seen > 1:
-            # No rank here has moved since the whole job was seen, and this node alone would show less.
+        last_hosts = self._snapshots[-1].seen_hosts if self._snapshots else set()
+        if is_early and self._all_rest.since < math.inf and len(last_hosts) > 1:
+            # No rank here has moved since the whole job was seen, and the next look at all of it is planned.
             self._plan_next_snapshot(self._snapshots[-1], _NO_DECISION, due)
             return None
         is_everywhere = self._asks_everywhere or not (self._pulses.has_traffic or is_early)
@@ -281,13 +281,14 @@ class HangCheck:
         self._pulses.peek(every=True)  # the other nodes may have taken a while
         self._pulses.learn(self._view.anchors)
         known = self.hang_records.current
-        has_lost_nodes = is_everywhere and snapshot.lacks_nodes and snapshot.nodes_seen < self._nodes_last_seen
+        has_lost_nodes = is_everywhere and snapshot.lacks_nodes and last_hosts - snapshot.seen_hosts
         if has_lost_nodes and known and known.state is not HangState.UNSEEN and self._has_warned:
             # What has been told still holds. A scheduler starts no more questions once the job's time is over.
             self._plan_next_snapshot(snapshot, _NO_DECISION, due)
             return None
         snapshot = self._with_rests(snapshot)
-        self._snapshots = [*self._snapshots, snapshot]
+        is_first_whole = len(last_hosts) == 1 < len(snapshot.seen_hosts)
+        self._snapshots = [snapshot] if is_first_whole else [*self._snapshots, snapshot]
         if len(self._snapshots) > _MOST_SNAPSHOTS:
             del self._snapshots[1]
         decision = policy.decide(self._snapshots, self._limits, self._told)
@@ -297,6 +298,7 @@ class HangCheck:
             if len(self._snapshots) > 1 and not found[0].span:  # it stands in another way than before
                 self.hang_records.moves()
             self.hang_records.stands(snapshot, found[0])
+            self._asks_everywhere |= is_everywhere
         else:
             self.hang_records.moves()
         self._plan_next_snapshot(snapshot, decision, due)
