@@ -148,11 +148,11 @@ def shell(script, *arguments, **options):
     return Job(["bash", "-c", script], *arguments, **options)
 
 
-def until(condition, context=""):
+def until(condition, context="", seconds=PATIENCE):
     start = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - start
-        assert waited < PATIENCE, f"gave up waiting: {context() if callable(context) else context}"
+        assert waited < seconds, f"gave up waiting: {context() if callable(context) else context}"
         # Many conditions start a program, so asking often during a long wait would take a core from other tests.
         time.sleep(min(0.01 + waited / 10, 0.2))
     return result

@@ -8,7 +8,7 @@ import pytest
 
 import machines
 from cluster import Cluster
-from harness import ONE, TWO, Job, changes, plan, run, shell, until, worlds, write
+from harness import ONE, PATIENCE, TWO, Job, changes, plan, run, shell, until, worlds, write
 from sandbox import JOBS, STACKS
 
 pytestmark = pytest.mark.slow
@@ -105,12 +105,17 @@ def test_a_short_job_of_accelerate_that_has_not_joined(start, status):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("strict", "program"), [("", f"{JOBS}/with_accelerate.py"), ("--strict", "plain.py")])
+@pytest.mark.parametrize(
+    ("strict", "program"), [("", f"{JOBS}/with_accelerate.py"), ("", "one_is_late.py"), ("--strict", "plain.py")]
+)
 def test_copies_that_train_without_having_joined_are_told_of_at_once(strict, program):
     write("plain.py", PLAIN)
+    late = "import os, time, accelerate\ntime.sleep(10 * int(os.environ['RANK']))\n"  # rank 0 is seen to wait for it
+    write("one_is_late.py", late + (JOBS / "with_accelerate.py").read_text())
     write("train.sh", f"#!/bin/sh\n{TORCHRUN} {program} stop\n")  # no rank has the hook
     job = Job(f"mpilaunch {strict} --set watch.silence=4s ./train.sh", "torch")
-    until(lambda: "[ranks-not-joined]" in job.err, job)
+    # Only a stack of the backward pass is a proof, and stacks are read ever less often.
+    until(lambda: "[ranks-not-joined]" in job.err, job, 4 * PATIENCE)
     assert "trains already" in job.err, job
     if not strict:
         write("stop", "")

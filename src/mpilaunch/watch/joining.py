@@ -21,6 +21,7 @@ from mpilaunch.model.finding import Finding
 from mpilaunch.model.request import Request
 from mpilaunch.model.watch import JoinState, RankView
 from mpilaunch.processes import notes, own_ranks, ranks
+from mpilaunch.processes.groups import Stage
 from mpilaunch.processes.notes import Group
 from mpilaunch.watch import calls, stacks
 from mpilaunch.watch.tracker import Tracker
@@ -68,10 +69,13 @@ class JoinCheck:
         return bool(self._facts.expect) or frameworks.can_meet(self._tracker.members[rank.pid].environ)
 
     def _check(self, rank: RankView) -> tuple[Finding, str] | None:
+        has_group = own_ranks.stage_of(rank.pid) is Stage.JOINED
         frames = stacks.read([rank], {}).ranks[0].frames if self._is_alone(rank) else ()
-        # It may have joined while its stack was read.
-        self._is_looking = self._is_alone(rank)
-        if not (self._is_looking and any(map(frameworks.is_training, frames))):
+        if not self._is_alone(rank):  # it may have joined while its stack was read
+            # Accelerate may still be making the group that it will ignore.
+            self._is_looking = self._may_ignore_group and not has_group
+            return None
+        if not any(map(frameworks.is_training, frames)):
             return None
         self._is_looking = False
         place = f" ({own.place})" if (own := calls.own_line(frames)) else ""
