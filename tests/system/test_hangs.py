@@ -306,7 +306,9 @@ def test_ctrl_c_says_where_a_hung_job_stood():
 )
 def test_the_schedulers_time_limit_says_whether_the_job_got_on(freezer, arguments, said):
     Cluster(freezer).start_slurm()
-    script = f"STEPS={3 if arguments == 'lock' else 10**9} exec {WRAP} srun --mpi=pmi2 python {STUCK} mpi {arguments}"
+    # The default limits: with short ones, a healthy job on a busy machine may really stand still at its end.
+    steps = 3 if arguments == "lock" else 10**9
+    script = f"STEPS={steps} exec mpilaunch srun --mpi=pmi2 python {STUCK} mpi {arguments}"
     number = batch.submit(script, "mpich", "-N2 --time 1")
     until_limit = ["sh", "-c", f"while squeue -h -j {number} | grep -q .; do sleep 1; done"]
     Job(until_limit).wait(200)

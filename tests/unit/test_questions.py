@@ -108,6 +108,18 @@ def test_a_look_that_sees_less_of_the_job_does_not_replace_a_known_deadlock(monk
     assert set(recorded) == {"deadlock"}
 
 
+@pytest.mark.parametrize("loses", ["node", "scheduler"])
+def test_a_deadlock_that_has_not_been_told_yet_is_kept_for_the_last_words(monkeypatch, loses):
+    """Slurm starts no more questions once a job's time is over, and ends the job up to a minute later."""
+    job = Job(0, WEEK)
+    job.deadlocked_at = 0
+    check = watched(monkeypatch, job)
+    assert not list(verdicts(check, job, 10))
+    job.loses = loses
+    assert [verdict.finding.rule for verdict in verdicts(check, job, 300)] == ["watch-incomplete"]
+    assert [(record.finding.rule, record.woke) for record in check.hang_records.all()] == [("deadlock", None)]
+
+
 class HeldUpJob(Job):
     """On each of two nodes one rank computes, and from some time on two others wait."""
 

@@ -68,7 +68,13 @@ class HangRecords:
     def current(self) -> Standstill | None:
         return self._current[1] if self._current else None
 
-    def stands(self, snapshot: JobSnapshot, standstill: Standstill) -> None:
+    def stands(self, snapshot: JobSnapshot, standstill: Standstill, *, is_new: bool) -> None:
+        """It is new if the job stands in another way than before. A node's silence changes nothing that is known."""
+        is_known = self.current is not None and self.current.state is not HangState.UNSEEN
+        if is_known and standstill.state is HangState.UNSEEN and snapshot.lacks_nodes:
+            return
+        if is_new:
+            self.moves()
         self._current = (snapshot, standstill)
         self.changes += 1
 
@@ -295,9 +301,7 @@ class HangCheck:
         if decision.verdict and snapshot.is_partial and not is_everywhere:
             self._asks_everywhere, self._snapshots, decision = True, [], policy.Decision(None, 0)
         elif found := timeline.judge(self._snapshots, self.pace / 2):
-            if len(self._snapshots) > 1 and not found[0].span:  # it stands in another way than before
-                self.hang_records.moves()
-            self.hang_records.stands(snapshot, found[0])
+            self.hang_records.stands(snapshot, found[0], is_new=len(self._snapshots) > 1 and not found[0].span)
             self._asks_everywhere |= is_everywhere
         else:
             self.hang_records.moves()
