@@ -39,20 +39,21 @@ def told(job, rule):
     return warning[1]
 
 
-def stacks(stack):
-    """An emulated agent may be busy with a look of its own for longer than ps waits."""
+def is_shown(stack, words):
+    """An emulated agent may be busy for longer than ps waits, and one look may miss an emulated rank's call."""
+    looks = []
 
-    def answered():
-        shown = run("mpilaunch ps --stacks", stack, "alice").succeeds().out
-        return "has not answered in time" not in shown and shown
+    def shows_words():
+        looks.append(run("mpilaunch ps --stacks", stack, "alice").succeeds().out)
+        return words in looks[-1]
 
-    return until(answered)
+    until(shows_words, lambda: looks[-1])
+    assert "cannot be read" not in looks[-1], looks[-1]
 
 
 def is_told_and_shown(job, stack, rule, words):
     assert words in told(job, rule), job
-    shown = stacks(stack)
-    assert words in shown and "cannot be read" not in shown, shown
+    is_shown(stack, words)
 
 
 def is_clean_but_for_torchruns_logs():
@@ -81,7 +82,7 @@ def test_a_deadlock_in_c(stack, compiler, launcher):
     run(f"{compiler} -g -o program $JOBS/deadlock.c", stack).succeeds()
     job = Job(f"{WRAP} {launcher} ./program", stack, "alice")
     assert IN_C in told(job, "deadlock"), job
-    assert "fetch (deadlock.c:6)" in stacks(stack)
+    is_shown(stack, "fetch (deadlock.c:6)")
     names_crash_and_cleans_up(job)
 
 
@@ -92,7 +93,7 @@ def test_a_stuck_rank_in_c_whose_agent_is_no_ancestor():
     job = Job(f"mpiexec -n 2 {WRAP} ./program", "mpich", "alice", {"MPIR_CVAR_CH4_NETMOD": "ofi"})
     warning = told(job, "rank-stuck")
     assert "rank 1 on head holds up the job: it waits on a lock" in warning and "(faulty.c:9)" in warning, job
-    assert "main (faulty.c:10)" in stacks("mpich")
+    is_shown("mpich", "main (faulty.c:10)")
 
 
 def test_a_question_from_another_node_gets_the_stacks():

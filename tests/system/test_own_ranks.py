@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster
-from harness import Job, run, shell, until, write
+from harness import PATIENCE, Job, run, shell, until, write
 from sandbox import JOBS, STACKS
 
 pytestmark = pytest.mark.slow
@@ -36,6 +36,12 @@ RAISES_IN_PARENT = ("spawn", "fork", "forkserver", "ddp_spawn", "ddp_fork")
 def start(wrapper, how, fault):
     write("loop.sh", LOOP)
     return shell(f"exec {wrapper} {STARTS[how]} {fault}", "torch")
+
+
+def has_started(job):
+    """On a busy machine, the ranks' imports alone take a minute."""
+    until(lambda: re.search("ready|late", job.out) or job.status is not None, job, 3 * PATIENCE)
+    return job
 
 
 def seen(options=""):
@@ -160,7 +166,7 @@ def test_a_rank_that_its_parent_replaces_after_a_while_ends_nothing():
 @pytest.mark.parametrize("how", ["spawn", "ddp"])
 def test_the_ranks_below_one_task_on_each_node_are_one_launch(freezer, how, fault):
     line = f"{WRAP} --expect 2 --set watch.silence=4s --set watch.deadlock=end srun -N2 {PROGRAM} {how} {fault}"
-    job = Cluster(freezer).start_slurm().on("n1", line, "alice", "torch")
+    job = has_started(Cluster(freezer).start_slurm().on("n1", line, "alice", "torch"))
     if fault == "none":
         assert "mpilaunch:" not in job.succeeds().err, job
     elif fault == "raise":
@@ -183,6 +189,6 @@ def test_the_ranks_below_one_task_on_each_node_are_one_launch(freezer, how, faul
     ],
 )
 def test_a_frozen_rank_is_named(how, fault, said):
-    job = start(f"{WRAP} --set watch.silence=2s --set watch.patience=0", how, fault)
+    job = has_started(start(f"{WRAP} --set watch.silence=2s --set watch.patience=0", how, fault))
     until(lambda: "[rank-stuck]" in job.err, job)
     assert said in job.err, job
