@@ -177,6 +177,13 @@ def test_where_ptrace_is_forbidden_that_is_said_once():
     assert job.status is None and job.err.count("ptrace is forbidden") == 1, job
 
 
+def test_ps_does_not_take_the_launcher_of_wrapped_ranks_for_a_rank():
+    job = Job("mpiexec -n 2 mpilaunch python $JOBS/hold.py go", "mpich")
+    pids = job.ranks(2)
+    shown = run("mpilaunch ps --stacks --json", "mpich").succeeds().json
+    assert sorted(rank["pid"] for rank in shown["ranks"]) == sorted(pids), shown
+
+
 def test_those_who_look_at_the_same_time_see_the_same():
     job = Job("mpilaunch mpiexec -n 2 python $JOBS/faults.py deadlock", "mpich", "alice")
     job.ranks(2)

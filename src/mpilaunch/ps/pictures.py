@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mpilaunch.model.finding import Finding
 from mpilaunch.model.watch import Answer, JobSnapshot, Question
 from mpilaunch.nodes import ask, finder
-from mpilaunch.processes import ranks
+from mpilaunch.processes import ranks, roles
 from mpilaunch.ps.overview import JobView
 from mpilaunch.state import marker
 from mpilaunch.system import processes, stops
@@ -38,7 +38,9 @@ def _of_job(job: JobView, environ: Mapping[str, str], sample_seconds: float) -> 
     members = [ranks.member(process) for process in map(processes.read, job.pids) if process]
     own = next((member for member in members if member.may_be_rank), members[0] if members else None)
     launches = tuple({member.launch for member in members if member.may_be_rank})
-    question = Question((job.id,) if job.id else (), launches, stacks=True, takes_lone=True)
+    # With mpilaunch inside the ranks, their launcher is listed apart, and must not pass for a rank.
+    has_program = any(roles.is_program(member.process) for member in members)
+    question = Question((job.id,) if job.id else (), launches, stacks=True, takes_lone=bool(job.id) or has_program)
     peers = answer.peers(members)
     others = finder.Finder(environ).find(own.environ if own else {}, [member.process for member in members], peers)
 
