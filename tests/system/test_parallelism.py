@@ -160,6 +160,32 @@ for step in range(400):
 
 
 @pytest.mark.exhaustive
+def test_ranks_of_accelerate_that_have_left_their_group_may_train_on_alone():
+    """As in the test above, the group has no threads to show."""
+    source = """import os, time, accelerate, torch, torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
+rank, port = int(os.environ["RANK"]), int(os.environ["MASTER_PORT"])
+model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+store = dist.TCPStore(os.environ["MASTER_ADDR"], port)
+dist.init_process_group("fake", store=store, rank=rank, world_size=2)
+def train(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        model(torch.ones(256, 256)).sum().backward()
+if not dist.is_initialized():
+    accelerate.Accelerator()
+train(6)
+dist.destroy_process_group()
+del store
+train(20)
+"""
+    write("train.py", source)
+    write("train.sh", f"#!/bin/sh\n{TORCHRUN} train.py\n")  # no rank has the hook
+    job = run("mpilaunch --strict --set watch.silence=4s ./train.sh", "torch").succeeds()
+    assert "mpilaunch:" not in job.err, job
+
+
+@pytest.mark.exhaustive
 def test_accelerate_that_uses_its_group_is_left_alone():
     machines.bare_metal()
     job = Job(f"mpilaunch --strict --set watch.silence=4s -n 2 python {ACCELERATE} stop", "torch")

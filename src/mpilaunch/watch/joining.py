@@ -41,6 +41,7 @@ class JoinCheck:
         self._first_check = _FIRST_CHECK * request.profile["watch.silence"]
         self._may_ignore_group = Hint.ACCELERATE in facts.hints
         self._is_looking = Hint.JOINS_RANKS in facts.hints
+        self._may_have_met = False
         self._began = self._next_check = time.monotonic()
         self._suspects: dict[int, tuple[RankView, Mapping[str, str]]] = {}  # by pid, each with its variables
 
@@ -72,6 +73,7 @@ class JoinCheck:
         has_group = own_ranks.stage_of(rank.pid) is Stage.JOINED
         frames = stacks.read([rank], {}).ranks[0].frames if self._is_alone(rank) else ()
         if not self._is_alone(rank):  # it may have joined while its stack was read
+            self._may_have_met = True
             # Accelerate may still be making the group that it will ignore.
             self._is_looking = self._may_ignore_group and not has_group
             return None
@@ -83,10 +85,11 @@ class JoinCheck:
         return parallelism.not_joined(rank, seen, self._facts, self._suspects[rank.pid][1]), rank.launch
 
     def _is_alone(self, rank: RankView) -> bool:
-        if ranks.view(self._tracker.members[rank.pid]).join_state is not JoinState.JOINED:
-            # A group's threads have no names in PyTorch 2.3, or with another vendor's backend.
-            return not own_ranks.may_have_peers(rank.pid)
-        return self._may_ignore_group and ranks.has_unused_group(rank.pid)
+        """A rank that has no group now may have left one, to train on by itself."""
+        if ranks.view(self._tracker.members[rank.pid]).join_state is JoinState.JOINED:
+            return self._may_ignore_group and ranks.has_unused_group(rank.pid)
+        # A group's threads have no names in PyTorch 2.3, or with another vendor's backend.
+        return not (self._has_seen_group or self._may_have_met or own_ranks.may_have_peers(rank.pid))
 
     def conclude(self) -> Finding | None:
         """For a job that has succeeded. A parent that starts its ranks itself never joins them."""
