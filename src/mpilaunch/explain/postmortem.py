@@ -17,7 +17,7 @@ from mpilaunch.model.exit_status import SIGNAL_BASE
 from mpilaunch.model.finding import Finding, finding
 from mpilaunch.model.machine import SHM
 from mpilaunch.model.watch import Frame
-from mpilaunch.processes import waits
+from mpilaunch.processes import notes, waits
 from mpilaunch.system import cgroups, files, linux, processes
 from mpilaunch.system.processes import Process
 
@@ -64,8 +64,8 @@ class ResourceMonitor:
         self.outputs = {path: os.path.getsize(path) for path in streams if os.path.isfile(path)}
         self.exceptions: int | None = None
         with suppress(OSError):
-            # The hook and processes/notes.py find it by its name.
-            self.exceptions = linux.memory_file("mpilaunch-exceptions")
+            # The hook finds it by its name.
+            self.exceptions = linux.memory_file(notes.PASSED_UP_FILE)
         self.copies = _copies(streams)
 
     def measure(self) -> float:

@@ -15,11 +15,11 @@ from mpilaunch import masking
 from mpilaunch.front import inheritance
 from mpilaunch.model.enums import Word
 from mpilaunch.model.watch import INSTALLED_FILES
-from mpilaunch.system import linux, processes
+from mpilaunch.system import processes
 
 STATUS = 1  # with which Python exits after an exception
 _NAME = "mpilaunch-notes"
-_PASSED_UP = "memfd:mpilaunch-exceptions"
+PASSED_UP_FILE = "mpilaunch-exceptions"
 _VARIABLES = "mpilaunch-variables"
 _BYTES = 2**18
 _LONGEST_CAUSE = 300
@@ -87,8 +87,7 @@ def groups() -> dict[int, Group]:
 
 
 def _passed_up_lines() -> bytes:
-    own = [fd for fd, target in processes.descriptors(os.getpid()).items() if _PASSED_UP in target]
-    return b"".join(linux.read(f"/proc/self/fd/{fd}") for fd in own)
+    return processes.read_memory_file(os.getpid(), PASSED_UP_FILE)
 
 
 def of_spawned(note: Note) -> tuple[int, Note] | None:
