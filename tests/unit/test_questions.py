@@ -9,8 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from mpilaunch.model.watch import Activity
+from mpilaunch.nodes.ask import Nodes
 from mpilaunch.watch import hangs
 from mpilaunch.watch.policy import Limits
+from mpilaunch.watch.view import ClusterView
 from recorded_snapshots import timeline
 
 WEEK = 7 * 24 * 3600
@@ -110,7 +112,7 @@ def test_a_look_that_sees_less_of_the_job_does_not_replace_a_known_deadlock(monk
 
 @pytest.mark.parametrize("loses", ["node", "scheduler"])
 def test_a_deadlock_that_has_not_been_told_yet_is_kept_for_the_last_words(monkeypatch, loses):
-    """Slurm starts no more questions once a job's time is over, and ends the job up to a minute later."""
+    """Questions fail most often as a job ends."""
     job = Job(0, WEEK)
     job.deadlocked_at = 0
     check = watched(monkeypatch, job)
@@ -118,6 +120,43 @@ def test_a_deadlock_that_has_not_been_told_yet_is_kept_for_the_last_words(monkey
     job.loses = loses
     assert [verdict.finding.rule for verdict in verdicts(check, job, 300)] == ["watch-incomplete"]
     assert [(record.finding.rule, record.woke) for record in check.hang_records.all()] == [("deadlock", None)]
+
+
+class RemoteJob(Job):
+    """The leading node has no rank. The samples go through the real view, to invented nodes."""
+
+    has_other_nodes = True
+    _question = None
+    sample_elsewhere = ClusterView.sample_elsewhere
+    start_again = Job.take
+
+    def __init__(self):
+        super().__init__(0, WEEK)
+        self.deadlocked_at, self.local_ranks = 0, []
+
+    def _nodes(self):
+        return Nodes(is_partial=self.loses == "scheduler")
+
+    def _ask_others(self, question, known):
+        return self.snapshot([], is_everywhere=True).answers[1:]
+
+    def snapshot(self, launches, *, is_everywhere):
+        (answer,) = self.deadlocked.answers
+        there = answer._replace(host="n2", ranks=tuple(rank._replace(host="n2") for rank in answer.ranks))
+        others = {None: (there,), "node": (there._replace(ranks=(), problem="it did not answer"),), "scheduler": ()}
+        answers = (answer._replace(ranks=()), *others[self.loses])
+        return self.deadlocked._replace(time=self.now, answers=answers, is_partial=self.loses == "scheduler")
+
+
+@pytest.mark.parametrize("loses", ["node", "scheduler"])
+def test_silence_is_no_movement_where_the_leading_node_has_no_rank(monkeypatch, loses):
+    job = RemoteJob()
+    check = watched(monkeypatch, job)
+    assert [verdict.finding.rule for verdict in verdicts(check, job, 120)] == ["deadlock"]
+    job.loses = loses
+    assert not list(verdicts(check, job, 3600))
+    assert [(record.finding.rule, record.woke) for record in check.hang_records.all()] == [("deadlock", None)]
+    assert not check.has_resumed()
 
 
 class HeldUpJob(Job):

@@ -68,11 +68,15 @@ class HangRecords:
     def current(self) -> Standstill | None:
         return self._current[1] if self._current else None
 
+    def knows_more_than(self, snapshot: JobSnapshot) -> bool:
+        """Return whether a hang is known from nodes that this snapshot lacks. Their silence is no news of it."""
+        if not self._current or not snapshot.lacks_nodes:
+            return False
+        known, standstill = self._current
+        return standstill.state is not HangState.UNSEEN and not known.seen_hosts <= snapshot.seen_hosts
+
     def stands(self, snapshot: JobSnapshot, standstill: Standstill, *, is_new: bool) -> None:
-        """It is new if the job stands in another way than before. A node's silence changes nothing that is known."""
-        is_known = self.current is not None and self.current.state is not HangState.UNSEEN
-        if is_known and standstill.state is HangState.UNSEEN and snapshot.lacks_nodes:
-            return
+        """It is new if the job stands in another way than before."""
         if is_new:
             self.moves()
         self._current = (snapshot, standstill)
@@ -132,7 +136,7 @@ class HangCheck:
         self._remote = _RemoteSampler(view, limits)
         self._launchers, self._launched = frozenset[int](), time.monotonic()
         self._next_sample = self._launched + min(pace / 4, 1)
-        self._snapshots: list[JobSnapshot] = []
+        self._timelines: dict[frozenset[str], list[JobSnapshot]] = {}  # by the hosts that the snapshots show
         self._told: set[Place] = set()
         self._has_warned = self._has_resumed = self._asks_everywhere = False
         self._early = min(limits.shortest, pace) / 4
@@ -176,7 +180,7 @@ class HangCheck:
         if seconds > _LOST_SECONDS:
             self._pulses.start_again()
             self._remote.start_again()
-            self._snapshots = []
+            self._timelines = {}
 
     def rested_before(self, moment: float) -> float:
         """Return for how long all ranks had rested by then. What has happened since may have woken them."""
@@ -263,46 +267,29 @@ class HangCheck:
         elif not any(rank.polls for rank in stood.waiting):
             has_gone_on |= most_have_woken
         if has_gone_on:
-            self._snapshots, self._asks_everywhere = [], False
+            self._timelines, self._asks_everywhere = {}, False
             self._has_resumed, self._has_warned = self._has_resumed or self._has_warned, False
             self.hang_records.moves()
 
     def _take_snapshot(self, ranks: list[RankView]) -> HangVerdict | None:
-        """Other nodes are not asked early, or while there is traffic, unless the job has been seen to stand still.
-
-        A look at this node alone shows less than one at the whole job, so it must not replace or judge such a look.
-        """
+        """Other nodes are not asked early, or while there is traffic, until this node alone would bring a verdict."""
         due = self._due_periods()
-        is_early = all(map(self._is_early, due))
-        last_hosts = self._snapshots[-1].seen_hosts if self._snapshots else set()
-        if is_early and self._all_rest.since < math.inf and len(last_hosts) > 1:
-            # No rank here has moved since the whole job was seen, and the next look at all of it is planned.
-            self._plan_next_snapshot(self._snapshots[-1], _NO_DECISION, due)
-            return None
-        is_everywhere = self._asks_everywhere or not (self._pulses.has_traffic or is_early)
+        is_everywhere = self._asks_everywhere or not (self._pulses.has_traffic or all(map(self._is_early, due)))
         if is_everywhere and (napping := self._snapshot_if_napping(ranks, due)):
             self._plan_next_snapshot(napping, _NO_DECISION, due)
             return None
         snapshot = self._view.snapshot([rank.launch for rank in ranks], is_everywhere=is_everywhere)
         self._pulses.peek(every=True)  # the other nodes may have taken a while
         self._pulses.learn(self._view.anchors)
-        known = self.hang_records.current
-        has_lost_nodes = is_everywhere and snapshot.lacks_nodes and last_hosts - snapshot.seen_hosts
-        if has_lost_nodes and known and known.state is not HangState.UNSEEN and self._has_warned:
-            # What has been told still holds. A scheduler starts no more questions once the job's time is over.
-            self._plan_next_snapshot(snapshot, _NO_DECISION, due)
-            return None
         snapshot = self._with_rests(snapshot)
-        is_first_whole = len(last_hosts) == 1 < len(snapshot.seen_hosts)
-        self._snapshots = [snapshot] if is_first_whole else [*self._snapshots, snapshot]
-        if len(self._snapshots) > _MOST_SNAPSHOTS:
-            del self._snapshots[1]
-        decision = policy.decide(self._snapshots, self._limits, self._told)
+        snapshots = self._timeline_with(snapshot)
+        decision = policy.decide(snapshots, self._limits, self._told)
         if decision.verdict and snapshot.is_partial and not is_everywhere:
-            self._asks_everywhere, self._snapshots, decision = True, [], policy.Decision(None, 0)
-        elif found := timeline.judge(self._snapshots, self.pace / 2):
-            self.hang_records.stands(snapshot, found[0], is_new=len(self._snapshots) > 1 and not found[0].span)
-            self._asks_everywhere |= is_everywhere
+            self._asks_everywhere, decision = True, policy.Decision(None, 0)
+        elif self.hang_records.knows_more_than(snapshot):
+            decision = _NO_DECISION if self._has_warned else decision  # what has been told still holds
+        elif found := timeline.judge(snapshots, self.pace / 2):
+            self.hang_records.stands(snapshot, found[0], is_new=len(snapshots) > 1 and not found[0].span)
         else:
             self.hang_records.moves()
         self._plan_next_snapshot(snapshot, decision, due)
@@ -313,6 +300,16 @@ class HangCheck:
             self._told.add(decision.verdict.place)
             self._has_warned = True
         return decision.verdict
+
+    def _timeline_with(self, snapshot: JobSnapshot) -> list[JobSnapshot]:
+        """Only snapshots of the same hosts are compared, since a rank that one of them lacks would seem to move."""
+        hosts = frozenset(snapshot.seen_hosts)
+        self._timelines = {seen: kept for seen, kept in self._timelines.items() if seen >= hosts}
+        snapshots = self._timelines.setdefault(hosts, [])
+        snapshots.append(snapshot)
+        if len(snapshots) > _MOST_SNAPSHOTS:
+            del snapshots[1]
+        return snapshots
 
     def _snapshot_if_napping(self, ranks: Sequence[RankView], due: Collection[_Period]) -> JobSnapshot | None:
         """Return this node's snapshot if its ranks only nap in their own code, and asking the others would be a step.
@@ -388,7 +385,8 @@ class _RemoteSampler:
             self.ranks, self.rest_since = [], math.inf
             return min(usual, _STARTING_PAUSE)
         before = {(rank.host, rank.pid): rank.counters for rank in self.ranks}
-        self.ranks, then, self._taken = self._view.sample_elsewhere(), self._taken, time.monotonic()
+        resting = self.ranks if self.rest_since < math.inf else []
+        self.ranks, then, self._taken = self._view.sample_elsewhere(resting), self._taken, time.monotonic()
         is_same = bool(before) and before.keys() == {(rank.host, rank.pid) for rank in self.ranks}
         has_moved = not is_same or any(
             _has_moved(before[rank.host, rank.pid], rank.counters, self._taken - then) for rank in self.ranks

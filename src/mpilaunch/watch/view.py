@@ -184,9 +184,15 @@ class ClusterView:
         answers = self._ask_others(self._question, self._nodes())
         return self._current(failure for other in answers for failure in other.failures)
 
-    def sample_elsewhere(self) -> list[RankView]:
-        answers = self._ask_others(self._question, self._nodes())
-        return [rank for other in answers for rank in other.ranks if rank.size != 1]
+    def sample_elsewhere(self, resting: Sequence[RankView] = ()) -> list[RankView]:
+        """The ranks that were resting are taken to rest on while their node does not answer."""
+        known = self._nodes()
+        answers = self._ask_others(self._question, known)
+        found = [rank for other in answers for rank in other.ranks if rank.size != 1]
+        if known.is_partial or any(other.problem for other in answers):
+            answered = {other.host for other in answers if not other.problem}
+            found += [rank for rank in resting if rank.host not in answered]
+        return found
 
     def snapshot(self, launches: Sequence[str], *, is_everywhere: bool = True) -> JobSnapshot:
         """Every rank's stack and counters. Other nodes are asked only if a rank could be there."""
