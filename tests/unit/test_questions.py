@@ -122,6 +122,56 @@ def test_a_deadlock_that_has_not_been_told_yet_is_kept_for_the_last_words(monkey
     assert [(record.finding.rule, record.woke) for record in check.hang_records.all()] == [("deadlock", None)]
 
 
+class ResumingJob(Job):
+    """Its ranks are always in calls, so only snapshots show that they have moved."""
+
+    is_moving = False
+
+    def snapshot(self, launches, *, is_everywhere):
+        snapshot = super().snapshot(launches, is_everywhere=is_everywhere)
+        if not self.is_moving:
+            return snapshot
+        answers = (
+            answer._replace(ranks=tuple(rank._replace(mark=str(self.now)) for rank in answer.ranks))
+            for answer in snapshot.answers
+        )
+        return snapshot._replace(answers=tuple(answers))
+
+
+@pytest.mark.parametrize(("loses", "has_traffic"), [(None, True), ("node", False), ("scheduler", False)])
+def test_a_look_that_sees_less_of_the_job_ends_a_hang_if_it_shows_movement(monkeypatch, loses, has_traffic):
+    job = ResumingJob(0, WEEK)
+    job.deadlocked_at = 0
+    check = watched(monkeypatch, job)
+    assert [verdict.finding.rule for verdict in verdicts(check, job, 70)] == ["deadlock"]
+    job.is_moving, job.loses, job.has_traffic = True, loses, has_traffic
+    assert not list(verdicts(check, job, 600))
+    assert check.hang_records.current is None
+
+
+class FlakyJob(Job):
+    """Of its three other nodes, another one is silent at each question."""
+
+    def snapshot(self, launches, *, is_everywhere):
+        self.questions += is_everywhere
+        (answer,) = self.deadlocked.answers
+        first, second = answer.ranks[:2]
+        answers = [answer._replace(ranks=(first._replace(size=4),))]
+        for number in (1, 2, 3) if is_everywhere else ():
+            host = f"n{number + 1}"
+            there = answer._replace(host=host, ranks=(second._replace(host=host, rank=number, size=4),))
+            is_silent = number == 1 + self.questions % 3
+            answers.append(there._replace(ranks=(), problem="it did not answer") if is_silent else there)
+        return self.deadlocked._replace(time=self.now, answers=tuple(answers), is_partial=not is_everywhere)
+
+
+def test_nodes_that_take_turns_at_silence_are_asked_seldom(monkeypatch):
+    job = FlakyJob(0, WEEK)
+    job.deadlocked_at = 0
+    list(verdicts(watched(monkeypatch, job), job, WEEK / 7))
+    assert 0 < job.questions < 400
+
+
 class RemoteJob(Job):
     """The leading node has no rank. The samples go through the real view, to invented nodes."""
 
@@ -157,6 +207,16 @@ def test_silence_is_no_movement_where_the_leading_node_has_no_rank(monkeypatch, 
     assert not list(verdicts(check, job, 3600))
     assert [(record.finding.rule, record.woke) for record in check.hang_records.all()] == [("deadlock", None)]
     assert not check.has_resumed()
+
+
+def test_a_hang_ends_with_its_launcher_though_the_next_one_waits_in_the_queue(monkeypatch):
+    job = RemoteJob()
+    job.running_launchers = frozenset({6})
+    check = watched(monkeypatch, job)
+    assert [verdict.finding.rule for verdict in verdicts(check, job, 120)] == ["deadlock"]
+    job.loses, job.running_launchers = "scheduler", frozenset({7})
+    assert not list(verdicts(check, job, 600))
+    assert check.hang_records.current is None and not check.remote_ranks
 
 
 class HeldUpJob(Job):

@@ -18,7 +18,7 @@ from collections.abc import Collection, Sequence
 from mpilaunch.model.request import Profile
 from mpilaunch.model.watch import Activity, Blocker, Counters, HangRecord, JobSnapshot, JoinState, RankView, Wait
 from mpilaunch.watch import hang_findings, judging, policy, progress, timeline
-from mpilaunch.watch.interval import is_bulk
+from mpilaunch.watch.interval import is_bulk, position
 from mpilaunch.watch.policy import HangVerdict, Limits, Place
 from mpilaunch.watch.pulse import Pulses
 from mpilaunch.watch.timeline import HangState, Standstill
@@ -69,11 +69,16 @@ class HangRecords:
         return self._current[1] if self._current else None
 
     def knows_more_than(self, snapshot: JobSnapshot) -> bool:
-        """Return whether a hang is known from nodes that this snapshot lacks. Their silence is no news of it."""
+        """Return whether a hang is known from nodes that this snapshot lacks, and no rank in it has left its wait."""
         if not self._current or not snapshot.lacks_nodes:
             return False
         known, standstill = self._current
-        return standstill.state is not HangState.UNSEEN and not known.seen_hosts <= snapshot.seen_hosts
+        if standstill.state is HangState.UNSEEN or known.seen_hosts <= snapshot.seen_hosts:
+            return False
+        waits = {(rank.host, rank.pid): position(rank) for rank in standstill.waiting if not rank.polls}
+        ranks = [rank for answer in snapshot.answers for rank in answer.ranks if (rank.host, rank.pid) in waits]
+        # A rank that is being killed shows no stack.
+        return all(position(rank) == waits[rank.host, rank.pid] for rank in ranks if rank.frames)
 
     def stands(self, snapshot: JobSnapshot, standstill: Standstill, *, is_new: bool) -> None:
         """It is new if the job stands in another way than before."""
@@ -227,6 +232,8 @@ class HangCheck:
             self._remote.notice_launch()
             self._next_sample = min(self._next_sample, self._launched + _STARTING_PAUSE)
             self._all_rest.first = self._early
+        if self._launchers and self._launchers.isdisjoint(running_now):
+            self._remote.start_again()  # the resting ranks have gone with their launchers
         self._launchers = running_now
 
     def _sample(self) -> list[RankView]:
@@ -340,6 +347,8 @@ class HangCheck:
         ranks = [rank for answer in snapshot.answers for rank in answer.ranks]
         is_starting = any(map(judging.is_joining, ranks))
         is_rationed = self._view.questions > _FREE_QUESTIONS and self._limits.stall == math.inf
+        if is_rationed and snapshot.unknown_hosts:
+            needed = math.inf  # if other nodes are silent each time, the verdict never comes
         # Where all wait, whatever has kept this snapshot from a verdict may soon be over.
         least = 0 if all(rank.activity is Activity.WAITING for rank in ranks) else self.pace / 2
         for period in due:
