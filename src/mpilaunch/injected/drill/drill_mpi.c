@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 int main(int argc, char **argv) {
     static char library[MPI_MAX_LIBRARY_VERSION_STRING];
@@ -22,6 +23,9 @@ int main(int argc, char **argv) {
     setrlimit(RLIMIT_CORE, &no_core);
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    if (strcmp(fault, "crash") == 0) {
+        sleep(2); /* The watch starts after the job, and cannot name a rank that has gone by then. */
+    }
     MPI_Barrier(MPI_COMM_WORLD);
     puts("drill: planted");
     fflush(stdout);
