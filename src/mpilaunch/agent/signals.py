@@ -81,9 +81,9 @@ class Supervisor(Parent):
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
                 signal.pthread_sigmask(signal.SIG_BLOCK, [number])
                 signal.signal(number, previous)
-        self._join(self.witness.pid)
         if self._has_left and (job := processes.read(self.pid)) and job.state != "T":
             signal.sigtimedwait([signal.SIGCONT], 0)  # it went to the group, so the job has had it
+        self._join(self.witness.pid)  # only now, or the job's next stop would make that CONT look like ours alone
 
     def _is_stopped(self) -> bool:
         job = processes.read(self.pid)
