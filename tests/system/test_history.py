@@ -165,6 +165,17 @@ def test_only_a_change_of_code_is_not_told_after_an_exception_but_is_after_a_cra
     assert RULE not in run("mpilaunch --skip changed-since-success python job.py").err
 
 
+def test_the_python_in_which_a_rank_begins_as_mpilaunch_is_not_the_programs():
+    """The script stands for a start that is slow on a busy node."""
+    python = f"{STACKS}/ompi4/bin/python"
+    write("job.py", "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.05)\n")
+    write("_mpilaunch", f"import os, time\ntime.sleep(1)\nos.execv({python!r}, [{python!r}, 'job.py'])\n")
+    job = Job(f"mpilaunch sh -c 'exec {STACKS}/product/bin/python -IS ./_mpilaunch'")
+    until(lambda: [entry["setup"]["interpreter"] for entry in runs()] == [python], runs)
+    write("go", "")
+    job.succeeds()
+
+
 def test_what_a_script_exports_is_compared():
     waiting = "until grep -qs NCCL_ALGO ~/.local/state/mpilaunch/*-open.json; do sleep 0.05; done"
     program = f'python -c "import os, sys; os.system(sys.argv[1])" "{waiting}"'

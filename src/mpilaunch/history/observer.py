@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from mpilaunch import masking, text
@@ -30,6 +30,7 @@ from mpilaunch.version import __version__
 
 _MAPPED_CODE = rb" r-xp \S+ \S+ \d+ +(/.*)"
 _LIBRARY = r"(lib.*?)(?:-[0-9a-f]{8})*(?:[-.][\d.]+)?\.so(?:\.[\w.]+)?"  # a wheel adds a hash to its copy's name
+_OWN_NAMES = ("mpilaunch", "_mpilaunch")  # the command or module, and the script that the command starts
 _AGE_SHARE, _LONGEST_PAUSE = 0.2, 600  # a process loads most of its libraries while it is young
 
 
@@ -132,11 +133,14 @@ class Observer:
         return tuple(sorted({*seen.hosts, *([here] if seen.has_ranks else [])})) if seen.hosts else ()
 
     def _observe_process(self, pid: int) -> None:
+        argv = processes.argv(pid)  # first, so that all the rest is read after the same exec
+        if not argv or _is_mpilaunch(argv):
+            return
         executable, now = linux.read_link(f"/proc/{pid}/exe"), time.monotonic()
         environ = processes.intact_environ(pid) if (pid, executable) != (self._process, self._executable) else None
         maps = processes.maps(pid)
         is_apart = linux.read_link(f"/proc/{pid}/ns/mnt") not in ("", linux.read_link("/proc/self/ns/mnt"))
-        root, argv = f"/proc/{pid}/root" if is_apart else "", processes.argv(pid)
+        root = f"/proc/{pid}/root" if is_apart else ""
         if not (maps and executable):
             return
         if environ is not None:
@@ -188,6 +192,11 @@ class Observer:
         if new and self._packages:
             self._packages.note_mapped(new)
             self._note_packages(self._packages)
+
+
+def _is_mpilaunch(argv: Sequence[str]) -> bool:
+    """A rank may begin as mpilaunch, in our interpreter, and only then become the program."""
+    return any(os.path.basename(word) in _OWN_NAMES for word in argv[:4])
 
 
 def _library_name(path: str) -> str:
