@@ -45,6 +45,8 @@ CHECKPOINTS = TORCH + (
     "os.write(1, b'ready\\n')\n"
     "time.sleep(600)\n"
 )
+# Lightning saves inside its signal handler, behind a barrier, so it hangs, bare too, if the signal finds one rank
+# in Python and the other in an all-reduce. Both ranks therefore wait for the signal in their second step.
 LIGHTNING = """\
 import os, time, lightning, torch
 class Model(lightning.LightningModule):
@@ -54,7 +56,8 @@ class Model(lightning.LightningModule):
     def training_step(self, batch, index):
         if index == 1:
             os.write(1, b"ready\\n")
-        time.sleep(0.1)
+            while True:
+                time.sleep(0.1)
         return self.layer(batch).sum()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
